@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+// The bounds that users can meet. docs/limits.md lists them; keep the two in step.
+namespace gradwire {
+
+inline constexpr std::size_t kMaxFrameBytes = std::size_t{32} << 20;
+inline constexpr std::size_t kMaxFramesPerMessage = std::size_t{1} << 17;
+inline constexpr std::size_t kMaxJobNameBytes = 128;
+inline constexpr std::size_t kMaxTensorNameBytes = 1024;
+inline constexpr std::size_t kMaxModelNameBytes = std::size_t{16} << 20;
+inline constexpr std::size_t kMaxTensors = 100'000;
+inline constexpr std::size_t kMaxDimensions = 16;
+inline constexpr std::uint64_t kMaxModelElements = std::uint64_t{1} << 38;
+inline constexpr std::size_t kMaxModelBlocks = std::size_t{1} << 23;
+inline constexpr std::size_t kMaxGroups = 65'535;
+inline constexpr std::uint32_t kMaxShards = 1024;
+inline constexpr std::uint32_t kMaxWorkers = 4096;
+inline constexpr std::size_t kMaxJobs = 256;
+inline constexpr std::uint32_t kMaxStaleness = 64;
+inline constexpr std::uint32_t kMaxThreads = 256;
+inline constexpr std::size_t kMaxWarmupStages = 1024;
+inline constexpr std::uint64_t kMaxRound = std::uint64_t{1} << 53;
+inline constexpr double kMaxSeconds = 30.0 * 24 * 3600;
+
+}  // namespace gradwire

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <string_view>
+
+#include "gradwire/base/text.h"
+
+namespace gradwire {
+
+enum class LogLevel { kInfo, kWarning, kError, kOff };
+
+// Lines go to standard error. All of these may be called from any thread.
+void SetLogLevel(LogLevel level);
+void Log(LogLevel level, std::string_view line);
+
+template <typename... Parts>
+void LogInfo(const Parts&... parts) {
+  Log(LogLevel::kInfo, Cat(parts...));
+}
+
+template <typename... Parts>
+void LogWarning(const Parts&... parts) {
+  Log(LogLevel::kWarning, Cat(parts...));
+}
+
+template <typename... Parts>
+void LogError(const Parts&... parts) {
+  Log(LogLevel::kError, Cat(parts...));
+}
+
+}  // namespace gradwire

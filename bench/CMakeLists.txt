@@ -1,0 +1,3 @@
+find_package(benchmark REQUIRED)
+add_executable(codec_bench codec_bench.cc)
+target_link_libraries(codec_bench PRIVATE gradwire::compression benchmark::benchmark PkgConfig::hwy)

@@ -1,0 +1,1 @@
+"""Benchmarks, run by ./dev bench. docs/performance.md has their method and figures."""

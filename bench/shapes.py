@@ -1,0 +1,21 @@
+"""The parameter shapes of well-known models."""
+
+
+def resnet50() -> list[tuple[int, ...]]:
+    """161 tensors, 25,557,032 elements."""
+    shapes: list[tuple[int, ...]] = []
+
+    def convolution(inputs: int, outputs: int, size: int) -> None:
+        shapes.extend([(outputs, inputs, size, size), (outputs,), (outputs,)])
+
+    convolution(3, 64, 7)
+    channels = 64
+    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
+        for block in range(blocks):
+            convolution(channels, width, 1)
+            convolution(width, width, 3)
+            convolution(width, 4 * width, 1)
+            if block == 0:
+                convolution(channels, 4 * width, 1)
+            channels = 4 * width
+    return [*shapes, (1000, channels), (1000,)]

@@ -1,0 +1,10 @@
+find_package(CLI11 REQUIRED)
+
+gradwire_component(commands
+  SOURCES delete.cc fleet.cc reshard.cc safetensors.cc serve.cc status.cc token.cc weights_file.cc
+  PUBLIC gradwire::worker gradwire::monitoring gradwire::storage
+  PRIVATE nlohmann_json::nlohmann_json)
+
+add_executable(gradwire main.cc)
+target_link_libraries(gradwire PRIVATE gradwire::commands CLI11::CLI11)
+set_target_properties(gradwire PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

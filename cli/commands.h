@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "gradwire/base/status.h"
+
+// The subcommands of the gradwire program, with their arguments as typed. main.cc explains each.
+namespace gradwire::cli {
+
+struct ServeArguments {
+  std::string listen = "127.0.0.1:7600";
+  std::string http;
+  std::uint32_t shard = 0;
+  std::uint32_t shards = 1;
+  std::string data_dir;
+  std::string durability = "journal";
+  double checkpoint_interval = 300;
+  std::uint32_t threads = 1;
+  std::uint64_t max_memory = 0;
+  std::string token_file;
+  bool insecure = false;
+};
+
+struct FleetArguments {
+  std::string servers;
+  std::string job;
+  std::string token_file;
+  double timeout = 10;
+};
+
+struct ReshardArguments {
+  std::vector<std::string> from;
+  std::vector<std::string> to;
+  std::string job;
+};
+
+Status Serve(const ServeArguments& arguments);
+Status PrintStatus(const FleetArguments& arguments, bool json);
+Status Delete(const FleetArguments& arguments);
+Status Export(const FleetArguments& arguments, const std::string& path);
+Status Import(const FleetArguments& arguments, const std::string& path);
+Status Reshard(const ReshardArguments& arguments);
+
+// With no job, a new admin secret.
+Status PrintToken(const std::string* job, const std::string& token_file);
+
+}  // namespace gradwire::cli

@@ -1,0 +1,147 @@
+#include <unistd.h>
+
+#include <CLI/CLI.hpp>
+#include <iostream>
+#include <thread>
+
+#include "gradwire/base/limits.h"
+#include "gradwire/base/text.h"
+#include "gradwire/base/version.h"
+#include "gradwire/cli/commands.h"
+
+namespace gradwire::cli {
+namespace {
+
+constexpr int kFailed = 1;
+constexpr int kMisused = 2;
+constexpr unsigned kMostDefaultThreads = 8;
+
+// A key = value file for `serve` alone, whose keys are its flags with - or _, in any case.
+class ServeConfig : public CLI::ConfigTOML {
+ public:
+  std::vector<CLI::ConfigItem> from_config(std::istream& input) const override {
+    std::vector<CLI::ConfigItem> items = CLI::ConfigTOML::from_config(input);
+    std::erase_if(items, [](const auto& item) { return item.name == "++" || item.name == "--"; });
+    for (CLI::ConfigItem& item : items) {
+      item.name = Lower(item.name);
+      std::replace(item.name.begin(), item.name.end(), '_', '-');
+      if (item.parents.size() == 1 && Lower(item.parents[0]) == "serve") item.parents.clear();
+      item.parents.insert(item.parents.begin(), "serve");
+    }
+    return items;
+  }
+};
+
+// Gives each flag its GRADWIRE_* variable, and drops the white space around values.
+void ReadEnvironment(CLI::App& command) {
+  for (CLI::Option* const option : command.get_options()) {
+    if (option == command.get_help_ptr() || option->get_lnames().empty()) continue;
+    std::string name = "GRADWIRE_" + option->get_lnames().front();
+    for (char& c : name) c = c == '-' ? '_' : std::toupper(c, std::locale::classic());
+    option->envname(name)->transform([](const std::string& value) { return std::string(Trim(value)); });
+  }
+}
+
+void AddTokenFile(CLI::App& command, std::string& path) {
+  command.add_option("--token-file", path, "A file with the token, in place of GRADWIRE_TOKEN");
+}
+
+CLI::App* AddServe(CLI::App& app, ServeArguments& a) {
+  a.threads = std::clamp(std::thread::hardware_concurrency(), 1U, kMostDefaultThreads);
+  a.max_memory = static_cast<std::uint64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
+  CLI::App& serve = *app.add_subcommand("serve", "Run one shard")->fallthrough();
+  serve.option_defaults()->always_capture_default();
+  serve.add_option("--listen", a.listen, "host:port for workers; port 0 takes a free one");
+  serve.add_option("--http", a.http, "host:port for /metrics, /status, /healthz and /readyz");
+  serve.add_option("--shard", a.shard, "Which shard this is, from 0")
+      ->check(CLI::Range(0U, kMaxShards - 1));
+  serve.add_option("--shards", a.shards, "How many there are")->check(CLI::Range(1U, kMaxShards));
+  serve.add_option("--data-dir", a.data_dir, "Where jobs are stored; without it, only in memory");
+  serve.add_option("--durability", a.durability, "Journal every round, or keep checkpoints only")
+      ->transform(CLI::IsMember({"journal", "checkpoints"}, CLI::ignore_case));
+  serve.add_option("--checkpoint-interval", a.checkpoint_interval, "Most seconds between checkpoints")
+      ->check(CLI::Range(0.001, kMaxSeconds));
+  serve.add_option("--threads", a.threads, "Threads for the arithmetic of a round")
+      ->check(CLI::Range(1U, kMaxThreads));
+  serve.add_option("--max-memory", a.max_memory, "Refuse jobs past this, such as 16GiB")
+      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description("SIZE"));
+  AddTokenFile(serve, a.token_file);
+  serve.add_flag("--insecure", a.insecure, "Listen beyond loopback even without a token");
+  ReadEnvironment(serve);
+  serve.footer("`--config FILE` reads these from lines of `flag = value`. The command line wins over "
+               "the file, and the file over the environment.");
+  return &serve;
+}
+
+CLI::App* AddFleetCommand(CLI::App& app, const std::string& name, const std::string& purpose,
+                          FleetArguments& a) {
+  CLI::App& command = *app.add_subcommand(name, purpose);
+  command.add_option("--servers", a.servers, "host:port,host:port in shard order")
+      ->default_val("127.0.0.1:7600");
+  command.add_option("--job", a.job, "The job's name")->required(name != "status");
+  AddTokenFile(command, a.token_file);
+  ReadEnvironment(command);
+  command.add_option("--timeout", a.timeout, "Seconds to wait for a silent shard")
+      ->capture_default_str()
+      ->check(CLI::Range(0.001, kMaxSeconds));
+  return &command;
+}
+
+int Main(int argc, char** argv) {
+  CLI::App app("gradwire: a parameter server that compresses both ways", "gradwire");
+  app.set_version_flag("--version", Cat("gradwire ", kVersion));
+  app.require_subcommand(1);
+  app.set_config("--config", "", "A file of flags for serve")->envname("GRADWIRE_CONFIG");
+  app.config_formatter(std::make_shared<ServeConfig>());
+  app.allow_config_extras(CLI::config_extras_mode::error);
+
+  Status status;
+  ServeArguments serve;
+  AddServe(app, serve)->callback([&] { status = Serve(serve); });
+
+  FleetArguments fleet;
+  bool json = false;
+  AddFleetCommand(app, "status", "Show the shards and their jobs", fleet)
+      ->callback([&] { status = PrintStatus(fleet, json); })
+      ->add_flag("--json", json, "Print JSON instead of a table");
+  std::string path;
+  AddFleetCommand(app, "export", "Write a job's weights from one round to a file", fleet)
+      ->callback([&] { status = Export(fleet, path); })
+      ->add_option("file", path, "A .safetensors file")
+      ->required();
+  AddFleetCommand(app, "import", "Create a job from a file's weights", fleet)
+      ->callback([&] { status = Import(fleet, path); })
+      ->add_option("file", path, "A .safetensors file")
+      ->required();
+  AddFleetCommand(app, "delete", "Remove a job from the shards", fleet)->callback([&] {
+    status = Delete(fleet);
+  });
+
+  ReshardArguments reshard;
+  CLI::App& resharder = *app.add_subcommand("reshard", "Copy stopped jobs to another shard count");
+  resharder.add_option("--from", reshard.from, "Every shard's data directory")->required();
+  resharder.add_option("--to", reshard.to, "A directory for each new shard, in order")->required();
+  resharder.add_option("--job", reshard.job, "Only this job");
+  resharder.callback([&] { status = Reshard(reshard); });
+
+  std::string job;
+  std::string token_file;
+  CLI::App& token = *app.add_subcommand("token", "Print a new admin secret, or a job's token");
+  const CLI::Option* const for_job =
+      token.add_option("--job", job, "Derive from the admin secret a token for this job alone");
+  AddTokenFile(token, token_file);
+  token.callback([&] { status = PrintToken(*for_job ? &job : nullptr, token_file); });
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : kMisused;
+  }
+  if (!status.ok()) std::cerr << "gradwire: " << status.message() << '\n';
+  return status.ok() ? 0 : kFailed;
+}
+
+}  // namespace
+}  // namespace gradwire::cli
+
+int main(int argc, char** argv) { return gradwire::cli::Main(argc, argv); }

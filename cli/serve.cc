@@ -1,0 +1,80 @@
+#include <atomic>
+#include <csignal>
+
+#include "gradwire/base/log.h"
+#include "gradwire/base/version.h"
+#include "gradwire/cli/commands.h"
+#include "gradwire/monitoring/http_endpoint.h"
+#include "gradwire/ps_server/server.h"
+#include "gradwire/storage/rocks_store.h"
+
+namespace gradwire::cli {
+namespace {
+
+std::atomic<bool> stop_requested = false;
+
+void HandleSignals() {
+  for (const int signal : {SIGTERM, SIGINT}) std::signal(signal, [](int) { stop_requested = true; });
+  for (const int signal : {SIGPIPE, SIGXFSZ}) std::signal(signal, SIG_IGN);
+}
+
+Status InDataDir(const ServeArguments& arguments, const Status& status) {
+  Status placed = status.Within(Cat("--data-dir ", Quote(arguments.data_dir)));
+  if (status.code() != StatusCode::kCorrupt) return placed;
+  return Error(StatusCode::kCorrupt, placed.message(), ". The store is damaged. Restore it from a ",
+               "copy, or move it away: running workers re-seed a shard that starts empty");
+}
+
+ShardOptions OptionsOf(const ServeArguments& arguments, const std::optional<Token>& token) {
+  ShardOptions options;
+  options.shard = arguments.shard;
+  options.shards = arguments.shards;
+  options.threads = arguments.threads;
+  options.max_memory_bytes = arguments.max_memory;
+  options.journal.every_round = arguments.durability == "journal";
+  options.journal.checkpoint_interval = FromSeconds(arguments.checkpoint_interval);
+  options.token = token;
+  return options;
+}
+
+}  // namespace
+
+Status Serve(const ServeArguments& arguments) {
+  HandleSignals();
+  GRADWIRE_LET(token, Token::Find({}, arguments.token_file));
+  const ShardOptions options = OptionsOf(arguments, token);
+  GRADWIRE_TRY(options.Check());
+  GRADWIRE_LET(listen, Address::Parse(arguments.listen));
+
+  // The ports come first, so that a mistake there leaves the disk alone.
+  GRADWIRE_LET(listener, Listener::Bind({listen, token, arguments.insecure}));
+  std::unique_ptr<HttpEndpoint> http;
+  if (!arguments.http.empty()) {
+    GRADWIRE_LET(address, Address::Parse(arguments.http));
+    GRADWIRE_LET(started, HttpEndpoint::Start(address));
+    http = std::move(started);
+  }
+
+  std::unique_ptr<Store> store;
+  if (arguments.data_dir.empty()) {
+    LogWarning("there is no --data-dir, so jobs are lost when this process ends");
+  } else {
+    Result<std::unique_ptr<Store>> opened = OpenRocksStore(arguments.data_dir);
+    GRADWIRE_TRY(InDataDir(arguments, opened.status()));
+    store = std::move(*opened);
+  }
+  Result<std::unique_ptr<Shard>> shard = Shard::Open(options, store.get(), FreshSeed());
+  GRADWIRE_TRY(InDataDir(arguments, shard.status()));
+
+  Server server(std::move(listener), std::move(*shard));
+  if (http) http->SetSource([&server] { return server.Inspect(); });
+  LogInfo("gradwire ", kVersion, ": shard ", arguments.shard, " of ", arguments.shards,
+          " listening on ", server.address().ToString(), token ? " with a token" : " without a token",
+          http ? Cat(", HTTP on ", http->address().ToString()) : "");
+  const Status served = server.Run(stop_requested);
+  if (http) http->SetSource({});
+  if (served.ok()) LogInfo(store ? "stopped, with every job checkpointed" : "stopped");
+  return InDataDir(arguments, served);
+}
+
+}  // namespace gradwire::cli

@@ -1,0 +1,162 @@
+#include "gradwire/compression/block_codec.h"
+
+#include <array>
+
+#include "gradwire/base/text.h"
+#include "gradwire/compression/bit_stream.h"
+#include "gradwire/compression/simd/kernels.h"
+#include "gradwire/compression/value_grid.h"
+
+// docs/protocol.md describes the bytes.
+namespace gradwire {
+namespace {
+
+constexpr int kExactBits = 32;
+constexpr int kMaxGapOrder = 15;
+constexpr int kNoGaps = 31;  // In place of the order: every element is present.
+constexpr int kCountOrder = 4;
+constexpr std::size_t kMaxHeaderBytes = 10;
+constexpr std::size_t kMaxGapBits = 33;
+
+std::uint8_t FormByte(int value_bits, int order) {
+  return static_cast<std::uint8_t>(std::countr_zero(static_cast<unsigned>(value_bits)) << 5 | order);
+}
+
+// Real selections cluster in rows and filters. An exponential Golomb code stays short on both the
+// small gaps within a cluster and the large ones between, where a Rice code must pick one.
+int BestGapOrder(std::span<const std::uint16_t> positions) {
+  std::array<std::size_t, 17> gaps_of_width{};
+  std::uint32_t next = 0;
+  for (const std::uint32_t position : positions) {
+    ++gaps_of_width[std::bit_width(position - next)];
+    next = position + 1;
+  }
+  // In sixteenths of a bit. A gap of width w > k takes 2w - k - 1 bits, and two more when adding
+  // 2^k carries, which happens to one in 2^(w-k-1).
+  int best = 0;
+  std::size_t best_cost = SIZE_MAX;
+  for (int order = 0; order <= kMaxGapOrder; ++order) {
+    std::size_t cost = 0;
+    for (int width = 0; width <= 16; ++width) {
+      const int each = width <= order ? 16 * (order + 1)
+                                      : 16 * (2 * width - order - 1) + (32 >> (width - order - 1));
+      cost += gaps_of_width[width] * each;
+    }
+    if (cost >= best_cost) break;
+    best_cost = cost;
+    best = order;
+  }
+  return best;
+}
+
+ValueGrid FitGrid(Entries& entries, int value_bits) {
+  Magnitude smallest = kInfinity;
+  Magnitude largest = 0;
+  for (const float value : entries.values) {
+    smallest = std::min(smallest, MagnitudeOf(value));
+    largest = std::max(largest, MagnitudeOf(value));
+  }
+  const ValueGrid grid = ValueGrid::Covering(value_bits, smallest, largest);
+  if (grid.Reaches(FromMagnitude(smallest))) return grid;
+  std::size_t kept = 0;
+  for (std::size_t i = 0; i < entries.values.size(); ++i) {
+    entries.positions[kept] = entries.positions[i];
+    entries.values[kept] = entries.values[i];
+    kept += grid.Reaches(entries.values[i]) ? 1 : 0;
+  }
+  entries.positions.resize(kept);
+  entries.values.resize(kept);
+  return grid;
+}
+
+Status Corrupt(std::string_view what) { return Error(StatusCode::kCorrupt, "a block ", what); }
+
+Status DecodePacked(ByteView bytes, std::size_t size, int value_bits, int order, Entries& entries) {
+  BitReader reader(bytes);
+  const std::size_t count = order == kNoGaps ? size : reader.GetGolomb(kCountOrder) + 1;
+  if (count > size) return Corrupt("has more entries than elements");
+  if (count * value_bits > bytes.size() * 8) return Corrupt("is truncated");
+  const bool exact = value_bits == kExactBits;
+  const auto low = static_cast<std::uint16_t>(exact ? 0 : reader.Get(16));
+  const auto high = static_cast<std::uint16_t>(exact ? 0 : reader.Get(16));
+  const ValueGrid grid(value_bits, low, high);
+  if (!grid.valid()) return Corrupt("has an invalid value range");
+
+  entries.positions.resize(count);
+  entries.values.resize(count);
+  std::size_t position = 0;
+  for (std::size_t i = 0; i < count; ++i, ++position) {
+    if (order != kNoGaps) position += reader.GetGolomb(order);
+    if (position >= size) return Corrupt("is truncated or has an index past its end");
+    const std::uint32_t code = reader.Get(value_bits);
+    entries.positions[i] = static_cast<std::uint16_t>(position);
+    entries.values[i] = exact ? std::bit_cast<float>(code) : grid.Decode(code);
+  }
+  if (reader.bytes_read() > bytes.size()) return Corrupt("is truncated");
+  if (reader.bytes_read() < bytes.size()) return Corrupt("has bytes left over");
+  return {};
+}
+
+}  // namespace
+
+void Entries::AddTo(std::span<float> block, float scale) const {
+  if (values.size() == block.size()) return simd::AddScaled(values, scale, block.data());
+  for (std::size_t i = 0; i < values.size(); ++i) block[positions[i]] += scale * values[i];
+}
+
+void EncodeBlock(Entries& entries, std::size_t size, int value_bits, Bytes& out) {
+  out.clear();
+  const bool exact = value_bits == kExactBits;
+  if (exact && entries.values.size() == size) {
+    entries.positions.clear();
+    const ByteView raw = AsBytes(entries.values);
+    out.reserve(1 + raw.size());
+    out.push_back(FormByte(kExactBits, kNoGaps));
+    out.insert(out.end(), raw.begin(), raw.end());
+    return;
+  }
+  GRADWIRE_CHECK(!entries.whole());
+  if (entries.values.empty()) return;
+  const ValueGrid grid = exact ? ValueGrid(value_bits, 0, 0) : FitGrid(entries, value_bits);
+  const std::size_t count = entries.values.size();
+  if (count == 0) return;
+
+  const int order = count == size ? kNoGaps : BestGapOrder(entries.positions);
+  out.resize(kMaxHeaderBytes + count * (kMaxGapBits + value_bits) / 8 + 1 + BitWriter::kSlackBytes);
+  BitWriter writer(out.data());
+  writer.Put(FormByte(value_bits, order), 8);
+  if (order != kNoGaps) writer.PutGolomb(static_cast<std::uint32_t>(count - 1), kCountOrder);
+  if (!exact) writer.Put(grid.low() | std::uint32_t{grid.high()} << 16, 32);
+  std::uint32_t next = 0;
+  for (std::size_t i = 0; i < count; ++i) {
+    if (order != kNoGaps) writer.PutGolomb(entries.positions[i] - next, order);
+    next = entries.positions[i] + 1U;
+    float& value = entries.values[i];
+    const std::uint32_t code = exact ? std::bit_cast<std::uint32_t>(value) : grid.Encode(value);
+    if (!exact) value = grid.Decode(code);
+    writer.Put(code, value_bits);
+  }
+  out.resize(writer.end() - out.data());
+}
+
+Status DecodeBlock(ByteView bytes, std::size_t size, Entries& entries) {
+  if (bytes.empty()) return Corrupt("is truncated");
+  const int value_bits = 1 << (bytes[0] >> 5);
+  const int order = bytes[0] & 31;
+  if (!IsValueWidth(value_bits) || (order > kMaxGapOrder && order != kNoGaps)) {
+    return Corrupt("has an unknown form");
+  }
+  const ByteView body = bytes.subspan(1);
+  if (value_bits == kExactBits && order == kNoGaps) {
+    if (body.size() != size * sizeof(float)) return Corrupt("is truncated or too long");
+    entries.positions.clear();
+    entries.values.resize(size);
+    std::memcpy(entries.values.data(), body.data(), body.size());
+  } else {
+    GRADWIRE_TRY(DecodePacked(body, size, value_bits, order, entries));
+  }
+  if (simd::MaxMagnitude(entries.values) >= kInfinity) return Corrupt("holds NaN or infinity");
+  return {};
+}
+
+}  // namespace gradwire

@@ -1,0 +1,158 @@
+#include "gradwire/compression/dgc.h"
+
+#include <atomic>
+#include <cmath>
+
+#include "gradwire/base/text.h"
+#include "gradwire/compression/density.h"
+#include "gradwire/compression/simd/kernels.h"
+
+namespace gradwire {
+namespace {
+
+std::vector<std::uint32_t> AllBlockSizes(const std::vector<DgcTensor>& tensors) {
+  std::vector<std::uint32_t> sizes;
+  for (const DgcTensor& tensor : tensors) {
+    sizes.insert(sizes.end(), tensor.block_sizes.begin(), tensor.block_sizes.end());
+  }
+  return sizes;
+}
+
+}  // namespace
+
+Dgc::Dgc(const DgcOptions& options, std::vector<DgcTensor> tensors, ThreadPool& pool)
+    : options_(options),
+      tensors_(std::move(tensors)),
+      pool_(pool),
+      accumulator_(AllBlockSizes(tensors_)),
+      momentum_(accumulator_.values().size()),
+      extents_(tensors_.size()),
+      sent_(pool.threads()) {
+  std::size_t offset = 0;
+  for (std::uint32_t t = 0; t < tensors_.size(); ++t) {
+    extents_[t].offset = offset;
+    for (const std::uint32_t size : tensors_[t].block_sizes) {
+      extents_[t].blocks.push_back(static_cast<std::uint32_t>(tensor_of_block_.size()));
+      extents_[t].size += size;
+      tensor_of_block_.push_back(t);
+    }
+    offset += extents_[t].size;
+  }
+  encoded_.resize(tensor_of_block_.size());
+}
+
+std::span<float> Dgc::momentum(std::size_t tensor) const {
+  return momentum_.span().subspan(extents_[tensor].offset, extents_[tensor].size);
+}
+
+std::span<float> Dgc::accumulator(std::size_t tensor) const {
+  return accumulator_.values().subspan(extents_[tensor].offset, extents_[tensor].size);
+}
+
+bool Dgc::IsDenseLayer(std::size_t tensor) const {
+  return options_.dense_layers && tensors_[tensor].dimensions < 2;
+}
+
+std::span<const float> Dgc::Input(std::span<const DgcGradient> gradients, std::size_t block) const {
+  const std::size_t t = tensor_of_block_[block];
+  if (gradients[t].values.empty()) return {};
+  return gradients[t].values.subspan(accumulator_.offset(block) - extents_[t].offset,
+                                     accumulator_.values(block).size());
+}
+
+Status Dgc::Compress(std::span<const DgcGradient> gradients, double density, const Random& random) {
+  GRADWIRE_CHECK(gradients.size() == tensors_.size());
+  GRADWIRE_LET(steps, Inspect(gradients));
+
+  std::atomic<bool> overflowed = false;
+  pool_.ForEach(encoded_.size(), [&](std::size_t b, std::size_t /*lane*/) {
+    const std::span<const float> input = Input(gradients, b);
+    if (input.empty()) return;
+    simd::Accumulate(steps[tensor_of_block_[b]], input, &momentum_.span()[accumulator_.offset(b)],
+                     accumulator_.values(b).data(), accumulator_.peaks(b).data());
+    if (!accumulator_.IsFinite(b)) overflowed = true;
+  });
+  if (overflowed) {
+    return Error(StatusCode::kNotFinite,
+                 "the accumulated gradient overflowed float32, so training has diverged. Restart "
+                 "from a checkpoint with a lower learning rate");
+  }
+
+  Select(gradients, density, random);
+
+  pool_.ForEach(encoded_.size(), [&](std::size_t b, std::size_t lane) {
+    if (Input(gradients, b).empty()) return encoded_[b].clear();
+    const bool dense_layer = IsDenseLayer(tensor_of_block_[b]);
+    const int bits = dense_layer ? std::max(options_.value_bits, 16) : options_.value_bits;
+    Entries& sent = sent_[lane];
+    accumulator_.Take(b, Coding{bits}, sent, encoded_[b]);
+    // Where everything is sent, masking would erase all momentum.
+    if (!options_.momentum_masking || dense_layer || density >= 1) return;
+    float* const momentum = &momentum_.span()[accumulator_.offset(b)];
+    for (std::size_t i = 0; i < sent.values.size(); ++i) {
+      if (sent.values[i] != 0) momentum[sent.whole() ? i : sent.positions[i]] = 0;
+    }
+  });
+  return {};
+}
+
+// The one pass that must end before any state changes: it finds NaN, and the norms for clipping.
+Result<std::vector<MomentumStep>> Dgc::Inspect(std::span<const DgcGradient> gradients) {
+  const bool clipping = options_.gradient_clipping > 0;
+  std::vector<Magnitude> largest(encoded_.size());
+  std::vector<double> squares(encoded_.size());
+  pool_.ForEach(encoded_.size(), [&](std::size_t i, std::size_t /*lane*/) {
+    // Backwards, so that the next pass starts on what is still in the cache.
+    const std::size_t b = encoded_.size() - 1 - i;
+    largest[b] = simd::MaxMagnitude(Input(gradients, b));
+    if (clipping) squares[b] = simd::SumOfSquares(Input(gradients, b));
+  });
+
+  std::vector<MomentumStep> steps(tensors_.size());
+  for (std::size_t t = 0; t < tensors_.size(); ++t) {
+    double sum = 0;
+    for (const std::uint32_t b : extents_[t].blocks) {
+      if (largest[b] >= kInfinity) {
+        return Error(StatusCode::kNotFinite, "the gradient of ", Quote(tensors_[t].name), " holds ",
+                     largest[b] == kInfinity ? "infinity" : "NaN",
+                     ", so this step changed nothing. Check the batch and the loss, or lower the "
+                     "learning rate");
+      }
+      sum += squares[b];
+    }
+    steps[t] = gradients[t].step;
+    if (!clipping) continue;
+    const double norm = std::sqrt(sum) * std::abs(steps[t].scale);
+    steps[t].scale *= static_cast<float>(std::min(1.0, options_.gradient_clipping / (norm + 1e-6)));
+  }
+  return steps;
+}
+
+void Dgc::Select(std::span<const DgcGradient> gradients, double density, const Random& random) {
+  std::vector<std::uint32_t> shared_scope;
+  std::uint64_t shared_elements = 0;
+  for (std::size_t t = 0; t < tensors_.size(); ++t) {
+    const Extent& extent = extents_[t];
+    if (gradients[t].values.empty()) continue;
+    if (IsDenseLayer(t) || density >= 1) {
+      accumulator_.Select(extent.blocks, extent.size, pool_);
+    } else if (options_.per_tensor) {
+      const auto k = SampledKeepCount(accumulator(t), density, options_.sampling, random.Fork(t));
+      accumulator_.Select(extent.blocks, k, pool_);
+    } else {
+      shared_scope.insert(shared_scope.end(), extent.blocks.begin(), extent.blocks.end());
+      shared_elements += extent.size;
+    }
+  }
+  accumulator_.Select(shared_scope, KeepCount(density, shared_elements), pool_);
+}
+
+void Dgc::HandBack(std::size_t block, Entries& scratch) {
+  if (encoded_[block].empty()) return;
+  const std::span<float> values = accumulator_.values(block);
+  GRADWIRE_CHECK(DecodeBlock(encoded_[block], values.size(), scratch).ok());
+  scratch.AddTo(values, 1);
+  encoded_[block].clear();
+}
+
+}  // namespace gradwire

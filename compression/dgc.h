@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "gradwire/base/status.h"
+#include "gradwire/compression/residual.h"
+#include "gradwire/compression/sampling.h"
+
+namespace gradwire {
+
+struct DgcOptions {
+  int value_bits = 32;
+  bool per_tensor = true;    // Each tensor keeps its share; otherwise all compete for one.
+  bool dense_layers = true;  // Tensors with fewer than two dimensions are sent whole.
+  bool momentum_masking = true;
+  double gradient_clipping = 0;  // The largest L2 norm of one tensor's gradient, or 0 for any.
+  Sampling sampling;             // Used only with `per_tensor`.
+};
+
+struct DgcTensor {
+  std::string name;
+  std::size_t dimensions = 0;
+  std::vector<std::uint32_t> block_sizes;
+};
+
+struct DgcGradient {
+  std::span<const float> values;  // Empty: the tensor is left alone in this step.
+  MomentumStep step;
+};
+
+// The worker's side of Deep Gradient Compression (Lin et al., 2018): momentum and an accumulator
+// for each element, from which each step sends the largest. Blocks are numbered across tensors.
+class Dgc {
+ public:
+  Dgc(const DgcOptions& options, std::vector<DgcTensor> tensors, ThreadPool& pool);
+
+  // Takes one gradient for each tensor and fills encoded(). If a gradient holds NaN or infinity,
+  // fails with kNotFinite before anything changes. `random` is drawn from only for sampling.
+  Status Compress(std::span<const DgcGradient> gradients, double density, const Random& random);
+
+  // The last step's output for a block. Empty if nothing was sent from it.
+  [[nodiscard]] ByteView encoded(std::size_t block) const { return encoded_[block]; }
+
+  // Returns the last step's output for a block to the accumulator.
+  void HandBack(std::size_t block, Entries& scratch);
+
+  [[nodiscard]] std::span<float> momentum(std::size_t tensor) const;
+  [[nodiscard]] std::span<float> accumulator(std::size_t tensor) const;
+
+ private:
+  struct Extent {
+    std::size_t offset = 0;
+    std::size_t size = 0;
+    std::vector<std::uint32_t> blocks;
+  };
+
+  Result<std::vector<MomentumStep>> Inspect(std::span<const DgcGradient> gradients);
+  void Select(std::span<const DgcGradient> gradients, double density, const Random& random);
+  [[nodiscard]] bool IsDenseLayer(std::size_t tensor) const;
+  [[nodiscard]] std::span<const float> Input(std::span<const DgcGradient> gradients,
+                                             std::size_t block) const;
+
+  DgcOptions options_;
+  std::vector<DgcTensor> tensors_;
+  ThreadPool& pool_;
+  Residual accumulator_;
+  FloatBuffer momentum_;
+  std::vector<Extent> extents_;
+  std::vector<std::uint32_t> tensor_of_block_;
+  std::vector<Bytes> encoded_;
+  std::vector<Entries> sent_;  // Scratch for each lane of the pool.
+};
+
+}  // namespace gradwire

@@ -1,0 +1,104 @@
+#include "gradwire/compression/residual.h"
+
+#include <cfloat>
+#include <cmath>
+
+#include "gradwire/compression/simd/kernels.h"
+
+namespace gradwire {
+
+Residual::Residual(std::span<const std::uint32_t> block_sizes) : blocks_(block_sizes.size()) {
+  std::size_t elements = 0;
+  std::size_t runs = 0;
+  for (std::size_t b = 0; b < blocks_.size(); ++b) {
+    GRADWIRE_CHECK(block_sizes[b] > 0 && block_sizes[b] <= kMaxBlockElements);
+    blocks_[b].offset = elements;
+    blocks_[b].peaks_offset = runs;
+    blocks_[b].size = block_sizes[b];
+    elements += block_sizes[b];
+    runs += simd::RunCount(block_sizes[b]);
+  }
+  values_ = FloatBuffer(elements);
+  peaks_ = FloatBuffer(runs);
+}
+
+std::span<float> Residual::peaks(std::size_t block) const {
+  return peaks_.span().subspan(blocks_[block].peaks_offset, simd::RunCount(blocks_[block].size));
+}
+
+bool Residual::IsFinite(std::size_t block) const {
+  return simd::MaxMagnitude(peaks(block)) < kInfinity;
+}
+
+void Residual::Select(std::span<const std::uint32_t> scope, std::uint64_t k, ThreadPool& pool) {
+  std::uint64_t runs = 0;
+  std::uint64_t elements = 0;
+  for (const std::uint32_t b : scope) {
+    runs += peaks(b).size();
+    elements += blocks_[b].size;
+  }
+  const bool narrow = k <= runs / 2;
+  if (narrow) Narrow(scope, k, pool);
+
+  std::vector<std::span<const float>> lists;
+  lists.reserve(scope.size());
+  for (const std::uint32_t b : scope) {
+    lists.push_back(narrow ? std::span(blocks_[b].candidates.values) : values(b));
+  }
+  const std::vector<Cut> cuts = 
+      k >= elements ? std::vector<Cut>(scope.size()) : radix_.TopK(lists, k, pool);
+  for (std::size_t i = 0; i < scope.size(); ++i) {
+    blocks_[scope[i]].cut = cuts[i];
+    blocks_[scope[i]].narrowed = narrow;
+  }
+}
+
+void Residual::Narrow(std::span<const std::uint32_t> scope, std::uint64_t k, ThreadPool& pool) {
+  std::vector<std::span<const float>> lists;
+  lists.reserve(scope.size());
+  for (const std::uint32_t b : scope) lists.emplace_back(peaks(b));
+  const std::vector<Cut> cuts = radix_.TopK(lists, k, pool);
+
+  runs_.resize(pool.threads());
+  positions_.resize(pool.threads());
+  pool.ForEach(scope.size(), [&](std::size_t i, std::size_t lane) {
+    const std::span<const float> block = values(scope[i]);
+    Pick(lists[i], cuts[i], runs_[lane]);
+    positions_[lane].resize(kMaxBlockElements);
+    std::uint16_t* const found = positions_[lane].data();
+    const Magnitude lowest = std::max(cuts[i].threshold, Magnitude{1});
+    const std::size_t count = simd::FindAtLeastInRuns(block, runs_[lane], lowest, found);
+    Entries& candidates = blocks_[scope[i]].candidates;
+    candidates.positions.assign(found, found + count);
+    candidates.values.resize(count);
+    for (std::size_t c = 0; c < count; ++c) candidates.values[c] = block[found[c]];
+  });
+}
+
+void Residual::Take(std::size_t block, Coding coding, Entries& sent, Bytes& encoded) {
+  const Block& state = blocks_[block];
+  const std::span<float> all = values(block);
+  const std::span<const float> source =
+      state.narrowed ? std::span<const float>(state.candidates.values) : all;
+  // Once most of a block goes out exactly, plain floats are as small and far quicker.
+  if (coding.value_bits == 32 && !state.narrowed && state.cut.threshold == 0 &&
+      simd::CountBetween(all, 1, kMagnitudeMask) > all.size() / 4 * 3) {
+    sent.positions.clear();
+    sent.values.assign(all.begin(), all.end());
+  } else {
+    const float extra = coding.overshoot * FromMagnitude(state.cut.threshold);
+    Pick(source, state.cut, sent.positions);
+    sent.values.resize(sent.positions.size());
+    for (std::size_t i = 0; i < sent.positions.size(); ++i) {
+      const float value = source[sent.positions[i]];
+      sent.values[i] = std::copysign(std::min(std::abs(value) + extra, FLT_MAX), value);
+      if (!state.narrowed) continue;
+      sent.positions[i] = state.candidates.positions[sent.positions[i]];
+      __builtin_prefetch(&all[sent.positions[i]], /*rw=*/1);
+    }
+  }
+  EncodeBlock(sent, all.size(), coding.value_bits, encoded);
+  sent.AddTo(all, -1);
+}
+
+}  // namespace gradwire

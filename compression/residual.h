@@ -1,0 +1,73 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "gradwire/base/float_buffer.h"
+#include "gradwire/base/thread_pool.h"
+#include "gradwire/compression/block_codec.h"
+#include "gradwire/compression/radix_select.h"
+
+namespace gradwire {
+
+// How chosen entries go out.
+struct Coding {
+  int value_bits = 32;
+
+  // Each is sent too large by this fraction of the selection's threshold. A steady gradient fills
+  // an element from zero to the threshold again and again, so on average half a threshold of it is
+  // always late. Starting each time from minus half cancels that lag.
+  float overshoot = 0;
+};
+
+// What a sender owes its receivers, with exact top-k selection from it. A worker's accumulator
+// and a shard's pull are both one of these. Each round the owner adds to values() and brings
+// peaks() up to date, selects, and takes. Different blocks may be used from different threads.
+//
+// The k largest elements lie in the k runs with the largest peaks, ties included. So selection
+// reads the peaks and k runs instead of everything, and needs no guess at the threshold.
+class Residual {
+ public:
+  explicit Residual(std::span<const std::uint32_t> block_sizes);
+
+  // All blocks, end to end.
+  [[nodiscard]] std::span<float> values() const { return values_.span(); }
+  [[nodiscard]] std::span<float> values(std::size_t block) const {
+    return values().subspan(offset(block), blocks_[block].size);
+  }
+  [[nodiscard]] std::size_t offset(std::size_t block) const { return blocks_[block].offset; }
+  [[nodiscard]] std::span<float> peaks(std::size_t block) const;
+
+  // Judges by the peaks.
+  [[nodiscard]] bool IsFinite(std::size_t block) const;
+
+  // Chooses the `k` largest magnitudes among the finite, ascending blocks of `scope`. Ties go to
+  // the lower index, and zeros are never chosen.
+  void Select(std::span<const std::uint32_t> scope, std::uint64_t k, ThreadPool& pool);
+
+  // Encodes what was last chosen in `block` and subtracts `sent`, the values as the receiver will
+  // decode them. So rounding error stays here, to be sent later.
+  void Take(std::size_t block, Coding coding, Entries& sent, Bytes& encoded);
+
+ private:
+  struct Block {
+    std::size_t offset = 0;
+    std::size_t peaks_offset = 0;
+    std::uint32_t size = 0;
+    Cut cut;
+    bool narrowed = false;  // The cut applies to `candidates`, not to the block.
+    Entries candidates;
+  };
+
+  void Narrow(std::span<const std::uint32_t> scope, std::uint64_t k, ThreadPool& pool);
+
+  std::vector<Block> blocks_;
+  FloatBuffer values_{0};
+  FloatBuffer peaks_{0};
+  RadixSelect radix_;
+  std::vector<std::vector<std::uint16_t>> runs_;       // Scratch for each lane of the pool.
+  std::vector<std::vector<std::uint16_t>> positions_;  // Likewise.
+};
+
+}  // namespace gradwire

@@ -1,0 +1,261 @@
+#include "gradwire/compression/simd/kernels.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "gradwire/compression/simd/kernels.cc"
+#include <hwy/foreach_target.h>
+// After foreach_target.h, which includes this file once for each instruction set.
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace gradwire::simd::HWY_NAMESPACE {
+namespace hn = hwy::HWY_NAMESPACE;
+
+// At most 16 lanes, so that a run and the lanes of a sum are whole vectors. Magnitudes are
+// compared as signed integers, which every instruction set does in one step.
+constexpr std::size_t kSumLanes = 16;
+using Floats = hn::CappedTag<float, kSumLanes>;
+using Ints = hn::RebindToSigned<Floats>;
+
+HWY_INLINE hn::Vec<Ints> Splat(Magnitude magnitude) {
+  return hn::Set(Ints(), static_cast<std::int32_t>(magnitude));
+}
+
+HWY_INLINE hn::Vec<Ints> Magnitudes(hn::Vec<Floats> values) {
+  return hn::And(hn::BitCast(Ints(), values), Splat(kMagnitudeMask));
+}
+
+HWY_INLINE hn::Vec<Ints> LoadMagnitudes(const float* values) {
+  return Magnitudes(hn::LoadU(Floats(), values));
+}
+
+HWY_INLINE Magnitude Largest(hn::Vec<Ints> magnitudes) {
+  return static_cast<Magnitude>(hn::GetLane(hn::MaxOfLanes(Ints(), magnitudes)));
+}
+
+HWY_INLINE Magnitude ScalarMax(std::span<const float> values) {
+  Magnitude largest = 0;
+  for (const float value : values) largest = std::max(largest, MagnitudeOf(value));
+  return largest;
+}
+
+// Bit i is set if the magnitude of run[i] lies in [low, high]. Only the last run may be short.
+HWY_INLINE std::uint32_t MatchRun(std::span<const float> values, std::size_t start, Magnitude low,
+                                  Magnitude high) {
+  std::uint32_t matches = 0;
+  if (HWY_UNLIKELY(start + kRunElements > values.size())) {
+    for (std::size_t i = start; i < values.size(); ++i) {
+      const Magnitude magnitude = MagnitudeOf(values[i]);
+      if (magnitude >= low && magnitude <= high) matches |= 1U << (i - start);
+    }
+    return matches;
+  }
+  for (std::size_t i = 0; i < kRunElements; i += hn::Lanes(Ints())) {
+    const auto magnitudes = LoadMagnitudes(values.data() + start + i);
+    const auto outside = hn::Or(hn::Lt(magnitudes, Splat(low)), hn::Gt(magnitudes, Splat(high)));
+    std::array<std::uint8_t, 8> bits{};
+    hn::StoreMaskBits(Ints(), hn::Not(outside), bits.data());
+    matches |= static_cast<std::uint32_t>(bits[0] | bits[1] << 8) << i;
+  }
+  return matches;
+}
+
+HWY_INLINE std::uint16_t* AppendPositions(std::uint32_t matches, std::size_t start,
+                                          std::uint16_t* positions) {
+  for (; matches != 0; matches &= matches - 1) {
+    *positions++ = static_cast<std::uint16_t>(start + std::countr_zero(matches));
+  }
+  return positions;
+}
+
+Magnitude MaxMagnitude(std::span<const float> values) {
+  const std::size_t lanes = hn::Lanes(Ints());
+  auto even = hn::Zero(Ints());
+  auto odd = even;
+  std::size_t i = 0;
+  for (; i + 2 * lanes <= values.size(); i += 2 * lanes) {
+    even = hn::Max(even, LoadMagnitudes(values.data() + i));
+    odd = hn::Max(odd, LoadMagnitudes(values.data() + i + lanes));
+  }
+  return std::max(Largest(hn::Max(even, odd)), ScalarMax(values.subspan(i)));
+}
+
+double SumOfSquares(std::span<const float> values) {
+  const Floats d;
+  HWY_ALIGN std::array<float, kSumLanes> sums{};
+  std::size_t i = 0;
+  for (; i + kSumLanes <= values.size(); i += kSumLanes) {
+    for (std::size_t lane = 0; lane < kSumLanes; lane += hn::Lanes(d)) {
+      const auto x = hn::LoadU(d, values.data() + i + lane);
+      hn::Store(hn::Add(hn::Load(d, &sums[lane]), hn::Mul(x, x)), d, &sums[lane]);
+    }
+  }
+  for (; i < values.size(); ++i) sums[i % kSumLanes] += values[i] * values[i];
+  double total = 0;
+  for (const float sum : sums) total += sum;
+  return total;
+}
+
+void Accumulate(const MomentumStep& options, std::span<const float> input, float* u, float* v,
+                float* peaks) {
+  const MomentumStep step = options;  // A copy that the stores below cannot alias.
+  const Floats d;
+  const auto scale = hn::Set(d, step.scale);
+  const auto momentum = hn::Set(d, step.momentum);
+  const auto rate = hn::Set(d, step.rate);
+  std::size_t start = 0;
+  for (; start + kRunElements <= input.size(); start += kRunElements) {
+    auto peak = hn::Zero(Ints());
+    for (std::size_t lane = 0; lane < kRunElements; lane += hn::Lanes(d)) {
+      const std::size_t i = start + lane;
+      const auto x = hn::LoadU(d, input.data() + i);
+      const auto old_v = hn::LoadU(d, v + i);
+      const auto g = hn::Mul(scale, step.input_includes_target ? hn::Add(x, old_v) : x);
+      const auto raw_u = hn::Add(hn::Mul(momentum, hn::LoadU(d, u + i)), g);
+      const auto negligible = hn::Lt(Magnitudes(raw_u), Splat(kSmallestMomentum));
+      const auto new_u = hn::IfThenZeroElse(hn::RebindMask(d, negligible), raw_u);
+      const auto direction = step.nesterov ? hn::Add(g, hn::Mul(momentum, new_u)) : new_u;
+      const auto new_v = hn::Add(old_v, hn::Mul(rate, direction));
+      hn::StoreU(new_u, d, u + i);
+      hn::StoreU(new_v, d, v + i);
+      peak = hn::Max(peak, Magnitudes(new_v));
+    }
+    if (peaks != nullptr) *peaks++ = FromMagnitude(Largest(peak));
+  }
+  if (start == input.size()) return;
+  for (std::size_t i = start; i < input.size(); ++i) StepElement(step, input[i], u[i], v[i]);
+  if (peaks != nullptr) *peaks = FromMagnitude(ScalarMax({v + start, v + input.size()}));
+}
+
+void FindPeaks(std::span<const float> values, float* peaks) {
+  std::size_t start = 0;
+  for (; start + kRunElements <= values.size(); start += kRunElements) {
+    auto peak = hn::Zero(Ints());
+    for (std::size_t i = 0; i < kRunElements; i += hn::Lanes(Ints())) {
+      peak = hn::Max(peak, LoadMagnitudes(values.data() + start + i));
+    }
+    *peaks++ = FromMagnitude(Largest(peak));
+  }
+  if (start < values.size()) *peaks = FromMagnitude(ScalarMax(values.subspan(start)));
+}
+
+void AddScaled(std::span<const float> values, float scale, float* target) {
+  const Floats d;
+  std::size_t i = 0;
+  for (; i + hn::Lanes(d) <= values.size(); i += hn::Lanes(d)) {
+    const auto scaled = hn::Mul(hn::Set(d, scale), hn::LoadU(d, values.data() + i));
+    hn::StoreU(hn::Add(hn::LoadU(d, target + i), scaled), d, target + i);
+  }
+  for (; i < values.size(); ++i) target[i] += scale * values[i];
+}
+
+std::size_t CountBetween(std::span<const float> values, Magnitude low, Magnitude high) {
+  std::size_t count = 0;
+  for (std::size_t start = 0; start < values.size(); start += kRunElements) {
+    count += std::popcount(MatchRun(values, start, low, high));
+  }
+  return count;
+}
+
+void CountDigits(std::span<const float> values, Magnitude low, int shift,
+                 std::span<std::uint64_t> counts) {
+  const auto high = static_cast<Magnitude>(
+      std::min<std::uint64_t>(low + (counts.size() << shift) - 1, kMagnitudeMask));
+  for (std::size_t start = 0; start < values.size(); start += kRunElements) {
+    for (auto matches = MatchRun(values, start, low, high); matches != 0; matches &= matches - 1) {
+      ++counts[(MagnitudeOf(values[start + std::countr_zero(matches)]) - low) >> shift];
+    }
+  }
+}
+
+std::size_t FindAtLeast(std::span<const float> values, Magnitude low, std::uint16_t* positions) {
+  std::uint16_t* end = positions;
+  for (std::size_t start = 0; start < values.size(); start += kRunElements) {
+    end = AppendPositions(MatchRun(values, start, low, kMagnitudeMask), start, end);
+  }
+  return end - positions;
+}
+
+std::size_t FindAtLeastInRuns(std::span<const float> values, std::span<const std::uint16_t> runs,
+                              Magnitude low, std::uint16_t* positions) {
+  // The runs are scattered, so each is a cache miss unless it is asked for ahead of time.
+  constexpr std::size_t kRunsAhead = 12;
+  std::size_t fetched = 0;
+  std::uint16_t* end = positions;
+  for (std::size_t r = 0; r < runs.size(); ++r) {
+    for (; fetched < std::min(r + kRunsAhead, runs.size()); ++fetched) {
+      for (const std::size_t offset : {std::size_t{0}, kRunElements / 2, kRunElements - 1}) {
+        __builtin_prefetch(
+            &values[std::min(runs[fetched] * kRunElements + offset, values.size() - 1)]);
+      }
+    }
+    const std::size_t start = runs[r] * kRunElements;
+    end = AppendPositions(MatchRun(values, start, low, kMagnitudeMask), start, end);
+  }
+  return end - positions;
+}
+
+const char* TargetName() { return hwy::TargetName(HWY_TARGET); }
+
+}  // namespace gradwire::simd::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace gradwire::simd {
+
+HWY_EXPORT(MaxMagnitude);
+Magnitude MaxMagnitude(std::span<const float> values) {
+  return HWY_DYNAMIC_DISPATCH(MaxMagnitude)(values);
+}
+
+HWY_EXPORT(SumOfSquares);
+double SumOfSquares(std::span<const float> values) {
+  return HWY_DYNAMIC_DISPATCH(SumOfSquares)(values);
+}
+
+HWY_EXPORT(Accumulate);
+void Accumulate(const MomentumStep& step, std::span<const float> input, float* u, float* v,
+                float* peaks) {
+  HWY_DYNAMIC_DISPATCH(Accumulate)(step, input, u, v, peaks);
+}
+
+HWY_EXPORT(FindPeaks);
+void FindPeaks(std::span<const float> values, float* peaks) {
+  HWY_DYNAMIC_DISPATCH(FindPeaks)(values, peaks);
+}
+
+HWY_EXPORT(AddScaled);
+void AddScaled(std::span<const float> values, float scale, float* target) {
+  HWY_DYNAMIC_DISPATCH(AddScaled)(values, scale, target);
+}
+
+HWY_EXPORT(CountBetween);
+std::size_t CountBetween(std::span<const float> values, Magnitude low, Magnitude high) {
+  return HWY_DYNAMIC_DISPATCH(CountBetween)(values, low, high);
+}
+
+HWY_EXPORT(CountDigits);
+void CountDigits(std::span<const float> values, Magnitude low, int shift,
+                 std::span<std::uint64_t> counts) {
+  HWY_DYNAMIC_DISPATCH(CountDigits)(values, low, shift, counts);
+}
+
+HWY_EXPORT(FindAtLeast);
+std::size_t FindAtLeast(std::span<const float> values, Magnitude low, std::uint16_t* positions) {
+  return HWY_DYNAMIC_DISPATCH(FindAtLeast)(values, low, positions);
+}
+
+HWY_EXPORT(FindAtLeastInRuns);
+std::size_t FindAtLeastInRuns(std::span<const float> values, std::span<const std::uint16_t> runs,
+                              Magnitude low, std::uint16_t* positions) {
+  return HWY_DYNAMIC_DISPATCH(FindAtLeastInRuns)(values, runs, low, positions);
+}
+
+HWY_EXPORT(TargetName);
+const char* TargetName() { return HWY_DYNAMIC_DISPATCH(TargetName)(); }
+
+}  // namespace gradwire::simd
+#endif

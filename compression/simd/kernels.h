@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "gradwire/compression/element.h"
+
+// Passes over at most one block, on the best instruction set that the processor has. Every
+// instruction set gives the same bits. Nothing needs alignment.
+namespace gradwire::simd {
+
+// A run is this many neighbouring elements, and its peak is their largest magnitude.
+inline constexpr std::size_t kRunElements = 32;
+constexpr std::size_t RunCount(std::size_t elements) {
+  return (elements + kRunElements - 1) / kRunElements;
+}
+
+Magnitude MaxMagnitude(std::span<const float> values);
+
+// Sums in 16 lanes of float32, whatever the vector width, and then across them in order.
+double SumOfSquares(std::span<const float> values);
+
+// Applies `step` to each element and, unless `peaks` is null, writes the peaks of the new `v`.
+// `input` may be `v` itself.
+void Accumulate(const MomentumStep& step, std::span<const float> input, float* u, float* v,
+                float* peaks);
+
+void FindPeaks(std::span<const float> values, float* peaks);
+
+// target += scale * values
+void AddScaled(std::span<const float> values, float scale, float* target);
+
+// Counts the magnitudes in [low, high].
+std::size_t CountBetween(std::span<const float> values, Magnitude low, Magnitude high);
+
+// Increments counts[(m - low) >> shift] for each magnitude m that lands inside `counts`.
+void CountDigits(std::span<const float> values, Magnitude low, int shift,
+                 std::span<std::uint64_t> counts);
+
+// Writes the ascending positions of the magnitudes of at least `low`, and returns their number.
+// `positions` needs room for all of `values`.
+std::size_t FindAtLeast(std::span<const float> values, Magnitude low, std::uint16_t* positions);
+
+// The same, reading only the given ascending runs.
+std::size_t FindAtLeastInRuns(std::span<const float> values, std::span<const std::uint16_t> runs,
+                              Magnitude low, std::uint16_t* positions);
+
+// The instruction set in use, such as "AVX2".
+const char* TargetName();
+
+}  // namespace gradwire::simd

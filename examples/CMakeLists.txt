@@ -1,0 +1,5 @@
+if(GRADWIRE_TORCH)
+  find_package(ZLIB REQUIRED)
+  add_executable(train train.cc)
+  target_link_libraries(train PRIVATE gradwire::torch ZLIB::ZLIB)
+endif()

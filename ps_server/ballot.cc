@@ -1,0 +1,53 @@
+#include "gradwire/ps_server/ballot.h"
+
+#include "gradwire/base/text.h"
+
+namespace gradwire {
+
+Message Ballot::Cast(const wire::VoteT& vote, const JobState& state) {
+  const std::uint32_t own_rank = vote.worker->rank();
+  Vote& own = votes_[own_rank];
+  if (own.incarnation == vote.worker->incarnation() && own.vetoed) {
+    votes_.erase(own_rank);
+    return wire::RulingT();
+  }
+  own = {vote.worker->incarnation(), *vote.saved, vote.force};
+
+  std::vector<std::uint32_t> missing;
+  std::uint32_t leader = own_rank;
+  for (std::uint32_t rank = 0; rank < vote.world_size; ++rank) {
+    const auto seat = state.seats().find(rank);
+    const bool seated = seat != state.seats().end();
+    const auto other = votes_.find(rank);
+    if (!seated || other == votes_.end() || other->second.vetoed || seat->second.left ||
+        other->second.incarnation != seat->second.incarnation) {
+      if (vote.force || !seated || !seat->second.finished) missing.push_back(rank);
+      continue;
+    }
+    const wire::Mark& saved = other->second.saved;
+    if (saved.round() != vote.saved->round() || saved.generation() != vote.saved->generation()) {
+      return FailureMessage(Error(StatusCode::kMismatch, "rank ", own_rank,
+                                  " loaded a state from round ", vote.saved->round(), " and rank ",
+                                  rank, " another, from round ", saved.round(),
+                                  ". Load the same checkpoint on every rank"));
+    }
+    leader = std::min(leader, rank);
+  }
+  carried_ = missing.empty();
+  if (!carried_) {
+    missing.resize(std::min<std::size_t>(missing.size(), 16));
+    return WaitMessage(Cat("ranks [", Join(missing), "] to load their state too, or to train on"));
+  }
+  if (leader != own_rank) return WaitMessage(Cat("rank ", leader, " to rewind the job"));
+  wire::RulingT ruling;
+  ruling.rewind = true;
+  return ruling;
+}
+
+void Ballot::Veto(std::uint32_t rank) {
+  votes_.erase(rank);
+  if (carried_) return;
+  for (auto& [other, vote] : votes_) vote.vetoed = !vote.force;
+}
+
+}  // namespace gradwire

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+
+#include "gradwire/ps_server/job_state.h"
+#include "gradwire/schema/message.h"
+
+namespace gradwire {
+
+// Tells one restarted worker from a restart of them all. A worker that loads a saved state votes
+// to rewind to it. The job rewinds once every rank has; a worker that goes on training vetoes.
+// Voters ask until they have a ruling, so none of this needs to be durable.
+class Ballot {
+ public:
+  Message Cast(const wire::VoteT& vote, const JobState& state);
+
+  // Call it on each sign that `rank` is training.
+  void Veto(std::uint32_t rank);
+
+ private:
+  struct Vote {
+    std::uint64_t incarnation = 0;
+    wire::Mark saved;
+    bool force = false;
+    bool vetoed = false;
+  };
+
+  std::map<std::uint32_t, Vote> votes_;
+  bool carried_ = false;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,276 @@
+#include "gradwire/ps_server/catalog.h"
+
+#include <algorithm>
+
+#include "gradwire/base/limits.h"
+#include "gradwire/base/log.h"
+
+namespace gradwire {
+namespace {
+
+constexpr Millis kUploadTimeout{30'000};
+constexpr std::size_t kDeletedRunsKept = 4096;
+
+std::string Label(std::string_view name) { return Cat("job ", Quote(name)); }
+
+Message Superseded(std::string_view name) {
+  return FailureMessage(Error(StatusCode::kFenced, Label(name),
+                              " was deleted, replaced or rewound by others. Stop this worker"));
+}
+
+}  // namespace
+
+Catalog::Catalog(wire::Place place, std::uint64_t max_memory_bytes, Journal* journal, Random random,
+                 ThreadPool& pool)
+    : place_(place),
+      max_memory_bytes_(max_memory_bytes),
+      journal_(journal),
+      random_(random),
+      pool_(pool),
+      boot_nonce_(random_.NextId()) {}
+
+Status Catalog::Recover() {
+  if (journal_ == nullptr) return {};
+  deleted_runs_ = journal_->deleted_runs();
+  for (const std::string& name : journal_->jobs()) {
+    Result<RecoveredJob> recovered = journal_->Recover(name, FreeBytes(), pool_);
+    GRADWIRE_TRY(recovered.status().Within(Label(name)));
+    Entry& entry = entries_[name];
+    entry.job = std::make_unique<Job>(name, std::move(recovered->state),
+                                      std::move(recovered->history), entry.counters, pool_);
+    if (recovered->lost) {
+      entry.job->MarkLost();
+      LogWarning(Label(name), ": the rounds after ", entry.job->state().round(),
+                 " were not journaled. Waiting for a worker to re-seed it");
+    } else {
+      LogInfo(Label(name), ": restored at round ", entry.job->state().round());
+    }
+  }
+  return {};
+}
+
+Catalog::Entry* Catalog::Find(const std::string& name) {
+  const auto found = entries_.find(name);
+  return found == entries_.end() ? nullptr : &found->second;
+}
+
+std::uint64_t Catalog::FreeBytes() const {
+  std::uint64_t used = 0;
+  for (const auto& [name, entry] : entries_) used += entry.job->state().ReservedBytes();
+  for (const auto& [name, staged] : staged_) used += staged.state->ReservedBytes();
+  return max_memory_bytes_ - std::min(used, max_memory_bytes_);
+}
+
+Message Catalog::Absent() const {
+  wire::AbsentT absent;
+  absent.boot_nonce = boot_nonce_;
+  return absent;
+}
+
+std::optional<Message> Catalog::Refusal(const std::string& name, const wire::UploadT& upload) {
+  const Entry* const entry = Find(name);
+  const JobState* const old = entry == nullptr ? nullptr : &entry->job->state();
+  // A deleted job stays gone, whatever its workers or their delayed messages say.
+  if (std::count(deleted_runs_.begin(), deleted_runs_.end(), upload.job->run) > 0) {
+    return Superseded(name);
+  }
+  if (old != nullptr && upload.purpose != wire::Purpose::Restore &&
+      old->spec().generation == upload.job->generation) {
+    return wire::StaleT();
+  }
+  switch (upload.purpose) {
+    case wire::Purpose::Create:
+    case wire::Purpose::Replace:
+      if (old == nullptr) return {};
+      if (old->spec().generation != upload.replaces) return wire::StaleT();
+      if (upload.purpose == wire::Purpose::Create && old->ledger().trained) return wire::StaleT();
+      return {};
+    case wire::Purpose::Restore:
+      if (old != nullptr && old->spec().generation != upload.job->generation) {
+        return Superseded(name);
+      }
+      if (upload.boot_nonce != boot_nonce_ || (old != nullptr && !entry->job->lost())) {
+        return wire::StaleT();
+      }
+      return {};
+    case wire::Purpose::Rewind:
+      if (old != nullptr && old->spec().generation != upload.replaces) return Superseded(name);
+      return {};
+    case wire::Purpose::Import:
+      break;
+  }
+  if (old == nullptr) return {};
+  return FailureMessage(Error(StatusCode::kMismatch, Label(name),
+                              " exists. Choose another name, or delete it first"));
+}
+
+Message Catalog::OnUpload(const std::string& name, const wire::UploadT& upload) {
+  if (std::optional<Message> refusal = Refusal(name, upload)) return std::move(*refusal);
+  if (const auto other = staged_.find(name); other != staged_.end()) {
+    if (other->second.upload.uploader == upload.uploader) return wire::DoneT();
+    // Replicas that race to re-seed must let the first finish. Anyone else starts over.
+    if (upload.purpose == wire::Purpose::Restore) return WaitMessage("another upload to end");
+    staged_.erase(other);
+  }
+  std::size_t jobs = entries_.size();
+  for (const auto& [other, staged] : staged_) jobs += entries_.contains(other) ? 0 : 1;
+  if (!entries_.contains(name) && jobs >= kMaxJobs) {
+    return FailureMessage(Error(StatusCode::kLimit, "the shard already has ", kMaxJobs,
+                                " jobs. Remove one with `gradwire delete`"));
+  }
+  // The job that it replaces is about to go, and the new one touches little before then.
+  const Entry* const old = Find(name);
+  const std::uint64_t free = FreeBytes() + (old == nullptr ? 0 : old->job->state().ReservedBytes());
+  Result<std::unique_ptr<JobState>> state = JobState::Create(*upload.job, place_, free, pool_);
+  if (!state.ok()) return FailureMessage(state.status());
+  Slices slices = (*state)->ReplicaSlices();
+  staged_[name] = {upload, std::move(*state), std::move(slices)};
+  return wire::DoneT();
+}
+
+Message Catalog::OnUploadPage(const std::string& name, const wire::UploadPageT& page,
+                              const Frames& payload) {
+  const auto found = staged_.find(name);
+  if (found == staged_.end() || found->second.upload.uploader != page.uploader) {
+    return wire::StaleT();
+  }
+  const std::span slices(found->second.slices);
+  found->second.idle = {};
+  const Status written =
+      WritePage(payload, slices.subspan(std::min<std::size_t>(page.first, slices.size())));
+  return written.ok() ? wire::DoneT() : FailureMessage(written);
+}
+
+Message Catalog::OnCommit(const std::string& name, const wire::CommitT& commit) {
+  const auto found = staged_.find(name);
+  if (found == staged_.end() || found->second.upload.uploader != commit.uploader) {
+    const Entry* const entry = Find(name);
+    const bool done = entry != nullptr && !entry->job->lost() &&
+                      entry->job->state().spec().generation == commit.generation;
+    return done ? DoneOnceDurable(name) : wire::StaleT();
+  }
+  Staged staged = std::move(staged_.extract(found).mapped());
+  const wire::UploadT& upload = staged.upload;
+  if (std::optional<Message> refusal = Refusal(name, upload)) return std::move(*refusal);
+  if (HashSlices(staged.slices, pool_) != commit.hash) {
+    return FailureMessage(Error(StatusCode::kCorrupt, "the uploaded weights have a wrong hash, so ",
+                                "they changed on the way or while being sent. Nothing was stored"));
+  }
+
+  wire::LedgerT ledger = NewLedger(upload.round, *upload.founders);
+  ledger.trained = upload.purpose != wire::Purpose::Create && upload.purpose != wire::Purpose::Replace;
+  if (upload.purpose == wire::Purpose::Rewind) ledger.parent_generation = upload.replaces;
+  staged.state->Reset(upload.job->generation, ledger);
+  Install(name, std::move(staged.state));
+
+  wire::JobStatusT& counters = entries_[name].counters;
+  if (upload.purpose == wire::Purpose::Restore) {
+    ++counters.reseeds;
+    LogWarning(Label(name), ": this shard had lost its state, and was re-seeded from a worker at ",
+               "round ", upload.round, ". Its residual starts from zero");
+  } else if (upload.purpose == wire::Purpose::Rewind) {
+    LogWarning(Label(name), ": rewound to round ", upload.round,
+               " from a worker's saved weights. Its residual starts from zero");
+  } else {
+    LogInfo(Label(name), ": created, with ", entries_[name].job->state().weights().share().elements,
+            " weights on this shard");
+  }
+  return DoneOnceDurable(name);
+}
+
+Message Catalog::OnDelete(const std::string& name) {
+  staged_.erase(name);
+  const Entry* const entry = Find(name);
+  if (entry == nullptr) return Absent();
+  if (deleted_runs_.size() >= kDeletedRunsKept) deleted_runs_.erase(deleted_runs_.begin());
+  deleted_runs_.push_back(entry->job->state().spec().run);
+  if (journal_ != nullptr) journal_->Delete(name, deleted_runs_);
+  entries_.erase(name);
+  LogInfo(Label(name), ": deleted");
+  return wire::DoneT();
+}
+
+Message Catalog::OnPin(const std::string& name, const wire::PinT& pin) {
+  Job& job = *entries_.at(name).job;
+  const JobState& state = job.state();
+  if (pin.epoch != state.ledger().epoch) return wire::StaleT();
+  if (job.roster().Renew(*pin.worker) == nullptr) return FailureMessage(Roster::Fenced(*pin.worker));
+  if (!job.failure().ok()) return FailureMessage(job.failure());
+  if (journal_ == nullptr) return DeclinedMessage("it has no --data-dir");
+  const wire::Mark mark(state.spec().generation, pin.round);
+  if (journal_->HasPin(name, mark)) return wire::DoneT();
+  if (state.round() > pin.round) return DeclinedMessage(Cat("it is at round ", state.round()));
+  if (!job.paused()) {
+    job.Pause(true);
+    journal_->Pin(name, state, mark);
+  }
+  return WaitMessage("its checkpoint to be written");
+}
+
+Message Catalog::OnRewind(const std::string& name, const wire::RewindT& rewind) {
+  Job& job = *entries_.at(name).job;
+  const JobState& old = job.state();
+  if (old.spec().generation == rewind.next) return DoneOnceDurable(name);
+  if (old.spec().generation != rewind.generation) return Superseded(name);
+  const wire::Mark& saved = *rewind.saved;
+  wire::LedgerT ledger = NewLedger(saved.round(), *rewind.founders);
+  ledger.parent_generation = rewind.generation;
+  ledger.decaying = old.ledger().decaying;
+  const std::uint64_t from_round = old.round();
+
+  std::unique_ptr<JobState> state;
+  if (journal_ != nullptr && journal_->HasPin(name, saved)) {
+    auto fresh = JobState::Create(old.spec(), place_, FreeBytes() + old.ReservedBytes(), pool_);
+    const Status read = fresh.ok() ? journal_->ReadPin(name, saved, **fresh) : fresh.status();
+    if (!read.ok()) return FailureMessage(read.Within("the pinned checkpoint cannot be read"));
+    state = std::move(*fresh);
+  } else if (saved.generation() == rewind.generation && saved.round() == old.round() &&
+             job.failure().ok()) {
+    state = job.Release();
+  } else {
+    return DeclinedMessage(Cat("it has no checkpoint pinned at round ", saved.round()));
+  }
+  state->Reset(rewind.next, ledger);
+  Install(name, std::move(state));
+  LogWarning(Label(name), ": rewound from round ", from_round, " to round ", saved.round());
+  return DoneOnceDurable(name);
+}
+
+void Catalog::Adopt(const std::string& name) {
+  Entry& entry = entries_.at(name);
+  std::unique_ptr<JobState> state = entry.job->Release();
+  wire::LedgerT ledger = state->ledger();
+  ledger.epoch = random_.NextId();
+  state->Reset(state->spec().generation, ledger);
+  Install(name, std::move(state));
+  ++entry.counters.reseeds;
+  LogWarning(Label(name), ": no worker has newer weights, so it goes on from its checkpoint at ",
+             "round ", ledger.round);
+}
+
+wire::LedgerT Catalog::NewLedger(std::uint64_t round, const wire::Founders& founders) {
+  wire::LedgerT ledger;
+  ledger.epoch = random_.NextId();
+  ledger.round = round;
+  ledger.trained = true;
+  Roster::AddFounders(founders, ledger);
+  return ledger;
+}
+
+void Catalog::Install(const std::string& name, std::unique_ptr<JobState> state) {
+  Entry& entry = entries_[name];
+  entry.job = std::make_unique<Job>(name, std::move(state), History(), entry.counters, pool_);
+  entry.founding = journal_ != nullptr;
+  if (journal_ != nullptr) journal_->Found(name, entry.job->state());
+}
+
+Message Catalog::DoneOnceDurable(const std::string& name) {
+  return entries_.at(name).founding ? WaitMessage("the weights to be written") : wire::DoneT();
+}
+
+void Catalog::Tick(Millis elapsed) {
+  for (auto& [name, staged] : staged_) staged.idle += elapsed;
+  std::erase_if(staged_, [](const auto& entry) { return entry.second.idle > kUploadTimeout; });
+}
+
+}  // namespace gradwire

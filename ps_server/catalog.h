@@ -1,0 +1,78 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+
+#include "gradwire/base/random.h"
+#include "gradwire/ps_server/job.h"
+#include "gradwire/ps_server/journal.h"
+
+namespace gradwire {
+
+// A shard's jobs by name, and how they come and go: uploads, pins, rewinds and deletion.
+// Whatever replaces a job starts a new epoch, and is answered only once it is durable.
+class Catalog {
+ public:
+  struct Entry {
+    wire::JobStatusT counters;  // They outlive the job's epochs.
+    std::unique_ptr<Job> job;
+    bool founding = false;  // Its first checkpoint is not done, so it must not act.
+  };
+
+  // `journal` is null for a shard that lives in memory.
+  Catalog(wire::Place place, std::uint64_t max_memory_bytes, Journal* journal, Random random,
+          ThreadPool& pool);
+
+  // Loads the journal's jobs.
+  Status Recover();
+
+  [[nodiscard]] std::map<std::string, Entry>& entries() { return entries_; }
+  [[nodiscard]] Entry* Find(const std::string& name);
+  [[nodiscard]] std::uint64_t FreeBytes() const;
+
+  // The response about a job that this shard does not have, or has lost.
+  [[nodiscard]] Message Absent() const;
+
+  Message OnUpload(const std::string& name, const wire::UploadT& upload);
+  Message OnUploadPage(const std::string& name, const wire::UploadPageT& page, const Frames& payload);
+  Message OnCommit(const std::string& name, const wire::CommitT& commit);
+  Message OnDelete(const std::string& name);
+
+  // These need the job to exist.
+  Message OnPin(const std::string& name, const wire::PinT& pin);
+  Message OnRewind(const std::string& name, const wire::RewindT& rewind);
+
+  // Goes on from a lost job's checkpoint, for want of a replica with anything newer.
+  void Adopt(const std::string& name);
+
+  // Drops abandoned uploads.
+  void Tick(Millis elapsed);
+
+ private:
+  struct Staged {
+    wire::UploadT upload;
+    std::unique_ptr<JobState> state;
+    Slices slices;
+    Millis idle{0};
+  };
+
+  // The response that refuses the upload, if it may not replace what is here now.
+  std::optional<Message> Refusal(const std::string& name, const wire::UploadT& upload);
+  wire::LedgerT NewLedger(std::uint64_t round, const wire::Founders& founders);
+  void Install(const std::string& name, std::unique_ptr<JobState> state);
+  Message DoneOnceDurable(const std::string& name);
+
+  wire::Place place_;
+  std::uint64_t max_memory_bytes_;
+  Journal* journal_;
+  Random random_;
+  ThreadPool& pool_;
+  std::uint64_t boot_nonce_;
+  std::map<std::string, Entry> entries_;
+  std::map<std::string, Staged> staged_;
+  std::vector<std::uint64_t> deleted_runs_;  // Their workers must not re-seed them.
+};
+
+}  // namespace gradwire

@@ -1,0 +1,55 @@
+#include "gradwire/ps_server/history.h"
+
+#include <algorithm>
+
+namespace gradwire {
+namespace {
+
+constexpr std::size_t kMaxDeltas = 1024;
+constexpr std::uint64_t kMinBytes = 1 << 20;
+constexpr std::uint64_t kMaxDecayBytes = 8 << 20;  // They travel in one header.
+
+std::uint64_t DecayBytes(const Delta& delta) {
+  if (!delta.decay) return 0;
+  return AsBytes(delta.decay->groups).size() + AsBytes(delta.decay->tensor_groups).size();
+}
+
+}  // namespace
+
+void History::Add(Delta delta, const JobState& state) {
+  bytes_ += TotalBytes(delta.update.frames());
+  deltas_.push_back(std::move(delta));
+  // A byte for each element is a quarter of a full pull.
+  const std::uint64_t budget = std::max(state.weights().share().elements, kMinBytes);
+  const std::size_t needed = state.spec().settings->max_staleness + 1;
+  while (deltas_.size() > kMaxDeltas || (deltas_.size() > needed && bytes_ > budget)) {
+    bytes_ -= TotalBytes(deltas_.front().update.frames());
+    deltas_.pop_front();
+  }
+}
+
+Message History::Outcome(std::uint64_t base, std::uint64_t round, bool handed_back) const {
+  wire::OutcomeT outcome;
+  outcome.round = round;
+  outcome.handed_back = handed_back;
+  auto delta = std::partition_point(deltas_.begin(), deltas_.end(),
+                                    [&](const Delta& each) { return each.base < base; });
+  std::uint64_t decay_bytes = 0;
+  for (auto each = delta; each != deltas_.end(); ++each) decay_bytes += DecayBytes(*each);
+  if (delta == deltas_.end() || delta->base != base || decay_bytes > kMaxDecayBytes) return outcome;
+
+  Frames payload;
+  for (; delta != deltas_.end(); ++delta) {
+    const Frames& frames = delta->update.frames();
+    wire::DeltaT entry;
+    entry.base = delta->base;
+    entry.next = delta->next;
+    entry.frames = static_cast<std::uint32_t>(frames.size());
+    if (delta->decay) entry.decay = Box(*delta->decay);
+    outcome.deltas.push_back(Box(std::move(entry)));
+    payload.insert(payload.end(), frames.begin(), frames.end());
+  }
+  return {std::move(outcome), std::move(payload)};
+}
+
+}  // namespace gradwire

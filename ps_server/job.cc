@@ -1,0 +1,282 @@
+#include "gradwire/ps_server/job.h"
+
+#include <algorithm>
+
+#include "gradwire/base/log.h"
+#include "gradwire/schema/settings.h"
+#include "gradwire/schema/status_report.h"
+
+namespace gradwire {
+namespace {
+
+constexpr std::size_t kMissingRanksNamed = 16;
+
+}  // namespace
+
+Job::Job(std::string_view name, std::unique_ptr<JobState> state, History history,
+         wire::JobStatusT& counters, ThreadPool& pool)
+    : label_(Cat("job ", Quote(name))),
+      state_(std::move(state)),
+      history_(std::move(history)),
+      counters_(counters),
+      roster_(label_, *state_),
+      snapshots_(*state_, pool) {
+  counters_.round_histogram.resize(kRoundSecondsBounds.size() + 1);
+}
+
+void Job::OnRequest(const Origin& origin, Message& request, Effects& effects) {
+  if (Response response = Dispatch(origin, request, effects)) {
+    effects.replies.push_back({origin, std::move(*response)});
+  }
+  if (request.As<wire::PingT>() == nullptr) Advance(effects);
+}
+
+void Job::OnTick(Millis elapsed, Effects& effects) {
+  snapshots_.Tick(elapsed);
+  counters_.evictions += roster_.Tick(elapsed, effects);
+  if (!state_->held().empty()) {
+    const auto& [round, pushes] = *state_->held().begin();
+    round_age_ += elapsed;
+    if (pushes.front().held.push->round == round) deadline_age_ += elapsed;
+  }
+  Advance(effects);
+}
+
+Job::Response Job::Dispatch(const Origin& origin, Message& request, Effects& effects) {
+  if (const auto* push = request.As<wire::PushT>()) {
+    return OnPush(origin, *push, std::move(request.payload), effects);
+  }
+  if (const auto* ping = request.As<wire::PingT>()) return OnPing(origin, *ping);
+  if (const auto* hello = request.As<wire::HelloT>()) return OnHello(*hello, effects);
+  if (const auto* catch_up = request.As<wire::CatchUpT>()) {
+    return OnCatchUp(origin, *catch_up, effects);
+  }
+  if (const auto* leave = request.As<wire::LeaveT>()) return OnLeave(*leave, effects);
+  if (const auto* vote = request.As<wire::VoteT>()) return OnVote(*vote);
+  if (const auto* pull = request.As<wire::PullT>()) {
+    if (pull->epoch != state_->ledger().epoch) return wire::StaleT();
+    return snapshots_.Serve(*pull, counters_.dense_bytes_pulled);
+  }
+  return FailureMessage(Error(StatusCode::kInvalidArgument, "a message is not a request"));
+}
+
+Job::Response Job::OnHello(const wire::HelloT& hello, Effects& effects) {
+  const wire::JobSpecT& spec = state_->spec();
+  if (hello.job->generation != 0 && hello.job->generation != spec.generation) {
+    return FailureMessage(Error(StatusCode::kFenced, label_,
+                                " was replaced or rewound by other workers. Stop this one"));
+  }
+  Result<Model> model = Model::FromWire(*hello.job->model);
+  if (!model.ok()) return FailureMessage(model.status());
+  Status same = model->CheckSame("this worker", state_->model(), "the job");
+  if (same.ok() && spec.settings) same = CheckSameSettings(*hello.job->settings, *spec.settings);
+  if (!same.ok()) {
+    return FailureMessage(Error(same.code(), label_, " differs: ", same.message(),
+                                ". Run the same model and settings on every worker, choose another "
+                                R"(job name, or set if_exists to "replace")"));
+  }
+  if (Response refusal = roster_.Admit(hello, effects)) return refusal;
+  if (!spec.settings) {
+    effects.journal.push_back(state_->Claim(*hello.job->settings));
+    snapshots_.Detach();  // The settings decide what a replica holds.
+  }
+
+  wire::WelcomeT welcome;
+  welcome.run = spec.run;
+  welcome.generation = spec.generation;
+  welcome.epoch = state_->ledger().epoch;
+  welcome.round = state_->round();
+  welcome.untrained = !state_->ledger().trained;
+  welcome.rank_pushed_until = state_->seats().at(hello.worker->rank()).rank_pushed_until;
+  return welcome;
+}
+
+Job::Response Job::CheckReplica(std::uint64_t epoch, std::uint64_t base,
+                                const wire::Identity& worker, Effects& effects) {
+  if (epoch != state_->ledger().epoch) return wire::StaleT();
+  if (roster_.Renew(worker) == nullptr) return FailureMessage(Roster::Fenced(worker));
+  if (base > state_->round()) {
+    LogError(label_, ": rank ", worker.rank(), " has seen round ", base,
+             ", but the store ends at round ", state_->round(), ". Is it an old copy?");
+    effects.journal.emplace_back(wire::GapT());
+    lost_ = true;
+    waiters_.clear();
+    return wire::StaleT();
+  }
+  if (!failure_.ok()) return FailureMessage(failure_);
+  return {};
+}
+
+Job::Response Job::OnPush(const Origin& origin, const wire::PushT& push, Frames payload,
+                          Effects& effects) {
+  if (Response refusal = CheckReplica(push.epoch, push.base, *push.worker, effects)) return refusal;
+  const wire::SettingsT& settings = *state_->spec().settings;
+  const wire::SeatT& seat = state_->seats().at(push.worker->rank());
+  const bool late = push.round < state_->round();
+
+  if (push.round >= seat.pushed_until) {  // Otherwise it is a resend of one that has counted.
+    const auto& held = state_->held();
+    const std::uint64_t open = held.empty() ? state_->round() : held.begin()->first;
+    Result<HeldPush> parsed = state_->ParsePush(push, late ? open : push.round, std::move(payload));
+    if (!parsed.ok()) {
+      return FailureMessage(Error(parsed.status().code(), "a push was refused and changed nothing: ",
+                                  parsed.status().message(),
+                                  ". Check the network path, and that both sides run one release"));
+    }
+    if (seat.pushed_until > state_->round() + settings.max_staleness) {
+      return WaitMessage("this worker's earlier rounds to close");
+    }
+    roster_.MakeMember(seat, effects);
+    ballot_.Veto(seat.rank);
+    CountDenseBytes(push);
+    if (late && !RoundsCloseEarly(settings)) {
+      return history_.Outcome(push.base, state_->round(), /*handed_back=*/true);
+    }
+    effects.journal.push_back(state_->Hold(std::move(*parsed)));
+  }
+  const std::uint64_t lead = std::min<std::uint64_t>(settings.max_staleness, push.round + 1);
+  return Await(seat.rank, {origin, seat.incarnation, push.base, push.round + 1 - lead});
+}
+
+Job::Response Job::OnCatchUp(const Origin& origin, const wire::CatchUpT& catch_up,
+                             Effects& effects) {
+  const wire::Identity& worker = *catch_up.worker;
+  if (worker.incarnation() == 0) {
+    if (catch_up.epoch != state_->ledger().epoch) return wire::StaleT();
+    return history_.Outcome(catch_up.base, state_->round(), /*handed_back=*/false);
+  }
+  if (Response refusal = CheckReplica(catch_up.epoch, catch_up.base, worker, effects)) {
+    return refusal;
+  }
+  // Only a round that holds this worker's push is sure to close.
+  const auto until = std::min(catch_up.until, state_->seats().at(worker.rank()).pushed_until);
+  return Await(worker.rank(), {origin, worker.incarnation(), catch_up.base, until});
+}
+
+Job::Response Job::Await(std::uint32_t rank, Waiter waiter) {
+  if (waiter.until <= state_->round()) {
+    return history_.Outcome(waiter.base, state_->round(), /*handed_back=*/false);
+  }
+  Waiter& current = waiters_[rank];
+  if (current.incarnation != waiter.incarnation || current.origin.id <= waiter.origin.id) {
+    current = std::move(waiter);
+  }
+  return {};
+}
+
+Job::Response Job::OnPing(const Origin& origin, const wire::PingT& ping) {
+  wire::PongT pong;
+  const auto waiter = waiters_.find(ping.worker->rank());
+  if (roster_.Renew(*ping.worker) != nullptr && waiter != waiters_.end() &&
+      waiter->second.incarnation == ping.worker->incarnation() &&
+      waiter->second.origin.id == ping.awaited) {
+    waiter->second.origin.peer = origin.peer;  // The worker may have reconnected.
+    ballot_.Veto(ping.worker->rank());
+    pong.holding = true;
+    pong.missing = roster_.Missing(state_->held().begin()->first);
+    pong.missing.resize(std::min(pong.missing.size(), kMissingRanksNamed));
+  }
+  return pong;
+}
+
+Job::Response Job::OnLeave(const wire::LeaveT& leave, Effects& effects) {
+  if (const wire::SeatT* const seat = roster_.Renew(*leave.worker)) {
+    waiters_.erase(seat->rank);
+    roster_.Leave(*seat, leave.finished, effects);
+  }
+  return wire::DoneT();
+}
+
+Job::Response Job::OnVote(const wire::VoteT& vote) {
+  if (vote.generation != 0 && vote.generation == state_->ledger().parent_generation) {
+    wire::RulingT done;
+    done.rewind = true;
+    done.generation = state_->spec().generation;
+    return done;
+  }
+  if (roster_.Renew(*vote.worker) == nullptr) return wire::StaleT();
+  return ballot_.Cast(vote, *state_);
+}
+
+// What the same round would have moved as plain float32: this gradient up, and as much down.
+void Job::CountDenseBytes(const wire::PushT& push) {
+  if (!push.hyper) return;
+  for (const Block& block : state_->weights().share().blocks) {
+    if (GroupOf(*push.hyper, block.tensor) == nullptr) continue;
+    counters_.dense_bytes_pushed += block.size * sizeof(float);
+    counters_.dense_bytes_pulled += block.size * sizeof(float);
+  }
+}
+
+bool Job::CanClose() const {
+  if (state_->held().empty() || paused_ || lost_ || !failure_.ok()) return false;
+  const std::uint64_t round = state_->held().begin()->first;
+  const wire::SettingsT& settings = *state_->spec().settings;
+  if (settings.round_deadline > 0 && deadline_age_ >= FromSeconds(settings.round_deadline)) {
+    return true;
+  }
+  std::size_t pushed = 0;
+  for (const auto& [rank, seat] : state_->seats()) {
+    if (seat.pushed_until > round) {
+      ++pushed;
+    } else if (seat.member && settings.quorum == 0) {
+      return false;
+    }
+  }
+  return settings.quorum == 0 || pushed >= settings.quorum || roster_.Missing(round).empty();
+}
+
+void Job::Advance(Effects& effects) {
+  if (!CanClose()) return;
+  while (CanClose()) CloseRound(effects);
+  for (auto waiter = waiters_.begin(); waiter != waiters_.end();) {
+    const auto& [origin, incarnation, base, until] = waiter->second;
+    if (failure_.ok() && until > state_->round()) {
+      ++waiter;
+      continue;
+    }
+    effects.replies.push_back(
+        {origin, failure_.ok() ? history_.Outcome(base, state_->round(), /*handed_back=*/false)
+                               : FailureMessage(failure_)});
+    waiter = waiters_.erase(waiter);
+  }
+}
+
+void Job::CloseRound(Effects& effects) {
+  snapshots_.Detach();
+  Delta delta;
+  bool disagree = false;
+  Result<Record> record = state_->CloseRound(delta, disagree);
+  if (!record.ok()) {
+    failure_ = record.status().Within(Cat(label_, " stopped in round ", delta.next - 1));
+    return LogError(failure_.message());
+  }
+  if (disagree && !disagreeing_) {
+    LogWarning(label_, ": from round ", delta.next - 1, " the workers' learning rates or other ",
+               "hyperparameters differ. The shard uses the lowest rank's");
+  }
+  disagreeing_ = disagree;
+  effects.journal.push_back(std::move(*record));
+  history_.Add(std::move(delta), *state_);
+
+  const double seconds = ToSeconds(round_age_);
+  ++counters_.rounds_closed;
+  counters_.round_seconds += seconds;
+  ++counters_.round_histogram[std::lower_bound(kRoundSecondsBounds.begin(),
+                                               kRoundSecondsBounds.end(), seconds) -
+                              kRoundSecondsBounds.begin()];
+  round_age_ = deadline_age_ = {};
+}
+
+void Job::Report(wire::JobStatusT& status) const {
+  status.round = state_->round();
+  status.elements = state_->weights().share().elements;
+  status.members = roster_.Members();
+  if (!state_->held().empty()) status.waiting_for = roster_.Missing(state_->held().begin()->first);
+  status.state = status.members.empty() ? "idle" : "training";
+  if (state_->ledger().finished) status.state = "finished";
+  if (lost_) status.state = "lost";
+  if (!failure_.ok()) status.state = "diverged";
+}
+
+}  // namespace gradwire

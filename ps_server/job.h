@@ -1,0 +1,88 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+
+#include "gradwire/base/clock.h"
+#include "gradwire/ps_server/ballot.h"
+#include "gradwire/ps_server/history.h"
+#include "gradwire/ps_server/roster.h"
+#include "gradwire/ps_server/snapshots.h"
+
+namespace gradwire {
+
+// The rounds of one job on one shard, by the rules in docs/protocol.md. It has no socket, file or
+// clock: equal inputs give equal effects. An invalid request earns an error and changes nothing.
+class Job {
+ public:
+  // Counts into `counters`, which must outlive it.
+  Job(std::string_view name, std::unique_ptr<JobState> state, History history,
+      wire::JobStatusT& counters, ThreadPool& pool);
+
+  [[nodiscard]] const JobState& state() const { return *state_; }
+  [[nodiscard]] Roster& roster() { return roster_; }
+  [[nodiscard]] const Status& failure() const { return failure_; }
+
+  // Gives up the state. Only the destructor may follow.
+  std::unique_ptr<JobState> Release() { return std::move(state_); }
+
+  // Whether rounds that workers have seen are missing here. Only re-seeding helps then.
+  [[nodiscard]] bool lost() const { return lost_; }
+  void MarkLost() { lost_ = true; }
+
+  // Takes a Hello, Push, CatchUp, Ping, Leave, Pull or Vote that CheckRequest has passed.
+  void OnRequest(const Origin& origin, Message& request, Effects& effects);
+  void OnTick(Millis elapsed, Effects& effects);
+
+  // While paused, pushes are taken but no round closes.
+  [[nodiscard]] bool paused() const { return paused_; }
+  void Pause(bool paused) { paused_ = paused; }
+
+  void Report(wire::JobStatusT& status) const;
+
+ private:
+  // A request that is answered once the shard reaches round `until`.
+  struct Waiter {
+    Origin origin;
+    std::uint64_t incarnation = 0;
+    std::uint64_t base = 0;
+    std::uint64_t until = 0;
+  };
+
+  // Each returns the response, or nothing if a waiter will get it.
+  using Response = std::optional<Message>;
+  Response Dispatch(const Origin& origin, Message& request, Effects& effects);
+  Response OnHello(const wire::HelloT& hello, Effects& effects);
+  Response OnPush(const Origin& origin, const wire::PushT& push, Frames payload, Effects& effects);
+  Response OnCatchUp(const Origin& origin, const wire::CatchUpT& catch_up, Effects& effects);
+  Response OnPing(const Origin& origin, const wire::PingT& ping);
+  Response OnLeave(const wire::LeaveT& leave, Effects& effects);
+  Response OnVote(const wire::VoteT& vote);
+  Response Await(std::uint32_t rank, Waiter waiter);
+
+  Response CheckReplica(std::uint64_t epoch, std::uint64_t base, const wire::Identity& worker,
+                        Effects& effects);
+  void CountDenseBytes(const wire::PushT& push);
+  [[nodiscard]] bool CanClose() const;
+  void Advance(Effects& effects);
+  void CloseRound(Effects& effects);
+
+  std::string label_;
+  std::unique_ptr<JobState> state_;
+  History history_;
+  wire::JobStatusT& counters_;
+  Roster roster_;
+  Snapshots snapshots_;
+  Ballot ballot_;
+  std::map<std::uint32_t, Waiter> waiters_;
+  Millis round_age_{0};     // Since the last round closed, or the first push after it.
+  Millis deadline_age_{0};  // Since the lowest round got its first on-time push.
+  Status failure_;
+  bool lost_ = false;
+  bool paused_ = false;
+  bool disagreeing_ = false;
+};
+
+}  // namespace gradwire

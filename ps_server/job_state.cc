@@ -1,0 +1,207 @@
+#include "gradwire/ps_server/job_state.h"
+
+#include <algorithm>
+
+#include "gradwire/base/limits.h"
+#include "gradwire/base/text.h"
+#include "gradwire/schema/settings.h"
+
+namespace gradwire {
+namespace {
+
+// Three planes, and room for recent deltas and a copy that someone is pulling.
+constexpr std::uint64_t kReservedBytesPerElement = (Weights::kPlanes + 1) * sizeof(float);
+
+Status Damaged(std::string_view what) { return Error(StatusCode::kCorrupt, "the journal ", what); }
+
+}  // namespace
+
+JobState::JobState(wire::JobSpecT spec, Model model, Share share, ThreadPool& pool)
+    : spec_(std::move(spec)),
+      model_(std::move(model)),
+      pool_(pool),
+      weights_(std::move(share), pool) {}
+
+Result<std::unique_ptr<JobState>> JobState::Create(const wire::JobSpecT& spec, wire::Place place,
+                                                   std::uint64_t free_bytes, ThreadPool& pool) {
+  if (spec.settings) GRADWIRE_TRY(CheckSettings(*spec.settings));
+  GRADWIRE_LET(model, Model::FromWire(*spec.model));
+  const std::uint64_t needed = model.elements() / place.shards() * kReservedBytesPerElement;
+  if (needed > free_bytes) {
+    return Error(StatusCode::kLimit, "the job needs ", needed, " bytes on each shard, but only ",
+                 free_bytes, " of --max-memory are free. Add shards or memory, or delete a job");
+  }
+  GRADWIRE_LET(shares, LayOut(model, place.shards()));
+  try {
+    return std::unique_ptr<JobState>(
+        new JobState(spec, std::move(model), std::move(shares[place.shard()]), pool));
+  } catch (const std::bad_alloc&) {
+    return Error(StatusCode::kLimit, "the system refused the ", needed,
+                 " bytes that the job needs on each shard. Add shards or memory");
+  }
+}
+
+Slices JobState::ReplicaSlices() const {
+  return weights_.ReplicaSlices(spec_.settings && ReplicasDecay(*spec_.settings));
+}
+
+std::uint64_t JobState::ReservedBytes() const {
+  return weights_.share().elements * kReservedBytesPerElement + held_bytes_;
+}
+
+wire::LedgerT JobState::SaveLedger() const {
+  wire::LedgerT ledger = ledger_;
+  for (const auto& [rank, seat] : seats_) ledger.seats.push_back(std::make_unique<wire::SeatT>(seat));
+  return ledger;
+}
+
+void JobState::Reset(std::uint64_t generation, const wire::LedgerT& ledger) {
+  spec_.generation = generation;
+  ledger_ = ledger;
+  seats_.clear();
+  for (const auto& seat : ledger_.seats) seats_[seat->rank] = *seat;
+  ledger_.seats.clear();
+  held_.clear();
+  held_bytes_ = 0;
+}
+
+Record JobState::Claim(const wire::SettingsT& settings) {
+  spec_.settings = std::make_unique<wire::SettingsT>(settings);
+  wire::ClaimedT claimed;
+  claimed.settings = std::make_unique<wire::SettingsT>(settings);
+  return claimed;
+}
+
+Record JobState::PutSeat(const wire::SeatT& seat) {
+  seats_[seat.rank] = seat;
+  const auto is_member = [](const auto& entry) { return entry.second.member; };
+  if (seat.member) {
+    ledger_.finished = false;
+  } else if (seat.finished && std::none_of(seats_.begin(), seats_.end(), is_member)) {
+    ledger_.finished = true;
+  }
+  return seat;
+}
+
+Result<HeldPush> JobState::ParsePush(const wire::PushT& push, std::uint64_t into,
+                                     Frames payload) const {
+  if (push.hyper) GRADWIRE_TRY(CheckHyper(*push.hyper, model_.tensors().size()));
+  if (!push.hyper && !payload.empty()) return Error(StatusCode::kCorrupt, "a pass has a payload");
+  GRADWIRE_LET(update, Update::Parse(std::move(payload), weights_.share().block_sizes, pool_));
+  HeldPush parsed{{}, std::move(update)};
+  parsed.held.push = std::make_unique<wire::PushT>(push);
+  parsed.held.into = into;
+  return parsed;
+}
+
+Record JobState::Hold(HeldPush push) {
+  wire::SeatT& seat = seats_.at(push.held.push->worker->rank());
+  seat.pushed_until = push.held.push->round + 1;
+  seat.rank_pushed_until = std::max(seat.rank_pushed_until, seat.pushed_until);
+  Record record(push.held, push.update.frames());
+  Insert(std::move(push));
+  return record;
+}
+
+void JobState::Insert(HeldPush push) {
+  held_bytes_ += TotalBytes(push.update.frames());
+  std::vector<HeldPush>& pushes = held_[push.held.into];
+  // On-time pushes first, so that their hyperparameters are the ones that count.
+  const auto order = [](const HeldPush& each) {
+    return std::pair(each.held.push->round != each.held.into, each.held.push->worker->rank());
+  };
+  const auto after = std::partition_point(pushes.begin(), pushes.end(), [&](const HeldPush& other) {
+    return order(other) <= order(push);
+  });
+  pushes.insert(after, std::move(push));
+}
+
+RoundInput JobState::OpenRound(Delta& delta, bool& disagree) {
+  const auto& [round, pushes] = *held_.begin();
+  RoundInput input;
+  std::vector<const wire::HyperT*> hypers;
+  for (const HeldPush& push : pushes) {
+    if (!push.held.push->hyper) continue;
+    input.pushes.push_back(&push.update);
+    hypers.push_back(push.held.push->hyper.get());
+  }
+  input.hyper = MergeHypers(hypers, model_.tensors().size(), disagree);
+  disagree = disagree && pushes.back().held.push->round == round;  // A late one's rate is old.
+  ledger_.decaying = ledger_.decaying || HasWeightDecay(input.hyper);
+  input.apply_rate = !WorkersApplyRate(*spec_.settings);
+  input.apply_decay = ledger_.decaying && !ReplicasDecay(*spec_.settings);
+
+  delta.base = ledger_.round;
+  delta.next = round + 1;
+  if (ledger_.decaying && !input.apply_decay && !input.hyper.groups.empty()) {
+    delta.decay = input.hyper;
+  }
+  return input;
+}
+
+void JobState::FinishRound(const Delta& delta) {
+  for (const HeldPush& push : held_.begin()->second) held_bytes_ -= TotalBytes(push.update.frames());
+  held_.erase(held_.begin());
+  ledger_.round = delta.next;
+  ledger_.trained = true;
+}
+
+Result<Record> JobState::CloseRound(Delta& delta, bool& disagree) {
+  const wire::SettingsT& settings = *spec_.settings;
+  const RoundInput input = OpenRound(delta, disagree);
+  wire::ClosedT closed;
+  closed.round = delta.next - 1;
+  const double density = WarmupOf(settings).DensityAt(closed.round, settings.pull_density);
+  GRADWIRE_LET(checksum, weights_.Step(input, density, PullCoding(settings), delta));
+  closed.checksum = checksum;
+  FinishRound(delta);
+  return Record(closed, delta.update.frames());
+}
+
+Status JobState::RestoreHeld(const Record& record) {
+  const auto* const held = record.As<wire::HeldT>();
+  if (held == nullptr || !spec_.settings) return Damaged("lacks a push of its checkpoint");
+  GRADWIRE_LET(push, ParsePush(*held->push, held->into, record.payload));
+  Insert(std::move(push));
+  return {};
+}
+
+Status JobState::Replay(const Record& record, std::span<const std::uint64_t> block_rounds,
+                        std::vector<Delta>& deltas) {
+  if (const auto* const seat = record.As<wire::SeatT>()) {
+    PutSeat(*seat);
+    return {};
+  }
+  if (const auto* const claimed = record.As<wire::ClaimedT>()) {
+    GRADWIRE_TRY(CheckSettings(*claimed->settings));
+    Claim(*claimed->settings);
+    return {};
+  }
+  if (const auto* const held = record.As<wire::HeldT>()) {
+    if (!spec_.settings || !seats_.contains(held->push->worker->rank())) {
+      return Damaged("has a push from a rank that never joined");
+    }
+    GRADWIRE_LET(push, ParsePush(*held->push, held->into, record.payload));
+    Hold(std::move(push));
+    return {};
+  }
+  const auto* const closed = record.As<wire::ClosedT>();
+  if (closed == nullptr) return Damaged("has a record of an unknown kind");
+  if (held_.empty() || held_.begin()->first != closed->round) {
+    return Damaged(Cat("closes round ", closed->round, ", which was not open"));
+  }
+  GRADWIRE_LET(update, Update::Parse(record.payload, weights_.share().block_sizes, pool_));
+  Delta& delta = deltas.emplace_back();
+  delta.update = std::move(update);
+  bool disagree = false;
+  const std::uint64_t checksum = weights_.Replay(OpenRound(delta, disagree), delta, block_rounds);
+  const bool whole = std::all_of(block_rounds.begin(), block_rounds.end(),
+                                 [&](std::uint64_t round) { return round <= delta.base; });
+  if (whole && checksum != closed->checksum) {
+    return Damaged(Cat("gives other weights in round ", closed->round, " than were published"));
+  }
+  FinishRound(delta);
+  return {};
+}
+
+}  // namespace gradwire

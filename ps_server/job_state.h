@@ -1,0 +1,83 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "gradwire/ps_server/weights.h"
+#include "gradwire/schema/record.h"
+
+namespace gradwire {
+
+// A push that counts and whose round has not closed.
+struct HeldPush {
+  wire::HeldT held;
+  Update update;
+};
+
+// Everything about a job that must outlive the shard's process. Each change returns the record
+// that, given to Replay, makes the same change again.
+class JobState {
+ public:
+  // Checks an untrusted `spec`, and allocates only if the job fits in `free_bytes`.
+  static Result<std::unique_ptr<JobState>> Create(const wire::JobSpecT& spec, wire::Place place,
+                                                  std::uint64_t free_bytes, ThreadPool& pool);
+
+  [[nodiscard]] const wire::JobSpecT& spec() const { return spec_; }
+  [[nodiscard]] const Model& model() const { return model_; }
+  [[nodiscard]] const Weights& weights() const { return weights_; }
+  [[nodiscard]] Slices ReplicaSlices() const;
+
+  // Without its seats, which are in seats().
+  [[nodiscard]] const wire::LedgerT& ledger() const { return ledger_; }
+  [[nodiscard]] std::uint64_t round() const { return ledger_.round; }
+  [[nodiscard]] const std::map<std::uint32_t, wire::SeatT>& seats() const { return seats_; }
+
+  // By the round that they join, and in each by rank.
+  [[nodiscard]] const std::map<std::uint64_t, std::vector<HeldPush>>& held() const { return held_; }
+
+  // What the job counts against the shard's memory limit.
+  [[nodiscard]] std::uint64_t ReservedBytes() const;
+
+  [[nodiscard]] wire::LedgerT SaveLedger() const;
+
+  // Keeps only the arrays. This is not journaled: a checkpoint must follow, or be the source.
+  void Reset(std::uint64_t generation, const wire::LedgerT& ledger);
+
+  Record Claim(const wire::SettingsT& settings);
+  Record PutSeat(const wire::SeatT& seat);
+
+  // Checks an untrusted push against the model.
+  Result<HeldPush> ParsePush(const wire::PushT& push, std::uint64_t into, Frames payload) const;
+  Record Hold(HeldPush push);
+
+  // Closes the lowest round that holds a push. `disagree` tells whether the workers'
+  // hyperparameters differed. After an error the job cannot go on.
+  Result<Record> CloseRound(Delta& delta, bool& disagree);
+
+  // Applies a record from the journal. Appends to `deltas` if it closes a round.
+  Status Replay(const Record& record, std::span<const std::uint64_t> block_rounds,
+                std::vector<Delta>& deltas);
+
+  // Restores a push from a checkpoint, whose ledger has already counted it.
+  Status RestoreHeld(const Record& record);
+
+ private:
+  JobState(wire::JobSpecT spec, Model model, Share share, ThreadPool& pool);
+
+  void Insert(HeldPush push);
+  RoundInput OpenRound(Delta& delta, bool& disagree);
+  void FinishRound(const Delta& delta);
+
+  wire::JobSpecT spec_;
+  Model model_;
+  ThreadPool& pool_;
+  Weights weights_;
+  wire::LedgerT ledger_;
+  std::map<std::uint32_t, wire::SeatT> seats_;
+  std::map<std::uint64_t, std::vector<HeldPush>> held_;
+  std::uint64_t held_bytes_ = 0;
+};
+
+}  // namespace gradwire

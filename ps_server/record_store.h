@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "gradwire/ps_server/store.h"
+#include "gradwire/schema/record.h"
+
+namespace gradwire {
+
+// The keys of docs/storage.md. A stream is a numbered sequence of records: a log or a checkpoint.
+std::string ManifestKey();
+std::string HeadKey(std::string_view job);
+std::string StreamKey(std::uint64_t stream, std::uint64_t index);
+
+// Checksummed records in a Store. Changes are gathered until Commit, and keep their order.
+class RecordStore {
+ public:
+  explicit RecordStore(Store& store) : store_(store) {}
+
+  // A large record may reach the store in pieces, but is never seen before it is whole. Records
+  // without a payload stay in one atomic write with the changes that follow them.
+  void Put(const std::string& key, const Record& record);
+  void Erase(const std::string& key);
+  void Erase(std::string from, std::string until);
+
+  // The first error is final, and every later call repeats it.
+  Status Commit(bool sync);
+
+  // Sees only what has been committed. Fails with kCorrupt on a wrong checksum or a missing part.
+  Result<std::optional<Record>> Get(const std::string& key);
+
+  // Whether `stream` has any part of a record at `index` or after.
+  Result<bool> HasFrom(std::uint64_t stream, std::uint64_t index);
+  Result<bool> IsEmpty();
+
+ private:
+  void PutPart(std::string key, const Frame& part);
+  Result<std::optional<Frame>> GetPart(const std::string& key);
+
+  Store& store_;
+  std::vector<Store::Change> changes_;
+  std::size_t gathered_bytes_ = 0;
+  bool unsynced_ = false;
+  Status failure_;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,64 @@
+#include "gradwire/ps_server/request_checks.h"
+
+#include "gradwire/base/limits.h"
+#include "gradwire/base/text.h"
+#include "gradwire/schema/settings.h"
+
+namespace gradwire {
+namespace {
+
+Status CheckPlace(wire::Place expected, wire::Place actual) {
+  if (expected.shard() == actual.shard() && expected.shards() == actual.shards()) return {};
+  return Error(StatusCode::kMismatch, "this server is shard ", actual.shard(), " of ",
+               actual.shards(), ", but is listed as shard ", expected.shard(), " of ",
+               expected.shards(), ". List all of the servers, in shard order");
+}
+
+Status CheckWorldSize(std::uint32_t world_size) {
+  if (world_size <= kMaxWorkers) return {};
+  return Error(StatusCode::kLimit, "a job can have ", kMaxWorkers, " workers, not ", world_size);
+}
+
+Status Require(bool holds, std::string_view what) {
+  return holds ? Status() : Error(StatusCode::kInvalidArgument, "a request has ", what);
+}
+
+Status CheckRound(std::uint64_t round) { return Require(round <= kMaxRound, "an impossible round"); }
+
+}  // namespace
+
+Status CheckRequest(const Message& request, wire::Place place) {
+  if (request.As<wire::InspectT>() != nullptr) return {};
+  GRADWIRE_TRY(CheckName("the job's name", request.header.job, kMaxJobNameBytes));
+  if (const auto* push = request.As<wire::PushT>()) {
+    GRADWIRE_TRY(Require(push->base <= push->round, "a base after its round"));
+    return CheckRound(push->round);
+  }
+  if (const auto* hello = request.As<wire::HelloT>()) {
+    GRADWIRE_TRY(CheckPlace(*hello->place, place));
+    GRADWIRE_TRY(CheckWorldSize(hello->founders->world_size()));
+    GRADWIRE_TRY(Require(hello->worker->rank() < hello->founders->world_size(), "too high a rank"));
+    GRADWIRE_TRY(Require(hello->worker->incarnation() != 0, "no incarnation"));
+    GRADWIRE_TRY(Require(hello->if_exists <= wire::IfExists::MAX, "an unknown if_exists"));
+    GRADWIRE_TRY(Require(hello->job->settings != nullptr, "no settings"));
+    return CheckSettings(*hello->job->settings);
+  }
+  if (const auto* upload = request.As<wire::UploadT>()) {
+    GRADWIRE_TRY(CheckPlace(*upload->place, place));
+    GRADWIRE_TRY(CheckWorldSize(upload->founders->world_size()));
+    GRADWIRE_TRY(Require(upload->purpose <= wire::Purpose::MAX, "an unknown purpose"));
+    GRADWIRE_TRY(Require(upload->job->generation != 0, "no generation"));
+    return CheckRound(upload->round);
+  }
+  if (const auto* rewind = request.As<wire::RewindT>()) {
+    GRADWIRE_TRY(CheckWorldSize(rewind->founders->world_size()));
+    GRADWIRE_TRY(Require(rewind->next != 0, "no generation"));
+    return CheckRound(rewind->saved->round());
+  }
+  if (const auto* vote = request.As<wire::VoteT>()) return CheckWorldSize(vote->world_size);
+  if (const auto* pin = request.As<wire::PinT>()) return CheckRound(pin->round);
+  if (const auto* describe = request.As<wire::DescribeT>()) return CheckPlace(*describe->place, place);
+  return {};
+}
+
+}  // namespace gradwire

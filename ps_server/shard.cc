@@ -1,0 +1,238 @@
+#include "gradwire/ps_server/shard.h"
+
+#include "gradwire/base/limits.h"
+#include "gradwire/base/log.h"
+#include "gradwire/base/version.h"
+#include "gradwire/ps_server/request_checks.h"
+#include "gradwire/transport/wire_bytes.h"
+
+namespace gradwire {
+namespace {
+
+// Anything else from a worker is its cue to re-seed the job.
+bool IsForLostJobToo(const Message& request) {
+  if (const auto* pull = request.As<wire::PullT>()) return pull->observer;
+  if (const auto* leave = request.As<wire::LeaveT>()) return !leave->finished;
+  if (const auto* catch_up = request.As<wire::CatchUpT>()) {
+    return catch_up->worker->incarnation() == 0;
+  }
+  return request.As<wire::PingT>() != nullptr;
+}
+
+}  // namespace
+
+Status ShardOptions::Check() const {
+  if (shard < shards) return {};
+  return Error(StatusCode::kInvalidArgument, "there is no shard ", shard, " of ", shards,
+               ": --shard counts from 0 and must be below --shards");
+}
+
+Result<std::unique_ptr<Shard>> Shard::Open(const ShardOptions& options, Store* store,
+                                           std::uint64_t seed) {
+  GRADWIRE_TRY(options.Check());
+  std::unique_ptr<Shard> shard(new Shard(options));
+  if (store != nullptr) {
+    GRADWIRE_LET(journal, Journal::Open(*store, shard->place(), options.journal));
+    shard->journal_ = std::move(journal);
+  }
+  shard->catalog_ = std::make_unique<Catalog>(shard->place(), options.max_memory_bytes,
+                                              shard->journal_.get(), Random(seed), shard->pool_);
+  GRADWIRE_TRY(shard->catalog_->Recover());
+  return shard;
+}
+
+void Shard::OnMessage(const Peer& from, const Frames& frames) {
+  Message request;
+  Status valid = Decode(frames, request);
+  if (valid.ok()) valid = Admit(from, request);
+  const Origin origin{from, request.header.id};
+  if (!valid.ok()) {
+    // Ever more rarely, so that a stream of junk cannot fill the log.
+    if (std::has_single_bit(++refused_messages_)) {
+      LogWarning("refused a message (", refused_messages_, " so far): ", valid.message());
+    }
+    if (valid.code() == StatusCode::kCorrupt) {
+      valid = Error(valid.code(), valid.message(), ". Nothing changed. Check what else talks to ",
+                    "this port, and any proxy in between");
+    }
+    return Respond({}, {origin, FailureMessage(valid)});
+  }
+  const std::string& name = request.header.job;
+  if (std::optional<Message> response = Route(origin, request)) {
+    Respond(request.As<wire::InspectT>() == nullptr ? name : "", {origin, std::move(*response)});
+  }
+  Catalog::Entry* const entry = catalog_->Find(name);
+  if (entry != nullptr && request.As<wire::InspectT>() == nullptr) {
+    entry->counters.bytes_pushed += WireBytes(frames, options_.token.has_value());
+  }
+}
+
+Status Shard::Admit(const Peer& from, const Message& request) const {
+  const std::string& name = request.header.job;
+  if (!from.admin && !(options_.token && options_.token->Grants(name, request.header.grant))) {
+    return Error(StatusCode::kDenied, "the token does not open ",
+                 name.empty() ? "all jobs. Name the one that it was made for"
+                              : Cat("job ", Quote(name.substr(0, kMaxJobNameBytes)),
+                                    ". Make one with `gradwire token --job`"));
+  }
+  return CheckRequest(request, place());
+}
+
+std::optional<Message> Shard::Route(const Origin& origin, Message& request) {
+  const std::string& name = request.header.job;
+  if (request.As<wire::InspectT>() != nullptr) {
+    wire::ShardStatusT status = Inspect();
+    std::erase_if(status.jobs, [&](const auto& job) { return !name.empty() && job->name != name; });
+    return status;
+  }
+  if (const auto* upload = request.As<wire::UploadT>()) return catalog_->OnUpload(name, *upload);
+  if (const auto* page = request.As<wire::UploadPageT>()) {
+    return catalog_->OnUploadPage(name, *page, request.payload);
+  }
+  if (const auto* commit = request.As<wire::CommitT>()) return catalog_->OnCommit(name, *commit);
+  if (request.As<wire::DeleteT>() != nullptr) return catalog_->OnDelete(name);
+
+  Catalog::Entry* const entry = catalog_->Find(name);
+  if (entry != nullptr && !entry->founding) return RouteToJob(origin, request, *entry);
+  if (request.As<wire::PingT>() != nullptr) return wire::PongT();
+  return entry == nullptr ? catalog_->Absent() : WaitMessage("the weights to be written");
+}
+
+std::optional<Message> Shard::RouteToJob(const Origin& origin, Message& request,
+                                         Catalog::Entry& entry) {
+  const std::string& name = request.header.job;
+  Job& job = *entry.job;
+  if (request.As<wire::DescribeT>() != nullptr) {
+    wire::DescriptionT description;
+    description.job = Box(job.state().spec());
+    description.epoch = job.state().ledger().epoch;
+    description.lost = job.lost();
+    return description;
+  }
+  if (const auto* rewind = request.As<wire::RewindT>()) return catalog_->OnRewind(name, *rewind);
+  if (const auto* hello = request.As<wire::HelloT>(); hello != nullptr && hello->job->generation == 0) {
+    if (std::optional<Message> response = Greet(name, *hello, job)) return response;
+  }
+  if (job.lost() && !IsForLostJobToo(request)) return catalog_->Absent();
+  if (const auto* pin = request.As<wire::PinT>()) return catalog_->OnPin(name, *pin);
+  if (request.As<wire::PushT>() != nullptr && TotalBytes(request.payload) > catalog_->FreeBytes()) {
+    return FailureMessage(Error(StatusCode::kLimit, "a push of ", TotalBytes(request.payload),
+                                " bytes does not fit in --max-memory beside those already held. ",
+                                "Add shards or memory, or lower the density"));
+  }
+  Effects effects;
+  job.OnRequest(origin, request, effects);
+  Apply(name, entry, effects);
+  return {};
+}
+
+// A new process may have to wait until the job here is the one that it is meant to join.
+std::optional<Message> Shard::Greet(const std::string& name, const wire::HelloT& hello, Job& job) {
+  if (hello.if_exists == wire::IfExists::Replace) {
+    // Only a job that rank 0 has just made holds an empty seat for this rank.
+    const auto seat = job.state().seats().find(hello.worker->rank());
+    if (job.lost() || seat == job.state().seats().end() ||
+        (seat->second.incarnation != hello.worker->incarnation() &&
+         (seat->second.incarnation != 0 || !seat->second.member))) {
+      return WaitMessage("rank 0 to replace the job");
+    }
+  }
+  if (!job.lost()) return {};
+  if (hello.if_exists == wire::IfExists::Resume || !job.roster().AnyLive()) catalog_->Adopt(name);
+  return WaitMessage("a running worker to re-seed it");
+}
+
+void Shard::OnTick(Millis elapsed) {
+  catalog_->Tick(elapsed);
+  for (auto& [name, entry] : catalog_->entries()) {
+    if (entry.founding) continue;
+    Effects effects;
+    entry.job->OnTick(elapsed, effects);
+    Apply(name, entry, effects);
+    // A checkpoint of a lost job would hide that it is lost.
+    if (journal_ && !entry.job->lost() && journal_->IsDue(name, entry.job->state(), elapsed)) {
+      journal_->Checkpoint(name, entry.job->state());
+    }
+  }
+}
+
+void Shard::Apply(const std::string& name, Catalog::Entry& entry, Effects& effects) {
+  for (const Record& record : effects.journal) {
+    if (journal_) journal_->Append(name, record, entry.job->state());
+  }
+  for (Reply& reply : effects.replies) Respond(name, std::move(reply));
+}
+
+void Shard::Respond(const std::string& name, Reply reply) {
+  reply.message.header.id = reply.to.id;
+  // These promise nothing, so they need not wait for the disk.
+  outbox_needs_disk_ |= reply.message.As<wire::PongT>() == nullptr &&
+                        reply.message.As<wire::WaitT>() == nullptr;
+  outbox_.push_back({std::move(reply.to.peer), Encode(reply.message)});
+  if (Catalog::Entry* const entry = catalog_->Find(name)) {
+    entry->counters.bytes_pulled += WireBytes(outbox_.back().frames, options_.token.has_value());
+  }
+}
+
+Result<std::vector<Outgoing>> Shard::Flush() {
+  if (journal_) GRADWIRE_TRY(journal_->Commit(outbox_needs_disk_));
+  outbox_needs_disk_ = false;
+  return std::exchange(outbox_, {});
+}
+
+bool Shard::WriteCheckpoints() {
+  bool wrote = false;
+  for (auto& [name, entry] : catalog_->entries()) {
+    if (!journal_ || !journal_->IsWriting(name)) continue;
+    wrote = true;
+    if (!journal_->WriteSlice(name)) continue;
+    ++entry.counters.checkpoints;
+    entry.founding = false;
+    entry.job->Pause(false);
+  }
+  return wrote;
+}
+
+Status Shard::Close() {
+  if (!journal_) return {};
+  for (auto& [name, entry] : catalog_->entries()) {
+    const bool must_finish = entry.founding || entry.job->paused();
+    if (!must_finish && !entry.job->lost() && journal_->HasChanges(name)) {
+      journal_->Checkpoint(name, entry.job->state());
+    }
+  }
+  while (WriteCheckpoints()) GRADWIRE_TRY(journal_->Commit(/*replying=*/false));
+  return journal_->Commit(/*replying=*/true);
+}
+
+wire::ShardStatusT Shard::Inspect() {
+  wire::ShardStatusT status;
+  status.version = kVersion;
+  status.place = Box(place());
+  status.durability = options_.journal.every_round ? "journal" : "checkpoints";
+  if (!journal_) status.durability = "memory";
+  status.refused_messages = refused_messages_;
+  for (const auto& [name, entry] : catalog_->entries()) {
+    wire::JobStatusT& job = *status.jobs.emplace_back(Box(entry.counters));
+    job.name = name;
+    entry.job->Report(job);
+    if (!journal_) continue;
+    for (const wire::Mark& pin : journal_->Pins(name)) job.pinned_rounds.push_back(pin.round());
+  }
+  return status;
+}
+
+bool Shard::HasWorkers() {
+  for (auto& [name, entry] : catalog_->entries()) {
+    const Roster& roster = entry.job->roster();
+    if (roster.AnyLive() || !roster.Members().empty()) return true;
+  }
+  return false;
+}
+
+const JobState* Shard::FindJob(const std::string& name) {
+  const Catalog::Entry* const entry = catalog_->Find(name);
+  return entry == nullptr ? nullptr : &entry->job->state();
+}
+
+}  // namespace gradwire

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "gradwire/ps_server/catalog.h"
+#include "gradwire/transport/token.h"
+
+namespace gradwire {
+
+struct ShardOptions {
+  std::uint32_t shard = 0;
+  std::uint32_t shards = 1;
+  std::uint32_t threads = 1;
+  std::uint64_t max_memory_bytes = UINT64_MAX;
+  JournalOptions journal;
+  std::optional<Token> token;  // The listener's admin secret, which checks job tokens.
+
+  Status Check() const;
+};
+
+struct Outgoing {
+  Peer to;
+  Frames frames;
+};
+
+// One shard, with no socket or clock, and no file but through `store`. The server and the
+// simulator both drive it: OnMessage and OnTick in any order, then Flush.
+class Shard {
+ public:
+  // Recovers what `store` holds. With a null store the shard lives in memory.
+  static Result<std::unique_ptr<Shard>> Open(const ShardOptions& options, Store* store,
+                                             std::uint64_t seed);
+
+  // Takes any bytes. What is invalid earns an error response and changes nothing.
+  void OnMessage(const Peer& from, const Frames& frames);
+  void OnTick(Millis elapsed);
+
+  // Makes what has happened durable, and only then releases the responses. After an error the
+  // memory is ahead of the disk, so the shard must be destroyed and opened again.
+  Result<std::vector<Outgoing>> Flush();
+
+  // Writes a slice of each checkpoint under way. Returns whether there was any.
+  bool WriteCheckpoints();
+
+  // Checkpoints every job that has changed. Nothing may follow.
+  Status Close();
+
+  wire::ShardStatusT Inspect();
+
+  // Whether any job has a member, or a process with a lease that may yet become one.
+  bool HasWorkers();
+
+  // Null if there is no such job.
+  const JobState* FindJob(const std::string& name);
+
+ private:
+  explicit Shard(const ShardOptions& options) : options_(options), pool_(options.threads) {}
+
+  Status Admit(const Peer& from, const Message& request) const;
+  std::optional<Message> Route(const Origin& origin, Message& request);
+  std::optional<Message> RouteToJob(const Origin& origin, Message& request, Catalog::Entry& entry);
+  std::optional<Message> Greet(const std::string& name, const wire::HelloT& hello, Job& job);
+  void Apply(const std::string& name, Catalog::Entry& entry, Effects& effects);
+  void Respond(const std::string& name, Reply reply);
+  [[nodiscard]] wire::Place place() const { return {options_.shard, options_.shards}; }
+
+  ShardOptions options_;
+  ThreadPool pool_;
+  std::unique_ptr<Journal> journal_;
+  std::unique_ptr<Catalog> catalog_;
+  std::vector<Outgoing> outbox_;
+  bool outbox_needs_disk_ = false;
+  std::uint64_t refused_messages_ = 0;
+};
+
+}  // namespace gradwire

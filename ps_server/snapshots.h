@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+
+#include "gradwire/base/clock.h"
+#include "gradwire/ps_server/job_state.h"
+#include "gradwire/schema/message.h"
+
+namespace gradwire {
+
+// Serves full pulls, each from one round while training goes on. A pinned round is read in place,
+// and is copied only if the next one closes first.
+class Snapshots {
+ public:
+  Snapshots(const JobState& state, ThreadPool& pool) : state_(state), pool_(pool) {}
+
+  // Adds the float32 size of what it sends to `dense_bytes`.
+  Message Serve(const wire::PullT& pull, std::uint64_t& dense_bytes);
+
+  // Call it before the published weights change.
+  void Detach();
+
+  void Tick(Millis elapsed);
+
+ private:
+  struct Snapshot {
+    std::uint64_t hash = 0;
+    Slices slices;
+    std::optional<FloatBuffer> copy;
+    std::map<std::uint64_t, Millis> idle_readers;
+  };
+
+  Message Open(const wire::PullT& pull);
+  void Release(std::uint64_t reader);
+
+  const JobState& state_;
+  ThreadPool& pool_;
+  std::map<std::uint64_t, Snapshot> by_round_;
+  std::uint64_t current_hash_ = 0;  // 0 until someone asks.
+};
+
+}  // namespace gradwire

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "gradwire/base/bytes.h"
+#include "gradwire/base/status.h"
+
+namespace gradwire {
+
+// Ordered keys and values on a disk: all that a shard asks of its storage engine.
+// Use it from one thread at a time.
+class Store {
+ public:
+  struct Change {
+    std::string key;
+    std::string erase_until;  // If not empty, erases the keys from `key` up to this one.
+    Frames value;             // Otherwise stores these, end to end, under `key`.
+  };
+
+  virtual ~Store() = default;
+
+  // Applies all of `changes` in order, or none. A crash loses only a suffix of the writes, and
+  // none up to the last with `sync`. After an error, write nothing more until it is reopened.
+  virtual Status Write(const std::vector<Change>& changes, bool sync) = 0;
+
+  virtual Result<std::optional<Bytes>> Get(std::string_view key) = 0;
+
+  // The lowest key that is not below `key`.
+  virtual Result<std::optional<std::string>> FirstKeyFrom(std::string_view key) = 0;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,114 @@
+#include "gradwire/ps_server/weights.h"
+
+#include <atomic>
+
+#include "gradwire/base/text.h"
+#include "gradwire/compression/density.h"
+
+namespace gradwire {
+
+Weights::Weights(Share share, ThreadPool& pool)
+    : share_(std::move(share)),
+      pool_(pool),
+      residual_(share_.block_sizes),
+      published_(share_.elements),
+      decay_momentum_(share_.elements),
+      encoded_(share_.blocks.size()),
+      scratch_(pool.threads()) {}
+
+std::array<std::span<float>, Weights::kPlanes> Weights::planes(std::size_t block) const {
+  const std::size_t offset = residual_.offset(block);
+  const std::size_t size = share_.block_sizes[block];
+  return {published_.span().subspan(offset, size), residual_.values(block),
+          decay_momentum_.span().subspan(offset, size)};
+}
+
+Slices Weights::ReplicaSlices(bool with_decay) const {
+  Slices slices;
+  for (std::size_t b = 0; b < share_.blocks.size(); ++b) slices.push_back(planes(b)[0]);
+  for (std::size_t b = 0; with_decay && b < share_.blocks.size(); ++b) {
+    slices.push_back(planes(b)[2]);
+  }
+  return slices;
+}
+
+std::vector<std::uint32_t> Weights::ActiveBlocks(const RoundInput& input) const {
+  std::vector<std::uint32_t> active;
+  for (std::uint32_t b = 0; b < share_.blocks.size(); ++b) {
+    if (GroupOf(input.hyper, share_.blocks[b].tensor) != nullptr) active.push_back(b);
+  }
+  return active;
+}
+
+Result<std::uint64_t> Weights::Step(const RoundInput& input, double density, Coding coding,
+                                    Delta& delta) {
+  const std::vector<std::uint32_t> active = ActiveBlocks(input);
+  std::atomic<bool> overflowed = false;
+  pool_.ForEach(active.size(), [&](std::size_t i, std::size_t lane) {
+    Absorb(input, active[i], scratch_[lane]);
+    simd::FindPeaks(residual_.values(active[i]), residual_.peaks(active[i]).data());
+    if (!residual_.IsFinite(active[i])) overflowed = true;
+  });
+  if (overflowed) {
+    return Error(StatusCode::kNotFinite,
+                 "the weights are no longer finite, so training has diverged. Restart from a "
+                 "checkpoint with a lower learning rate or weight decay");
+  }
+
+  std::uint64_t elements = 0;
+  for (const std::uint32_t b : active) elements += share_.block_sizes[b];
+  residual_.Select(active, KeepCount(density, elements), pool_);
+
+  for (Bytes& bytes : encoded_) bytes.clear();
+  std::atomic<std::uint64_t> checksum = 0;
+  pool_.ForEach(active.size(), [&](std::size_t i, std::size_t lane) {
+    residual_.Take(active[i], coding, scratch_[lane], encoded_[active[i]]);
+    checksum += Publish(delta, active[i], scratch_[lane]);
+  });
+  delta.update = Update::Pack(encoded_.size(), [&](std::size_t b) { return ByteView(encoded_[b]); });
+  return checksum.load();
+}
+
+std::uint64_t Weights::Replay(const RoundInput& input, const Delta& delta,
+                              std::span<const std::uint64_t> block_rounds) {
+  const std::vector<std::uint32_t> active = ActiveBlocks(input);
+  std::atomic<std::uint64_t> checksum = 0;
+  pool_.ForEach(active.size(), [&](std::size_t i, std::size_t lane) {
+    const std::size_t b = active[i];
+    if (block_rounds[b] > delta.base) return;
+    Entries& entries = scratch_[lane];
+    Absorb(input, b, entries);
+    delta.update.Read(b, share_.block_sizes[b], entries);
+    entries.AddTo(residual_.values(b), -1);
+    checksum += Publish(delta, b, entries);
+  });
+  return checksum;
+}
+
+void Weights::Absorb(const RoundInput& input, std::size_t block, Entries& scratch) {
+  const wire::Group& group = *GroupOf(input.hyper, share_.blocks[block].tensor);
+  const auto [published, residual, decay_momentum] = planes(block);
+  if (input.apply_decay) {
+    MomentumStep step = DecayStep(group);
+    step.input_includes_target = true;
+    simd::Accumulate(step, published, decay_momentum.data(), residual.data(), nullptr);
+  }
+  const float rate = input.apply_rate ? group.learning_rate() : 1;
+  for (const Update* const push : input.pushes) {
+    push->Read(block, residual.size(), scratch);
+    scratch.AddTo(residual, -rate / static_cast<float>(input.pushes.size()));
+  }
+}
+
+std::uint64_t Weights::Publish(const Delta& delta, std::size_t block, const Entries& entries) {
+  const auto [published, residual, decay_momentum] = planes(block);
+  delta.Apply(entries, share_.blocks[block].tensor, published, decay_momentum);
+  std::uint64_t sum = 0;
+  if (entries.whole()) {
+    for (const float weight : published) sum += std::bit_cast<std::uint32_t>(weight);
+  }
+  for (const std::uint16_t i : entries.positions) sum += std::bit_cast<std::uint32_t>(published[i]);
+  return sum;
+}
+
+}  // namespace gradwire

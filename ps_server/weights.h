@@ -1,0 +1,64 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "gradwire/compression/residual.h"
+#include "gradwire/schema/delta.h"
+#include "gradwire/schema/layout.h"
+#include "gradwire/schema/pages.h"
+
+namespace gradwire {
+
+// What a round adds to the residual.
+struct RoundInput {
+  std::vector<const Update*> pushes;  // In the order to add them.
+  wire::HyperT hyper;                 // Tensors without a group are left alone.
+  bool apply_rate = false;            // The pushes are gradients, not yet steps.
+  bool apply_decay = false;
+};
+
+// One job's numbers on one shard: the published weights, which replicas hold too; the residual,
+// which is what the optimizer has done to them and they have not yet been told; and the momentum
+// of weight decay. Keeping their sum instead would lose small steps to rounding.
+class Weights {
+ public:
+  static constexpr std::size_t kPlanes = 3;
+
+  Weights(Share share, ThreadPool& pool);
+
+  [[nodiscard]] const Share& share() const { return share_; }
+
+  // A block's published weights, residual and decay momentum.
+  [[nodiscard]] std::array<std::span<float>, kPlanes> planes(std::size_t block) const;
+
+  // What a replica holds: every block's published weights and then, if asked, its decay momentum.
+  [[nodiscard]] Slices ReplicaSlices(bool with_decay) const;
+
+  // Takes an SGD step on the residual, moves its largest entries into `delta.update`, and
+  // publishes `delta`. Returns a checksum of the weights that changed. Fails with kNotFinite if the
+  // residual overflows, and then publishes nothing.
+  Result<std::uint64_t> Step(const RoundInput& input, double density, Coding coding, Delta& delta);
+
+  // Repeats a Step from its input and its delta, with no selection or encoding. Blocks whose
+  // `block_rounds` are past the delta's base have it already.
+  std::uint64_t Replay(const RoundInput& input, const Delta& delta,
+                       std::span<const std::uint64_t> block_rounds);
+
+ private:
+  void Absorb(const RoundInput& input, std::size_t block, Entries& scratch);
+  std::uint64_t Publish(const Delta& delta, std::size_t block, const Entries& entries);
+  [[nodiscard]] std::vector<std::uint32_t> ActiveBlocks(const RoundInput& input) const;
+
+  Share share_;
+  ThreadPool& pool_;
+  Residual residual_;
+  FloatBuffer published_;
+  FloatBuffer decay_momentum_;
+  std::vector<Bytes> encoded_;
+  std::vector<Entries> scratch_;  // For each lane of the pool.
+};
+
+}  // namespace gradwire

@@ -1,0 +1,124 @@
+#pragma once
+
+#include <coroutine>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "gradwire/base/clock.h"
+#include "gradwire/schema/message.h"
+#include "gradwire/transport/address.h"
+#include "gradwire/transport/token.h"
+
+namespace gradwire {
+
+struct CallerOptions {
+  static CallerOptions For(const std::vector<Address>& servers, std::string job,
+                           const std::optional<Token>& token);
+
+  std::vector<std::string> servers;  // Their addresses, for messages.
+  std::string job;
+  Bytes grant;
+  bool encrypted = false;
+  wire::Identity worker;
+  Millis timeout{300'000};          // For a silent shard, or one that keeps saying Wait.
+  Millis round_timeout{7'200'000};  // For a round that live workers do not push to.
+};
+
+// Turns a lossy stream of messages into calls that get an answer: one call at a time to each
+// shard. It has no socket or clock.
+//
+// A request is never resent on a timer, which would flood a slow link with copies of a large one.
+// Instead a small ping follows it down the same connection, and it is resent if the shard answers
+// the ping without having or having answered the request.
+//
+// A Failure from a shard, or a timeout, sets failure(). No coroutine is resumed after that.
+class Caller {
+ public:
+  struct Outgoing {
+    std::size_t shard;
+    Frames frames;
+  };
+
+  class [[nodiscard]] Answer : public std::suspend_always {
+   public:
+    Answer(Caller& caller, std::size_t shard) : caller_(caller), shard_(shard) {}
+    void await_suspend(std::coroutine_handle<> awaiting) {
+      caller_.lines_[shard_].awaiting = awaiting;
+    }
+    Message await_resume() { return std::move(caller_.lines_[shard_].response); }
+
+   private:
+    Caller& caller_;
+    std::size_t shard_;
+  };
+
+  explicit Caller(CallerOptions options);
+
+  // For coroutines. Call yields any response but Wait and Failure. Retry pauses briefly, and
+  // fails with `reason` once the timeout has passed since `since`. Fail never comes back.
+  Answer Call(std::size_t shard, Message request);
+  Answer Retry(std::size_t shard, Millis since, std::string_view reason);
+  std::suspend_always Fail(Status error);
+  std::suspend_always Unexpected(std::size_t shard, const Message& response);
+
+  // For whatever drives them.
+  void OnMessage(std::size_t shard, const Frames& frames);
+  void OnTick(Millis elapsed);
+  void NoteAlive(std::size_t shard) { lines_[shard].silent = {}; }
+  void NoteTrouble(std::size_t shard, std::string_view trouble) { lines_[shard].trouble = trouble; }
+  std::vector<Outgoing> TakeOutbox() { return std::exchange(outbox_, {}); }
+
+  // Forgets the failure and the calls under way, whose coroutines must be gone.
+  void Reset(Millis timeout);
+
+  [[nodiscard]] const Status& failure() const { return failure_; }
+  [[nodiscard]] const CallerOptions& options() const { return options_; }
+  [[nodiscard]] std::size_t shards() const { return lines_.size(); }
+  [[nodiscard]] Millis now() const { return now_; }
+  [[nodiscard]] std::uint64_t bytes_sent() const { return bytes_sent_; }
+  [[nodiscard]] std::uint64_t bytes_received() const { return bytes_received_; }
+
+  // Such as "shard 1 at 10.0.0.2:7600".
+  [[nodiscard]] std::string Name(std::size_t shard) const;
+
+  // A ping that only renews the lease.
+  [[nodiscard]] Frames Heartbeat() const;
+
+ private:
+  enum class Phase { kIdle, kSent, kToldToWait, kPausing };
+
+  struct Line {
+    Phase phase = Phase::kIdle;
+    std::coroutine_handle<> awaiting;
+    Frames request;
+    Message response;
+    std::uint64_t id = 0;
+    std::uint64_t sent_before = 0;  // Pings with this id or a later one followed the request.
+    Millis age{0};
+    Millis silent{0};
+    Millis timer{0};  // Until the next ping or resend, or the end of a pause.
+    Millis next_warning{0};
+    std::string waiting_for;
+    std::string trouble;
+  };
+
+  [[nodiscard]] Frames Seal(Message message, std::uint64_t id) const;
+  [[nodiscard]] Frames Ping(std::uint64_t id, std::uint64_t awaited) const;
+  void Send(std::size_t shard, Frames frames);
+  void SendRequest(std::size_t shard);
+  void OnPong(std::size_t shard, std::uint64_t id, const wire::PongT& pong);
+  void CheckDeadlines(std::size_t shard);
+  void Resume(std::size_t shard);
+
+  CallerOptions options_;
+  std::vector<Line> lines_;
+  std::vector<Outgoing> outbox_;
+  Status failure_;
+  Millis now_{0};
+  std::uint64_t next_id_ = 1;
+  std::uint64_t bytes_sent_ = 0;
+  std::uint64_t bytes_received_ = 0;
+};
+
+}  // namespace gradwire

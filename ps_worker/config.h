@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "gradwire/base/clock.h"
+#include "gradwire/ps_worker/options.h"
+#include "gradwire/schema/message_generated.h"
+#include "gradwire/transport/address.h"
+#include "gradwire/transport/token.h"
+
+namespace gradwire {
+
+// A worker's options, complete and valid.
+struct WorkerConfig {
+  static Result<WorkerConfig> From(const WorkerOptions& options);
+
+  std::vector<Address> servers;  // Empty: rank 0 hosts one.
+  std::optional<Token> token;
+  std::string job;
+  wire::IfExists if_exists = wire::IfExists::Join;
+  std::uint32_t rank = 0;
+  std::uint32_t world_size = 1;
+  wire::SettingsT settings;
+  std::uint64_t seed = 0;
+  Millis timeout{0};
+  Millis round_timeout{0};
+  Millis lease{0};
+  std::uint32_t threads = 1;
+};
+
+}  // namespace gradwire

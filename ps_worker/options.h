@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "gradwire/base/status.h"
+
+namespace gradwire {
+
+// How the ranks find a shard that rank 0 hosts, through some store that they share.
+struct Rendezvous {
+  std::function<Status(const std::string& offer)> publish;  // Called on rank 0.
+  std::function<Result<std::string>()> fetch;               // Called on the others; may block.
+};
+
+// docs/options.md explains each of these. What is left unset comes from the environment or from
+// the recipe. Fields are only ever appended.
+struct WorkerOptions {
+  std::optional<std::string> servers;  // "host:port,host:port" in shard order. Empty: embedded.
+  std::optional<std::string> job;
+  std::string if_exists = "join";
+  std::optional<std::int64_t> rank;
+  std::optional<std::int64_t> world_size;
+  std::string token;
+  std::string token_file;
+
+  std::string recipe = "auto";
+  std::optional<double> density;
+  std::optional<double> pull_density;
+  std::optional<std::int64_t> value_bits;
+  std::optional<std::int64_t> warmup_steps;
+  std::optional<std::int64_t> local_steps;
+
+  std::optional<std::int64_t> warmup_epochs;
+  std::optional<std::vector<double>> warmup_coeff;
+  std::optional<double> pull_overshoot;
+  std::optional<bool> per_tensor;
+  std::optional<bool> dense_layers;
+  std::optional<bool> momentum_masking;
+  double gradient_clipping = 0;
+  double sample_ratio = 1;
+  bool strided_sample = true;
+  std::int64_t max_adaptation_iters = 10;
+  double compress_lower_bound = 0.8;
+  double compress_upper_bound = 1.3;
+  bool resample = true;
+  std::int64_t seed = 0;
+
+  std::int64_t quorum = 0;
+  double round_deadline = 0;
+  std::int64_t max_staleness = 0;
+
+  // In seconds.
+  double timeout = 300;
+  double round_timeout = 7200;
+  double lease = 30;
+
+  std::optional<std::int64_t> threads;
+  Rendezvous rendezvous;
+
+  // Polled during waits. Returning true ends the wait with kCancelled.
+  std::function<bool()> interrupted;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+
+#include "gradwire/schema/layout.h"
+#include "gradwire/schema/message.h"
+#include "gradwire/schema/pages.h"
+
+namespace gradwire {
+
+// A client's copy of one shard's published weights, in memory that belongs to someone else.
+class Replica {
+ public:
+  // `weights` has a span for each of the model's tensors. So has `decay_momentum`, if replicas
+  // apply weight decay, and otherwise it is empty.
+  Replica(Share share, const Slices& weights, const Slices& decay_momentum, ThreadPool& pool);
+
+  [[nodiscard]] const Share& share() const { return share_; }
+  [[nodiscard]] const Slices& slices() const { return slices_; }
+  [[nodiscard]] std::uint64_t Hash() const { return HashSlices(slices_, pool_); }
+
+  // The round whose weights it holds.
+  [[nodiscard]] std::uint64_t round() const { return round_; }
+  void set_round(std::uint64_t round) { round_ = round; }
+
+  // Applies those deltas of an Outcome that lead no further than round `until`. If any of them is
+  // invalid, applies none.
+  Status Apply(const Message& outcome, std::uint64_t until = UINT64_MAX);
+
+ private:
+  Share share_;
+  std::size_t tensors_;
+  Slices slices_;
+  ThreadPool& pool_;
+  std::uint64_t round_ = 0;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,205 @@
+#include "gradwire/ps_worker/shard_link.h"
+
+#include "gradwire/base/log.h"
+
+namespace gradwire {
+namespace {
+
+bool NeedsRecovery(const Message& response) {
+  return response.As<wire::StaleT>() != nullptr || response.As<wire::AbsentT>() != nullptr;
+}
+
+}  // namespace
+
+ShardLink::ShardLink(Caller& caller, std::size_t shard, Replica replica, const wire::HelloT& hello)
+    : caller_(caller),
+      shard_(shard),
+      transfer_(caller, shard, std::move(replica), hello.worker->incarnation()),
+      hello_(hello) {}
+
+Task<Message> ShardLink::Hello(std::uint64_t generation, wire::IfExists if_exists) {
+  wire::HelloT hello = hello_;
+  hello.place = Box(wire::Place(shard_, caller_.shards()));
+  hello.job->generation = generation;
+  hello.if_exists = if_exists;
+  Message response = co_await caller_.Call(shard_, std::move(hello));
+  if (const auto* const welcome = response.As<wire::WelcomeT>()) {
+    if (!welcome_ || welcome_->epoch != welcome->epoch) pushed_until_ = 0;
+    welcome_ = *welcome;
+  } else if (response.As<wire::AbsentT>() == nullptr) {
+    co_await caller_.Unexpected(shard_, response);
+  }
+  co_return response;
+}
+
+Task<> ShardLink::Greet(wire::IfExists if_exists) {
+  welcome_.reset();
+  co_await Hello(0, if_exists);
+  co_return welcome_.has_value();
+}
+
+wire::UploadT ShardLink::NewUpload(wire::Purpose purpose, std::uint64_t run,
+                                   std::uint64_t generation) const {
+  wire::UploadT upload;
+  upload.purpose = purpose;
+  upload.job = Box(*hello_.job);
+  upload.job->run = run;
+  upload.job->generation = generation;
+  upload.founders = Box(*hello_.founders);
+  return upload;
+}
+
+Task<> ShardLink::TryDownload(bool same_epoch) {
+  const bool opened = co_await transfer_.Open(welcome_->epoch, /*observer=*/false);
+  if (!opened) co_return false;
+  if (intact_ && same_epoch) co_await transfer_.Approach();
+  was_current_ = transfer_.same() || replica().round() != transfer_.pinned_round();
+  intact_ = false;
+  intact_ = co_await transfer_.Fetch();
+  co_return intact_;
+}
+
+Task<> ShardLink::Download() {
+  const bool downloaded = co_await TryDownload(/*same_epoch=*/true);
+  if (downloaded) co_return was_current_;
+  co_return co_await Recover(wire::StaleT());
+}
+
+Task<> ShardLink::Reseed(std::uint64_t boot_nonce) {
+  LogWarning(caller_.Name(shard_), " has lost the job's state. Re-seeding it from this worker's ",
+             "weights at round ", replica().round());
+  wire::UploadT upload = NewUpload(wire::Purpose::Restore, welcome_->run, generation());
+  upload.founders = Box(wire::Founders());
+  upload.round = replica().round();
+  upload.boot_nonce = boot_nonce;
+  const bool staged = co_await transfer_.Stage(std::move(upload));
+  if (!staged) co_return false;
+  co_return co_await transfer_.Commit(generation());
+}
+
+Task<> ShardLink::Recover(Message cause) {
+  for (const Millis since = caller_.now();;) {
+    const auto* const absent = cause.As<wire::AbsentT>();
+    if (absent != nullptr && intact_) co_await Reseed(absent->boot_nonce);
+    cause = co_await Hello(generation(), wire::IfExists::Join);
+    if (cause.As<wire::WelcomeT>() != nullptr) {
+      const bool downloaded = co_await TryDownload(/*same_epoch=*/false);
+      if (downloaded) co_return true;
+    }
+    const std::string reason = Cat(caller_.Name(shard_), " keeps losing the job, or has lost it ",
+                                   "while no worker holds its weights. Check its --data-dir");
+    co_await caller_.Retry(shard_, since, reason);
+  }
+}
+
+Task<Message> ShardLink::Ask(Message request) {
+  while (true) {
+    if (auto* const pin = request.As<wire::PinT>()) pin->epoch = welcome_->epoch;
+    Message response = co_await caller_.Call(shard_, request);
+    if (!NeedsRecovery(response)) co_return response;
+    co_await Recover(std::move(response));
+  }
+}
+
+Task<> ShardLink::Absorb(Message outcome) {
+  if (NeedsRecovery(outcome)) co_return co_await Recover(std::move(outcome));
+  if (outcome.As<wire::OutcomeT>() == nullptr) co_await caller_.Unexpected(shard_, outcome);
+  const Status applied = transfer_.replica().Apply(outcome);
+  if (!applied.ok()) co_await caller_.Fail(applied.Within(caller_.Name(shard_)));
+  if (replica().round() != outcome.As<wire::OutcomeT>()->round) co_await Download();
+  co_return true;
+}
+
+Task<> ShardLink::Exchange(std::uint64_t round, std::optional<wire::HyperT> hyper, Frames update) {
+  wire::PushT push;
+  push.worker = Box(*hello_.worker);
+  push.epoch = welcome_->epoch;
+  push.round = round;
+  push.base = replica().round();
+  if (hyper) push.hyper = Box(std::move(*hyper));
+  Message request(std::move(push), std::move(update));
+  Message response = co_await caller_.Call(shard_, std::move(request));
+  // Without an outcome the push is dropped: it may have counted before the shard lost its state.
+  const auto* const outcome = response.As<wire::OutcomeT>();
+  const bool handed_back = outcome != nullptr && outcome->handed_back;
+  if (outcome != nullptr && !handed_back) pushed_until_ = round + 1;
+  co_await Absorb(std::move(response));
+  co_return handed_back;
+}
+
+Task<> ShardLink::Drain() {
+  while (replica().round() < pushed_until_) {
+    wire::CatchUpT catch_up;
+    catch_up.worker = Box(*hello_.worker);
+    catch_up.epoch = welcome_->epoch;
+    catch_up.base = replica().round();
+    catch_up.until = pushed_until_;
+    Message response = co_await caller_.Call(shard_, std::move(catch_up));
+    if (response.As<wire::OutcomeT>() != nullptr) pushed_until_ = 0;
+    co_await Absorb(std::move(response));
+  }
+  co_return true;
+}
+
+Task<std::string> ShardLink::Pin(std::uint64_t round) {
+  wire::PinT pin;
+  pin.worker = Box(*hello_.worker);
+  pin.round = round;
+  const Message response = co_await Ask(std::move(pin));
+  if (const auto* const declined = response.As<wire::DeclinedT>()) co_return declined->reason;
+  if (response.As<wire::DoneT>() == nullptr) co_await caller_.Unexpected(shard_, response);
+  co_return std::string();
+}
+
+Task<wire::RulingT> ShardLink::Vote(wire::Mark saved, bool force) {
+  wire::VoteT vote;
+  vote.worker = Box(*hello_.worker);
+  vote.generation = generation();
+  vote.saved = Box(saved);
+  vote.world_size = hello_.founders->world_size();
+  vote.force = force;
+  const Message response = co_await Ask(std::move(vote));
+  if (response.As<wire::RulingT>() == nullptr) co_await caller_.Unexpected(shard_, response);
+  co_return *response.As<wire::RulingT>();
+}
+
+Task<> ShardLink::Rewind(wire::Mark saved, std::uint64_t next) {
+  wire::RewindT rewind;
+  rewind.generation = generation();
+  rewind.next = next;
+  rewind.saved = Box(saved);
+  rewind.founders = Box(*hello_.founders);
+  bool uploaded = false;
+  for (const Millis since = caller_.now();;) {
+    const Message response = co_await caller_.Call(shard_, rewind);
+    if (response.As<wire::DoneT>() != nullptr) co_return !uploaded;
+    wire::UploadT upload = NewUpload(wire::Purpose::Rewind, welcome_->run, next);
+    upload.replaces = generation();
+    upload.round = saved.round();
+    uploaded = true;
+    const bool staged = co_await transfer_.Stage(std::move(upload));
+    if (staged) co_await transfer_.Commit(next);
+    co_await caller_.Retry(shard_, since, "a shard keeps dropping the saved weights");
+  }
+}
+
+Task<> ShardLink::Enter(std::uint64_t generation) {
+  welcome_->generation = generation;
+  intact_ = false;
+  return Recover(wire::StaleT());
+}
+
+Task<> ShardLink::Leave(bool finished) {
+  wire::LeaveT leave;
+  leave.worker = Box(*hello_.worker);
+  leave.finished = finished;
+  // The last weights are worth re-seeding a shard for, but a worker that gives up is in a hurry.
+  if (finished) {
+    co_await Ask(std::move(leave));
+  } else if (welcome_) {
+    co_await caller_.Call(shard_, std::move(leave));
+  }
+  co_return true;
+}
+
+}  // namespace gradwire

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "gradwire/ps_worker/transfer.h"
+
+namespace gradwire {
+
+// A worker's dealings with one shard. It keeps the replica of that shard's blocks equal to the
+// shard's, through restarts of the shard and the loss of its disk.
+class ShardLink {
+ public:
+  // `hello` describes the worker, and must outlive the link.
+  ShardLink(Caller& caller, std::size_t shard, Replica replica, const wire::HelloT& hello);
+
+  [[nodiscard]] std::size_t shard() const { return shard_; }
+  [[nodiscard]] const Replica& replica() const { return transfer_.replica(); }
+  [[nodiscard]] Transfer& transfer() { return transfer_; }
+  [[nodiscard]] const Transfer& transfer() const { return transfer_; }
+
+  // The shard's last welcome. Nothing if it did not have the job.
+  [[nodiscard]] const std::optional<wire::WelcomeT>& welcome() const { return welcome_; }
+  [[nodiscard]] std::uint64_t generation() const { return welcome_ ? welcome_->generation : 0; }
+
+  // Asks for this rank's seat as a new process.
+  Task<> Greet(wire::IfExists if_exists);
+
+  // Makes the replica the shard's current weights. True if it already was, or only lagged.
+  Task<> Download();
+
+  // Pushes for `round` and applies what comes back. True if the shard hands the push back.
+  Task<> Exchange(std::uint64_t round, std::optional<wire::HyperT> hyper, Frames update);
+
+  // Waits for the rounds that hold this worker's pushes, and applies them.
+  Task<> Drain();
+
+  // The reason why the shard could not pin `round`, or an empty string.
+  Task<std::string> Pin(std::uint64_t round);
+
+  Task<wire::RulingT> Vote(wire::Mark saved, bool force);
+
+  // Starts generation `next` at `saved`, whose weights the replica must hold. True if the shard
+  // had its own state for that round.
+  Task<> Rewind(wire::Mark saved, std::uint64_t next);
+
+  // Moves to a generation that a Rewind has started.
+  Task<> Enter(std::uint64_t generation);
+
+  Task<> Leave(bool finished);
+
+  // What creates this worker's job on the shard.
+  [[nodiscard]] wire::UploadT NewUpload(wire::Purpose purpose, std::uint64_t run,
+                                        std::uint64_t generation) const;
+
+ private:
+  // Calls until the shard gives a real answer, recovering in between.
+  Task<Message> Ask(Message request);
+  Task<Message> Hello(std::uint64_t generation, wire::IfExists if_exists);
+  Task<> Recover(Message cause);
+  Task<> Reseed(std::uint64_t boot_nonce);
+  Task<> TryDownload(bool same_epoch);
+  Task<> Absorb(Message outcome);
+
+  Caller& caller_;
+  std::size_t shard_;
+  Transfer transfer_;
+  const wire::HelloT& hello_;
+  std::optional<wire::WelcomeT> welcome_;
+  std::uint64_t pushed_until_ = 0;
+  bool intact_ = false;  // The replica is one that the shard published, so it may re-seed it.
+  bool was_current_ = false;
+};
+
+}  // namespace gradwire

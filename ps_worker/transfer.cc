@@ -1,0 +1,104 @@
+#include "gradwire/ps_worker/transfer.h"
+
+#include "gradwire/base/text.h"
+
+namespace gradwire {
+
+Task<> Transfer::Acknowledged(Message request) {
+  const Message response = co_await caller_.Call(shard_, std::move(request));
+  co_return response.As<wire::DoneT>() != nullptr;
+}
+
+Task<Message> Describe(Caller& caller, std::size_t shard) {
+  wire::DescribeT describe;
+  describe.place = Box(wire::Place(shard, caller.shards()));
+  co_return co_await caller.Call(shard, std::move(describe));
+}
+
+Task<> Transfer::Stage(wire::UploadT upload) {
+  upload.uploader = id_;
+  upload.place = Box(wire::Place(shard_, caller_.shards()));
+  bool accepted = co_await Acknowledged(std::move(upload));
+  const std::span slices(replica_.slices());
+  for (std::size_t first = 0; accepted && first < slices.size();) {
+    wire::UploadPageT page;
+    page.uploader = id_;
+    page.first = static_cast<std::uint32_t>(first);
+    Message request(page, ReadPage(slices.subspan(first)));
+    first += request.payload.size();
+    dense_bytes_sent_ += TotalBytes(request.payload);
+    accepted = co_await Acknowledged(std::move(request));
+  }
+  co_return accepted;
+}
+
+Task<> Transfer::Commit(std::uint64_t generation) {
+  wire::CommitT commit;
+  commit.uploader = id_;
+  commit.generation = generation;
+  commit.hash = replica_.Hash();
+  return Acknowledged(commit);
+}
+
+Task<> Transfer::Open(std::uint64_t epoch, bool observer) {
+  pull_ = {};
+  pull_.reader = id_;
+  pull_.epoch = epoch;
+  pull_.observer = observer;
+  pull_.opening = true;
+  pull_.hash = replica_.Hash();
+  const Message response = co_await caller_.Call(shard_, pull_);
+  const auto* const page = response.As<wire::PageT>();
+  if (page == nullptr) co_return false;
+  pinned_round_ = page->round;
+  pinned_hash_ = page->hash;
+  same_ = page->hash == pull_.hash;
+  pinned_ = !same_;
+  pull_.opening = false;
+  pull_.round = page->round;
+  co_return true;
+}
+
+Task<Message> Transfer::DeltasSince(std::uint64_t base) {
+  wire::CatchUpT catch_up;
+  catch_up.worker = Box(wire::Identity());
+  catch_up.epoch = pull_.epoch;
+  catch_up.base = base;
+  co_return co_await caller_.Call(shard_, std::move(catch_up));
+}
+
+Task<> Transfer::Approach() {
+  if (same_ || replica_.round() >= pinned_round_) co_return same_;
+  const Message outcome = co_await DeltasSince(replica_.round());
+  if (outcome.As<wire::OutcomeT>() == nullptr) co_return false;
+  const Status applied = replica_.Apply(outcome, pinned_round_);
+  if (!applied.ok()) co_await caller_.Fail(applied.Within(caller_.Name(shard_)));
+  same_ = replica_.round() == pinned_round_ && replica_.Hash() == pinned_hash_;
+  co_return same_;
+}
+
+Task<Message> Transfer::PullPage(std::size_t first) {
+  pull_.first = static_cast<std::uint32_t>(first);
+  co_return co_await caller_.Call(shard_, pull_);
+}
+
+Task<> Transfer::Fetch() {
+  const std::span slices(replica_.slices());
+  for (std::size_t first = 0; !same_ && first < slices.size();) {
+    const Message response = co_await PullPage(first);
+    if (response.As<wire::PageT>() == nullptr) co_return false;
+    const Status written = WritePage(response.payload, slices.subspan(first));
+    if (!written.ok()) co_await caller_.Fail(written.Within(caller_.Name(shard_)));
+    first += response.payload.size();
+    dense_bytes_received_ += TotalBytes(response.payload);
+  }
+  if (!same_ && replica_.Hash() != pinned_hash_) {
+    co_await caller_.Fail(Error(StatusCode::kCorrupt, "the weights from ", caller_.Name(shard_),
+                                " have a wrong hash. Does something else write to the model?"));
+  }
+  if (pinned_) co_await PullPage(slices.size());
+  replica_.set_round(pinned_round_);
+  co_return true;
+}
+
+}  // namespace gradwire

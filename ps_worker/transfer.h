@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstdint>
+
+#include "gradwire/ps_worker/caller.h"
+#include "gradwire/ps_worker/replica.h"
+#include "gradwire/ps_worker/task.h"
+
+// Moving a shard's weights in full, a page at a time. Each step returns false if the shard has
+// moved on or restarted meanwhile, and the caller must then look again at how things stand.
+namespace gradwire {
+
+// The job's Description, or Absent.
+Task<Message> Describe(Caller& caller, std::size_t shard);
+
+class Transfer {
+ public:
+  // `id` tells this client from others that upload or download.
+  Transfer(Caller& caller, std::size_t shard, Replica replica, std::uint64_t id)
+      : caller_(caller), shard_(shard), replica_(std::move(replica)), id_(id) {}
+
+  [[nodiscard]] Replica& replica() { return replica_; }
+  [[nodiscard]] const Replica& replica() const { return replica_; }
+  [[nodiscard]] std::size_t shard() const { return shard_; }
+
+  // Copies the replica to the shard, where it has no effect until Commit. Fills in the uploader
+  // and the place.
+  Task<> Stage(wire::UploadT upload);
+  Task<> Commit(std::uint64_t generation);
+
+  // Pins the shard's current round, unless the replica already holds just those weights.
+  Task<> Open(std::uint64_t epoch, bool observer);
+  [[nodiscard]] std::uint64_t pinned_round() const { return pinned_round_; }
+  [[nodiscard]] bool same() const { return same_; }
+
+  // Tries to reach the pinned round by deltas, from a replica of the same epoch.
+  Task<> Approach();
+
+  // Makes the replica the pinned round. If it returns false, the replica may be torn.
+  Task<> Fetch();
+
+  // The deltas since `base`, as an Outcome, or another response if there are none to be had.
+  Task<Message> DeltasSince(std::uint64_t base);
+
+  // The float32 bytes that have been moved.
+  [[nodiscard]] std::uint64_t dense_bytes_sent() const { return dense_bytes_sent_; }
+  [[nodiscard]] std::uint64_t dense_bytes_received() const { return dense_bytes_received_; }
+
+ private:
+  Task<> Acknowledged(Message request);
+  Task<Message> PullPage(std::size_t first);
+
+  Caller& caller_;
+  std::size_t shard_;
+  Replica replica_;
+  std::uint64_t id_;
+  wire::PullT pull_;
+  std::uint64_t pinned_round_ = 0;
+  std::uint64_t pinned_hash_ = 0;
+  bool same_ = false;
+  bool pinned_ = false;
+  std::uint64_t dense_bytes_sent_ = 0;
+  std::uint64_t dense_bytes_received_ = 0;
+};
+
+}  // namespace gradwire

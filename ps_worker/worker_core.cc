@@ -1,0 +1,264 @@
+#include "gradwire/ps_worker/worker_core.h"
+
+#include <algorithm>
+#include <map>
+
+#include "gradwire/base/log.h"
+#include "gradwire/schema/settings.h"
+
+namespace gradwire {
+namespace {
+
+CallerOptions CallerOptionsOf(const WorkerConfig& config, std::uint64_t incarnation) {
+  CallerOptions options = CallerOptions::For(config.servers, config.job, config.token);
+  options.worker = {incarnation, config.rank};
+  options.timeout = config.timeout;
+  options.round_timeout = config.round_timeout;
+  return options;
+}
+
+// Memory under two names would get each update twice.
+Status CheckDisjoint(const std::vector<Parameter>& parameters) {
+  std::map<const float*, const Parameter*> by_start;
+  for (const Parameter& parameter : parameters) {
+    if (parameter.values.empty()) continue;
+    const float* const start = parameter.values.data();
+    const auto after = by_start.lower_bound(start + parameter.values.size());
+    const Parameter* const before = after == by_start.begin() ? nullptr : std::prev(after)->second;
+    if (before != nullptr && std::less<>()(start, before->values.data() + before->values.size())) {
+      return Error(StatusCode::kInvalidArgument, Quote(before->name), " and ", Quote(parameter.name),
+                   " share memory. Tie weights by making them one parameter");
+    }
+    by_start[start] = &parameter;
+  }
+  return {};
+}
+
+std::uint32_t WireMillis(Millis duration) { return static_cast<std::uint32_t>(duration.count()); }
+
+}  // namespace
+
+Result<std::unique_ptr<WorkerCore>> WorkerCore::Create(WorkerConfig config,
+                                                       const std::vector<Parameter>& parameters,
+                                                       std::uint64_t seed) {
+  std::vector<TensorSpec> specs;
+  specs.reserve(parameters.size());
+  for (const Parameter& parameter : parameters) specs.push_back({parameter.name, parameter.shape});
+  GRADWIRE_LET(model, Model::Create(specs));
+  for (std::size_t i = 0; i < specs.size(); ++i) {
+    if (parameters[i].values.size() == specs[i].elements()) continue;
+    return Error(StatusCode::kInvalidArgument, Quote(specs[i].name), " has shape ",
+                 ShapeText(specs[i].shape), " but ", parameters[i].values.size(), " values");
+  }
+  GRADWIRE_TRY(CheckDisjoint(parameters));
+  GRADWIRE_LET(shares, LayOut(model, static_cast<std::uint32_t>(config.servers.size())));
+  return std::unique_ptr<WorkerCore>(
+      new WorkerCore(std::move(config), std::move(model), std::move(shares), parameters, seed));
+}
+
+WorkerCore::WorkerCore(WorkerConfig config, Model model, std::vector<Share> shares,
+                       const std::vector<Parameter>& parameters, std::uint64_t seed)
+    : config_(std::move(config)),
+      model_(std::move(model)),
+      ids_(seed),
+      pool_(config_.threads),
+      caller_(CallerOptionsOf(config_, ids_.NextId())),
+      weights_(parameters.size()),
+      decay_buffer_(ReplicasDecay(config_.settings) ? model_.elements() : 0),
+      recipe_(config_.settings, model_, shares, pool_) {
+  hello_.worker = Box(caller_.options().worker);
+  hello_.job = Box(wire::JobSpecT());
+  hello_.job->model = Box(model_.ToWire());
+  hello_.job->settings = Box(config_.settings);
+  hello_.founders = Box(wire::Founders(config_.world_size, WireMillis(config_.timeout)));
+  hello_.lease_ms = WireMillis(config_.lease);
+
+  for (const Parameter& parameter : parameters) {
+    tensor_of_parameter_.push_back(model_.Find(parameter.name));
+    weights_[tensor_of_parameter_.back()] = parameter.values;
+  }
+  if (ReplicasDecay(config_.settings)) decay_momentum_ = model_.Split(decay_buffer_.span());
+  links_.reserve(shares.size());
+  for (Share& share : shares) {
+    links_.emplace_back(caller_, links_.size(),
+                        Replica(std::move(share), weights_, decay_momentum_, pool_), hello_);
+  }
+}
+
+// Nothing is committed until every shard has accepted its part.
+Task<> WorkerCore::Seed(wire::Purpose purpose, std::vector<std::uint64_t> replaces) {
+  const std::uint64_t run = ids_.NextId();
+  const auto stage = [&](ShardLink& link) {
+    wire::UploadT upload = link.NewUpload(purpose, run, run);
+    upload.replaces = replaces[link.shard()];
+    return link.transfer().Stage(std::move(upload));
+  };
+  const auto commit = [&](ShardLink& link) { return link.transfer().Commit(run); };
+  const bool staged = co_await ForAll(links_, stage);
+  if (!staged) co_return false;
+  co_return co_await ForAll(links_, commit);
+}
+
+Task<> WorkerCore::Replace() {
+  for (const Millis since = caller_.now();;) {
+    std::vector<std::uint64_t> replaces;
+    for (ShardLink& link : links_) {
+      const Message response = co_await Describe(caller_, link.shard());
+      const auto* const description = response.As<wire::DescriptionT>();
+      replaces.push_back(description == nullptr ? 0 : description->job->generation);
+    }
+    const bool seeded = co_await Seed(wire::Purpose::Replace, std::move(replaces));
+    if (seeded) co_return true;
+    co_await caller_.Retry(0, since, "another process keeps replacing the job");
+  }
+}
+
+Task<> WorkerCore::Join() {
+  wire::IfExists if_exists = config_.if_exists;
+  if (config_.rank == 0 && if_exists == wire::IfExists::Replace) {
+    co_await Replace();
+    if_exists = wire::IfExists::Join;
+  }
+  const auto greet = [&](ShardLink& link) { return link.Greet(if_exists); };
+  for (const Millis since = caller_.now();;) {
+    // Shard 0 goes first, so that it alone decides between two processes with one rank.
+    co_await links_[0].Greet(if_exists);
+    auto others = std::span(links_).subspan(1);
+    co_await ForAll(others, greet);
+
+    const auto odd = std::find_if(links_.begin(), links_.end(), [&](const ShardLink& link) {
+      return !link.welcome() || link.welcome()->run != links_[0].welcome()->run;
+    });
+    if (odd == links_.end()) break;
+    const bool trained = std::any_of(links_.begin(), links_.end(), [](const ShardLink& link) {
+      return link.welcome() && !link.welcome()->untrained;
+    });
+    if (config_.rank == 0 && !trained) {
+      std::vector<std::uint64_t> replaces;
+      for (const ShardLink& link : links_) replaces.push_back(link.generation());
+      co_await Seed(wire::Purpose::Create, std::move(replaces));
+    }
+    const std::string reason =
+        trained ? Cat("job ", Quote(config_.job), " is missing or is another run on ",
+                      caller_.Name(odd->shard()), ", and no running worker has re-seeded it. Give ",
+                      R"(that shard its data back, or set if_exists to "replace")")
+                : Cat("rank 0 has not created job ", Quote(config_.job), " on ",
+                      caller_.Name(odd->shard()), ". Start it with the same servers and job name");
+    co_await caller_.Retry(0, since, reason);
+  }
+  const auto download = [](ShardLink& link) { return link.Download(); };
+  co_await ForAll(links_, download);
+  FollowShards();
+  co_return true;
+}
+
+void WorkerCore::FollowShards() {
+  for (const ShardLink& link : links_) round_ = std::max(round_, link.replica().round());
+}
+
+bool WorkerCore::GenerationsAgree() const {
+  return std::all_of(links_.begin(), links_.end(), [&](const ShardLink& link) {
+    return link.generation() == links_[0].generation();
+  });
+}
+
+Status WorkerCore::Compress(std::span<const Gradient> gradients, std::span<const SgdGroup> groups,
+                            float scale) {
+  if (gradients.size() != weights_.size()) {
+    return Error(StatusCode::kInvalidArgument, "there are ", gradients.size(), " gradients for ",
+                 weights_.size(), " parameters. Give an empty one where there is none");
+  }
+  std::vector<Gradient> by_tensor(gradients.size());
+  prepared_elements_ = 0;
+  for (std::size_t i = 0; i < gradients.size(); ++i) {
+    by_tensor[tensor_of_parameter_[i]] = gradients[i];
+    prepared_elements_ += gradients[i].values.size();
+  }
+  const Random random = Random(config_.seed).Fork(config_.rank).Fork(round_);
+  GRADWIRE_LET(hyper, recipe_.Compress(by_tensor, groups, scale, round_, random));
+  prepared_ = std::move(hyper);
+  stats_.density = recipe_.DensityAt(round_);
+  return {};
+}
+
+Task<> WorkerCore::Push(ShardLink& link) {
+  const Share& share = link.replica().share();
+  Frames update = prepared_ ? recipe_.UpdateFor(share) : Frames();
+  const bool handed_back = co_await link.Exchange(round_, prepared_, std::move(update));
+  if (handed_back && prepared_) {
+    recipe_.HandBack(share);
+    ++stats_.pushes_handed_back;
+  }
+  co_return true;
+}
+
+Task<> WorkerCore::Exchange() {
+  if (!GenerationsAgree()) {
+    co_await caller_.Fail(Error(StatusCode::kMismatch, "a rewind of job ", Quote(config_.job),
+                                " was cut short, so its shards differ. Restart all workers with ",
+                                R"(if_exists="resume" and load their saved states again)"));
+  }
+  has_pushed_ = true;
+  const auto push = [this](ShardLink& link) { return Push(link); };
+  co_await ForAll(links_, push);
+  if (prepared_) {
+    stats_.dense_bytes_pushed += prepared_elements_ * sizeof(float);
+    stats_.dense_bytes_pulled += prepared_elements_ * sizeof(float);
+  }
+  prepared_.reset();
+  ++round_;
+  FollowShards();
+  co_return true;
+}
+
+Task<> WorkerCore::Drain() {
+  const auto drain = [](ShardLink& link) { return link.Drain(); };
+  co_await ForAll(links_, drain);
+  FollowShards();
+  co_return true;
+}
+
+Task<> WorkerCore::Sync() {
+  co_await Drain();
+  const auto download = [](ShardLink& link) { return link.Download(); };
+  const bool untouched = co_await ForAll(links_, download);
+  FollowShards();
+  co_return untouched;
+}
+
+Task<> WorkerCore::Pin(ShardLink& link) {
+  const std::string obstacle = co_await link.Pin(round_);
+  if (obstacle.empty()) co_return true;
+  LogWarning(caller_.Name(link.shard()), " cannot pin round ", round_, ": ", obstacle,
+             ". A run resumed from there will start without the shard's residual");
+  co_return false;
+}
+
+Task<> WorkerCore::Checkpoint() {
+  co_await Drain();
+  const auto pin = [this](ShardLink& link) { return Pin(link); };
+  const bool pinned = co_await ForAll(links_, pin);
+  FollowShards();
+  co_return pinned;
+}
+
+Task<> WorkerCore::Leave(bool finished) {
+  if (finished) co_await Drain();
+  const auto leave = [finished](ShardLink& link) { return link.Leave(finished); };
+  co_await ForAll(links_, leave);
+  co_return true;
+}
+
+WorkerStats WorkerCore::stats() const {
+  WorkerStats stats = stats_;
+  stats.round = round_;
+  stats.bytes_pushed = caller_.bytes_sent();
+  stats.bytes_pulled = caller_.bytes_received();
+  for (const ShardLink& link : links_) {
+    stats.dense_bytes_pushed += link.transfer().dense_bytes_sent();
+    stats.dense_bytes_pulled += link.transfer().dense_bytes_received();
+  }
+  return stats;
+}
+
+}  // namespace gradwire

@@ -1,0 +1,29 @@
+"""Train one model over an ordinary network, with both directions compressed."""
+
+from gradwire._core import VERSION as __version__  # noqa: N811
+from gradwire.errors import (
+    DeniedError,
+    Error,
+    FencedError,
+    InvalidArgumentError,
+    LimitError,
+    MismatchError,
+    NotFiniteError,
+    UnavailableError,
+)
+from gradwire.optimizer import Optimizer
+from gradwire.options import Options
+
+__all__ = [
+    "DeniedError",
+    "Error",
+    "FencedError",
+    "InvalidArgumentError",
+    "LimitError",
+    "MismatchError",
+    "NotFiniteError",
+    "Optimizer",
+    "Options",
+    "UnavailableError",
+    "__version__",
+]

@@ -1,0 +1,81 @@
+"""The keywords of `Optimizer`. The C++ library checks their values and fills in the defaults."""
+
+import difflib
+import numbers
+import os
+from collections.abc import Sequence
+from typing import Any, TypedDict
+
+from gradwire import _core
+
+
+class Options(TypedDict, total=False):
+    """docs/options.md explains each of these. None means the default."""
+
+    servers: str | Sequence[str] | None
+    job: str | None
+    if_exists: str | None
+    rank: int | None
+    world_size: int | None
+    token: str | None
+    token_file: str | os.PathLike[str] | None
+
+    recipe: str | None
+    density: float | None
+    pull_density: float | None
+    value_bits: int | None
+    warmup_steps: int | None
+    local_steps: int | None
+
+    warmup_epochs: int | None
+    warmup_coeff: float | Sequence[float] | None
+    pull_overshoot: float | None
+    per_tensor: bool | None
+    dense_layers: bool | None
+    momentum_masking: bool | None
+    gradient_clipping: float | None
+    sample_ratio: float | None
+    strided_sample: bool | None
+    max_adaptation_iters: int | None
+    compress_lower_bound: float | None
+    compress_upper_bound: float | None
+    resample: bool | None
+    seed: int | None
+
+    quorum: int | None
+    round_deadline: float | None
+    max_staleness: int | None
+
+    timeout: float | None
+    round_timeout: float | None
+    lease: float | None
+    threads: int | None
+
+
+def _native_value(name: str, value: Any) -> Any:
+    if name == "servers" and not isinstance(value, str):
+        return ",".join(value)
+    if name == "token_file":
+        return os.fspath(value)
+    if name == "warmup_coeff":
+        return [value] if isinstance(value, numbers.Real) else list(value)
+    return value
+
+
+def to_native(options: Options) -> _core.Options:
+    known = Options.__annotations__
+    native = _core.Options()
+    for name, value in options.items():
+        if name not in known:
+            near = difflib.get_close_matches(name, known, n=1)
+            hint = f"Did you mean {near[0]!r}?" if near else f"The options are {', '.join(known)}."
+            raise TypeError(f"gradwire.Optimizer has no option {name!r}. {hint}")
+        if value is None:
+            continue
+        try:
+            setattr(native, name, _native_value(name, value))
+        except TypeError:
+            shown = type(value).__name__ if name == "token" else repr(value)
+            wanted = str(known[name]).replace("collections.abc.", "").removesuffix(" | None")
+            raise TypeError(f"{name} is {shown}, but must be {wanted}") from None
+    return native

@@ -1,0 +1,53 @@
+#include "gradwire/schema/message.h"
+
+#include "gradwire/schema/envelope.h"
+
+namespace gradwire {
+
+Message FailureMessage(const Status& error) {
+  wire::FailureT failure;
+  failure.code = static_cast<std::uint8_t>(error.code());
+  failure.message = error.message();
+  return failure;
+}
+
+Message WaitMessage(std::string reason) {
+  wire::WaitT wait;
+  wait.reason = std::move(reason);
+  return wait;
+}
+
+Message DeclinedMessage(std::string reason) {
+  wire::DeclinedT declined;
+  declined.reason = std::move(reason);
+  return declined;
+}
+
+Status ToStatus(const wire::FailureT& failure) {
+  const auto code = static_cast<StatusCode>(failure.code);
+  const bool known = code != StatusCode::kOk && code <= StatusCode::kCancelled;
+  return {known ? code : StatusCode::kUnavailable, failure.message};
+}
+
+Frames Encode(Message& message) {
+  message.header.version = kProtocolVersion;
+  message.header.frames = static_cast<std::uint32_t>(message.payload.size());
+  return Seal(message.header, message.payload);
+}
+
+Status Decode(const Frames& frames, Message& message) {
+  GRADWIRE_TRY(
+      OpenRoot("message", kProtocolVersion, frames.empty() ? Frame() : frames[0], message.header));
+  if (message.header.frames != frames.size() - 1) {
+    return Error(StatusCode::kCorrupt, "a message is truncated: it announces ",
+                 message.header.frames, " payload frames but has ", frames.size() - 1);
+  }
+  if (message.header.body.value == nullptr) {
+    return Error(StatusCode::kMismatch, "a message is of a kind that this gradwire does not know. ",
+                 "Run the same release on workers and shards");
+  }
+  message.payload.assign(frames.begin() + 1, frames.end());
+  return {};
+}
+
+}  // namespace gradwire

@@ -1,0 +1,69 @@
+#include "gradwire/schema/pages.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "gradwire/base/hash.h"
+#include "gradwire/base/text.h"
+
+namespace gradwire {
+namespace {
+
+bool IsZero(std::span<const float> values) {
+  const ByteView bytes = AsBytes(values);
+  return bytes.empty() ||
+         (bytes[0] == 0 && std::memcmp(bytes.data(), bytes.data() + 1, bytes.size() - 1) == 0);
+}
+
+}  // namespace
+
+void ClearFloats(std::span<float> values) {
+  if (!IsZero(values)) std::fill(values.begin(), values.end(), 0.0F);
+}
+
+Frames ReadPage(std::span<const std::span<float>> slices) {
+  Frames page;
+  std::size_t bytes = 0;
+  for (const std::span<float> slice : slices) {
+    if (bytes >= kPageBytes || page.size() == kPageSlices) break;
+    page.push_back(IsZero(slice) ? Frame() : Frame::CopyOf(AsBytes(slice)));
+    bytes += page.back().size();
+  }
+  return page;
+}
+
+Status WritePage(const Frames& page, std::span<const std::span<float>> slices) {
+  if (page.empty() || page.size() > slices.size()) {
+    return Error(StatusCode::kCorrupt, "a page has ", page.size(), " blocks where ", slices.size(),
+                 " remain");
+  }
+  for (std::size_t i = 0; i < page.size(); ++i) {
+    if (page[i].size() != 0 && page[i].size() != slices[i].size_bytes()) {
+      return Error(StatusCode::kCorrupt, "a page is truncated: a block has ", page[i].size(),
+                   " bytes instead of ", slices[i].size_bytes());
+    }
+  }
+  for (std::size_t i = 0; i < page.size(); ++i) {
+    if (page[i].size() == 0) {
+      ClearFloats(slices[i]);
+    } else {
+      std::memcpy(slices[i].data(), page[i].view().data(), page[i].size());
+    }
+  }
+  return {};
+}
+
+void CopyFloats(std::span<const float> from, std::span<float> to) {
+  GRADWIRE_CHECK(from.size() == to.size());
+  if (IsZero(from)) return ClearFloats(to);
+  std::memmove(to.data(), from.data(), from.size_bytes());
+}
+
+std::uint64_t HashSlices(const Slices& slices, ThreadPool& pool) {
+  std::vector<std::uint64_t> hashes(slices.size());
+  pool.ForEach(slices.size(),
+               [&](std::size_t i, std::size_t /*lane*/) { hashes[i] = Hash(AsBytes(slices[i])); });
+  return Hash(AsBytes(hashes)) | 1;
+}
+
+}  // namespace gradwire

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "gradwire/base/bytes.h"
+#include "gradwire/base/status.h"
+#include "gradwire/base/thread_pool.h"
+
+// Exact copies of arrays, for seeding, full pulls and checkpoints. A page has one frame for each
+// of some neighbouring slices: its raw floats, or nothing if all of their bits are zero.
+namespace gradwire {
+
+// Blocks of floats, wherever they live.
+using Slices = std::vector<std::span<float>>;
+
+inline constexpr std::size_t kPageBytes = std::size_t{4} << 20;
+inline constexpr std::size_t kPageSlices = 1024;
+
+// Copies as many of the first slices as make one page.
+Frames ReadPage(std::span<const std::span<float>> slices);
+
+// Overwrites the first slices with `page`, or fails and leaves them alone.
+Status WritePage(const Frames& page, std::span<const std::span<float>> slices);
+
+// These write no zero over a zero, so that memory never written stays free.
+void ClearFloats(std::span<float> values);
+void CopyFloats(std::span<const float> from, std::span<float> to);
+
+// Never 0.
+std::uint64_t HashSlices(const Slices& slices, ThreadPool& pool);
+
+}  // namespace gradwire

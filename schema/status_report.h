@@ -1,0 +1,27 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+
+#include "gradwire/schema/message_generated.h"
+
+namespace gradwire {
+
+// The upper bounds of JobStatus.round_histogram.
+inline constexpr std::array kRoundSecondsBounds = {0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5,
+                                                   1.0,   2.5,  5.0,   10.0, 30.0, 60.0};
+
+// Dense float32 bytes over real bytes, or 0 before there are any.
+inline double CompressionRatio(std::uint64_t dense_bytes, std::uint64_t real_bytes) {
+  return real_bytes == 0 ? 0 : static_cast<double>(dense_bytes) / static_cast<double>(real_bytes);
+}
+
+inline double CompressionRatio(const wire::JobStatusT& job) {
+  return CompressionRatio(job.dense_bytes_pushed + job.dense_bytes_pulled,
+                          job.bytes_pushed + job.bytes_pulled);
+}
+
+std::string ToJson(const wire::ShardStatusT& status);
+
+}  // namespace gradwire

@@ -1,0 +1,125 @@
+"""Starts shards and workers that never outlive their parent."""
+
+import os
+import re
+import signal
+import subprocess
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+PROGRAM = Path(os.environ.get("GRADWIRE_PROGRAM", ROOT / "build/release/gradwire"))
+START_SECONDS = 120
+
+
+def spawn(
+    command: Sequence[object], env: Mapping[str, object] | None = None, **popen: Any
+) -> subprocess.Popen[str]:
+    """The child sees no gradwire settings but `env`, and dies with the thread that calls this."""
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith("GRADWIRE_")}
+    return subprocess.Popen(
+        ["setpriv", "--pdeathsig", "KILL", *map(str, command)],
+        env={**inherited, "OMP_NUM_THREADS": "1", **{k: str(v) for k, v in (env or {}).items()}},
+        text=True,
+        **popen,
+    )
+
+
+@contextmanager
+def reaped(processes: list[subprocess.Popen[str]]) -> Iterator[list[subprocess.Popen[str]]]:
+    """Kills whichever of `processes` still run at the end."""
+    try:
+        yield processes
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+
+
+def wait_for_all(processes: Sequence[subprocess.Popen[str]]) -> None:
+    """Returns when all have succeeded, and raises as soon as one fails."""
+    while True:
+        codes = [process.poll() for process in processes]
+        if failed := [code for code in codes if code]:
+            raise ChildProcessError(f"a worker exited with status {failed[0]}")
+        if None not in codes:
+            return
+        time.sleep(0.05)
+
+
+class ShardProcess:
+    """One `gradwire serve`, with its data and log in `folder`. A restart keeps its ports."""
+
+    def __init__(
+        self,
+        folder: Path,
+        shard: int = 0,
+        shards: int = 1,
+        flags: Sequence[object] = (),
+        env: Mapping[str, object] | None = None,
+        host: str = "127.0.0.1",
+        prefix: Sequence[object] = (),
+    ) -> None:
+        self.data_dir = folder / f"shard{shard}"
+        self.log_path = folder / f"shard{shard}.log"
+        self.address = self.http = f"{host}:0"
+        self.flags = ["--shard", shard, "--shards", shards, "--threads", 1, *flags]
+        self.env = env
+        self.prefix = prefix
+        folder.mkdir(parents=True, exist_ok=True)
+        self.start()
+
+    def launch(self) -> None:
+        places = ["--listen", self.address, "--http", self.http, "--data-dir", self.data_dir]
+        with self.log_path.open("a") as log:
+            self._log_start = log.tell()
+            command = [*self.prefix, PROGRAM, "serve", *places, *self.flags]
+            self.process = spawn(command, self.env, stderr=log, start_new_session=True)
+
+    def start(self) -> None:
+        """Launches the shard and waits until it serves."""
+        self.launch()
+        deadline = time.monotonic() + START_SECONDS
+        while not (ready := re.search(r"listening on (\S+) .*HTTP on (\S+)\n", self.log())):
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                self.kill()
+                raise ChildProcessError(f"the shard did not start:\n{self.log()}")
+            time.sleep(0.005)
+        self.address, self.http = ready.groups()
+
+    def log(self) -> str:
+        """What the latest process has written."""
+        return self.log_path.read_bytes()[self._log_start :].decode(errors="replace")
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
+    def stop(self) -> int:
+        """Sends SIGTERM and returns the exit status."""
+        self.process.send_signal(signal.SIGTERM)
+        return self.process.wait(START_SECONDS)
+
+
+@contextmanager
+def fleet(folder: Path, count: int, **options: Any) -> Iterator[list[ShardProcess]]:
+    shards: list[ShardProcess] = []
+    try:
+        for shard in range(count):
+            shards.append(ShardProcess(folder, shard, count, **options))
+        yield shards
+    finally:
+        for process in shards:
+            process.kill()
+
+
+def servers(shards: Sequence[ShardProcess]) -> str:
+    return ",".join(shard.address for shard in shards)
+
+
+def new_token(*flags: str, env: Mapping[str, object] | None = None) -> str:
+    process = spawn([PROGRAM, "token", *flags], env, stdout=subprocess.PIPE)
+    return process.communicate()[0].strip()

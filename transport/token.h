@@ -1,0 +1,60 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "gradwire/base/bytes.h"
+#include "gradwire/base/status.h"
+
+namespace gradwire {
+
+using Key = std::array<std::uint8_t, 32>;
+
+struct KeyPair {
+  Key public_key{};
+  Key secret_key{};
+};
+
+// The secret that opens a fleet of shards. docs/security.md describes the keys behind it.
+//
+// From an admin secret every key can be derived. A job token holds only the server's public key,
+// the workers' key pair, and a grant for one job's name. No error repeats a token's text.
+class Token {
+ public:
+  // Ignores white space around the text.
+  static Result<Token> Parse(std::string_view text);
+
+  // From `text` or from the file `path`, whichever is not empty. If both are empty, from
+  // GRADWIRE_TOKEN or GRADWIRE_TOKEN_FILE likewise. Nothing if those are empty too.
+  static Result<std::optional<Token>> Find(std::string text, std::string path);
+
+  static std::string NewAdminSecret();
+
+  [[nodiscard]] bool is_admin() const { return master_.has_value(); }
+  [[nodiscard]] const Key& server_public_key() const { return server_public_key_; }
+  [[nodiscard]] const KeyPair& client_keys() const { return client_keys_; }
+
+  // What a request must carry. Empty for an admin.
+  [[nodiscard]] const Bytes& grant() const { return grant_; }
+
+  // The rest needs an admin secret.
+  [[nodiscard]] KeyPair ServerKeys() const { return Derive("server"); }
+  [[nodiscard]] KeyPair WorkerKeys() const { return Derive("worker"); }
+  [[nodiscard]] std::string NewJobToken(std::string_view job) const;
+  [[nodiscard]] bool Grants(std::string_view job, ByteView grant) const;
+
+ private:
+  Token() = default;
+  [[nodiscard]] KeyPair Derive(std::string_view purpose) const;
+  [[nodiscard]] Bytes GrantFor(std::string_view job) const;
+
+  std::optional<Key> master_;
+  Key server_public_key_{};
+  KeyPair client_keys_;
+  Bytes grant_;
+};
+
+}  // namespace gradwire
