@@ -11,6 +11,7 @@ Status Status::Within(std::string_view context) const {
 }
 
 void Panic(const char* file, int line, std::string_view what) {
+  SetLogLevel(LogLevel::kError);
   LogError("internal error at ", file, ":", line, ": ", what);
   std::abort();
 }

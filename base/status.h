@@ -69,17 +69,17 @@ class [[nodiscard]] Result {
   std::optional<T> value_;
 };
 
-#define GRADWIRE_TRY(expression)                                          \
-  do {                                                                    \
-    if (::gradwire::Status failure_ = (expression); !failure_.ok()) {     \
-      return failure_;                                                    \
-    }                                                                     \
+#define GRADWIRE_TRY(expression)                                      \
+  do {                                                                \
+    if (::gradwire::Status failure_ = (expression); !failure_.ok()) { \
+      return failure_;                                                \
+    }                                                                 \
   } while (false)
 
 // Declares `name` as the value of a Result, or returns its error.
-#define GRADWIRE_LET(name, expression)                     \
-  auto name##_result = (expression);                       \
-  if (!name##_result.ok()) return name##_result.status();  \
+#define GRADWIRE_LET(name, expression)                    \
+  auto name##_result = (expression);                      \
+  if (!name##_result.ok()) return name##_result.status(); \
   auto& name = *name##_result  // NOLINT(bugprone-macro-parentheses)
 
 }  // namespace gradwire

@@ -34,7 +34,8 @@ std::string Lower(std::string_view text) {
 Status CheckName(std::string_view what, std::string_view name, std::size_t max_bytes) {
   if (name.empty()) return Error(StatusCode::kInvalidArgument, what, " must not be empty");
   if (name.size() > max_bytes) {
-    return Error(StatusCode::kLimit, what, " has ", name.size(), " bytes; the limit is ", max_bytes);
+    return Error(StatusCode::kLimit, what, " has ", name.size(), " bytes; the limit is ",
+                 max_bytes);
   }
   const auto is_control = [](unsigned char c) { return c < 0x20 || c == 0x7f; };
   if (std::any_of(name.begin(), name.end(), is_control) || !IsUtf8(name)) {

@@ -30,8 +30,9 @@ void Compress(benchmark::State& state, std::int64_t target, Draw draw) {
   Dgc dgc({.value_bits = 4, .per_tensor = false, .momentum_masking = false},
           {{"weight", 2, std::vector<std::uint32_t>(kBlocks, kMaxBlockElements)}}, pool);
   const auto step = [&] {
-    const DgcGradient gradient{std::span(pool_of_values).subspan(random.Below(kShifts) / 16 * 16, kElements),
-                               {.momentum = 0.9F, .rate = 0.05F}};
+    const DgcGradient gradient{
+        std::span(pool_of_values).subspan(random.Below(kShifts) / 16 * 16, kElements),
+        {.momentum = 0.9F, .rate = 0.05F}};
     GRADWIRE_CHECK(dgc.Compress({&gradient, 1}, kDensity, random).ok());
   };
   step();  // Faults the memory in.

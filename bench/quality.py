@@ -55,7 +55,9 @@ def train(model_name: str, seed: int, options: dict[str, Any] | None) -> dict[st
     counters = [read_counters()]
     with ExitStack() as stack:
         if options is not None:
-            optimizer = worker = stack.enter_context(gradwire.Optimizer(optimizer, model, **options))
+            optimizer = worker = stack.enter_context(
+                gradwire.Optimizer(optimizer, model, **options)
+            )
             batches = [rows[worker.rank :: WORKERS] for rows in batches]
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(batches))
         for step, rows in enumerate(batches):
@@ -88,7 +90,12 @@ def run_distributed(model: str, seed: int, options: dict[str, Any]) -> list[dict
             stack.callback(shards[-1].kill)
         workers = stack.enter_context(reaped([]))
         for rank, host in enumerate(hosts[SHARDS:]):
-            place = {"servers": servers(shards), "job": "bench", "rank": rank, "world_size": WORKERS}
+            place = {
+                "servers": servers(shards),
+                "job": "bench",
+                "rank": rank,
+                "world_size": WORKERS,
+            }
             task = json.dumps([model, seed, {**options, **place}])
             command = [*host.prefix, sys.executable, "-m", "bench.quality", task]
             workers.append(spawn(command, secret, stdout=subprocess.PIPE))

@@ -86,7 +86,9 @@ def measure(address: str, steps: int) -> dict[str, list[float]]:
         model = new_model()
         sgd = torch.optim.SGD(model.parameters(), lr=0.05, momentum=MOMENTUM)
         optimizers.append(
-            gradwire.Optimizer(sgd, model, servers=address, job=recipe, recipe=recipe, warmup_steps=0)
+            gradwire.Optimizer(
+                sgd, model, servers=address, job=recipe, recipe=recipe, warmup_steps=0
+            )
         )
         contenders[f"gradwire {recipe}"] = (model, compress_time(optimizers[-1]))
     for name, sampled in ((SAMPLED, True), ("DGC in torch operations, torch.topk", False)):

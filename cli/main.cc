@@ -38,8 +38,19 @@ void ReadEnvironment(CLI::App& command) {
     if (option == command.get_help_ptr() || option->get_lnames().empty()) continue;
     std::string name = "GRADWIRE_" + option->get_lnames().front();
     for (char& c : name) c = c == '-' ? '_' : std::toupper(c, std::locale::classic());
-    option->envname(name)->transform([](const std::string& value) { return std::string(Trim(value)); });
+    option->envname(name)->transform(
+        [](const std::string& value) { return std::string(Trim(value)); });
   }
+}
+
+// CLI::Range alone would let NaN through.
+CLI::Validator Seconds() {
+  const auto check = [](const std::string& text) {
+    double value = 0;
+    const bool valid = CLI::detail::lexical_cast(text, value) && value > 0 && value <= kMaxSeconds;
+    return valid ? "" : Cat(text, " is not a number of seconds above 0 and up to ", kMaxSeconds);
+  };
+  return {check, "SECONDS"};
 }
 
 void AddTokenFile(CLI::App& command, std::string& path) {
@@ -59,8 +70,10 @@ CLI::App* AddServe(CLI::App& app, ServeArguments& a) {
   serve.add_option("--data-dir", a.data_dir, "Where jobs are stored; without it, only in memory");
   serve.add_option("--durability", a.durability, "Journal every round, or keep checkpoints only")
       ->transform(CLI::IsMember({"journal", "checkpoints"}, CLI::ignore_case));
-  serve.add_option("--checkpoint-interval", a.checkpoint_interval, "Most seconds between checkpoints")
-      ->check(CLI::Range(0.001, kMaxSeconds));
+  serve
+      .add_option("--checkpoint-interval", a.checkpoint_interval,
+                  "Most seconds between checkpoints")
+      ->check(Seconds());
   serve.add_option("--threads", a.threads, "Threads for the arithmetic of a round")
       ->check(CLI::Range(1U, kMaxThreads));
   serve.add_option("--max-memory", a.max_memory, "Refuse jobs past this, such as 16GiB")
@@ -68,8 +81,9 @@ CLI::App* AddServe(CLI::App& app, ServeArguments& a) {
   AddTokenFile(serve, a.token_file);
   serve.add_flag("--insecure", a.insecure, "Listen beyond loopback even without a token");
   ReadEnvironment(serve);
-  serve.footer("`--config FILE` reads these from lines of `flag = value`. The command line wins over "
-               "the file, and the file over the environment.");
+  serve.footer(
+      "`--config FILE` reads these from lines of `flag = value`. The command line wins over "
+      "the file, and the file over the environment.");
   return &serve;
 }
 
@@ -83,7 +97,7 @@ CLI::App* AddFleetCommand(CLI::App& app, const std::string& name, const std::str
   ReadEnvironment(command);
   command.add_option("--timeout", a.timeout, "Seconds to wait for a silent shard")
       ->capture_default_str()
-      ->check(CLI::Range(0.001, kMaxSeconds));
+      ->check(Seconds());
   return &command;
 }
 

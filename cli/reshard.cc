@@ -25,7 +25,9 @@ Status CheckDistinct(const ReshardArguments& arguments) {
   for (const auto* const directories : {&arguments.from, &arguments.to}) {
     for (const std::string& directory : *directories) {
       std::error_code error;
-      const auto path = std::filesystem::weakly_canonical(std::filesystem::absolute(directory, error), error) / "";
+      const auto path =
+          std::filesystem::weakly_canonical(std::filesystem::absolute(directory, error), error) /
+          "";
       if (error) return Error(StatusCode::kUnavailable, Quote(directory), ": ", error.message());
       if (seen.emplace(path, directory).second) continue;
       return Error(StatusCode::kInvalidArgument, Quote(directory), " is named twice. Resharding ",

@@ -44,7 +44,9 @@ Result<Model> ParseHeader(const std::string& text, std::uint64_t data_bytes,
                           std::map<std::string, Stored>& stored) {
   std::vector<TensorSpec> specs;
   try {
-    const auto shallow = [](int depth, Json::parse_event_t, Json&) { return depth <= kHeaderDepth; };
+    const auto shallow = [](int depth, Json::parse_event_t, Json&) {
+      return depth <= kHeaderDepth;
+    };
     const Json header = Json::parse(text, shallow);
     for (const auto& [name, entry] : header.get_ref<const Json::object_t&>()) {
       if (name == kMetadata) continue;
@@ -90,8 +92,8 @@ Result<NamedWeights> ReadSafetensors(const fs::path& path) {
   const std::uint64_t size = fs::file_size(path, error);
   std::ifstream file(path, std::ios::binary);
   if (error || !file) {
-    return Error(StatusCode::kUnavailable, "it cannot be read: ",
-                 error ? error.message() : std::strerror(errno));
+    return Error(StatusCode::kUnavailable,
+                 "it cannot be read: ", error ? error.message() : std::strerror(errno));
   }
   std::uint64_t header_bytes = 0;
   file.read(reinterpret_cast<char*>(&header_bytes), sizeof header_bytes);
@@ -121,7 +123,8 @@ Status WriteSafetensors(const fs::path& path, const NamedWeights& weights,
   std::uint64_t offset = 0;
   for (const TensorSpec& spec : weights.model.tensors()) {
     if (spec.name == kMetadata) {
-      return Error(StatusCode::kInvalidArgument, "safetensors reserves the name ", Quote(spec.name));
+      return Error(StatusCode::kInvalidArgument, "safetensors reserves the name ",
+                   Quote(spec.name));
     }
     const std::uint64_t end = offset + spec.elements() * sizeof(float);
     json[spec.name] = {{"dtype", "F32"}, {"shape", spec.shape}, {"data_offsets", {offset, end}}};
@@ -140,7 +143,8 @@ Status WriteSafetensors(const fs::path& path, const NamedWeights& weights,
   written = written && std::fflush(file) == 0 && fsync(fileno(file)) == 0 &&
             std::rename(partial.c_str(), path.c_str()) == 0;
   Status status;
-  if (!written) status = Error(StatusCode::kUnavailable, "it cannot be written: ", std::strerror(errno));
+  if (!written)
+    status = Error(StatusCode::kUnavailable, "it cannot be written: ", std::strerror(errno));
   if (file != nullptr) std::fclose(file);
   if (file != nullptr && !written) std::remove(partial.c_str());
   return status;

@@ -14,7 +14,8 @@ namespace {
 std::atomic<bool> stop_requested = false;
 
 void HandleSignals() {
-  for (const int signal : {SIGTERM, SIGINT}) std::signal(signal, [](int) { stop_requested = true; });
+  for (const int signal : {SIGTERM, SIGINT})
+    std::signal(signal, [](int) { stop_requested = true; });
   for (const int signal : {SIGPIPE, SIGXFSZ}) std::signal(signal, SIG_IGN);
 }
 
@@ -69,7 +70,8 @@ Status Serve(const ServeArguments& arguments) {
   Server server(std::move(listener), std::move(*shard));
   if (http) http->SetSource([&server] { return server.Inspect(); });
   LogInfo("gradwire ", kVersion, ": shard ", arguments.shard, " of ", arguments.shards,
-          " listening on ", server.address().ToString(), token ? " with a token" : " without a token",
+          " listening on ", server.address().ToString(),
+          token ? " with a token" : " without a token",
           http ? Cat(", HTTP on ", http->address().ToString()) : "");
   const Status served = server.Run(stop_requested);
   if (http) http->SetSource({});

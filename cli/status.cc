@@ -52,7 +52,8 @@ Status PrintStatus(const FleetArguments& arguments, bool json) {
     Result<Message> response = fleet->Call(shard, wire::InspectT());
     const auto* const status = response.ok() ? response->As<wire::ShardStatusT>() : nullptr;
     if (status == nullptr) {
-      errors.push_back(response.ok() ? Cat(server, " gave no status") : response.status().message());
+      errors.push_back(response.ok() ? Cat(server, " gave no status")
+                                     : response.status().message());
       continue;
     }
     AddRows(*status, server, rows);

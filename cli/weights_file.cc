@@ -71,7 +71,8 @@ class Snapshot {
   Status Uneven() const {
     std::vector<std::string> rounds;
     for (const Transfer& transfer : transfers_) {
-      rounds.push_back(Cat(caller_.Name(transfer.shard()), " is at round ", transfer.pinned_round()));
+      rounds.push_back(
+          Cat(caller_.Name(transfer.shard()), " is at round ", transfer.pinned_round()));
     }
     return Error(StatusCode::kMismatch, "the shards have no round in common: ", Join(rounds),
                  ". Train one more round, which levels them, and export again");
@@ -92,7 +93,8 @@ Result<wire::JobSpecT> Survey(Fleet& fleet, std::vector<std::uint64_t>& epochs) 
     if (description == nullptr) return fleet.NoSuchJob(shard);
     if (shard == 0) spec = *description->job;
     if (description->job->generation != spec.generation) {
-      return Error(StatusCode::kMismatch, fleet.caller().Name(shard), " and ", fleet.caller().Name(0),
+      return Error(StatusCode::kMismatch, fleet.caller().Name(shard), " and ",
+                   fleet.caller().Name(0),
                    " hold different runs of the job. Let its workers finish starting or rewinding");
     }
     if (description->lost) {
@@ -122,8 +124,8 @@ Result<bool> TryExport(Fleet& fleet, const std::string& path) {
   const std::map<std::string, std::string> metadata = {
       {"format", "pt"}, {"gradwire.job", job}, {"gradwire.round", Cat(snapshot.round())}};
   GRADWIRE_TRY(WriteSafetensors(path, weights, metadata).Within(Quote(path)));
-  std::cout << "wrote round " << snapshot.round() << " of job " << Quote(job) << " to " << Quote(path)
-            << '\n';
+  std::cout << "wrote round " << snapshot.round() << " of job " << Quote(job) << " to "
+            << Quote(path) << '\n';
   return true;
 }
 
@@ -158,7 +160,8 @@ Status Import(const FleetArguments& arguments, const std::string& path) {
   if (!staged) return Error(StatusCode::kUnavailable, "a shard restarted meanwhile. Import again");
   GRADWIRE_LET(committed, fleet->Run(ForAll(transfers, commit)));
   if (!committed) {
-    return Error(StatusCode::kUnavailable, "a shard restarted meanwhile, so only some have the job. ",
+    return Error(StatusCode::kUnavailable,
+                 "a shard restarted meanwhile, so only some have the job. ",
                  "Delete it and import again");
   }
   std::cout << "created job " << Quote(arguments.job) << " with " << weights->model.elements()

@@ -19,7 +19,8 @@ constexpr std::size_t kMaxHeaderBytes = 10;
 constexpr std::size_t kMaxGapBits = 33;
 
 std::uint8_t FormByte(int value_bits, int order) {
-  return static_cast<std::uint8_t>(std::countr_zero(static_cast<unsigned>(value_bits)) << 5 | order);
+  return static_cast<std::uint8_t>(std::countr_zero(static_cast<unsigned>(value_bits)) << 5 |
+                                   order);
 }
 
 // Real selections cluster in rows and filters. An exponential Golomb code stays short on both the

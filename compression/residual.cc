@@ -45,7 +45,7 @@ void Residual::Select(std::span<const std::uint32_t> scope, std::uint64_t k, Thr
   for (const std::uint32_t b : scope) {
     lists.push_back(narrow ? std::span(blocks_[b].candidates.values) : values(b));
   }
-  const std::vector<Cut> cuts = 
+  const std::vector<Cut> cuts =
       k >= elements ? std::vector<Cut>(scope.size()) : radix_.TopK(lists, k, pool);
   for (std::size_t i = 0; i < scope.size(); ++i) {
     blocks_[scope[i]].cut = cuts[i];

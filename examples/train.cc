@@ -50,11 +50,13 @@ void Train(std::int64_t epochs, const std::string& folder) {
     torch::manual_seed(epoch);  // Every rank shuffles alike, and takes its own part.
     const torch::Tensor order = torch::randperm(images.size(0));
     for (std::int64_t b = 0; b < batches; ++b) {
-      const double done = static_cast<double>(epoch * batches + b) / static_cast<double>(epochs * batches);
+      const double done =
+          static_cast<double>(epoch * batches + b) / static_cast<double>(epochs * batches);
       optimizer.param_groups()[0].options().set_lr(0.025 * (1 + std::cos(std::numbers::pi * done)));
       const torch::Tensor rows = order.narrow(0, (b * ranks + optimizer.rank()) * batch, batch);
       optimizer.zero_grad();
-      torch::cross_entropy_loss(model->forward(images.index_select(0, rows)), labels.index_select(0, rows))
+      torch::cross_entropy_loss(model->forward(images.index_select(0, rows)),
+                                labels.index_select(0, rows))
           .backward();
       optimizer.step();
     }
@@ -73,7 +75,8 @@ void Train(std::int64_t epochs, const std::string& folder) {
 
 int main(int argc, char** argv) {
   try {
-    Train(argc > 1 ? std::stoi(argv[1]) : 4, argc > 2 ? argv[2] : "/usr/share/datasets/fashion-mnist");
+    Train(argc > 1 ? std::stoi(argv[1]) : 4,
+          argc > 2 ? argv[2] : "/usr/share/datasets/fashion-mnist");
   } catch (const std::exception& error) {
     std::cerr << error.what() << '\n';
     return 1;

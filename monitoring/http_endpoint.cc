@@ -65,7 +65,7 @@ Result<std::unique_ptr<HttpEndpoint>> HttpEndpoint::Start(const Address& address
 
   state.address = resolved.front();
   const std::string& host = state.address.host;
-  const int port = address.port == 0                        ? server.bind_to_any_port(host)
+  const int port = address.port == 0                         ? server.bind_to_any_port(host)
                    : server.bind_to_port(host, address.port) ? address.port
                                                              : -1;
   if (port < 0) {

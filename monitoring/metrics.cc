@@ -17,7 +17,9 @@ class Scrape {
   template <typename Value>
   void Count(const std::string& name, const std::string& help, const prometheus::Labels& labels,
              Value value) {
-    Family(prometheus::BuildCounter(), name, help).Add(labels).Increment(static_cast<double>(value));
+    Family(prometheus::BuildCounter(), name, help)
+        .Add(labels)
+        .Increment(static_cast<double>(value));
   }
 
   template <typename Value>
@@ -32,7 +34,8 @@ class Scrape {
     Family(prometheus::BuildHistogram(), "round_duration_seconds",
            "Time from a round's first push until it closes.")
         .Add(labels, bounds)
-        .ObserveMultiple({job.round_histogram.begin(), job.round_histogram.end()}, job.round_seconds);
+        .ObserveMultiple({job.round_histogram.begin(), job.round_histogram.end()},
+                         job.round_seconds);
   }
 
   [[nodiscard]] std::string Text() const {
@@ -52,7 +55,8 @@ class Scrape {
 void AddTraffic(Scrape& scrape, prometheus::Labels labels, const std::string& direction,
                 std::uint64_t bytes, std::uint64_t dense_bytes) {
   labels["direction"] = direction;
-  scrape.Count("bytes_total", "Bytes of TCP payload, headers and encryption included.", labels, bytes);
+  scrape.Count("bytes_total", "Bytes of TCP payload, headers and encryption included.", labels,
+               bytes);
   scrape.Count("dense_bytes_total", "Bytes that the same traffic would take as plain float32.",
                labels, dense_bytes);
 }
@@ -71,8 +75,8 @@ void AddJob(Scrape& scrape, const wire::JobStatusT& job) {
   scrape.Gauge("weights", "Weights on this shard.", labels, job.elements);
   scrape.Count("evictions_total", "Members dropped because their lease ran out.", labels,
                job.evictions);
-  scrape.Count("reseeds_total", "Times that the job went on after the shard lost its state.", labels,
-               job.reseeds);
+  scrape.Count("reseeds_total", "Times that the job went on after the shard lost its state.",
+               labels, job.reseeds);
   scrape.Count("checkpoints_total", "Checkpoints completed.", labels, job.checkpoints);
 }
 

@@ -1,5 +1,7 @@
 #include "gradwire/ps_server/ballot.h"
 
+#include <algorithm>
+
 #include "gradwire/base/text.h"
 
 namespace gradwire {
@@ -11,7 +13,14 @@ Message Ballot::Cast(const wire::VoteT& vote, const JobState& state) {
     votes_.erase(own_rank);
     return wire::RulingT();
   }
-  own = {vote.worker->incarnation(), *vote.saved, vote.force};
+  ++casts_;
+  const bool repeated = own.incarnation == vote.worker->incarnation();
+  own = {vote.worker->incarnation(),         *vote.saved, vote.force, false,
+         repeated ? own.first_cast : casts_, casts_};
+  // A vote counts only if it was repeated after the newest voter came. An older one may be that of
+  // a process from an earlier attempt, whose successor is still starting.
+  std::uint64_t newest = 0;
+  for (const auto& [rank, each] : votes_) newest = std::max(newest, each.first_cast);
 
   std::vector<std::uint32_t> missing;
   std::uint32_t leader = own_rank;
@@ -19,7 +28,8 @@ Message Ballot::Cast(const wire::VoteT& vote, const JobState& state) {
     const auto seat = state.seats().find(rank);
     const bool seated = seat != state.seats().end();
     const auto other = votes_.find(rank);
-    if (!seated || other == votes_.end() || other->second.vetoed || seat->second.left ||
+    if (!seated || other == votes_.end() || other->second.vetoed ||
+        other->second.last_cast < newest || seat->second.left ||
         other->second.incarnation != seat->second.incarnation) {
       if (vote.force || !seated || !seat->second.finished) missing.push_back(rank);
       continue;

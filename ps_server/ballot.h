@@ -24,9 +24,12 @@ class Ballot {
     wire::Mark saved;
     bool force = false;
     bool vetoed = false;
+    std::uint64_t first_cast = 0;  // By `casts_`.
+    std::uint64_t last_cast = 0;
   };
 
   std::map<std::uint32_t, Vote> votes_;
+  std::uint64_t casts_ = 0;
   bool carried_ = false;
 };
 

@@ -158,7 +158,8 @@ Message Catalog::OnCommit(const std::string& name, const wire::CommitT& commit) 
   }
 
   wire::LedgerT ledger = NewLedger(upload.round, *upload.founders);
-  ledger.trained = upload.purpose != wire::Purpose::Create && upload.purpose != wire::Purpose::Replace;
+  ledger.trained =
+      upload.purpose != wire::Purpose::Create && upload.purpose != wire::Purpose::Replace;
   if (upload.purpose == wire::Purpose::Rewind) ledger.parent_generation = upload.replaces;
   staged.state->Reset(upload.job->generation, ledger);
   Install(name, std::move(staged.state));
@@ -194,7 +195,8 @@ Message Catalog::OnPin(const std::string& name, const wire::PinT& pin) {
   Job& job = *entries_.at(name).job;
   const JobState& state = job.state();
   if (pin.epoch != state.ledger().epoch) return wire::StaleT();
-  if (job.roster().Renew(*pin.worker) == nullptr) return FailureMessage(Roster::Fenced(*pin.worker));
+  if (job.roster().Renew(*pin.worker) == nullptr)
+    return FailureMessage(Roster::Fenced(*pin.worker));
   if (!job.failure().ok()) return FailureMessage(job.failure());
   if (journal_ == nullptr) return DeclinedMessage("it has no --data-dir");
   const wire::Mark mark(state.spec().generation, pin.round);
@@ -231,7 +233,8 @@ Message Catalog::OnRewind(const std::string& name, const wire::RewindT& rewind) 
     return DeclinedMessage(Cat("it has no checkpoint pinned at round ", saved.round()));
   }
   state->Reset(rewind.next, ledger);
-  Install(name, std::move(state));
+  // It becomes the newest pin, since it is the one that the workers' saved states need.
+  Install(name, std::move(state), &saved);
   LogWarning(Label(name), ": rewound from round ", from_round, " to round ", saved.round());
   return DoneOnceDurable(name);
 }
@@ -257,11 +260,12 @@ wire::LedgerT Catalog::NewLedger(std::uint64_t round, const wire::Founders& foun
   return ledger;
 }
 
-void Catalog::Install(const std::string& name, std::unique_ptr<JobState> state) {
+void Catalog::Install(const std::string& name, std::unique_ptr<JobState> state,
+                      const wire::Mark* pin) {
   Entry& entry = entries_[name];
   entry.job = std::make_unique<Job>(name, std::move(state), History(), entry.counters, pool_);
   entry.founding = journal_ != nullptr;
-  if (journal_ != nullptr) journal_->Found(name, entry.job->state());
+  if (journal_ != nullptr) journal_->Found(name, entry.job->state(), pin);
 }
 
 Message Catalog::DoneOnceDurable(const std::string& name) {

@@ -36,7 +36,8 @@ class Catalog {
   [[nodiscard]] Message Absent() const;
 
   Message OnUpload(const std::string& name, const wire::UploadT& upload);
-  Message OnUploadPage(const std::string& name, const wire::UploadPageT& page, const Frames& payload);
+  Message OnUploadPage(const std::string& name, const wire::UploadPageT& page,
+                       const Frames& payload);
   Message OnCommit(const std::string& name, const wire::CommitT& commit);
   Message OnDelete(const std::string& name);
 
@@ -61,7 +62,8 @@ class Catalog {
   // The response that refuses the upload, if it may not replace what is here now.
   std::optional<Message> Refusal(const std::string& name, const wire::UploadT& upload);
   wire::LedgerT NewLedger(std::uint64_t round, const wire::Founders& founders);
-  void Install(const std::string& name, std::unique_ptr<JobState> state);
+  void Install(const std::string& name, std::unique_ptr<JobState> state,
+               const wire::Mark* pin = nullptr);
   Message DoneOnceDurable(const std::string& name);
 
   wire::Place place_;

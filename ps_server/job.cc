@@ -119,9 +119,10 @@ Job::Response Job::OnPush(const Origin& origin, const wire::PushT& push, Frames 
     const std::uint64_t open = held.empty() ? state_->round() : held.begin()->first;
     Result<HeldPush> parsed = state_->ParsePush(push, late ? open : push.round, std::move(payload));
     if (!parsed.ok()) {
-      return FailureMessage(Error(parsed.status().code(), "a push was refused and changed nothing: ",
-                                  parsed.status().message(),
-                                  ". Check the network path, and that both sides run one release"));
+      return FailureMessage(
+          Error(parsed.status().code(),
+                "a push was refused and changed nothing: ", parsed.status().message(),
+                ". Check the network path, and that both sides run one release"));
     }
     if (seat.pushed_until > state_->round() + settings.max_staleness) {
       return WaitMessage("this worker's earlier rounds to close");

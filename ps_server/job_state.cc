@@ -51,7 +51,8 @@ std::uint64_t JobState::ReservedBytes() const {
 
 wire::LedgerT JobState::SaveLedger() const {
   wire::LedgerT ledger = ledger_;
-  for (const auto& [rank, seat] : seats_) ledger.seats.push_back(std::make_unique<wire::SeatT>(seat));
+  for (const auto& [rank, seat] : seats_)
+    ledger.seats.push_back(std::make_unique<wire::SeatT>(seat));
   return ledger;
 }
 
@@ -140,7 +141,8 @@ RoundInput JobState::OpenRound(Delta& delta, bool& disagree) {
 }
 
 void JobState::FinishRound(const Delta& delta) {
-  for (const HeldPush& push : held_.begin()->second) held_bytes_ -= TotalBytes(push.update.frames());
+  for (const HeldPush& push : held_.begin()->second)
+    held_bytes_ -= TotalBytes(push.update.frames());
   held_.erase(held_.begin());
   ledger_.round = delta.next;
   ledger_.trained = true;

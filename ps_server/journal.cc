@@ -26,9 +26,13 @@ std::set<std::uint64_t> StreamsOf(const wire::HeadT& head) {
 }
 
 void AddPin(wire::HeadT& head, wire::Mark mark) {
-  if (head.pin_marks.size() >= kPinsKept) {
-    head.pin_marks.erase(head.pin_marks.begin());
-    head.pin_checkpoints.erase(head.pin_checkpoints.begin());
+  const std::optional<std::uint64_t> same = FindPin(head, mark);
+  std::vector<std::uint64_t>& checkpoints = head.pin_checkpoints;
+  if (same || checkpoints.size() >= kPinsKept) {
+    const auto old =
+        same ? std::find(checkpoints.begin(), checkpoints.end(), *same) : checkpoints.begin();
+    head.pin_marks.erase(head.pin_marks.begin() + (old - checkpoints.begin()));
+    checkpoints.erase(old);
   }
   head.pin_marks.push_back(mark);
   head.pin_checkpoints.push_back(head.checkpoint);

@@ -24,7 +24,8 @@ Result<std::optional<wire::ManifestT>> ReadManifest(RecordStore& records) {
   if (empty) return std::optional<wire::ManifestT>();
   GRADWIRE_LET(record, Require<wire::ManifestT>(records, ManifestKey(), "the manifest"));
   wire::ManifestT& manifest = *record.As<wire::ManifestT>();
-  if (manifest.place->shard() >= manifest.place->shards() || manifest.place->shards() > kMaxShards) {
+  if (manifest.place->shard() >= manifest.place->shards() ||
+      manifest.place->shards() > kMaxShards) {
     return Error(StatusCode::kCorrupt, "the manifest names an impossible shard");
   }
   return std::optional(std::move(manifest));
@@ -72,9 +73,9 @@ Result<RecoveredJob> RecoverJob(RecordStore& records, const wire::HeadT& head, w
   state.Reset(head.job->generation, *head.ledger);
   GRADWIRE_LET(block_rounds, ReadCheckpoint(records, head.checkpoint, state));
   for (std::size_t i = 0; i < head.held; ++i) {
-    GRADWIRE_LET(held, Require<wire::HeldT>(records,
-                                            StreamKey(head.checkpoint, block_rounds.size() + i),
-                                            "a push of the checkpoint"));
+    GRADWIRE_LET(held,
+                 Require<wire::HeldT>(records, StreamKey(head.checkpoint, block_rounds.size() + i),
+                                      "a push of the checkpoint"));
     GRADWIRE_TRY(state.RestoreHeld(held));
   }
 

@@ -23,7 +23,9 @@ Status Require(bool holds, std::string_view what) {
   return holds ? Status() : Error(StatusCode::kInvalidArgument, "a request has ", what);
 }
 
-Status CheckRound(std::uint64_t round) { return Require(round <= kMaxRound, "an impossible round"); }
+Status CheckRound(std::uint64_t round) {
+  return Require(round <= kMaxRound, "an impossible round");
+}
 
 }  // namespace
 
@@ -57,7 +59,8 @@ Status CheckRequest(const Message& request, wire::Place place) {
   }
   if (const auto* vote = request.As<wire::VoteT>()) return CheckWorldSize(vote->world_size);
   if (const auto* pin = request.As<wire::PinT>()) return CheckRound(pin->round);
-  if (const auto* describe = request.As<wire::DescribeT>()) return CheckPlace(*describe->place, place);
+  if (const auto* describe = request.As<wire::DescribeT>())
+    return CheckPlace(*describe->place, place);
   return {};
 }
 

@@ -66,7 +66,8 @@ Status Verify(const States& sources, const JobState& copy) {
 }
 
 // Saves `state` as the job's newest checkpoint, pinned under `pin` if that is given.
-Status Save(Journal& journal, const std::string& job, const JobState& state, const wire::Mark* pin) {
+Status Save(Journal& journal, const std::string& job, const JobState& state,
+            const wire::Mark* pin) {
   journal.Found(job, state, pin);
   while (!journal.WriteSlice(job)) GRADWIRE_TRY(journal.Commit(/*replying=*/false));
   return journal.Commit(/*replying=*/true);
@@ -148,10 +149,11 @@ Result<States> Resharder::Load(const std::string& job) {
     GRADWIRE_TRY(recovered.status().Within(source.name));
     const JobState& state = *states.emplace_back(std::move(recovered->state));
     if (recovered->lost || state.round() != states[0]->round() || !state.held().empty()) {
-      return Error(StatusCode::kMismatch, "job ", Quote(job), " did not stop between two rounds: ",
-                   source.name, recovered->lost ? " lost the rounds after " : " is at round ",
-                   state.round(), state.held().empty() ? "" : " with pushes for it", ", and ",
-                   sources_[0].name, " is at round ", states[0]->round(),
+      return Error(StatusCode::kMismatch, "job ", Quote(job),
+                   " did not stop between two rounds: ", source.name,
+                   recovered->lost ? " lost the rounds after " : " is at round ", state.round(),
+                   state.held().empty() ? "" : " with pushes for it", ", and ", sources_[0].name,
+                   " is at round ", states[0]->round(),
                    ". Start the shards, let a worker step and close, and stop them again");
     }
   }
@@ -169,7 +171,8 @@ Result<std::vector<wire::Mark>> Resharder::CommonPins(const std::string& job) {
   return pins;
 }
 
-Result<std::uint64_t> Resharder::Copy(const std::string& job, const std::vector<NamedStore>& targets) {
+Result<std::uint64_t> Resharder::Copy(const std::string& job,
+                                      const std::vector<NamedStore>& targets) {
   for (std::size_t t = 0; t < targets.size(); ++t) {
     GRADWIRE_TRY(CheckVacant(targets[t], PlaceOf(t, targets.size()), job).Within(targets[t].name));
   }

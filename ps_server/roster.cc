@@ -117,7 +117,8 @@ const wire::SeatT* Roster::Renew(const wire::Identity& worker) {
   const auto found = state_.seats().find(worker.rank());
   if (found == state_.seats().end()) return nullptr;
   const wire::SeatT& seat = found->second;
-  if (seat.incarnation == 0 || seat.incarnation != worker.incarnation() || seat.left) return nullptr;
+  if (seat.incarnation == 0 || seat.incarnation != worker.incarnation() || seat.left)
+    return nullptr;
   Presence& presence = presence_[seat.rank];
   presence.silent = {};
   presence.heard_since_challenge = std::min(presence.heard_since_challenge + 1, kSignsOfLife);
@@ -154,8 +155,9 @@ std::size_t Roster::Tick(Millis elapsed, Effects& effects) {
     presence.awaited += elapsed;
     const bool awaited = presence.awaited < Millis(seat.patience_ms);
     if (!seat.member || awaited || IsLive(seat)) continue;
-    LogWarning(label_, ": rank ", rank, seat.patience_ms != 0 ? " has not come" : " has been silent",
-               " for ", ToSeconds(Millis(seat.patience_ms != 0 ? seat.patience_ms : seat.lease_ms)),
+    LogWarning(label_, ": rank ", rank,
+               seat.patience_ms != 0 ? " has not come" : " has been silent", " for ",
+               ToSeconds(Millis(seat.patience_ms != 0 ? seat.patience_ms : seat.lease_ms)),
                " s; rounds go on without it");
     wire::SeatT lapsed = seat;
     lapsed.member = false;

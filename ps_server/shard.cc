@@ -110,7 +110,8 @@ std::optional<Message> Shard::RouteToJob(const Origin& origin, Message& request,
     return description;
   }
   if (const auto* rewind = request.As<wire::RewindT>()) return catalog_->OnRewind(name, *rewind);
-  if (const auto* hello = request.As<wire::HelloT>(); hello != nullptr && hello->job->generation == 0) {
+  if (const auto* hello = request.As<wire::HelloT>();
+      hello != nullptr && hello->job->generation == 0) {
     if (std::optional<Message> response = Greet(name, *hello, job)) return response;
   }
   if (job.lost() && !IsForLostJobToo(request)) return catalog_->Absent();
@@ -166,9 +167,9 @@ void Shard::Apply(const std::string& name, Catalog::Entry& entry, Effects& effec
 void Shard::Respond(const std::string& name, Reply reply) {
   reply.message.header.id = reply.to.id;
   // These promise nothing, so they need not wait for the disk.
-  outbox_needs_disk_ |= reply.message.As<wire::PongT>() == nullptr &&
-                        reply.message.As<wire::WaitT>() == nullptr;
-  outbox_.push_back({std::move(reply.to.peer), Encode(reply.message)});
+  outbox_needs_disk_ |=
+      reply.message.As<wire::PongT>() == nullptr && reply.message.As<wire::WaitT>() == nullptr;
+  outbox_.push_back({std::move(reply.to.peer), Encode(std::move(reply.message))});
   if (Catalog::Entry* const entry = catalog_->Find(name)) {
     entry->counters.bytes_pulled += WireBytes(outbox_.back().frames, options_.token.has_value());
   }

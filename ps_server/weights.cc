@@ -65,7 +65,8 @@ Result<std::uint64_t> Weights::Step(const RoundInput& input, double density, Cod
     residual_.Take(active[i], coding, scratch_[lane], encoded_[active[i]]);
     checksum += Publish(delta, active[i], scratch_[lane]);
   });
-  delta.update = Update::Pack(encoded_.size(), [&](std::size_t b) { return ByteView(encoded_[b]); });
+  delta.update =
+      Update::Pack(encoded_.size(), [&](std::size_t b) { return ByteView(encoded_[b]); });
   return checksum.load();
 }
 

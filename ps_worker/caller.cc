@@ -35,7 +35,7 @@ Frames Caller::Seal(Message message, std::uint64_t id) const {
   message.header.id = id;
   message.header.job = options_.job;
   message.header.grant = options_.grant;
-  return Encode(message);
+  return Encode(std::move(message));
 }
 
 Frames Caller::Ping(std::uint64_t id, std::uint64_t awaited) const {
@@ -62,7 +62,7 @@ void Caller::SendRequest(std::size_t shard) {
 
 Caller::Answer Caller::Call(std::size_t shard, Message request) {
   Line& line = lines_[shard];
-  GRADWIRE_CHECK(line.phase == Phase::kIdle);
+  GRADWIRE_CHECK(line.phase == Phase::kFree);
   line.id = next_id_++;
   line.request = Seal(std::move(request), line.id);
   line.age = line.silent = {};
@@ -78,13 +78,25 @@ Caller::Answer Caller::Retry(std::size_t shard, Millis since, std::string_view r
   line.phase = Phase::kPausing;
   line.timer = PauseAfter(waited);
   if (waited >= options_.timeout) {
-    Fail(Error(StatusCode::kUnavailable, "gave up after ", ToSeconds(options_.timeout), " s: ",
-               reason));
+    Fail(Error(StatusCode::kUnavailable, "gave up after ", ToSeconds(options_.timeout),
+               " s: ", reason));
   } else if (std::bit_width<std::uint64_t>((waited + line.timer) / kFirstWarning) >
              std::bit_width<std::uint64_t>(waited / kFirstWarning)) {
     LogWarning("still waiting: ", reason);
   }
   return {*this, shard};
+}
+
+Caller::Answer Caller::Idle(std::size_t shard, Millis duration) {
+  lines_[shard].phase = Phase::kIdling;
+  lines_[shard].timer = duration;
+  return {*this, shard};
+}
+
+void Caller::WakeIdle() {
+  for (std::size_t shard = 0; shard < lines_.size(); ++shard) {
+    if (lines_[shard].phase == Phase::kIdling) Resume(shard);
+  }
 }
 
 std::suspend_always Caller::Fail(Status error) {
@@ -107,7 +119,7 @@ void Caller::Reset(Millis timeout) {
 
 void Caller::Resume(std::size_t shard) {
   Line& line = lines_[shard];
-  line.phase = Phase::kIdle;
+  line.phase = Phase::kFree;
   line.request.clear();
   std::exchange(line.awaiting, {}).resume();
 }
@@ -116,7 +128,7 @@ void Caller::OnMessage(std::size_t shard, const Frames& frames) {
   bytes_received_ += WireBytes(frames, options_.encrypted);
   Line& line = lines_[shard];
   line.silent = {};
-  if (!failure_.ok() || line.phase == Phase::kIdle || line.phase == Phase::kPausing) return;
+  if (!failure_.ok() || !line.calling()) return;
   Message message;
   if (const Status decoded = Decode(frames, message); !decoded.ok()) {
     Fail(decoded.Within(Name(shard)));
@@ -151,13 +163,13 @@ void Caller::OnTick(Millis elapsed) {
   now_ += elapsed;
   for (std::size_t shard = 0; shard < lines_.size() && failure_.ok(); ++shard) {
     Line& line = lines_[shard];
-    if (line.phase == Phase::kIdle) continue;
+    if (line.phase == Phase::kFree) continue;
     line.age += elapsed;
     line.silent += elapsed;
     line.timer -= elapsed;
-    if (line.phase != Phase::kPausing) CheckDeadlines(shard);
+    if (line.calling()) CheckDeadlines(shard);
     if (line.timer > Millis(0) || !failure_.ok()) continue;
-    if (line.phase == Phase::kPausing) {
+    if (!line.calling()) {
       Resume(shard);
     } else if (line.phase == Phase::kToldToWait) {
       SendRequest(shard);

@@ -56,11 +56,15 @@ class Caller {
   explicit Caller(CallerOptions options);
 
   // For coroutines. Call yields any response but Wait and Failure. Retry pauses briefly, and
-  // fails with `reason` once the timeout has passed since `since`. Fail never comes back.
+  // fails with `reason` once the timeout has passed since `since`. Idle pauses for
+  // `duration`, or until WakeIdle. Fail never comes back.
   Answer Call(std::size_t shard, Message request);
   Answer Retry(std::size_t shard, Millis since, std::string_view reason);
+  Answer Idle(std::size_t shard, Millis duration);
   std::suspend_always Fail(Status error);
   std::suspend_always Unexpected(std::size_t shard, const Message& response);
+
+  void WakeIdle();
 
   // For whatever drives them.
   void OnMessage(std::size_t shard, const Frames& frames);
@@ -86,10 +90,10 @@ class Caller {
   [[nodiscard]] Frames Heartbeat() const;
 
  private:
-  enum class Phase { kIdle, kSent, kToldToWait, kPausing };
+  enum class Phase { kFree, kSent, kToldToWait, kPausing, kIdling };
 
   struct Line {
-    Phase phase = Phase::kIdle;
+    Phase phase = Phase::kFree;
     std::coroutine_handle<> awaiting;
     Frames request;
     Message response;
@@ -101,6 +105,10 @@ class Caller {
     Millis next_warning{0};
     std::string waiting_for;
     std::string trouble;
+
+    [[nodiscard]] bool calling() const {
+      return phase == Phase::kSent || phase == Phase::kToldToWait;
+    }
   };
 
   [[nodiscard]] Frames Seal(Message message, std::uint64_t id) const;

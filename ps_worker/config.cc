@@ -12,7 +12,7 @@ namespace {
 
 // The defaults of recipe "dgc". docs/recipes.md gives the measurements behind them.
 constexpr double kDensity = 0.001;
-constexpr double kPullsPerPush = 5;
+constexpr double kPullsPerPush = 4;
 constexpr std::int64_t kValueBits = 4;
 constexpr std::int64_t kWarmupSteps = 200;
 constexpr std::int64_t kWarmupEpochs = 5;
@@ -78,8 +78,8 @@ Status SetCompression(const WorkerOptions& options, wire::SettingsT& s) {
   s.pull_density =
       options.pull_density.value_or(paper ? 1 : std::min(kPullsPerPush * s.density, 1.0));
   const bool exact = paper || (s.density == 1 && s.pull_density == 1);
-  GRADWIRE_TRY(SetCount("value_bits", options.value_bits.value_or(exact ? 32 : kValueBits),
-                        s.value_bits));
+  GRADWIRE_TRY(
+      SetCount("value_bits", options.value_bits.value_or(exact ? 32 : kValueBits), s.value_bits));
   s.pull_overshoot = options.pull_overshoot.value_or(paper ? 0 : kPullOvershoot);
   s.per_tensor = options.per_tensor.value_or(paper);
   s.dense_layers = options.dense_layers.value_or(paper);

@@ -26,10 +26,11 @@ void Heartbeat::Beat(const std::stop_token& stop) {
       for (std::size_t shard = 0; shard < answers_.size(); ++shard) dialer_->Send(shard, ping_);
       bytes_sent_ += answers_.size() * WireBytes(ping_, encrypted_);
     }
-    dialer_->Receive(std::min(interval_, kStopInterval), [&](std::size_t shard, const Frames& pong) {
-      ++answers_[shard];
-      bytes_received_ += WireBytes(pong, encrypted_);
-    });
+    dialer_->Receive(std::min(interval_, kStopInterval),
+                     [&](std::size_t shard, const Frames& pong) {
+                       ++answers_[shard];
+                       bytes_received_ += WireBytes(pong, encrypted_);
+                     });
   }
 }
 

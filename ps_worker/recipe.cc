@@ -29,7 +29,8 @@ std::vector<DgcTensor> TensorsOf(const Model& model, const std::vector<Share>& s
   }
   std::sort(blocks.begin(), blocks.end(), [](Block a, Block b) { return a.index < b.index; });
   std::vector<DgcTensor> tensors;
-  for (const TensorSpec& spec : model.tensors()) tensors.push_back({spec.name, spec.shape.size(), {}});
+  for (const TensorSpec& spec : model.tensors())
+    tensors.push_back({spec.name, spec.shape.size(), {}});
   for (const Block& block : blocks) tensors[block.tensor].block_sizes.push_back(block.size);
   return tensors;
 }
@@ -55,8 +56,9 @@ Result<wire::HyperT> DgcRecipe::Compress(std::span<const Gradient> gradients,
   wire::HyperT hyper;
   for (const SgdGroup& group : groups) {
     if (group.dampening != 0) {
-      return Error(StatusCode::kInvalidArgument, "DGC is defined without dampening, but a group has ",
-                   group.dampening, ". Set it to 0");
+      return Error(StatusCode::kInvalidArgument,
+                   "DGC is defined without dampening, but a group has ", group.dampening,
+                   ". Set it to 0");
     }
     hyper.groups.emplace_back(static_cast<float>(group.learning_rate),
                               static_cast<float>(group.momentum),

@@ -1,5 +1,7 @@
 #include "gradwire/ps_worker/shard_link.h"
 
+#include <algorithm>
+
 #include "gradwire/base/log.h"
 
 namespace gradwire {
@@ -24,7 +26,7 @@ Task<Message> ShardLink::Hello(std::uint64_t generation, wire::IfExists if_exist
   hello.if_exists = if_exists;
   Message response = co_await caller_.Call(shard_, std::move(hello));
   if (const auto* const welcome = response.As<wire::WelcomeT>()) {
-    if (!welcome_ || welcome_->epoch != welcome->epoch) pushed_until_ = 0;
+    if (!welcome_ || welcome_->epoch != welcome->epoch) answered_until_ = counted_until_ = 0;
     welcome_ = *welcome;
   } else if (response.As<wire::AbsentT>() == nullptr) {
     co_await caller_.Unexpected(shard_, response);
@@ -52,11 +54,9 @@ wire::UploadT ShardLink::NewUpload(wire::Purpose purpose, std::uint64_t run,
 Task<> ShardLink::TryDownload(bool same_epoch) {
   const bool opened = co_await transfer_.Open(welcome_->epoch, /*observer=*/false);
   if (!opened) co_return false;
-  if (intact_ && same_epoch) co_await transfer_.Approach();
+  if (transfer_.intact() && same_epoch) co_await transfer_.Approach();
   was_current_ = transfer_.same() || replica().round() != transfer_.pinned_round();
-  intact_ = false;
-  intact_ = co_await transfer_.Fetch();
-  co_return intact_;
+  co_return co_await transfer_.Fetch();
 }
 
 Task<> ShardLink::Download() {
@@ -80,7 +80,7 @@ Task<> ShardLink::Reseed(std::uint64_t boot_nonce) {
 Task<> ShardLink::Recover(Message cause) {
   for (const Millis since = caller_.now();;) {
     const auto* const absent = cause.As<wire::AbsentT>();
-    if (absent != nullptr && intact_) co_await Reseed(absent->boot_nonce);
+    if (absent != nullptr && transfer_.intact()) co_await Reseed(absent->boot_nonce);
     cause = co_await Hello(generation(), wire::IfExists::Join);
     if (cause.As<wire::WelcomeT>() != nullptr) {
       const bool downloaded = co_await TryDownload(/*same_epoch=*/false);
@@ -101,16 +101,8 @@ Task<Message> ShardLink::Ask(Message request) {
   }
 }
 
-Task<> ShardLink::Absorb(Message outcome) {
-  if (NeedsRecovery(outcome)) co_return co_await Recover(std::move(outcome));
-  if (outcome.As<wire::OutcomeT>() == nullptr) co_await caller_.Unexpected(shard_, outcome);
-  const Status applied = transfer_.replica().Apply(outcome);
-  if (!applied.ok()) co_await caller_.Fail(applied.Within(caller_.Name(shard_)));
-  if (replica().round() != outcome.As<wire::OutcomeT>()->round) co_await Download();
-  co_return true;
-}
-
-Task<> ShardLink::Exchange(std::uint64_t round, std::optional<wire::HyperT> hyper, Frames update) {
+Task<Message> ShardLink::Push(std::uint64_t round, std::optional<wire::HyperT> hyper,
+                              Frames update) {
   wire::PushT push;
   push.worker = Box(*hello_.worker);
   push.epoch = welcome_->epoch;
@@ -118,26 +110,52 @@ Task<> ShardLink::Exchange(std::uint64_t round, std::optional<wire::HyperT> hype
   push.base = replica().round();
   if (hyper) push.hyper = Box(std::move(*hyper));
   Message request(std::move(push), std::move(update));
+  sent_until_ = round + 1;
   Message response = co_await caller_.Call(shard_, std::move(request));
-  // Without an outcome the push is dropped: it may have counted before the shard lost its state.
+  if (const auto* const outcome = response.As<wire::OutcomeT>()) {
+    answered_until_ = round + 1;
+    if (!outcome->handed_back) counted_until_ = round + 1;
+  }
+  co_return response;
+}
+
+Task<> ShardLink::Absorb(Message response) {
+  while (true) {
+    if (NeedsRecovery(response)) {
+      co_await Recover(std::move(response));
+    } else {
+      if (response.As<wire::OutcomeT>() == nullptr) co_await caller_.Unexpected(shard_, response);
+      const Status applied = transfer_.replica().Apply(response);
+      if (!applied.ok()) co_await caller_.Fail(applied.Within(caller_.Name(shard_)));
+      if (replica().round() != response.As<wire::OutcomeT>()->round) co_await Download();
+    }
+    if (sent_until_ <= std::max(answered_until_, replica().round())) co_return true;
+    // The last push went with the shard's state. It may have counted, so it is not sent again. A
+    // pass takes its place: rounds are free of deadlock only if a worker pushes to every shard.
+    response = co_await Push(sent_until_ - 1, std::nullopt, Frames());
+  }
+}
+
+Task<> ShardLink::Exchange(std::uint64_t round, std::optional<wire::HyperT> hyper, Frames update) {
+  Message response = co_await Push(round, std::move(hyper), std::move(update));
   const auto* const outcome = response.As<wire::OutcomeT>();
   const bool handed_back = outcome != nullptr && outcome->handed_back;
-  if (outcome != nullptr && !handed_back) pushed_until_ = round + 1;
   co_await Absorb(std::move(response));
   co_return handed_back;
 }
 
+Task<> ShardLink::CatchUp(std::uint64_t until) {
+  wire::CatchUpT catch_up;
+  catch_up.worker = Box(*hello_.worker);
+  catch_up.epoch = welcome_->epoch;
+  catch_up.base = replica().round();
+  catch_up.until = until;
+  Message response = co_await caller_.Call(shard_, std::move(catch_up));
+  co_return co_await Absorb(std::move(response));
+}
+
 Task<> ShardLink::Drain() {
-  while (replica().round() < pushed_until_) {
-    wire::CatchUpT catch_up;
-    catch_up.worker = Box(*hello_.worker);
-    catch_up.epoch = welcome_->epoch;
-    catch_up.base = replica().round();
-    catch_up.until = pushed_until_;
-    Message response = co_await caller_.Call(shard_, std::move(catch_up));
-    if (response.As<wire::OutcomeT>() != nullptr) pushed_until_ = 0;
-    co_await Absorb(std::move(response));
-  }
+  while (replica().round() < counted_until_) co_await CatchUp(counted_until_);
   co_return true;
 }
 
@@ -185,7 +203,8 @@ Task<> ShardLink::Rewind(wire::Mark saved, std::uint64_t next) {
 
 Task<> ShardLink::Enter(std::uint64_t generation) {
   welcome_->generation = generation;
-  intact_ = false;
+  sent_until_ = 0;
+  transfer_.Disown();
   return Recover(wire::StaleT());
 }
 

@@ -35,6 +35,9 @@ class ShardLink {
   // Waits for the rounds that hold this worker's pushes, and applies them.
   Task<> Drain();
 
+  // Applies whatever deltas the shard has, and so notices if it has lost its state.
+  Task<> Probe() { return CatchUp(0); }
+
   // The reason why the shard could not pin `round`, or an empty string.
   Task<std::string> Pin(std::uint64_t round);
 
@@ -60,15 +63,20 @@ class ShardLink {
   Task<> Recover(Message cause);
   Task<> Reseed(std::uint64_t boot_nonce);
   Task<> TryDownload(bool same_epoch);
-  Task<> Absorb(Message outcome);
+  Task<Message> Push(std::uint64_t round, std::optional<wire::HyperT> hyper, Frames update);
+  Task<> CatchUp(std::uint64_t until);
+  Task<> Absorb(Message response);
 
   Caller& caller_;
   std::size_t shard_;
   Transfer transfer_;
   const wire::HelloT& hello_;
   std::optional<wire::WelcomeT> welcome_;
-  std::uint64_t pushed_until_ = 0;
-  bool intact_ = false;  // The replica is one that the shard published, so it may re-seed it.
+  // One past the last round that this worker has pushed for; that this epoch has answered a push
+  // for; and that it has counted one for.
+  std::uint64_t sent_until_ = 0;
+  std::uint64_t answered_until_ = 0;
+  std::uint64_t counted_until_ = 0;
   bool was_current_ = false;
 };
 

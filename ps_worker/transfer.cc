@@ -87,6 +87,7 @@ Task<> Transfer::Fetch() {
   for (std::size_t first = 0; !same_ && first < slices.size();) {
     const Message response = co_await PullPage(first);
     if (response.As<wire::PageT>() == nullptr) co_return false;
+    intact_ = false;
     const Status written = WritePage(response.payload, slices.subspan(first));
     if (!written.ok()) co_await caller_.Fail(written.Within(caller_.Name(shard_)));
     first += response.payload.size();
@@ -96,8 +97,9 @@ Task<> Transfer::Fetch() {
     co_await caller_.Fail(Error(StatusCode::kCorrupt, "the weights from ", caller_.Name(shard_),
                                 " have a wrong hash. Does something else write to the model?"));
   }
-  if (pinned_) co_await PullPage(slices.size());
   replica_.set_round(pinned_round_);
+  intact_ = true;
+  if (pinned_) co_await PullPage(slices.size());
   co_return true;
 }
 

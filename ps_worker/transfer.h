@@ -36,8 +36,13 @@ class Transfer {
   // Tries to reach the pinned round by deltas, from a replica of the same epoch.
   Task<> Approach();
 
-  // Makes the replica the pinned round. If it returns false, the replica may be torn.
+  // Makes the replica the pinned round.
   Task<> Fetch();
+
+  // Whether the replica is weights that the shard published: a Fetch has ended, and no later one
+  // has stopped halfway.
+  [[nodiscard]] bool intact() const { return intact_; }
+  void Disown() { intact_ = false; }
 
   // The deltas since `base`, as an Outcome, or another response if there are none to be had.
   Task<Message> DeltasSince(std::uint64_t base);
@@ -59,6 +64,7 @@ class Transfer {
   std::uint64_t pinned_hash_ = 0;
   bool same_ = false;
   bool pinned_ = false;
+  bool intact_ = false;
   std::uint64_t dense_bytes_sent_ = 0;
   std::uint64_t dense_bytes_received_ = 0;
 };

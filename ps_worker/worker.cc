@@ -73,8 +73,8 @@ class Worker::Impl {
     const WorkerStats before = core->stats();
     GRADWIRE_TRY(Run(core->Exchange()).status());
     const WorkerStats after = core->stats();
-    local.last_compression_ratio = CompressionRatio(Dense(after) - Dense(before),
-                                                    Real(after) - Real(before));
+    local.last_compression_ratio =
+        CompressionRatio(Dense(after) - Dense(before), Real(after) - Real(before));
     local.exchange_seconds += SecondsSince(start);
     return {};
   }
@@ -82,7 +82,8 @@ class Worker::Impl {
   Status AwaitOthers() const {
     const auto deadline = Clock::now() + core->config().round_timeout;
     while (embedded->HasWorkers()) {
-      if (interrupted && interrupted()) return Error(StatusCode::kCancelled, "a wait was interrupted");
+      if (interrupted && interrupted())
+        return Error(StatusCode::kCancelled, "a wait was interrupted");
       if (Clock::now() > deadline) {
         return Error(StatusCode::kUnavailable, "rank 0 hosts the shard, and the other ranks have ",
                      "not closed within round_timeout of it. Raise that, or use `gradwire serve`");

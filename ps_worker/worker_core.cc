@@ -26,7 +26,8 @@ Status CheckDisjoint(const std::vector<Parameter>& parameters) {
     const auto after = by_start.lower_bound(start + parameter.values.size());
     const Parameter* const before = after == by_start.begin() ? nullptr : std::prev(after)->second;
     if (before != nullptr && std::less<>()(start, before->values.data() + before->values.size())) {
-      return Error(StatusCode::kInvalidArgument, Quote(before->name), " and ", Quote(parameter.name),
+      return Error(StatusCode::kInvalidArgument, Quote(before->name), " and ",
+                   Quote(parameter.name),
                    " share memory. Tie weights by making them one parameter");
     }
     by_start[start] = &parameter;
@@ -181,6 +182,26 @@ Status WorkerCore::Compress(std::span<const Gradient> gradients, std::span<const
   return {};
 }
 
+// A shard that has answered may then lose its state, and the worker that another shard's round is
+// waiting for may be a newcomer that cannot start until someone has re-seeded the first. So during
+// a long wait the shards that have answered are still watched.
+Task<> WorkerCore::AwaitRounds(std::function<Task<>(ShardLink&)> start) {
+  std::size_t unfinished = links_.size();
+  const auto watch = [&](ShardLink& link) { return Watch(link, start(link), unfinished); };
+  co_return co_await ForAll(links_, watch);
+}
+
+Task<> WorkerCore::Watch(ShardLink& link, Task<> task, std::size_t& unfinished) {
+  constexpr Millis kProbeInterval{2000};
+  co_await task;
+  if (--unfinished == 0) caller_.WakeIdle();
+  while (unfinished > 0) {
+    co_await caller_.Idle(link.shard(), kProbeInterval);
+    if (unfinished > 0) co_await link.Probe();
+  }
+  co_return true;
+}
+
 Task<> WorkerCore::Push(ShardLink& link) {
   const Share& share = link.replica().share();
   Frames update = prepared_ ? recipe_.UpdateFor(share) : Frames();
@@ -200,7 +221,7 @@ Task<> WorkerCore::Exchange() {
   }
   has_pushed_ = true;
   const auto push = [this](ShardLink& link) { return Push(link); };
-  co_await ForAll(links_, push);
+  co_await AwaitRounds(push);
   if (prepared_) {
     stats_.dense_bytes_pushed += prepared_elements_ * sizeof(float);
     stats_.dense_bytes_pulled += prepared_elements_ * sizeof(float);
@@ -213,7 +234,7 @@ Task<> WorkerCore::Exchange() {
 
 Task<> WorkerCore::Drain() {
   const auto drain = [](ShardLink& link) { return link.Drain(); };
-  co_await ForAll(links_, drain);
+  co_await AwaitRounds(drain);
   FollowShards();
   co_return true;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -62,6 +63,8 @@ class WorkerCore {
   Task<> Replace();
   Task<> Seed(wire::Purpose purpose, std::vector<std::uint64_t> replaces);
   Task<> Drain();
+  Task<> AwaitRounds(std::function<Task<>(ShardLink&)> start);
+  Task<> Watch(ShardLink& link, Task<> task, std::size_t& unfinished);
   Task<> Push(ShardLink& link);
   Task<> Pin(ShardLink& link);
   Task<> Rewind(const WorkerState& state, std::uint64_t generation);

@@ -27,9 +27,12 @@ using Stamp = std::tuple<std::uint64_t, std::uint64_t, std::uint32_t, std::uint6
 using SavedTensor = std::tuple<std::string, Shape, Input, Input, Input, Input>;
 
 // By StatusCode. They are in gradwire.errors.
-constexpr std::array kErrorClasses = {
-    "Error",      "InvalidArgumentError", "MismatchError", "NotFiniteError", "Error", "UnavailableError",
-    "LimitError", "DeniedError",          "FencedError",   "Error",          "Error"};
+constexpr std::array kErrorClasses = {"Error",         "InvalidArgumentError",
+                                      "MismatchError", "NotFiniteError",
+                                      "Error",         "UnavailableError",
+                                      "LimitError",    "DeniedError",
+                                      "FencedError",   "Error",
+                                      "Error"};
 
 void Raise(const Status& status) {
   if (status.ok()) return;
@@ -37,7 +40,8 @@ void Raise(const Status& status) {
     const char* const name = kErrorClasses.at(static_cast<std::size_t>(status.code()));
     const nb::object type = nb::module_::import_("gradwire.errors").attr(name);
     const std::string& text = status.message();
-    const nb::object message = nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
+    const nb::object message =
+        nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
     PyErr_SetObject(type.ptr(), message.ptr());
   }
   throw nb::python_error();
@@ -57,8 +61,9 @@ auto SpanOf(const NdArray& array) {
 // A worker, with the arrays that it writes to.
 class BoundWorker {
  public:
-  BoundWorker(WorkerOptions options, const std::vector<std::string>& names, std::vector<Array> arrays,
-              const std::function<void(std::string)>& publish, const std::function<std::string()>& fetch)
+  BoundWorker(WorkerOptions options, const std::vector<std::string>& names,
+              std::vector<Array> arrays, const std::function<void(std::string)>& publish,
+              const std::function<std::string()>& fetch)
       : arrays_(std::move(arrays)) {
     std::vector<Parameter> parameters;
     for (std::size_t i = 0; i < arrays_.size(); ++i) {

@@ -29,8 +29,16 @@ Status ToStatus(const wire::FailureT& failure) {
   return {known ? code : StatusCode::kUnavailable, failure.message};
 }
 
-Frames Encode(Message& message) {
+Frames Encode(Message message) {
+  constexpr std::size_t kMaxOnlyFrameBytes = 16384;
   message.header.version = kProtocolVersion;
+  if (message.payload.size() == 1) {
+    const ByteView only = message.payload[0].view();
+    if (!only.empty() && only.size() <= kMaxOnlyFrameBytes) {
+      message.header.only_frame.assign(only.begin(), only.end());
+      message.payload.clear();
+    }
+  }
   message.header.frames = static_cast<std::uint32_t>(message.payload.size());
   return Seal(message.header, message.payload);
 }
@@ -47,6 +55,9 @@ Status Decode(const Frames& frames, Message& message) {
                  "Run the same release on workers and shards");
   }
   message.payload.assign(frames.begin() + 1, frames.end());
+  if (!message.header.only_frame.empty()) {
+    message.payload.emplace_back(std::exchange(message.header.only_frame, {}));
+  }
   return {};
 }
 

@@ -41,7 +41,7 @@ Message DeclinedMessage(std::string reason);
 Status ToStatus(const wire::FailureT& failure);
 
 // Fills in the version and the count of frames.
-Frames Encode(Message& message);
+Frames Encode(Message message);
 
 // Accepts any frames. On success the body has a known type and all of its required fields; their
 // values are still unchecked. On failure `message.header.id` is set if it could be read.

@@ -37,9 +37,11 @@ std::vector<Setting> List(const wire::SettingsT& s) {
       {"density", s.density, IsFraction(s.density), kKept},
       {"pull_density", s.pull_density, IsFraction(s.pull_density), kKept},
       {"value_bits", s.value_bits, IsValueWidth(s.value_bits), "2, 4, 8, 16 or 32"},
-      {"pull_overshoot", s.pull_overshoot, s.pull_overshoot >= 0 && s.pull_overshoot < 1, "at least 0 and below 1"},
+      {"pull_overshoot", s.pull_overshoot, s.pull_overshoot >= 0 && s.pull_overshoot < 1,
+       "at least 0 and below 1"},
       {"warmup_steps", s.warmup_steps, s.warmup_steps <= kMaxWarmupSteps, "from 0 to 2^40"},
-      {"warmup_epochs", s.warmup_epochs, s.warmup_epochs >= 1 && s.warmup_epochs <= kMaxWarmupStages,
+      {"warmup_epochs", s.warmup_epochs,
+       s.warmup_epochs >= 1 && s.warmup_epochs <= kMaxWarmupStages,
        Cat("from 1 to ", kMaxWarmupStages)},
       {"warmup_coeff", Cat("[", Join(coeff), "]"),
        std::all_of(coeff.begin(), coeff.end(), IsFraction) &&

@@ -19,7 +19,6 @@ Status CheckSameSettings(const wire::SettingsT& worker, const wire::SettingsT& j
 
 Warmup WarmupOf(const wire::SettingsT& settings);
 
-
 // Whether workers apply the learning rate before they accumulate. If not, the shard does.
 inline bool WorkersApplyRate(const wire::SettingsT& settings) {
   return settings.recipe == wire::Recipe::Dgc;

@@ -9,7 +9,7 @@
 namespace gradwire {
 
 // The upper bounds of JobStatus.round_histogram.
-inline constexpr std::array kRoundSecondsBounds = {0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5,
+inline constexpr std::array kRoundSecondsBounds = {0.005, 0.01, 0.025, 0.05, 0.1,  0.25, 0.5,
                                                    1.0,   2.5,  5.0,   10.0, 30.0, 60.0};
 
 // Dense float32 bytes over real bytes, or 0 before there are any.

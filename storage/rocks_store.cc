@@ -25,9 +25,10 @@ Status Translate(const rocksdb::Status& status) {
     return Error(StatusCode::kUnavailable, "the disk is full (", status.ToString(),
                  "). Free some space and start the shard again");
   }
-  const bool damaged = status.IsCorruption() || status.IsPathNotFound() || status.IsInvalidArgument();
-  return Error(damaged ? StatusCode::kCorrupt : StatusCode::kUnavailable, "RocksDB says: ",
-               status.ToString());
+  const bool damaged =
+      status.IsCorruption() || status.IsPathNotFound() || status.IsInvalidArgument();
+  return Error(damaged ? StatusCode::kCorrupt : StatusCode::kUnavailable,
+               "RocksDB says: ", status.ToString());
 }
 
 rocksdb::Options DatabaseOptions(bool is_new) {
@@ -113,7 +114,8 @@ class RocksStore final : public Store {
   // for new writes. This keeps disk use level, also once a job has ended or been deleted.
   void Reclaim(const std::stop_token& stop) {
     std::unique_lock lock(mutex_);
-    while (garbage_made_.wait(lock, stop, [this] { return has_garbage_; }) && !stop.stop_requested()) {
+    while (garbage_made_.wait(lock, stop, [this] { return has_garbage_; }) &&
+           !stop.stop_requested()) {
       has_garbage_ = false;
       lock.unlock();
       rocksdb::CompactRangeOptions options;

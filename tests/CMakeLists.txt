@@ -1,0 +1,29 @@
+find_package(GTest REQUIRED)
+include(GoogleTest)
+include_directories(${PROJECT_SOURCE_DIR})
+
+add_library(test_main OBJECT support/main.cc)
+target_link_libraries(test_main PUBLIC gradwire::base GTest::gmock)
+
+function(gradwire_test name)
+  cmake_parse_arguments(ARG "" "" "SOURCES;LIBRARIES" ${ARGN})
+  add_executable(${name} ${ARG_SOURCES})
+  target_link_libraries(${name} PRIVATE test_main ${ARG_LIBRARIES})
+  target_compile_options(${name} PRIVATE -O1)  # Quicker to compile, and the tests are not the load.
+  target_compile_definitions(${name} PRIVATE TESTS_DIR="${PROJECT_SOURCE_DIR}/tests")
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 600)
+endfunction()
+
+gradwire_test(compression_test
+  SOURCES compression/block_codec_test.cc compression/dgc_test.cc compression/kernels_test.cc
+          compression/residual_test.cc compression/schedule_test.cc
+  LIBRARIES gradwire::compression PkgConfig::hwy)
+gradwire_test(protocol_test
+  SOURCES ps_server/rounds_test.cc ps_server/store_test.cc ps_worker/worker_test.cc
+          schema/fixture_test.cc schema/layout_test.cc schema/message_test.cc transport/address_test.cc
+          transport/door_test.cc
+  LIBRARIES gradwire::worker gradwire::storage PkgConfig::zmq)
+if(GRADWIRE_TORCH)
+  gradwire_test(torch_test SOURCES ps_worker/torch_test.cc LIBRARIES gradwire::torch)
+endif()
+add_subdirectory(sim)

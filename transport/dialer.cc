@@ -15,8 +15,6 @@ constexpr Millis kRedialDelay{100};
 constexpr int kConnectTimeoutMs = 3000;
 constexpr int kHandshakesBeforeRejected = 5;
 
-}  // namespace
-
 struct Connection {
   Address address;
   zmq::socket_t socket;  // Closed between attempts.
@@ -29,6 +27,8 @@ struct Connection {
   int broken_handshakes = 0;
   std::string trouble = "it does not answer";
 };
+
+}  // namespace
 
 struct Dialer::State {
   void Dial(Connection& connection) {

@@ -37,11 +37,13 @@ struct Listener::State {
     for (Frames request; ReceiveFrames(doorman, request);) {
       const auto presents = [&](const Key& key) {
         const ByteView shown = request.back().view();
-        return request.size() == 7 && std::equal(key.begin(), key.end(), shown.begin(), shown.end());
+        return request.size() == 7 &&
+               std::equal(key.begin(), key.end(), shown.begin(), shown.end());
       };
       const bool admin = presents(admin_key);
-      SendFrames(doorman, {Text("1.0"), request[1], Text(admin || presents(worker_key) ? "200" : "400"),
-                           Frame(), Text(admin ? kAdminUser : "worker"), Frame()});
+      SendFrames(doorman,
+                 {Text("1.0"), request[1], Text(admin || presents(worker_key) ? "200" : "400"),
+                  Frame(), Text(admin ? kAdminUser : "worker"), Frame()});
     }
   }
 

@@ -24,6 +24,8 @@ bool ReceiveFrames(zmq::socket_t& socket, Frames& frames, std::string* user = nu
 // Returns early on a signal.
 void Poll(std::span<zmq_pollitem_t> items, Millis timeout);
 
-inline zmq_pollitem_t Readable(zmq::socket_t& socket) { return {socket.handle(), 0, ZMQ_POLLIN, 0}; }
+inline zmq_pollitem_t Readable(zmq::socket_t& socket) {
+  return {socket.handle(), 0, ZMQ_POLLIN, 0};
+}
 
 }  // namespace gradwire

@@ -116,7 +116,8 @@ std::string Token::NewJobToken(std::string_view job) const {
   const Key secret_key = WorkerKeys().secret_key;
   const Bytes grant = GrantFor(job);
   Bytes bytes;
-  for (const ByteView part : {ByteView(server_public_key_), ByteView(secret_key), ByteView(grant)}) {
+  for (const ByteView part :
+       {ByteView(server_public_key_), ByteView(secret_key), ByteView(grant)}) {
     bytes.insert(bytes.end(), part.begin(), part.end());
   }
   return ToText(kJobPrefix, bytes);

@@ -70,8 +70,9 @@ Optimizer::Optimizer(const torch::optim::SGD& sgd, const torch::nn::Module& mode
     const torch::Tensor& parameter = item.value();
     if (!parameter.defined() || !seen.insert(parameter.unsafeGetTensorImpl()).second) continue;
     if (!parameter.is_floating_point() || parameter.dtype() == torch::kFloat64) {
-      Throw(Error(StatusCode::kInvalidArgument, Quote(item.key()), " is ", parameter.dtype(),
-                  ", but gradwire trains in float32. Convert the model to that or a narrower float"));
+      Throw(
+          Error(StatusCode::kInvalidArgument, Quote(item.key()), " is ", parameter.dtype(),
+                ", but gradwire trains in float32. Convert the model to that or a narrower float"));
     }
     slots_.push_back({item.key(), parameter, Plain(parameter), parameter.data_ptr()});
     parameters.push_back({item.key(), parameter.sizes().vec(), SpanOf(slots_.back().replica)});
@@ -110,7 +111,8 @@ void Optimizer::Update(const Call& call) {
     }
     if (slot.parameter._version() == slot.version) continue;
     worker_->NoteWrite();
-    if (slot.replica.data_ptr() != slot.memory && !slot.parameter.equal(slot.replica.to(slot.parameter))) {
+    if (slot.replica.data_ptr() != slot.memory &&
+        !slot.parameter.equal(slot.replica.to(slot.parameter))) {
       slot.replica.copy_(slot.parameter.detach());
     }
   }
@@ -141,8 +143,9 @@ torch::Tensor Optimizer::step(LossClosure closure) {
     gradients[i] = {SpanOf(plain.emplace_back(Plain(slots_[i].parameter.grad()))), group.mapped()};
   }
   if (!group_of.empty()) {
-    Throw(Error(StatusCode::kInvalidArgument, "the optimizer has ", group_of.size(),
-                " parameters that are not the model's. Give gradwire a module that holds them all"));
+    Throw(
+        Error(StatusCode::kInvalidArgument, "the optimizer has ", group_of.size(),
+              " parameters that are not the model's. Give gradwire a module that holds them all"));
   }
   Update([&] { return worker_->Step(gradients, groups); });
   return loss;
@@ -168,16 +171,19 @@ void Optimizer::close() {
 
 void Optimizer::save(torch::serialize::OutputArchive& archive) const {
   const WorkerState state = worker_->State();
-  const std::vector<std::int64_t> header = {
-      kStateVersion, std::bit_cast<std::int64_t>(state.run), static_cast<std::int64_t>(state.round),
-      state.rank,    std::bit_cast<std::int64_t>(state.incarnation), std::ssize(state.tensors),
-      std::ssize(param_groups_)};
+  const std::vector<std::int64_t> header = {kStateVersion,
+                                            std::bit_cast<std::int64_t>(state.run),
+                                            static_cast<std::int64_t>(state.round),
+                                            state.rank,
+                                            std::bit_cast<std::int64_t>(state.incarnation),
+                                            std::ssize(state.tensors),
+                                            std::ssize(param_groups_)};
   archive.write("gradwire", c10::IValue(header));
   for (std::size_t i = 0; i < state.tensors.size(); ++i) {
     const TensorState& t = state.tensors[i];
-    archive.write(Cat("tensor", i),
-                  c10::ivalue::Tuple::create(t.name, t.shape, TensorOf(t.weights), TensorOf(t.momentum),
-                                             TensorOf(t.residual), TensorOf(t.decay_momentum)));
+    archive.write(Cat("tensor", i), c10::ivalue::Tuple::create(
+                                        t.name, t.shape, TensorOf(t.weights), TensorOf(t.momentum),
+                                        TensorOf(t.residual), TensorOf(t.decay_momentum)));
   }
   for (std::size_t g = 0; g < param_groups_.size(); ++g) {
     torch::serialize::OutputArchive group(archive.compilation_unit());
@@ -188,22 +194,29 @@ void Optimizer::save(torch::serialize::OutputArchive& archive) const {
 
 void Optimizer::load(torch::serialize::InputArchive& archive) {
   c10::IValue value;
-  const auto header = archive.try_read("gradwire", value) ? value.toIntVector() : std::vector<std::int64_t>();
+  const auto header =
+      archive.try_read("gradwire", value) ? value.toIntVector() : std::vector<std::int64_t>();
   if (header.size() < 7 || header[0] != kStateVersion) {
-    Throw(Error(StatusCode::kMismatch, "the archive is not a gradwire optimizer's of format version ",
-                kStateVersion, ". Load one that this or an earlier release saved"));
+    Throw(Error(StatusCode::kMismatch,
+                "the archive is not a gradwire optimizer's of format version ", kStateVersion,
+                ". Load one that this or an earlier release saved"));
   }
   if (header[6] != std::ssize(param_groups_)) {
     Throw(Error(StatusCode::kMismatch, "the saved state has ", header[6],
                 " parameter groups, but this optimizer has ", param_groups_.size()));
   }
-  WorkerState state{std::bit_cast<std::uint64_t>(header[1]), static_cast<std::uint64_t>(header[2]),
-                    static_cast<std::uint32_t>(header[3]), std::bit_cast<std::uint64_t>(header[4]), {}};
+  WorkerState state{std::bit_cast<std::uint64_t>(header[1]),
+                    static_cast<std::uint64_t>(header[2]),
+                    static_cast<std::uint32_t>(header[3]),
+                    std::bit_cast<std::uint64_t>(header[4]),
+                    {}};
   std::vector<torch::Tensor> arrays;
   for (std::int64_t i = 0; i < header[5]; ++i) {
     archive.read(Cat("tensor", i), value);
     const auto& fields = value.toTupleRef().elements();
-    const auto array = [&](std::size_t f) { return SpanOf(arrays.emplace_back(Plain(fields.at(f).toTensor()))); };
+    const auto array = [&](std::size_t f) {
+      return SpanOf(arrays.emplace_back(Plain(fields.at(f).toTensor())));
+    };
     state.tensors.push_back({fields.at(0).toStringRef(), fields.at(1).toIntVector(), array(2),
                              array(3), array(4), array(5)});
   }

@@ -28,7 +28,8 @@ class Exception : public std::runtime_error {
 // of each call. Without close(), the destructor leaves the job unfinished.
 class Optimizer : public torch::optim::Optimizer {
  public:
-  Optimizer(const torch::optim::SGD& sgd, const torch::nn::Module& model, WorkerOptions options = {});
+  Optimizer(const torch::optim::SGD& sgd, const torch::nn::Module& model,
+            WorkerOptions options = {});
 
   torch::Tensor step(LossClosure closure = nullptr) override;
 

@@ -1,0 +1,142 @@
+// A target for everything that decodes bytes from a peer, a disk or a user.
+// With GRADWIRE_FUZZ_SEEDS set to a folder, the target's first inputs are written there.
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <fstream>
+
+#include "gradwire/base/environment.h"
+#include "gradwire/base/log.h"
+#include "gradwire/cli/safetensors.h"
+#include "tests/support/conversation.h"
+
+namespace gradwire::testing {
+namespace {
+
+const ShardOptions kSmallShard{.max_memory_bytes = 1 << 22};
+
+const Recording& Recorded() {
+  static const Recording recording;
+  return recording;
+}
+
+void FuzzUpdate(ByteView input) {
+  const std::vector<std::uint32_t> sizes = {1, 40, 65536, 7};
+  ThreadPool pool(1);
+  Result<Update> update = Update::Parse({Frame::CopyOf(input)}, sizes, pool);
+  for (std::size_t b = 0; update.ok() && b < sizes.size(); ++b) {
+    Entries entries;
+    update->Read(b, sizes[b], entries);
+    std::vector<float> block(sizes[b]);
+    entries.AddTo(block, 1);
+  }
+}
+
+Bytes UpdateSeed() {
+  std::array<Bytes, 4> encoded;
+  Entries whole{{}, {1}};
+  Entries sparse{{3, 9, 30}, {1, -2, 3}};
+  EncodeBlock(whole, 1, 32, encoded[0]);
+  EncodeBlock(sparse, 40, 4, encoded[1]);
+  EncodeBlock(sparse, 65536, 32, encoded[2]);
+  const Update update = Update::Pack(4, [&](std::size_t b) { return ByteView(encoded[b]); });
+  return {update.frames()[0].view().begin(), update.frames()[0].view().end()};
+}
+
+// Whatever a shard has accepted, it must be able to recover.
+void FuzzRequests(ByteView input) {
+  MemoryStore store;
+  const std::unique_ptr<Shard> shard = *Shard::Open(kSmallShard, &store, 1);
+  for (const Frames& request : SplitMessages(input)) Exchange(*shard, request);
+  const Status recovered = Shard::Open({}, &store, 2).status();
+  if (!recovered.ok()) Panic(__FILE__, __LINE__, recovered.message());
+}
+
+void FuzzResponses(ByteView input) { Conversation(Replay(SplitMessages(input))).Run(); }
+
+// The input replaces the recorded store's values, and gets right checksums.
+void FuzzStore(ByteView input) {
+  MemoryStore store;
+  auto original = Recorded().store.contents.begin();
+  for (const Frames& value : SplitMessages(input)) {
+    if (original == Recorded().store.contents.end()) break;
+    const std::string& key = (original++)->first;
+    const std::array checksum = {Hash(value[0].view(), Hash(AsBytes(key)))};
+    GRADWIRE_CHECK(
+        store.Write({{key, {}, {value[0], Frame::CopyOf(AsBytes(checksum))}}}, true).ok());
+  }
+  Result<std::unique_ptr<Shard>> shard = Shard::Open(kSmallShard, &store, 1);
+  if (shard.ok()) Exchange(**shard, {});
+}
+
+Bytes StoreSeed() {
+  Bytes seed;
+  for (const auto& [key, value] : Recorded().store.contents) {
+    AppendMessage({Frame::CopyOf(ByteView(value).first(value.size() - 8))}, seed);
+  }
+  return seed;
+}
+
+void FuzzSafetensors(ByteView input) {
+  const int file = memfd_create("input", 0);
+  GRADWIRE_CHECK(write(file, input.data(), input.size()) == std::ssize(input));
+  std::ignore = cli::ReadSafetensors(Cat("/proc/self/fd/", file));
+  close(file);
+}
+
+Bytes SafetensorsSeed() {
+  const std::string header = R"({"a":{"dtype":"F32","shape":[1],"data_offsets":[0,4]},)"
+                             R"("b":{"dtype":"F16","shape":[1,2],"data_offsets":[4,8]}})";
+  Bytes seed(8 + header.size() + 8);
+  seed[0] = header.size();
+  std::copy(header.begin(), header.end(), seed.begin() + 8);
+  return seed;
+}
+
+void FuzzText(ByteView input) {
+  const std::string text(input.begin(), input.end());
+  std::ignore = ParseServers(text);
+  std::ignore = Token::Parse(text);
+  std::ignore = CheckName("a name", text, 128);
+}
+
+Bytes TextSeed() {
+  const std::string_view text = "gwj1_tcp://a:1, [::1]:7600\r\n";
+  return {text.begin(), text.end()};
+}
+
+struct Target {
+  void (*run)(ByteView);
+  Bytes (*seed)();
+};
+
+const Target& Chosen() {
+  static const std::map<std::string, Target> targets = {
+      {"update", {FuzzUpdate, UpdateSeed}},
+      {"requests", {FuzzRequests, [] { return Recorded().requests; }}},
+      {"responses", {FuzzResponses, [] { return Recorded().responses; }}},
+      {"store", {FuzzStore, StoreSeed}},
+      {"safetensors", {FuzzSafetensors, SafetensorsSeed}},
+      {"text", {FuzzText, TextSeed}},
+  };
+  static const Target& chosen = targets.at(Environment("GRADWIRE_FUZZ_TARGET"));
+  return chosen;
+}
+
+}  // namespace
+}  // namespace gradwire::testing
+
+extern "C" int LLVMFuzzerInitialize(int* /*argc*/, char*** /*argv*/) {
+  gradwire::SetLogLevel(gradwire::LogLevel::kOff);
+  if (const std::string folder = gradwire::Environment("GRADWIRE_FUZZ_SEEDS"); !folder.empty()) {
+    const gradwire::Bytes seed = gradwire::testing::Chosen().seed();
+    std::ofstream(folder + "/seed", std::ios::binary) << std::string(seed.begin(), seed.end());
+  }
+  return 0;
+}
+
+extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
+  gradwire::testing::Chosen().run({data, size});
+  return 0;
+}

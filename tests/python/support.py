@@ -1,0 +1,114 @@
+"""A small deterministic training run, and ways to run it and to watch it."""
+
+import hashlib
+import json
+import math
+import subprocess
+import threading
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import nn
+
+import gradwire
+from tools.processes import PROGRAM, servers, spawn
+
+_seeding = threading.Lock()
+
+
+def new_model(seed=0, width=64):
+    with _seeding:
+        torch.manual_seed(seed)
+        return nn.Sequential(nn.Linear(20, width), nn.Tanh(), nn.Linear(width, 5))
+
+
+def new_sgd(model, **options):
+    return torch.optim.SGD(
+        model.parameters(), **{"lr": 0.05, "momentum": 0.9, "weight_decay": 0.01, **options}
+    )
+
+
+def loss_of(model, step, rank):
+    generator = torch.Generator().manual_seed(step * 100 + rank)
+    x = torch.randn(16, 20, generator=generator)
+    return (model(x) - x[:, :5].sin()).square().mean()
+
+
+def fit(optimizer, model, until, before_step=None):
+    """Trains up to round `until`. The data and the schedule depend only on round and rank."""
+    while (step := optimizer.round) < until:
+        if before_step:
+            before_step(step)
+        optimizer.param_groups[0]["lr"] = 0.05 / math.sqrt(1 + step)
+        optimizer.zero_grad()
+        loss_of(model, step, optimizer.rank).backward()
+        optimizer.step()
+
+
+def join(shards, model=None, rank=0, world_size=1, **options):
+    model = model or new_model(rank)
+    defaults = {"job": "j", "density": 0.05, "warmup_steps": 0, "timeout": 60, "round_timeout": 120}
+    optimizer = gradwire.Optimizer(
+        new_sgd(model),
+        model,
+        rank=rank,
+        world_size=world_size,
+        **{"servers": servers(shards), **defaults, **options},
+    )
+    return optimizer, model
+
+
+def on_ranks(world_size, work):
+    """Runs `work(rank)` on a thread for each rank, and returns the results."""
+    with ThreadPoolExecutor(world_size, initializer=torch.set_num_threads, initargs=[1]) as pool:
+        return list(pool.map(work, range(world_size)))
+
+
+def train(shards, world_size, until, before_step=None, width=64, **options):
+    """A whole run. Returns the digest of the weights, on which all ranks must agree."""
+
+    def work(rank):
+        optimizer, model = join(shards, new_model(rank, width), rank, world_size, **options)
+        with optimizer:
+            fit(optimizer, model, until, before_step if rank == 0 else None)
+        return digest(model)
+
+    (agreed,) = set(on_ranks(world_size, work))
+    return agreed
+
+
+def digest(weights):
+    tensors = dict(weights.named_parameters()) if isinstance(weights, nn.Module) else weights
+    data = b"".join(tensors[name].detach().numpy().tobytes() for name in sorted(tensors))
+    return hashlib.sha256(data).hexdigest()
+
+
+def cli(*arguments, env=None):
+    """Runs the gradwire program to its end. Returns its exit status and all that it printed."""
+    process = spawn([PROGRAM, *arguments], env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    try:
+        output = process.communicate(timeout=30)[0]
+    finally:
+        process.kill()
+    return process.returncode, output
+
+
+def get(address, path):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(f"http://{address}{path}", timeout=30) as response:
+        return response.read().decode()
+
+
+def job_status(shard, name="j"):
+    jobs = json.loads(get(shard.http, "/status"))["jobs"]
+    return next((job for job in jobs if job["name"] == name), None)
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return result

@@ -1,0 +1,185 @@
+"""gradwire export, import, delete and reshard."""
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+import gradwire
+import make_fixture
+from support import cli, digest, fit, job_status, join, new_model, on_ranks, train
+from tools.processes import servers
+
+FIXTURE = Path(__file__).parent.parent / "fixtures/v1"
+
+
+def admin(command, shards, *arguments):
+    return cli(command, "--servers", servers(shards), "--job", "j", *arguments)
+
+
+def export(shards, path):
+    status, output = admin("export", shards, path)
+    assert status == 0, output
+    with safetensors.safe_open(path, "pt") as file:
+        return int(file.metadata()["gradwire.round"]), safetensors.torch.load_file(path)
+
+
+@pytest.mark.parametrize("recipe", ["dgc", "dgc-paper"])
+def test_exports_during_training_are_each_of_one_round(start, tmp_path, recipe):
+    shards = start(3)
+    optimizer, model = join(shards, new_model(width=1000), recipe=recipe)
+    by_round = {0: digest(model)}
+    with optimizer, ThreadPoolExecutor(1) as pool:
+        exports = pool.submit(lambda: [export(shards, tmp_path / f"{i}") for i in range(10)])
+        while not exports.done():
+            fit(optimizer, model, optimizer.round + 1)
+            by_round[optimizer.round] = digest(model)
+    for round_, weights in exports.result():
+        assert digest(weights) == by_round[round_]
+    assert len(dict(exports.result())) > 1
+    model.load_state_dict(weights, strict=True)
+
+
+def test_idle_shards_that_differ_are_named(start, tmp_path):
+    shards = start(2)
+    optimizer, model = join(shards, timeout=1.5)
+    fit(optimizer, model, 3)
+    shards[1].kill()
+    with pytest.raises(gradwire.UnavailableError), optimizer:
+        fit(optimizer, model, 4)
+    shards[1].start()
+    status, output = admin("export", shards, tmp_path / "out")
+    assert status == 1
+    assert (
+        f"{shards[0].address} is at round 4, shard 1 at {shards[1].address} is at round 3" in output
+    )
+    assert not (tmp_path / "out").exists()
+    for shard in shards:
+        shard.stop()
+    status, output = cli(
+        "reshard", "--from", *(s.data_dir for s in shards), "--to", tmp_path / "new"
+    )
+    assert status == 1
+    assert "did not stop between two rounds" in output
+
+
+def test_import_gives_workers_their_first_weights(start, tmp_path):
+    shards = start(2)
+    weights = new_model(seed=7).state_dict()
+    weights["0.weight"][0, :3] = torch.tensor([1e-7, -0.0, 65504])
+    weights["0.weight"], weights["2.weight"] = (
+        weights["0.weight"].half(),
+        weights["2.weight"].bfloat16(),
+    )
+    safetensors.torch.save_file(weights, file := tmp_path / "in.safetensors")
+    assert admin("import", shards, file)[0] == 0
+    assert "exists" in admin("import", shards, file)[1]
+    expected = digest({name: tensor.float() for name, tensor in weights.items()})
+    assert digest(export(shards, tmp_path / "out")[1]) == expected
+    optimizer, model = join(shards, recipe="dgc-paper")
+    with optimizer:
+        assert digest(model) == expected
+        fit(optimizer, model, 2)
+
+    file.write_bytes(file.read_bytes()[:-1])
+    assert "not a whole safetensors file" in admin("import", shards, file)[1]
+    safetensors.torch.save_file({"count": torch.ones(1, dtype=torch.int64)}, file)
+    assert '"count" has type "I64"' in admin("import", shards, file)[1]
+
+
+def test_a_deleted_job_stays_deleted(start):
+    shards = start(2)
+    optimizer, model = join(shards)
+    fit(optimizer, model, 2)
+    assert admin("delete", shards[:1])[0] == 1
+    assert admin("delete", shards) == (0, 'deleted job "j"\n')
+    with pytest.raises(gradwire.FencedError, match="was deleted"), optimizer:
+        fit(optimizer, model, 3)
+    assert job_status(shards[0]) is None
+    assert "has no job" in admin("delete", shards)[1]
+    train(shards, 1, 2)
+
+
+def files_of(shards):
+    paths = (path for shard in shards for path in shard.data_dir.rglob("*"))
+    return {path: path.read_bytes() for path in paths if path.is_file()}
+
+
+def reshard(start, shards, tmp_path, name, count):
+    for shard in shards:
+        shard.stop()
+    before = files_of(shards)
+    targets = [tmp_path / name / f"shard{i}" for i in range(count)]
+    status, output = cli("reshard", "--from", *(s.data_dir for s in shards[::-1]), "--to", *targets)
+    assert status == 0, output
+    assert files_of(shards) == before
+    return start(count, name)
+
+
+def resume(shards, states, until):
+    def work(rank):
+        optimizer, model = join(shards, rank=rank, world_size=2, if_exists="resume")
+        with optimizer:
+            optimizer.load_state_dict(states[rank])
+            fit(optimizer, model, until)
+        return digest(model)
+
+    (agreed,) = set(on_ranks(2, work))
+    return agreed
+
+
+def test_resharding_keeps_every_value(start, tmp_path):
+    shards = start(2)
+
+    def work(rank):
+        optimizer, model = join(shards, rank=rank, world_size=2)
+        with optimizer:
+            fit(optimizer, model, 10)
+            assert optimizer.checkpoint()
+            pinned = optimizer.state_dict()
+            fit(optimizer, model, 20)
+            return pinned, optimizer.state_dict(), digest(model)
+
+    pinned, last, (weights, _) = zip(*on_ranks(2, work), strict=True)
+    for name, count in (("three", 3), ("one", 1), ("two", 2)):
+        shards = reshard(start, shards, tmp_path, name, count)
+        round_, exported = export(shards, tmp_path / "out")
+        assert (round_, digest(exported)) == (20, weights)
+    # These bits need the residuals and the momentum of weight decay, of both rounds.
+    undisturbed = train(shards, 2, 30, job="calm")
+    assert resume(shards, last, 30) == undisturbed
+    assert resume(shards, pinned, 30) == undisturbed
+
+
+def test_reshard_refuses_a_running_or_partial_source_and_a_used_target(start, tmp_path):
+    shards = start(2)
+    train(shards, 1, 2)
+    sources = [shard.data_dir for shard in shards]
+    assert "another process" in cli("reshard", "--from", *sources, "--to", tmp_path / "new")[1]
+    for shard in shards:
+        shard.stop()
+    assert "shard 0 of 2" in cli("reshard", "--from", sources[0], "--to", tmp_path / "new")[1]
+    assert "named twice" in cli("reshard", "--from", *sources, "--to", f"{sources[0]}/")[1]
+    assert not (tmp_path / "new").exists()
+    assert cli("reshard", "--from", *sources, "--to", tmp_path / "new")[0] == 0
+    assert "already has job" in cli("reshard", "--from", *sources, "--to", tmp_path / "new")[1]
+
+
+def test_what_format_1_stored_still_opens(start, tmp_path):
+    shutil.unpack_archive(FIXTURE / "store.tar.gz", tmp_path / "fleet")
+    shards = start(2)
+    round_, weights = export(shards, tmp_path / "out")
+    assert (round_, digest(weights)) == (
+        8,
+        digest(safetensors.torch.load_file(FIXTURE / "round8.safetensors")),
+    )
+    state = torch.load(FIXTURE / "round4.pt", weights_only=True)
+    optimizer, model = join(shards, if_exists="resume", **make_fixture.SETTINGS)
+    with optimizer:
+        optimizer.load_state_dict(state)
+        assert optimizer.round == 4
+        make_fixture.advance(optimizer, model, 8)
+    assert digest(model) == digest(weights)

@@ -1,0 +1,133 @@
+"""The shard process as an operator sees it."""
+
+import json
+import re
+import signal
+import socket
+import subprocess
+import sys
+import urllib.parse
+from pathlib import Path
+
+import pytest
+
+import gradwire
+from support import cli, digest, fit, get, job_status, join, on_ranks, train, wait_until
+from tools.processes import PROGRAM, ROOT, reaped, servers, spawn
+
+ODD_NAME = '../a "b" {c}\\ <é> %s'
+
+
+def test_version():
+    assert cli("--version") == (0, f"gradwire {gradwire.__version__}\n")
+
+
+def test_several_jobs_survive_sigterm(start):
+    shards = start(2)
+    jobs = {ODD_NAME: 5, "..": 9}
+    digests = on_ranks(2, lambda i: train(shards, 2, list(jobs.values())[i], job=list(jobs)[i]))
+    for shard in shards:
+        assert shard.stop() == 0
+        shard.start()
+    status, output = cli("status", "--servers", servers(shards))
+    assert status == 0
+    assert re.search(rf"1 of 2 .* finished +5 .* {re.escape(ODD_NAME)}\n", output)
+    listed = json.loads(cli("status", "--json", env={"GRADWIRE_SERVERS": servers(shards)})[1])
+    assert [{job["name"]: job["round"] for job in shard["jobs"]} for shard in listed] == [jobs] * 2
+    for name, expected in zip(jobs, digests, strict=True):
+        optimizer, model = join(shards, job=name, if_exists="resume")
+        optimizer.close()
+        assert digest(model) == expected
+
+
+def test_checkpoints_are_periodic_and_are_restored(start):
+    (shard,) = start(flags=["--durability", "checkpoints", "--checkpoint-interval", 0.1])
+    optimizer, model = join([shard])
+    fit(optimizer, model, 5)
+    optimizer.close()
+    done = job_status(shard)["checkpoints"]
+    optimizer, _ = join([shard], if_exists="resume")
+    optimizer.close()
+    wait_until(lambda: job_status(shard)["checkpoints"] > done)
+    shard.kill()
+    shard.start()
+    optimizer, restored = join([shard], if_exists="resume")
+    optimizer.close()
+    assert (optimizer.round, digest(restored)) == (5, digest(model))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "shard = 2\nshards = 3\ndurability = checkpoints\n",
+        '# comment\r\n\r\n  Shard=2 \r\nSHARDS = "3"\r\ndurability = Checkpoints  \r\n',
+        "\ufeff[serve]\nshard = 2\nshards = 3 # three\ndurability = 'checkpoints'\nmax_memory = 1 GiB",
+    ],
+)
+def test_flags_from_a_file_and_the_environment(tmp_path, text):
+    (config := tmp_path / "shard.conf").write_bytes(text.encode())
+    env = {"GRADWIRE_LISTEN": " tcp://LocalHost:0\r", "GRADWIRE_DATA_DIR": tmp_path / "data"}
+    with reaped([spawn([PROGRAM, "serve", "--config", config], env, stderr=subprocess.PIPE)]) as (
+        p,
+    ):
+        line = p.stderr.readline()
+        address = re.search(r"shard 2 of 3 listening on (\S+)", line)
+        assert address, line
+        assert '"durability":"checkpoints"' in cli("status", "--json", "--servers", address[1])[1]
+
+
+def test_an_unknown_key_in_the_file_is_refused(tmp_path):
+    (config := tmp_path / "shard.conf").write_text("data-directory = /somewhere\n")
+    status, output = cli("serve", "--listen", "127.0.0.1:0", "--config", config)
+    assert status == 2
+    assert "data-directory" in output
+
+
+def test_prometheus_sees_what_the_worker_counted(start, tmp_path):
+    shards = start(2)
+    optimizer, model = join(shards, job=ODD_NAME)
+    with optimizer:
+        fit(optimizer, model, 200)
+    stats = optimizer.stats()
+    assert get(shards[0].http, "/healthz") == get(shards[0].http, "/readyz") == "ok\n"
+    metrics = get(shards[0].http, "/metrics")
+    subprocess.run(["promtool", "check", "metrics"], input=metrics, text=True, check=True)
+
+    targets = [{"targets": [shard.http for shard in shards]}]
+    scrape = {"job_name": "gradwire", "scrape_interval": "1s", "static_configs": targets}
+    (config := tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [scrape]}))
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    flags = [f"--config.file={config}", f"--storage.tsdb.path={tmp_path}/tsdb"]
+
+    def query(text):
+        try:
+            answer = get(address, "/api/v1/query?" + urllib.parse.urlencode({"query": text}))
+        except OSError:
+            return []
+        return [float(each["value"][1]) for each in json.loads(answer)["data"]["result"]]
+
+    with reaped(
+        [spawn(["prometheus", *flags, f"--web.listen-address={address}", "--log.level=error"])]
+    ):
+        label = f"training_job={json.dumps(ODD_NAME, ensure_ascii=False)}"
+        wait_until(lambda: query(f"gradwire_rounds_total{{{label}}}") == [200, 200])
+        assert query("gradwire_round_duration_seconds_count") == [200, 200]
+        assert min(query("gradwire_compression_ratio")) > 1
+        for direction, key in (("push", "bytes_pushed"), ("pull", "bytes_pulled")):
+            total = query(f'sum(gradwire_bytes_total{{direction="{direction}"}})')
+            assert total == [pytest.approx(stats[key], rel=0.05)]
+        ratio = query("sum(gradwire_dense_bytes_total) / sum(gradwire_bytes_total)")
+        assert ratio == [pytest.approx(stats["compression_ratio"], rel=0.03)]
+
+
+def test_ctrl_c_leaves_nothing_of_the_demo():
+    with reaped(
+        [spawn([sys.executable, "-m", "tools.demo"], cwd=ROOT, stdout=subprocess.PIPE)]
+    ) as (demo,):
+        assert any(re.match(r"step .* loss .* ratio", line) for line in demo.stdout)
+        children = Path(f"/proc/{demo.pid}/task/{demo.pid}/children").read_text().split()
+        assert len(children) == 6
+        demo.send_signal(signal.SIGINT)
+        assert demo.wait(60) == 130
+    assert not [pid for pid in children if Path(f"/proc/{pid}").exists()]

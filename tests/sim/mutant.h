@@ -1,0 +1,10 @@
+#pragma once
+
+#include <string_view>
+
+namespace gradwire {
+
+// Which fault is switched on in the copy of ps_server that tests/sim/CMakeLists.txt edits.
+inline std::string_view mutation;
+
+}  // namespace gradwire

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "gradwire/ps_server/journal.h"
+#include "gradwire/ps_worker/options.h"
+
+namespace gradwire::sim {
+
+enum class Kind {
+  kFixed,    // The workers stay. The run must end with the bits of an undisturbed one.
+  kRestart,  // The same, but all workers are killed and resume from their checkpoints.
+  kElastic,  // Workers die, pause and join, and disks vanish. Every gradient is accounted for.
+};
+
+// Chances are in thousandths: for each message, or in each tick.
+struct Faults {
+  std::uint64_t loss = 0;
+  std::uint64_t duplication = 0;
+  std::uint64_t longest_delay_ms = 1;
+  std::uint64_t partition = 0;
+  std::uint64_t shard_crash = 0;
+  std::uint64_t disk_loss = 0;
+  std::uint64_t worker_trouble = 0;
+  std::uint64_t crash_at_write = UINT64_MAX;  // Of shard 0.
+};
+
+struct Scenario {
+  static Scenario FromSeed(std::uint64_t seed);
+
+  std::uint64_t seed = 0;
+  Kind kind = Kind::kFixed;
+  std::uint32_t shards = 1;
+  std::uint32_t workers = 1;
+  std::uint64_t steps = 0;
+  double weight_decay = 0;
+  WorkerOptions options;
+  JournalOptions journal;
+  Faults faults;
+};
+
+struct Report {
+  std::string violation;  // Empty if every invariant held and every worker finished.
+  std::uint64_t weights_hash = 0;
+
+  // What happened, so that a test can tell that the faults bite.
+  std::uint64_t first_shard_writes = 0;
+  std::uint64_t crashes = 0;
+  std::uint64_t reseeds = 0;
+  std::uint64_t evictions = 0;
+  std::uint64_t handed_back = 0;
+  std::uint64_t restarts = 0;
+
+  void operator+=(const Report& other) {
+    crashes += other.crashes;
+    reseeds += other.reseeds;
+    evictions += other.evictions;
+    handed_back += other.handed_back;
+    restarts += other.restarts;
+  }
+};
+
+// Runs the real shards and workers on a fake clock, network and disk.
+Report Simulate(const Scenario& scenario);
+
+}  // namespace gradwire::sim

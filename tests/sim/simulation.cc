@@ -1,0 +1,272 @@
+#include <algorithm>
+
+#include "gradwire/base/text.h"
+#include "gradwire/ps_server/shard.h"
+#include "gradwire/ps_worker/heartbeat.h"
+#include "tests/sim/auditor.h"
+#include "tests/sim/network.h"
+#include "tests/support/memory_store.h"
+
+namespace gradwire::sim {
+namespace {
+
+constexpr Millis kTick{10};
+constexpr Millis kStormLength{20'000};
+constexpr Millis kGiveUp{600'000};
+
+struct Machine {
+  std::unique_ptr<testing::MemoryStore> disk;
+  std::unique_ptr<Shard> shard;
+  Millis down_until{0};
+};
+
+class Simulation {
+ public:
+  explicit Simulation(const Scenario& scenario)
+      : scenario_(scenario),
+        faults_(scenario.faults),
+        random_(Random(scenario.seed).Fork(1000)),
+        network_(faults_, random_.Fork(1)),
+        machines_(scenario.shards) {
+    for (std::size_t s = 0; s < machines_.size(); ++s) ReplaceDisk(s);
+    machines_[0].disk->failing_write = faults_.crash_at_write;
+    for (std::uint32_t rank = 0; rank < scenario.workers; ++rank) Launch(rank, "join", Pause(300));
+  }
+
+  Report Run() {
+    const auto active = [](const auto& trainer) { return trainer->active(); };
+    // A late push can still be waiting for a dead member's lease to run out.
+    const auto busy = [](const Machine& machine) {
+      const JobState* const job = machine.shard ? machine.shard->FindJob("sim") : nullptr;
+      return !machine.shard || (job != nullptr && !job->held().empty());
+    };
+    while (auditor_.violation().empty() &&
+           (std::any_of(trainers_.begin(), trainers_.end(), active) ||
+            std::any_of(machines_.begin(), machines_.end(), busy))) {
+      now_ += kTick;
+      if (now_ > kGiveUp) auditor_.Violate("the workers never finish");
+      if (now_ < kStormLength) InjectFaults();
+      Deliver();
+      for (std::size_t s = 0; s < machines_.size(); ++s) RunShard(s);
+      for (std::size_t p = 0; p < trainers_.size(); ++p) RunTrainer(p);
+    }
+    if (auditor_.violation().empty()) Conclude();
+    report_.violation = auditor_.violation();
+    return report_;
+  }
+
+ private:
+  bool Chance(std::uint64_t thousandths) { return random_.Below(1000) < thousandths; }
+  Millis Pause(std::uint64_t longest_ms) { return now_ + Millis(random_.Below(longest_ms)); }
+  [[nodiscard]] bool elastic() const { return scenario_.kind == Kind::kElastic; }
+
+  void Launch(std::uint32_t rank, const std::string& if_exists, Millis start,
+              std::shared_ptr<const SavedState> state = {}) {
+    trainers_.push_back(
+        std::make_unique<Trainer>(scenario_, trainers_.size(), rank, if_exists, std::move(state)));
+    trainers_.back()->asleep_until = start;
+  }
+
+  void ReplaceDisk(std::size_t s) {
+    machines_[s].disk = std::make_unique<testing::MemoryStore>();
+    machines_[s].disk->on_durable = [this, s](const auto& change) {
+      auditor_.SeeDurable(s, change);
+    };
+    auditor_.ForgetDisk(s);
+  }
+
+  void Collect(Shard& shard) {
+    for (const auto& job : shard.Inspect().jobs) {
+      report_.reseeds += job->reseeds;
+      report_.evictions += job->evictions;
+    }
+  }
+
+  void Crash(std::size_t s) {
+    Machine& machine = machines_[s];
+    if (machine.shard) Collect(*machine.shard);
+    machine.shard.reset();
+    machine.disk->Crash(random_);
+    machine.down_until = Pause(500);
+    lossy_ = lossy_ || !scenario_.journal.every_round;
+    ++report_.crashes;
+  }
+
+  void InjectFaults() {
+    const std::size_t s = random_.Below(machines_.size());
+    const std::size_t p = random_.Below(trainers_.size());
+    // Rank 0 never dies in an elastic run, and stays to the end, so a replica always exists.
+    const bool anchored = trainers_[0]->joined() && !trainers_[0]->leaving();
+    const bool may_crash = scenario_.journal.every_round || anchored;
+    if (Chance(faults_.partition)) network_.Cut(p, s, Pause(elastic() ? 6000 : 2000));
+    if (may_crash && Chance(faults_.shard_crash)) {
+      // At once, or in the middle of one of its next writes.
+      testing::MemoryStore& disk = *machines_[s].disk;
+      if (Chance(500) || !scenario_.journal.every_round) {
+        Crash(s);
+      } else {
+        disk.failing_write = disk.writes + random_.Below(4);
+      }
+    }
+    if (anchored && Chance(faults_.disk_loss)) {
+      Crash(s);
+      ReplaceDisk(s);
+      lossy_ = true;
+    }
+    if (!Chance(faults_.worker_trouble) || trainers_.size() + scenario_.workers > kMostProcesses)
+      return;
+    if (!elastic()) return RestartAll();
+    if (anchored) Trouble(p);
+  }
+
+  void Trouble(std::size_t p) {
+    Trainer& trainer = *trainers_[p];
+    const std::uint64_t what = random_.Below(4);
+    if (what == 0) {
+      Launch(static_cast<std::uint32_t>(trainers_.size()), "join", now_);
+    } else if (what == 1) {
+      trainer.asleep_until = std::max(trainer.asleep_until, Pause(8000));
+    } else if (p != 0 && trainer.active() && trainer.joined()) {
+      trainer.dead = true;
+      // Not before the old process's last messages are gone, as with a real restart.
+      if (what == 2) Launch(trainer.core().config().rank, "join", Pause(5000) + Millis(500));
+      ++report_.restarts;
+    }
+  }
+
+  void RestartAll() {
+    if (checkpoint_.empty()) return;
+    for (const auto& trainer : trainers_) {
+      must_resume_ = must_resume_ || trainer->leaving();
+      trainer->dead = true;
+    }
+    const std::string if_exists = must_resume_ || Chance(500) ? "resume" : "join";
+    for (const auto& [rank, state] : checkpoint_) {
+      Launch(rank, if_exists, Pause(1000) + Millis(500), state);
+    }
+    ++report_.restarts;
+  }
+
+  void Deliver() {
+    while (const std::optional<Packet> packet = network_.Receive(now_)) {
+      Trainer& trainer = *trainers_[packet->process];
+      Shard* const shard = machines_[packet->shard].shard.get();
+      if (packet->to_shard && shard != nullptr) {
+        shard->OnMessage({Cat(packet->process)}, packet->frames);
+      } else if (!packet->to_shard && trainer.active() && trainer.asleep_until <= now_) {
+        trainer.core().caller().OnMessage(packet->shard, packet->frames);
+      }
+    }
+  }
+
+  void RunShard(std::size_t s) {
+    Machine& machine = machines_[s];
+    if (!machine.shard) {
+      if (now_ < machine.down_until) return;
+      ShardOptions options{static_cast<std::uint32_t>(s), scenario_.shards};
+      options.journal = scenario_.journal;
+      auto opened = Shard::Open(options, machine.disk.get(), random_.Next());
+      if (opened.status().code() == StatusCode::kUnavailable) return Crash(s);
+      if (!opened.ok()) return auditor_.Violate("recovery failed: " + opened.status().message());
+      machine.shard = std::move(*opened);
+    }
+    machine.shard->OnTick(kTick);
+    Result<std::vector<Outgoing>> outgoing = machine.shard->Flush();
+    if (!outgoing.ok()) return Crash(s);
+    for (Outgoing& message : *outgoing) {
+      network_.Send({std::stoul(message.to.route), s, false, std::move(message.frames)}, now_);
+    }
+    machine.shard->WriteCheckpoints();
+  }
+
+  void RunTrainer(std::size_t p) {
+    Trainer& trainer = *trainers_[p];
+    if (!trainer.active() || trainer.asleep_until > now_) return;
+    Caller& caller = trainer.core().caller();
+    caller.OnTick(kTick);
+    const auto is_other = [&](const auto& t) { return t.get() != &trainer && t->active(); };
+    const bool linger =
+        elastic() && p == 0 && std::any_of(trainers_.begin(), trainers_.end(), is_other);
+    if (caller.failure().ok() && Chance(700) && trainer.Advance(linger)) OnOperationDone(trainer);
+    // While rank 0 is evicted the others can finish the job, which rightly turns a joiner away.
+    if (elastic() && !trainer.joined() &&
+        caller.failure().message().find("has finished") != std::string::npos) {
+      trainer.dead = true;
+      return;
+    }
+    if (!caller.failure().ok())
+      auditor_.Violate(Cat("process ", p, ": ", caller.failure().message()));
+    for (Caller::Outgoing& message : caller.TakeOutbox()) {
+      network_.Send({p, message.shard, true, std::move(message.frames)}, now_);
+    }
+    if (now_ < trainer.next_heartbeat) return;
+    trainer.next_heartbeat = now_ + trainer.core().config().lease / Heartbeat::kBeatsPerLease;
+    for (std::size_t s = 0; s < machines_.size(); ++s) {
+      network_.Send({p, s, true, caller.Heartbeat()}, now_);
+    }
+  }
+
+  void OnOperationDone(Trainer& trainer) {
+    for (const ShardLink& link : trainer.core().links()) {
+      auditor_.SeeWeights(link.shard(), link.welcome()->epoch, link.replica().round(),
+                          link.replica().Hash());
+    }
+    if (const auto saved = std::exchange(trainer.just_saved, {})) {
+      auto& states = saved_[{saved->state.run, saved->state.round}];
+      states[saved->state.rank] = saved;
+      if (states.size() == scenario_.workers) checkpoint_ = states;
+    }
+  }
+
+  void Conclude() {
+    std::vector<const JobState*> states;
+    ThreadPool pool(1);
+    for (std::size_t s = 0; s < machines_.size(); ++s) {
+      Collect(*machines_[s].shard);
+      const JobState* const state = states.emplace_back(machines_[s].shard->FindJob("sim"));
+      if (state == nullptr) return auditor_.Violate(Cat("shard ", s, " ends without the job"));
+      auditor_.SeeWeights(s, state->ledger().epoch, state->round(),
+                          HashSlices(state->ReplicaSlices(), pool));
+    }
+    for (const auto& trainer : trainers_) {
+      report_.handed_back += trainer->core().stats().pushes_handed_back;
+    }
+    if (report_.reseeds > 0 && !lossy_)
+      auditor_.Violate("a shard lost a round that it had answered");
+    if (elastic()) auditor_.CountTokens(states, trainers_, lossy_);
+    report_.weights_hash = Hash(AsBytes(trainers_.back()->weights));
+    report_.first_shard_writes = machines_[0].disk->writes;
+  }
+
+  using States = std::map<std::uint32_t, std::shared_ptr<const SavedState>>;
+
+  const Scenario& scenario_;
+  const Faults& faults_;
+  Random random_;
+  Network network_;
+  Auditor auditor_;
+  std::vector<Machine> machines_;
+  std::vector<std::unique_ptr<Trainer>> trainers_;
+  std::map<std::pair<std::uint64_t, std::uint64_t>, States> saved_;
+  States checkpoint_;  // The latest that every rank has saved.
+  Millis now_{0};
+  bool lossy_ = false;
+  bool must_resume_ = false;
+  Report report_;
+};
+
+}  // namespace
+
+Report Simulate(const Scenario& scenario) {
+  Report report = Simulation(scenario).Run();
+  if (scenario.kind == Kind::kElastic || !report.violation.empty()) return report;
+  Scenario calm = scenario;
+  calm.kind = Kind::kFixed;
+  calm.faults = {};
+  if (Simulation(calm).Run().weights_hash != report.weights_hash) {
+    report.violation = "the weights differ from those of an undisturbed run";
+  }
+  return report;
+}
+
+}  // namespace gradwire::sim

@@ -1,0 +1,116 @@
+#pragma once
+
+#include <functional>
+
+#include "gradwire/ps_server/shard.h"
+#include "gradwire/ps_worker/worker_core.h"
+#include "tests/support/frame_file.h"
+#include "tests/support/memory_store.h"
+#include "tests/support/values.h"
+
+namespace gradwire::testing {
+
+// One worker's whole life, with every kind of request that a worker makes. Given the same
+// responses it is the same every time, which makes it a fixture and a starting point for fuzzing.
+class Conversation {
+ public:
+  // Delivers requests and returns whatever responses are due. False ends the conversation.
+  using Peer = std::function<bool(const std::vector<Caller::Outgoing>&, std::vector<Frames>&)>;
+
+  explicit Conversation(Peer peer) : peer_(std::move(peer)) {
+    const WorkerOptions options{.servers = "shard:1",
+                                .job = "fixture",
+                                .rank = 0,
+                                .world_size = 1,
+                                .density = 0.1,
+                                .pull_density = 0.2,
+                                .value_bits = 4,
+                                .warmup_steps = 0,
+                                .pull_overshoot = 0.5};
+    const std::span all(weights);
+    core_ = *WorkerCore::Create(*WorkerConfig::From(options),
+                                {{"w", {8, 10}, all.first(80)}, {"b", {10}, all.last(10)}}, 1);
+  }
+
+  bool Run() {
+    if (!Finish(core_->Join()) || !Step() || !Finish(core_->Checkpoint())) return false;
+    WorkerState state = core_->Save();
+    const std::vector<float> pinned = weights;
+    state.tensors[0].weights = std::span(pinned).first(80);
+    state.tensors[1].weights = std::span(pinned).last(10);
+    if (!Step() || !Finish(core_->Load(state)) || !Step()) return false;
+    weights[0] += 1;
+    return Finish(core_->Sync()) && Finish(core_->Leave(/*finished=*/true));
+  }
+
+  std::vector<float> weights = RandomValues(90, 0);
+
+ private:
+  bool Step() {
+    const std::vector<float> values = RandomValues(90, 1 + core_->round());
+    const std::array<Gradient, 2> gradients = {
+        {{std::span(values).first(80)}, {std::span(values).last(10)}}};
+    const SgdGroup group{0.1, 0.9, 0.01};
+    return core_->Compress(gradients, {&group, 1}, 1).ok() && Finish(core_->Exchange());
+  }
+
+  bool Finish(Task<> task) {
+    Caller& caller = core_->caller();
+    while (!task.done()) {
+      std::vector<Frames> responses;
+      if (!caller.failure().ok() || !peer_(caller.TakeOutbox(), responses)) return false;
+      for (const Frames& response : responses) caller.OnMessage(0, response);
+      caller.OnTick(Millis(20));
+    }
+    return true;
+  }
+
+  Peer peer_;
+  std::unique_ptr<WorkerCore> core_;
+};
+
+// Gives a shard one message, lets it finish its writing, and returns its responses.
+inline std::vector<Frames> Exchange(Shard& shard, const Frames& request) {
+  shard.OnMessage({}, request);
+  shard.OnTick(Millis(20));
+  while (shard.WriteCheckpoints()) continue;
+  std::vector<Frames> responses;
+  Result<std::vector<Outgoing>> outgoing = shard.Flush();
+  for (Outgoing& each : *outgoing) responses.push_back(std::move(each.frames));
+  return responses;
+}
+
+// The conversation with a real shard.
+struct Recording {
+  Recording() {
+    const std::unique_ptr<Shard> shard = *Shard::Open({}, &store, 1);
+    Conversation conversation([&](const auto& sent, std::vector<Frames>& answers) {
+      for (const Caller::Outgoing& request : sent) {
+        AppendMessage(request.frames, requests);
+        answers = Exchange(*shard, request.frames);
+        for (const Frames& answer : answers) AppendMessage(answer, responses);
+      }
+      return true;
+    });
+    GRADWIRE_CHECK(conversation.Run());
+    weights = conversation.weights;
+  }
+
+  MemoryStore store;
+  Bytes requests;
+  Bytes responses;
+  std::vector<float> weights;
+};
+
+// A Peer that answers from a recording, one response for each request.
+inline Conversation::Peer Replay(std::vector<Frames> recorded) {
+  return [recorded = std::move(recorded), next = std::size_t{0}](const auto& requests,
+                                                                 auto& responses) mutable {
+    if (requests.empty()) return true;
+    if (next == recorded.size()) return false;
+    responses.push_back(recorded[next++]);
+    return true;
+  };
+}
+
+}  // namespace gradwire::testing

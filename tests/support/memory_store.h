@@ -1,0 +1,73 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "gradwire/base/random.h"
+#include "gradwire/ps_server/store.h"
+
+namespace gradwire::testing {
+
+// A disk that keeps only the promises of Store.
+class MemoryStore : public Store {
+ public:
+  using Contents = std::map<std::string, Bytes, std::less<>>;
+
+  Status Write(const std::vector<Change>& changes, bool sync) override {
+    for (const Change& change : changes) Apply(change, contents);
+    unsynced_.push_back(changes);
+    if (writes++ == failing_write) return {StatusCode::kUnavailable, "the power is gone"};
+    if (sync) Settle(unsynced_.size());
+    return {};
+  }
+
+  Result<std::optional<Bytes>> Get(std::string_view key) override {
+    const auto found = contents.find(key);
+    return found == contents.end() ? std::nullopt : std::optional(found->second);
+  }
+
+  Result<std::optional<std::string>> FirstKeyFrom(std::string_view key) override {
+    const auto found = contents.lower_bound(key);
+    return found == contents.end() ? std::nullopt : std::optional(found->first);
+  }
+
+  // Loses a random number of the latest unsynced writes.
+  void Crash(Random& random) {
+    Settle(random.Below(unsynced_.size() + 1));
+    contents = durable_;
+  }
+
+  Contents contents;
+  std::uint64_t writes = 0;
+  std::uint64_t failing_write = UINT64_MAX;
+  std::function<void(const Change&)> on_durable;
+
+ private:
+  static void Apply(const Change& change, Contents& to) {
+    if (!change.erase_until.empty()) {
+      to.erase(to.lower_bound(change.key), to.lower_bound(change.erase_until));
+      return;
+    }
+    Bytes& value = to[change.key] = {};
+    for (const Frame& part : change.value) {
+      value.insert(value.end(), part.view().begin(), part.view().end());
+    }
+  }
+
+  void Settle(std::size_t count) {
+    for (std::size_t i = 0; i < count; ++i) {
+      for (const Change& change : unsynced_[i]) {
+        Apply(change, durable_);
+        if (on_durable) on_durable(change);
+      }
+    }
+    unsynced_.clear();
+  }
+
+  Contents durable_;
+  std::vector<std::vector<Change>> unsynced_;
+};
+
+}  // namespace gradwire::testing

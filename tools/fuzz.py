@@ -1,0 +1,40 @@
+"""Runs each fuzz target from its seed input, briefly by default."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+TARGETS = ("requests", "responses", "store", "update", "safetensors", "text")
+
+
+def fuzz(build: Path, target: str, runs: int, seed: int) -> bool:
+    with tempfile.TemporaryDirectory() as corpus:
+        flags = [f"-runs={runs}", f"-seed={seed}", f"-artifact_prefix={build}/{target}-"]
+        result = subprocess.run(
+            [build / "fuzz", *flags, "-timeout=20", "-max_len=16384", corpus],
+            env={**os.environ, "GRADWIRE_FUZZ_TARGET": target, "GRADWIRE_FUZZ_SEEDS": corpus},
+            stderr=subprocess.PIPE,
+            errors="replace",
+        )
+    lines = result.stderr.splitlines()
+    print(f"fuzz {target}:", "\n".join(lines[-60:]) if result.returncode else lines[-1], flush=True)
+    return result.returncode == 0
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("build", type=Path)
+    parser.add_argument("--runs", type=int, default=10_000)
+    parser.add_argument("--seed", type=int, default=1)
+    args = parser.parse_args()
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        passed = list(pool.map(lambda name: fuzz(args.build, name, args.runs, args.seed), TARGETS))
+    sys.exit(0 if all(passed) else 1)
+
+
+if __name__ == "__main__":
+    main()
