@@ -19,6 +19,10 @@ constexpr unsigned kMostDefaultThreads = 8;
 // A key = value file for `serve` alone, whose keys are its flags with - or _, in any case.
 class ServeConfig : public CLI::ConfigTOML {
  public:
+  explicit ServeConfig(const CLI::App& serve) : serve_(serve) {
+    arrayBounds('\1', '\2');  // No flag takes a list, so spaces and commas are part of a value.
+  }
+
   std::vector<CLI::ConfigItem> from_config(std::istream& input) const override {
     std::vector<CLI::ConfigItem> items = CLI::ConfigTOML::from_config(input);
     std::erase_if(items, [](const auto& item) { return item.name == "++" || item.name == "--"; });
@@ -26,10 +30,23 @@ class ServeConfig : public CLI::ConfigTOML {
       item.name = Lower(item.name);
       std::replace(item.name.begin(), item.name.end(), '_', '-');
       if (item.parents.size() == 1 && Lower(item.parents[0]) == "serve") item.parents.clear();
-      item.parents.insert(item.parents.begin(), "serve");
+      if (!item.parents.empty() || serve_.get_option_no_throw("--" + item.name) == nullptr) {
+        throw CLI::ConfigError(Cat("--config: ", Quote(item.fullname()),
+                                   " is not a flag of serve. ",
+                                   "Write lines of `flag = value`, with no byte order mark"));
+      }
+      if (item.inputs.at(0).find_first_of("\"'") == 0) {
+        throw CLI::ConfigError(
+            Cat("--config: the value of ", item.name, " has no closing quote. ",
+                "A # starts a comment even in quotes; pass such a value as a flag"));
+      }
+      item.parents = {"serve"};
     }
     return items;
   }
+
+ private:
+  const CLI::App& serve_;
 };
 
 // Gives each flag its GRADWIRE_* variable, and drops the white space around values.
@@ -106,12 +123,11 @@ int Main(int argc, char** argv) {
   app.set_version_flag("--version", Cat("gradwire ", kVersion));
   app.require_subcommand(1);
   app.set_config("--config", "", "A file of flags for serve")->envname("GRADWIRE_CONFIG");
-  app.config_formatter(std::make_shared<ServeConfig>());
-  app.allow_config_extras(CLI::config_extras_mode::error);
 
   Status status;
   ServeArguments serve;
-  AddServe(app, serve)->callback([&] { status = Serve(serve); });
+  const CLI::App* const server = AddServe(app, serve)->callback([&] { status = Serve(serve); });
+  app.config_formatter(std::make_shared<ServeConfig>(*server));
 
   FleetArguments fleet;
   bool json = false;

@@ -23,6 +23,7 @@ Result<std::vector<Transfer>> TransfersFor(Fleet& fleet, const NamedWeights& wei
   const Slices tensors = weights.model.Split(weights.values.span());
   const std::uint64_t id = Random(FreshSeed()).NextId();
   std::vector<Transfer> transfers;
+  transfers.reserve(shares.size());
   for (Share& share : shares) {
     transfers.emplace_back(fleet.caller(), transfers.size(),
                            Replica(std::move(share), tensors, decay_momentum, pool), id);

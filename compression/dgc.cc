@@ -25,7 +25,7 @@ Dgc::Dgc(const DgcOptions& options, std::vector<DgcTensor> tensors, ThreadPool& 
       tensors_(std::move(tensors)),
       pool_(pool),
       accumulator_(AllBlockSizes(tensors_)),
-      momentum_(accumulator_.values().size()),
+      momentum_(accumulator_.values().size(), /*stagger=*/1),
       extents_(tensors_.size()),
       sent_(pool.threads()) {
   std::size_t offset = 0;

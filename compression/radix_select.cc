@@ -1,10 +1,35 @@
 #include "gradwire/compression/radix_select.h"
 
 #include <algorithm>
+#include <array>
+#include <optional>
 
 #include "gradwire/compression/simd/kernels.h"
 
 namespace gradwire {
+namespace {
+
+struct Digit {
+  int shift;
+  int bits;
+};
+
+// The exponent with four bits of the fraction, and then the rest in two.
+constexpr std::array<Digit, 3> kDigits = {{{19, 12}, {9, 10}, {0, 9}}};
+constexpr std::size_t kSampled = 32;
+
+// The digit that holds the `wanted`-th largest. `wanted` becomes its rank within that digit.
+std::optional<std::size_t> FindDigit(std::span<const std::uint64_t> counts, std::uint64_t& wanted) {
+  std::uint64_t above = 0;
+  for (std::size_t digit = counts.size(); digit-- > 0; above += counts[digit]) {
+    if (above + counts[digit] < wanted) continue;
+    wanted -= above;
+    return digit;
+  }
+  return {};
+}
+
+}  // namespace
 
 void Pick(std::span<const float> values, Cut cut, std::vector<std::uint16_t>& positions) {
   positions.resize(values.size());
@@ -19,6 +44,23 @@ void Pick(std::span<const float> values, Cut cut, std::vector<std::uint16_t>& po
   positions.resize(kept);
 }
 
+std::span<const std::uint64_t> RadixSelect::Count(std::span<const std::span<const float>> lists,
+                                                  std::size_t one_in, Magnitude low, int shift,
+                                                  std::size_t digits, ThreadPool& pool) {
+  counts_.resize(pool.threads());
+  for (auto& counts : counts_) counts.clear();
+  pool.ForEach(lists.size(), [&](std::size_t list, std::size_t lane) {
+    counts_[lane].resize(digits);
+    simd::CountDigits(lists[list].first(lists[list].size() / one_in), low, shift, counts_[lane]);
+  });
+  std::vector<std::uint64_t>& sum = counts_[0];
+  sum.resize(digits);
+  for (const auto& counts : std::span(counts_).subspan(1)) {
+    for (std::size_t digit = 0; digit < counts.size(); ++digit) sum[digit] += counts[digit];
+  }
+  return sum;
+}
+
 std::vector<Cut> RadixSelect::TopK(std::span<const std::span<const float>> lists, std::uint64_t k,
                                    ThreadPool& pool) {
   std::vector<Cut> cuts(lists.size());
@@ -26,29 +68,28 @@ std::vector<Cut> RadixSelect::TopK(std::span<const std::span<const float>> lists
   for (const auto list : lists) total += list.size();
   if (k > total || total == 0) return cuts;
 
-  // Two wide digits for much data; for little, clearing their histograms would cost the most.
-  const int digit_bits = total > 100'000 ? 16 : 11;
-  counts_.resize(pool.threads());
   Magnitude threshold = 0;
   std::uint64_t wanted = k;  // From the magnitudes that share the digits found so far.
   std::uint64_t sharing = 0;
-  for (int shift = 31; shift > 0;) {
-    const std::size_t digits = std::size_t{1} << std::min(digit_bits, shift);
-    shift -= std::min(digit_bits, shift);
-    for (auto& counts : counts_) counts.clear();
-    pool.ForEach(lists.size(), [&](std::size_t list, std::size_t lane) {
-      counts_[lane].resize(digits);
-      simd::CountDigits(lists[list], threshold, shift, counts_[lane]);
-    });
-    std::vector<std::uint64_t>& sum = counts_[0];
-    sum.resize(digits);
-    for (const auto& counts : std::span(counts_).subspan(1)) {
-      for (std::size_t digit = 0; digit < counts.size(); ++digit) sum[digit] += counts[digit];
+  for (const Digit digit : kDigits) {
+    const std::size_t values = std::size_t{1} << digit.bits;
+    std::size_t skipped = 0;
+    if (digit.shift == kDigits[0].shift && k < total / 8) {
+      // Counting is the slow part, and most magnitudes are far too small to matter. A sample says
+      // where about twice k begin. If it misleads, everything is counted after all.
+      std::uint64_t sampled = 2 * k / kSampled + 16;
+      skipped =
+          FindDigit(Count(lists, kSampled, 0, digit.shift, values, pool), sampled).value_or(0);
     }
-    std::size_t digit = digits - 1;
-    while (sum[digit] < wanted) wanted -= sum[digit--];
-    sharing = sum[digit];
-    threshold += static_cast<Magnitude>(digit << shift);
+    std::optional<std::size_t> found;
+    for (; !found; skipped = 0) {
+      const auto low = static_cast<Magnitude>(threshold + (skipped << digit.shift));
+      const auto counts = Count(lists, 1, low, digit.shift, values - skipped, pool);
+      found = FindDigit(counts, wanted);
+      if (!found) continue;
+      sharing = counts[*found];
+      threshold = low + static_cast<Magnitude>(*found << digit.shift);
+    }
   }
   if (threshold == 0) return cuts;
 

@@ -22,7 +22,7 @@ struct Cut {
 // Replaces `positions` with those that `cut` picks from at most one block of finite `values`.
 void Pick(std::span<const float> values, Cut cut, std::vector<std::uint16_t>& positions);
 
-// Exact top-k by magnitude in a fixed number of passes, with no copy of the data.
+// Exact top-k by magnitude in three or four passes, with no copy of the data.
 class RadixSelect {
  public:
   // One cut for each list. Together they pick the `k` largest magnitudes, less any zeros, with
@@ -31,6 +31,11 @@ class RadixSelect {
                         ThreadPool& pool);
 
  private:
+  // A histogram of the digits from `low` up, over the first 1 / `one_in` of each list.
+  std::span<const std::uint64_t> Count(std::span<const std::span<const float>> lists,
+                                       std::size_t one_in, Magnitude low, int shift,
+                                       std::size_t digits, ThreadPool& pool);
+
   std::vector<std::vector<std::uint64_t>> counts_;  // A histogram for each lane of the pool.
 };
 

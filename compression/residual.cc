@@ -18,7 +18,7 @@ Residual::Residual(std::span<const std::uint32_t> block_sizes) : blocks_(block_s
     elements += block_sizes[b];
     runs += simd::RunCount(block_sizes[b]);
   }
-  values_ = FloatBuffer(elements);
+  values_ = FloatBuffer(elements, /*stagger=*/2);
   peaks_ = FloatBuffer(runs);
 }
 

@@ -61,6 +61,14 @@ std::uint64_t Catalog::FreeBytes() const {
   return max_memory_bytes_ - std::min(used, max_memory_bytes_);
 }
 
+void Catalog::CountRequest(const std::string& name, std::uint64_t bytes) {
+  if (Entry* const entry = Find(name)) {
+    entry->counters.bytes_pushed += bytes;
+  } else if (const auto staged = staged_.find(name); staged != staged_.end()) {
+    staged->second.bytes += bytes;
+  }
+}
+
 Message Catalog::Absent() const {
   wire::AbsentT absent;
   absent.boot_nonce = boot_nonce_;
@@ -136,6 +144,7 @@ Message Catalog::OnUploadPage(const std::string& name, const wire::UploadPageT& 
   }
   const std::span slices(found->second.slices);
   found->second.idle = {};
+  found->second.dense_bytes += TotalBytes(payload);
   const Status written =
       WritePage(payload, slices.subspan(std::min<std::size_t>(page.first, slices.size())));
   return written.ok() ? wire::DoneT() : FailureMessage(written);
@@ -165,6 +174,8 @@ Message Catalog::OnCommit(const std::string& name, const wire::CommitT& commit) 
   Install(name, std::move(staged.state));
 
   wire::JobStatusT& counters = entries_[name].counters;
+  counters.bytes_pushed += staged.bytes;
+  counters.dense_bytes_pushed += staged.dense_bytes;
   if (upload.purpose == wire::Purpose::Restore) {
     ++counters.reseeds;
     LogWarning(Label(name), ": this shard had lost its state, and was re-seeded from a worker at ",

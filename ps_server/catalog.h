@@ -32,6 +32,9 @@ class Catalog {
   [[nodiscard]] Entry* Find(const std::string& name);
   [[nodiscard]] std::uint64_t FreeBytes() const;
 
+  // Counts a request's bytes towards its job, or the upload that will make one.
+  void CountRequest(const std::string& name, std::uint64_t bytes);
+
   // The response about a job that this shard does not have, or has lost.
   [[nodiscard]] Message Absent() const;
 
@@ -57,6 +60,8 @@ class Catalog {
     std::unique_ptr<JobState> state;
     Slices slices;
     Millis idle{0};
+    std::uint64_t bytes = 0;
+    std::uint64_t dense_bytes = 0;
   };
 
   // The response that refuses the upload, if it may not replace what is here now.

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "gradwire/base/text.h"
+#include "gradwire/base/log.h"
 
 namespace gradwire {
 namespace {
@@ -68,11 +68,15 @@ Status Journal::Sweep() {
     in_use.merge(StreamsOf(head));
     logs_[job].head = std::move(head);
   }
+  in_use.insert(UINT64_MAX);
   for (const std::uint64_t stream : in_use) {
-    records_.Erase(StreamKey(next_stream_, 0), StreamKey(stream, 0));
-    next_stream_ = stream + 1;
+    GRADWIRE_LET(found, records_.HasAny(StreamKey(next_stream_, 0), StreamKey(stream, 0)));
+    if (found) {
+      LogInfo("discarding a checkpoint that was cut short");
+      records_.Erase(StreamKey(next_stream_, 0), StreamKey(stream, 0));
+    }
+    if (stream != UINT64_MAX) next_stream_ = stream + 1;
   }
-  records_.Erase(StreamKey(next_stream_, 0), StreamKey(UINT64_MAX, 0));
   // The last process may have died before it synced what this one is about to read and act on.
   return records_.Commit(/*sync=*/true);
 }

@@ -89,14 +89,9 @@ Result<std::optional<Record>> RecordStore::Get(const std::string& key) {
   return std::optional(std::move(record));
 }
 
-Result<bool> RecordStore::HasFrom(std::uint64_t stream, std::uint64_t index) {
-  GRADWIRE_LET(key, store_.FirstKeyFrom(StreamKey(stream, index)));
-  return key && *key < StreamKey(stream + 1, 0);
-}
-
-Result<bool> RecordStore::IsEmpty() {
-  GRADWIRE_LET(key, store_.FirstKeyFrom(""));
-  return !key;
+Result<bool> RecordStore::HasAny(const std::string& from, const std::string& until) {
+  GRADWIRE_LET(key, store_.FirstKeyFrom(from));
+  return key && *key < until;
 }
 
 }  // namespace gradwire

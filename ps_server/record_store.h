@@ -32,9 +32,8 @@ class RecordStore {
   // Sees only what has been committed. Fails with kCorrupt on a wrong checksum or a missing part.
   Result<std::optional<Record>> Get(const std::string& key);
 
-  // Whether `stream` has any part of a record at `index` or after.
-  Result<bool> HasFrom(std::uint64_t stream, std::uint64_t index);
-  Result<bool> IsEmpty();
+  // Whether there is any key from `from` up to `until`.
+  Result<bool> HasAny(const std::string& from, const std::string& until);
 
  private:
   void PutPart(std::string key, const Frame& part);
@@ -43,7 +42,7 @@ class RecordStore {
   Store& store_;
   std::vector<Store::Change> changes_;
   std::size_t gathered_bytes_ = 0;
-  bool unsynced_ = false;
+  bool unsynced_ = true;  // At first, whatever the last process wrote.
   Status failure_;
 };
 

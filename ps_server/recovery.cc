@@ -20,8 +20,8 @@ Result<Record> Require(RecordStore& records, const std::string& key, std::string
 }  // namespace
 
 Result<std::optional<wire::ManifestT>> ReadManifest(RecordStore& records) {
-  GRADWIRE_LET(empty, records.IsEmpty());
-  if (empty) return std::optional<wire::ManifestT>();
+  GRADWIRE_LET(used, records.HasAny("", "\xff"));
+  if (!used) return std::optional<wire::ManifestT>();
   GRADWIRE_LET(record, Require<wire::ManifestT>(records, ManifestKey(), "the manifest"));
   wire::ManifestT& manifest = *record.As<wire::ManifestT>();
   if (manifest.place->shard() >= manifest.place->shards() ||
@@ -89,7 +89,8 @@ Result<RecoveredJob> RecoverJob(RecordStore& records, const wire::HeadT& head, w
     for (Delta& delta : deltas) job.history.Add(std::move(delta), state);
   }
   // A crash can leave parts of the next record, but nothing after it.
-  GRADWIRE_LET(goes_on, records.HasFrom(head.log, job.next_record + 1));
+  GRADWIRE_LET(goes_on, records.HasAny(StreamKey(head.log, job.next_record + 1),
+                                       StreamKey(head.log + 1, 0)));
   if (goes_on) return Error(StatusCode::kCorrupt, "record ", job.next_record, " is missing");
   if (std::any_of(block_rounds.begin(), block_rounds.end(),
                   [&](std::uint64_t round) { return round > state.round(); })) {

@@ -57,14 +57,11 @@ void Shard::OnMessage(const Peer& from, const Frames& frames) {
     }
     return Respond({}, {origin, FailureMessage(valid)});
   }
-  const std::string& name = request.header.job;
+  const std::string counted_for = request.As<wire::InspectT>() == nullptr ? request.header.job : "";
   if (std::optional<Message> response = Route(origin, request)) {
-    Respond(request.As<wire::InspectT>() == nullptr ? name : "", {origin, std::move(*response)});
+    Respond(counted_for, {origin, std::move(*response)});
   }
-  Catalog::Entry* const entry = catalog_->Find(name);
-  if (entry != nullptr && request.As<wire::InspectT>() == nullptr) {
-    entry->counters.bytes_pushed += WireBytes(frames, options_.token.has_value());
-  }
+  catalog_->CountRequest(counted_for, WireBytes(frames, options_.token.has_value()));
 }
 
 Status Shard::Admit(const Peer& from, const Message& request) const {

@@ -12,7 +12,7 @@ Weights::Weights(Share share, ThreadPool& pool)
       pool_(pool),
       residual_(share_.block_sizes),
       published_(share_.elements),
-      decay_momentum_(share_.elements),
+      decay_momentum_(share_.elements, /*stagger=*/1),
       encoded_(share_.blocks.size()),
       scratch_(pool.threads()) {}
 

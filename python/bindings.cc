@@ -116,7 +116,7 @@ class BoundWorker {
   }
 
   // Each tensor's four arrays are flat views, which the caller must copy.
-  [[nodiscard]] std::tuple<Stamp, nb::list> Save() const {
+  [[nodiscard]] std::tuple<Stamp, nb::typed<nb::list, nb::any>> Save() const {
     const WorkerState state = worker_->State();
     const auto view = [](std::span<const float> values) {
       return nb::steal(PyMemoryView_FromMemory(

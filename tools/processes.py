@@ -6,6 +6,7 @@ import signal
 import subprocess
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,18 +15,27 @@ ROOT = Path(__file__).resolve().parent.parent
 PROGRAM = Path(os.environ.get("GRADWIRE_PROGRAM", ROOT / "build/release/gradwire"))
 START_SECONDS = 120
 
+# Linux sends a child its death signal when the thread that started it ends, so one thread that
+# lasts starts them all.
+_parent_thread = ThreadPoolExecutor(1)
+
 
 def spawn(
     command: Sequence[object], env: Mapping[str, object] | None = None, **popen: Any
 ) -> subprocess.Popen[str]:
-    """The child sees no gradwire settings but `env`, and dies with the thread that calls this."""
+    """The child sees no gradwire settings but `env`, and dies when this process does."""
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("GRADWIRE_")}
-    return subprocess.Popen(
-        ["setpriv", "--pdeathsig", "KILL", *map(str, command)],
-        env={**inherited, "OMP_NUM_THREADS": "1", **{k: str(v) for k, v in (env or {}).items()}},
-        text=True,
-        **popen,
-    )
+    chosen = {name: str(value) for name, value in (env or {}).items()}
+
+    def start() -> subprocess.Popen[str]:
+        return subprocess.Popen(
+            ["setpriv", "--pdeathsig", "KILL", *map(str, command)],
+            env={**inherited, "OMP_NUM_THREADS": "1", **chosen},
+            text=True,
+            **popen,
+        )
+
+    return _parent_thread.submit(start).result()
 
 
 @contextmanager

@@ -43,27 +43,28 @@ HWY_INLINE Magnitude ScalarMax(std::span<const float> values) {
 }
 
 // Bit i is set if the magnitude of run[i] lies in [low, high]. Only the last run may be short.
-HWY_INLINE std::uint32_t MatchRun(std::span<const float> values, std::size_t start, Magnitude low,
+HWY_INLINE std::uint64_t MatchRun(std::span<const float> values, std::size_t start, Magnitude low,
                                   Magnitude high) {
-  std::uint32_t matches = 0;
+  std::uint64_t matches = 0;
   if (HWY_UNLIKELY(start + kRunElements > values.size())) {
     for (std::size_t i = start; i < values.size(); ++i) {
       const Magnitude magnitude = MagnitudeOf(values[i]);
-      if (magnitude >= low && magnitude <= high) matches |= 1U << (i - start);
+      if (magnitude >= low && magnitude <= high) matches |= std::uint64_t{1} << (i - start);
     }
     return matches;
   }
+#pragma GCC unroll 8
   for (std::size_t i = 0; i < kRunElements; i += hn::Lanes(Ints())) {
     const auto magnitudes = LoadMagnitudes(values.data() + start + i);
     const auto outside = hn::Or(hn::Lt(magnitudes, Splat(low)), hn::Gt(magnitudes, Splat(high)));
     std::array<std::uint8_t, 8> bits{};
     hn::StoreMaskBits(Ints(), hn::Not(outside), bits.data());
-    matches |= static_cast<std::uint32_t>(bits[0] | bits[1] << 8) << i;
+    matches |= static_cast<std::uint64_t>(bits[0] | bits[1] << 8) << i;
   }
   return matches;
 }
 
-HWY_INLINE std::uint16_t* AppendPositions(std::uint32_t matches, std::size_t start,
+HWY_INLINE std::uint16_t* AppendPositions(std::uint64_t matches, std::size_t start,
                                           std::uint16_t* positions) {
   for (; matches != 0; matches &= matches - 1) {
     *positions++ = static_cast<std::uint16_t>(start + std::countr_zero(matches));
@@ -71,16 +72,18 @@ HWY_INLINE std::uint16_t* AppendPositions(std::uint32_t matches, std::size_t sta
   return positions;
 }
 
+// Four streams at once keep more cache misses in flight than the prefetcher does for one.
 Magnitude MaxMagnitude(std::span<const float> values) {
-  const std::size_t lanes = hn::Lanes(Ints());
-  auto even = hn::Zero(Ints());
-  auto odd = even;
-  std::size_t i = 0;
-  for (; i + 2 * lanes <= values.size(); i += 2 * lanes) {
-    even = hn::Max(even, LoadMagnitudes(values.data() + i));
-    odd = hn::Max(odd, LoadMagnitudes(values.data() + i + lanes));
+  const std::size_t quarter = values.size() / (4 * kSumLanes) * kSumLanes;
+  auto largest = hn::Zero(Ints());
+  for (std::size_t i = 0; i < quarter; i += hn::Lanes(Ints())) {
+    const float* const first = values.data() + i;
+    const auto front = hn::Max(LoadMagnitudes(first), LoadMagnitudes(first + quarter));
+    const auto back =
+        hn::Max(LoadMagnitudes(first + 2 * quarter), LoadMagnitudes(first + 3 * quarter));
+    largest = hn::Max(largest, hn::Max(front, back));
   }
-  return std::max(Largest(hn::Max(even, odd)), ScalarMax(values.subspan(i)));
+  return std::max(Largest(largest), ScalarMax(values.subspan(4 * quarter)));
 }
 
 double SumOfSquares(std::span<const float> values) {
@@ -99,8 +102,9 @@ double SumOfSquares(std::span<const float> values) {
   return total;
 }
 
-void Accumulate(const MomentumStep& options, std::span<const float> input, float* u, float* v,
-                float* peaks) {
+template <bool kNesterov, bool kWithTarget>
+void AccumulateAs(const MomentumStep& options, std::span<const float> input, float* u, float* v,
+                  float* peaks) {
   const MomentumStep step = options;  // A copy that the stores below cannot alias.
   const Floats d;
   const auto scale = hn::Set(d, step.scale);
@@ -109,15 +113,16 @@ void Accumulate(const MomentumStep& options, std::span<const float> input, float
   std::size_t start = 0;
   for (; start + kRunElements <= input.size(); start += kRunElements) {
     auto peak = hn::Zero(Ints());
+#pragma GCC unroll 8
     for (std::size_t lane = 0; lane < kRunElements; lane += hn::Lanes(d)) {
       const std::size_t i = start + lane;
       const auto x = hn::LoadU(d, input.data() + i);
       const auto old_v = hn::LoadU(d, v + i);
-      const auto g = hn::Mul(scale, step.input_includes_target ? hn::Add(x, old_v) : x);
+      const auto g = hn::Mul(scale, kWithTarget ? hn::Add(x, old_v) : x);
       const auto raw_u = hn::Add(hn::Mul(momentum, hn::LoadU(d, u + i)), g);
       const auto negligible = hn::Lt(Magnitudes(raw_u), Splat(kSmallestMomentum));
       const auto new_u = hn::IfThenZeroElse(hn::RebindMask(d, negligible), raw_u);
-      const auto direction = step.nesterov ? hn::Add(g, hn::Mul(momentum, new_u)) : new_u;
+      const auto direction = kNesterov ? hn::Add(g, hn::Mul(momentum, new_u)) : new_u;
       const auto new_v = hn::Add(old_v, hn::Mul(rate, direction));
       hn::StoreU(new_u, d, u + i);
       hn::StoreU(new_v, d, v + i);
@@ -130,10 +135,18 @@ void Accumulate(const MomentumStep& options, std::span<const float> input, float
   if (peaks != nullptr) *peaks = FromMagnitude(ScalarMax({v + start, v + input.size()}));
 }
 
+void Accumulate(const MomentumStep& step, std::span<const float> input, float* u, float* v,
+                float* peaks) {
+  constexpr std::array kForms = {AccumulateAs<false, false>, AccumulateAs<false, true>,
+                                 AccumulateAs<true, false>, AccumulateAs<true, true>};
+  kForms[(step.nesterov ? 2 : 0) + (step.input_includes_target ? 1 : 0)](step, input, u, v, peaks);
+}
+
 void FindPeaks(std::span<const float> values, float* peaks) {
   std::size_t start = 0;
   for (; start + kRunElements <= values.size(); start += kRunElements) {
     auto peak = hn::Zero(Ints());
+#pragma GCC unroll 8
     for (std::size_t i = 0; i < kRunElements; i += hn::Lanes(Ints())) {
       peak = hn::Max(peak, LoadMagnitudes(values.data() + start + i));
     }
@@ -182,12 +195,13 @@ std::size_t FindAtLeast(std::span<const float> values, Magnitude low, std::uint1
 std::size_t FindAtLeastInRuns(std::span<const float> values, std::span<const std::uint16_t> runs,
                               Magnitude low, std::uint16_t* positions) {
   // The runs are scattered, so each is a cache miss unless it is asked for ahead of time.
-  constexpr std::size_t kRunsAhead = 12;
+  constexpr std::size_t kRunsAhead = 8;
+  constexpr std::size_t kFloatsInCacheLine = 16;
   std::size_t fetched = 0;
   std::uint16_t* end = positions;
   for (std::size_t r = 0; r < runs.size(); ++r) {
     for (; fetched < std::min(r + kRunsAhead, runs.size()); ++fetched) {
-      for (const std::size_t offset : {std::size_t{0}, kRunElements / 2, kRunElements - 1}) {
+      for (std::size_t offset = 0; offset < kRunElements; offset += kFloatsInCacheLine) {
         __builtin_prefetch(
             &values[std::min(runs[fetched] * kRunElements + offset, values.size() - 1)]);
       }

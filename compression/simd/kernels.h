@@ -10,7 +10,7 @@
 namespace gradwire::simd {
 
 // A run is this many neighbouring elements, and its peak is their largest magnitude.
-inline constexpr std::size_t kRunElements = 32;
+inline constexpr std::size_t kRunElements = 64;
 constexpr std::size_t RunCount(std::size_t elements) {
   return (elements + kRunElements - 1) / kRunElements;
 }

@@ -10,15 +10,22 @@ from gradwire.errors import InvalidArgumentError
 _TRAINABLE = (torch.float32, torch.float16, torch.bfloat16)
 
 
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return (
+        tensor.dtype is torch.float32
+        and tensor.is_cpu
+        and not tensor.is_sparse
+        and tensor.is_contiguous()
+    )
+
+
 def plain(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor as contiguous float32 on the CPU: a view if it already is, else a copy."""
-    if tensor.dtype is torch.float32 and tensor.is_cpu and not tensor.is_sparse:
-        return tensor.detach().contiguous()
     return tensor.detach().to_dense().to("cpu", torch.float32).contiguous()
 
 
 def as_array(tensor: torch.Tensor) -> Any:
-    return to_dlpack(plain(tensor))
+    return to_dlpack(tensor if _is_plain(tensor) else plain(tensor))
 
 
 class Replicas:

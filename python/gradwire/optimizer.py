@@ -210,8 +210,8 @@ def _check_arguments(optimizer: torch.optim.Optimizer, model: torch.nn.Module) -
         )
     if not isinstance(optimizer, torch.optim.SGD):
         raise InvalidArgumentError(
-            f"the recipes dgc and dgc-paper are for torch.optim.SGD, not {type(optimizer).__name__}."
-            " Use SGD, with or without momentum"
+            "the recipes dgc and dgc-paper are for torch.optim.SGD, not "
+            f"{type(optimizer).__name__}. Use SGD, with or without momentum"
         )
     if any(isinstance(m, torch.nn.parallel.DistributedDataParallel) for m in model.modules()):
         raise InvalidArgumentError(

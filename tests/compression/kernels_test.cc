@@ -25,7 +25,8 @@ class KernelTest : public ::testing::TestWithParam<std::int64_t> {
   // Lengths around a vector and a run, at each misalignment, with zeros and subnormals mixed in.
   template <typename Check>
   static void ForEachInput(const Check& check) {
-    for (const std::size_t size : {0, 1, 3, 4, 15, 16, 17, 31, 32, 33, 63, 64, 65, 1000, 65536}) {
+    for (const std::size_t size :
+         {0, 1, 3, 4, 15, 16, 17, 63, 64, 65, 127, 128, 129, 1000, 65536}) {
       for (const std::size_t skew : {0, 1, 3}) {
         SCOPED_TRACE(::testing::Message() << size << " values from offset " << skew);
         std::vector<float> values = RandomValues(size + skew, size);
@@ -37,9 +38,9 @@ class KernelTest : public ::testing::TestWithParam<std::int64_t> {
 };
 
 std::vector<float> ReferencePeaks(std::span<const float> values) {
-  std::vector<float> peaks((values.size() + 31) / 32);
+  std::vector<float> peaks((values.size() + 63) / 64);
   for (std::size_t i = 0; i < values.size(); ++i) {
-    peaks[i / 32] = std::max(peaks[i / 32], std::abs(values[i]));
+    peaks[i / 64] = std::max(peaks[i / 64], std::abs(values[i]));
   }
   return peaks;
 }
@@ -118,7 +119,7 @@ TEST_P(KernelTest, CountsAndFinds) {
       const float x = std::abs(values[i]);
       if (x < 0.5F) continue;
       want.push_back(i);
-      if (i / 32 % 2 == 1) want_in_odd_runs.push_back(i);
+      if (i / 64 % 2 == 1) want_in_odd_runs.push_back(i);
       if (x < 0.75F) ++want_digits[static_cast<std::size_t>((x - 0.5F) * 16)];
     }
     const Magnitude half = MagnitudeOf(0.5F);

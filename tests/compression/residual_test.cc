@@ -56,7 +56,7 @@ TEST(Residual, SelectsExactlyWhatAStableSortDoes) {
     std::stable_sort(order.begin(), order.end(), [&](std::size_t a, std::size_t b) {
       return std::abs(values[a]) > std::abs(values[b]);
     });
-    for (const std::size_t k : {0UL, 1UL, 120UL, 1871UL, 1872UL, 60000UL, total - 1, total}) {
+    for (const std::size_t k : {0UL, 1UL, 120UL, 936UL, 937UL, 60000UL, total - 1, total}) {
       std::vector<float> want(total);
       for (std::size_t i = 0; i < k; ++i) want[order[i]] = values[order[i]];
       std::vector<float> left = values;

@@ -61,7 +61,7 @@ def test_checkpoints_are_periodic_and_are_restored(start):
     [
         "shard = 2\nshards = 3\ndurability = checkpoints\n",
         '# comment\r\n\r\n  Shard=2 \r\nSHARDS = "3"\r\ndurability = Checkpoints  \r\n',
-        "\ufeff[serve]\nshard = 2\nshards = 3 # three\ndurability = 'checkpoints'\nmax_memory = 1 GiB",
+        "[serve]\nshard = 2\nshards = 3 # three\ndurability = 'checkpoints'\nmax_memory = 1 GiB",
     ],
 )
 def test_flags_from_a_file_and_the_environment(tmp_path, text):

@@ -47,6 +47,8 @@ def test_fifty_kills_change_no_bit(start):
             kills[0] += 1
         disturbed = run.result()
     assert [job_status(shard)["reseeds"] for shard in shards] == [0, 0]
+    logs = "".join(shard.log_path.read_text() for shard in shards)
+    assert "discarding a checkpoint that was cut short" in logs
     assert disturbed == train(shards, 3, steps, job="calm", **options)
 
 
