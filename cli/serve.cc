@@ -22,8 +22,8 @@ void HandleSignals() {
 Status InDataDir(const ServeArguments& arguments, const Status& status) {
   Status placed = status.Within(Cat("--data-dir ", Quote(arguments.data_dir)));
   if (status.code() != StatusCode::kCorrupt) return placed;
-  return Error(StatusCode::kCorrupt, placed.message(), ". The store is damaged. Restore it from a ",
-               "copy, or move it away: running workers re-seed a shard that starts empty");
+  return Error(StatusCode::kCorrupt, placed.message(), ". The store is damaged. Move it away, ",
+               "and running workers will re-seed the shard; or restore all shards from one backup");
 }
 
 ShardOptions OptionsOf(const ServeArguments& arguments, const std::optional<Token>& token) {

@@ -13,8 +13,6 @@
 namespace gradwire::cli {
 namespace {
 
-// Shards that are training close a round within moments of each other. Idle ones never will.
-constexpr Millis kLaggardPatience{2000};
 constexpr int kAttempts = 5;
 
 Result<std::vector<Transfer>> TransfersFor(Fleet& fleet, const NamedWeights& weights,
@@ -54,7 +52,8 @@ class Snapshot {
     Message deltas = wire::OutcomeT();
     std::uint64_t reached = transfer.pinned_round();
     for (const Millis since = caller_.now(); reached < round_;) {
-      if (caller_.now() - since > kLaggardPatience) co_await caller_.Fail(Uneven());
+      // Shards that are training close a round soon after each other. Idle ones never will.
+      if (caller_.now() - since > caller_.options().timeout) co_await caller_.Fail(Uneven());
       deltas = co_await transfer.DeltasSince(transfer.pinned_round());
       if (deltas.As<wire::OutcomeT>() == nullptr) break;
       reached = deltas.As<wire::OutcomeT>()->round;
@@ -75,8 +74,9 @@ class Snapshot {
       rounds.push_back(
           Cat(caller_.Name(transfer.shard()), " is at round ", transfer.pinned_round()));
     }
-    return Error(StatusCode::kMismatch, "the shards have no round in common: ", Join(rounds),
-                 ". Train one more round, which levels them, and export again");
+    return Error(
+        StatusCode::kMismatch, "the shards have no round in common: ", Join(rounds),
+        ". Train one more round, which levels them, or raise --timeout if they are training");
   }
 
   Caller& caller_;

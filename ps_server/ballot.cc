@@ -24,9 +24,12 @@ Message Ballot::Cast(const wire::VoteT& vote, const JobState& state) {
 
   std::vector<std::uint32_t> missing;
   std::uint32_t leader = own_rank;
-  for (std::uint32_t rank = 0; rank < vote.world_size; ++rank) {
+  const std::uint32_t seats = state.seats().rbegin()->first + 1;
+  for (std::uint32_t rank = 0; rank < std::max(vote.world_size, seats); ++rank) {
     const auto seat = state.seats().find(rank);
     const bool seated = seat != state.seats().end();
+    // Members that joined later have a say too, unless they are to be fenced.
+    if (rank >= vote.world_size && (vote.force || !seated || !seat->second.member)) continue;
     const auto other = votes_.find(rank);
     if (!seated || other == votes_.end() || other->second.vetoed ||
         other->second.last_cast < newest || seat->second.left ||

@@ -251,6 +251,7 @@ Message Catalog::OnRewind(const std::string& name, const wire::RewindT& rewind) 
 }
 
 void Catalog::Adopt(const std::string& name) {
+  if (staged_.contains(name)) return;
   Entry& entry = entries_.at(name);
   std::unique_ptr<JobState> state = entry.job->Release();
   wire::LedgerT ledger = state->ledger();

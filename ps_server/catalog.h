@@ -48,7 +48,7 @@ class Catalog {
   Message OnPin(const std::string& name, const wire::PinT& pin);
   Message OnRewind(const std::string& name, const wire::RewindT& rewind);
 
-  // Goes on from a lost job's checkpoint, for want of a replica with anything newer.
+  // Goes on from a lost job's checkpoint, unless a worker is uploading something newer.
   void Adopt(const std::string& name);
 
   // Drops abandoned uploads.

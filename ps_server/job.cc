@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "gradwire/base/limits.h"
 #include "gradwire/base/log.h"
 #include "gradwire/schema/settings.h"
 #include "gradwire/schema/status_report.h"
@@ -31,7 +32,13 @@ void Job::OnRequest(const Origin& origin, Message& request, Effects& effects) {
   if (request.As<wire::PingT>() == nullptr) Advance(effects);
 }
 
+bool Job::IsOrphaned(const wire::HelloT& hello) {
+  if (newcomers_.size() < kMaxWorkers) newcomers_.insert(hello.worker->incarnation());
+  return orphaned_for_ > Millis(hello.lease_ms);
+}
+
 void Job::OnTick(Millis elapsed, Effects& effects) {
+  if (lost_) orphaned_for_ += elapsed;
   snapshots_.Tick(elapsed);
   counters_.evictions += roster_.Tick(elapsed, effects);
   if (!state_->held().empty()) {
@@ -94,7 +101,6 @@ Job::Response Job::OnHello(const wire::HelloT& hello, Effects& effects) {
 Job::Response Job::CheckReplica(std::uint64_t epoch, std::uint64_t base,
                                 const wire::Identity& worker, Effects& effects) {
   if (epoch != state_->ledger().epoch) return wire::StaleT();
-  if (roster_.Renew(worker) == nullptr) return FailureMessage(Roster::Fenced(worker));
   if (base > state_->round()) {
     LogError(label_, ": rank ", worker.rank(), " has seen round ", base,
              ", but the store ends at round ", state_->round(), ". Is it an old copy?");
@@ -103,6 +109,7 @@ Job::Response Job::CheckReplica(std::uint64_t epoch, std::uint64_t base,
     waiters_.clear();
     return wire::StaleT();
   }
+  if (roster_.Renew(worker) == nullptr) return FailureMessage(Roster::Fenced(worker));
   if (!failure_.ok()) return FailureMessage(failure_);
   return {};
 }
@@ -114,7 +121,7 @@ Job::Response Job::OnPush(const Origin& origin, const wire::PushT& push, Frames 
   const wire::SeatT& seat = state_->seats().at(push.worker->rank());
   const bool late = push.round < state_->round();
 
-  if (push.round >= seat.pushed_until) {  // Otherwise it is a resend of one that has counted.
+  if (!state_->HasCounted(push)) {
     const auto& held = state_->held();
     const std::uint64_t open = held.empty() ? state_->round() : held.begin()->first;
     Result<HeldPush> parsed = state_->ParsePush(push, late ? open : push.round, std::move(payload));
@@ -166,6 +173,7 @@ Job::Response Job::Await(std::uint32_t rank, Waiter waiter) {
 }
 
 Job::Response Job::OnPing(const Origin& origin, const wire::PingT& ping) {
+  if (lost_ && !newcomers_.contains(ping.worker->incarnation())) orphaned_for_ = {};
   wire::PongT pong;
   const auto waiter = waiters_.find(ping.worker->rank());
   if (roster_.Renew(*ping.worker) != nullptr && waiter != waiters_.end() &&

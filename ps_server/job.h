@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 
 #include "gradwire/base/clock.h"
@@ -31,6 +32,10 @@ class Job {
   // Whether rounds that workers have seen are missing here. Only re-seeding helps then.
   [[nodiscard]] bool lost() const { return lost_; }
   void MarkLost() { lost_ = true; }
+
+  // Takes a new process's greeting to a lost job. True once a lease has passed with no word from
+  // any other kind of process: one that might hold a replica. The seats are too old to tell.
+  bool IsOrphaned(const wire::HelloT& hello);
 
   // Takes a Hello, Push, CatchUp, Ping, Leave, Pull or Vote that CheckRequest has passed.
   void OnRequest(const Origin& origin, Message& request, Effects& effects);
@@ -79,6 +84,8 @@ class Job {
   std::map<std::uint32_t, Waiter> waiters_;
   Millis round_age_{0};     // Since the last round closed, or the first push after it.
   Millis deadline_age_{0};  // Since the lowest round got its first on-time push.
+  std::set<std::uint64_t> newcomers_;
+  Millis orphaned_for_{0};
   Status failure_;
   bool lost_ = false;
   bool paused_ = false;

@@ -46,7 +46,12 @@ Slices JobState::ReplicaSlices() const {
 }
 
 std::uint64_t JobState::ReservedBytes() const {
-  return weights_.share().elements * kReservedBytesPerElement + held_bytes_;
+  return weights_.share().elements * kReservedBytesPerElement;
+}
+
+bool JobState::HasCounted(const wire::PushT& push) const {
+  const auto seat = seats_.find(push.worker->rank());
+  return seat != seats_.end() && push.round < seat->second.pushed_until;
 }
 
 wire::LedgerT JobState::SaveLedger() const {

@@ -37,6 +37,11 @@ class JobState {
   // By the round that they join, and in each by rank.
   [[nodiscard]] const std::map<std::uint64_t, std::vector<HeldPush>>& held() const { return held_; }
 
+  [[nodiscard]] std::uint64_t held_bytes() const { return held_bytes_; }
+
+  // Whether `push` is a resend.
+  [[nodiscard]] bool HasCounted(const wire::PushT& push) const;
+
   // What the job counts against the shard's memory limit.
   [[nodiscard]] std::uint64_t ReservedBytes() const;
 

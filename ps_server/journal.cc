@@ -120,8 +120,10 @@ bool Journal::IsDue(const std::string& job, const JobState& state, Millis elapse
   Log& log = logs_.at(job);
   log.age += elapsed;
   const auto elements = static_cast<double>(state.weights().share().elements);
+  // Without a journal, the last weights exist nowhere else once the workers have gone.
+  const bool at_risk = !options_.every_round && state.ledger().finished;
   return !log.draft && HasChanges(job) &&
-         (log.age >= options_.checkpoint_interval ||
+         (at_risk || log.age >= options_.checkpoint_interval ||
           log.replay_seconds > std::max(kReplaySeconds, kSecondsPerCheckpointElement * elements));
 }
 

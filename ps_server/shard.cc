@@ -113,10 +113,12 @@ std::optional<Message> Shard::RouteToJob(const Origin& origin, Message& request,
   }
   if (job.lost() && !IsForLostJobToo(request)) return catalog_->Absent();
   if (const auto* pin = request.As<wire::PinT>()) return catalog_->OnPin(name, *pin);
-  if (request.As<wire::PushT>() != nullptr && TotalBytes(request.payload) > catalog_->FreeBytes()) {
-    return FailureMessage(Error(StatusCode::kLimit, "a push of ", TotalBytes(request.payload),
-                                " bytes does not fit in --max-memory beside those already held. ",
-                                "Add shards or memory, or lower the density"));
+  const auto* const push = request.As<wire::PushT>();
+  if (push != nullptr && !job.state().HasCounted(*push) &&
+      job.state().held_bytes() + TotalBytes(request.payload) > options_.max_memory_bytes) {
+    return FailureMessage(
+        Error(StatusCode::kLimit, "the pushes of the job's open rounds would take ",
+              "more than --max-memory. Add shards or memory, or lower the density"));
   }
   Effects effects;
   job.OnRequest(origin, request, effects);
@@ -136,7 +138,7 @@ std::optional<Message> Shard::Greet(const std::string& name, const wire::HelloT&
     }
   }
   if (!job.lost()) return {};
-  if (hello.if_exists == wire::IfExists::Resume || !job.roster().AnyLive()) catalog_->Adopt(name);
+  if (hello.if_exists == wire::IfExists::Resume || job.IsOrphaned(hello)) catalog_->Adopt(name);
   return WaitMessage("a running worker to re-seed it");
 }
 

@@ -15,6 +15,7 @@ using Clock = std::chrono::steady_clock;
 
 constexpr Millis kAbandonTimeout{1000};
 constexpr Millis kHostPollInterval{20};
+constexpr int kHostPollsBeforeNotice = 250;
 
 double SecondsSince(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
@@ -44,16 +45,28 @@ class Worker::Impl {
   // A forked child has the sockets but not the threads behind them.
   [[nodiscard]] bool forked() const { return getpid() != pid; }
 
+  Status CheckIdle() const {
+    if (!running) return {};
+    return Error(StatusCode::kInvalidArgument, "the optimizer is in the middle of a call. In a ",
+                 "signal handler, set a flag and act on it after step() has returned");
+  }
+
   Status CheckOpen() const {
     if (forked()) {
       return Error(StatusCode::kInvalidArgument, "a worker cannot be used in a forked process");
     }
+    GRADWIRE_TRY(CheckIdle());
     if (!dialer) return Error(StatusCode::kInvalidArgument, "the worker is closed");
-    return core->caller().failure();
+    return failure;
   }
 
   Result<bool> Run(Task<> task) {
-    return Pump{core->caller(), *dialer, &*heartbeat, interrupted}.Run(std::move(task));
+    running = true;
+    Result<bool> result =
+        Pump{core->caller(), *dialer, &*heartbeat, interrupted}.Run(std::move(task));
+    running = false;
+    if (failure.ok()) failure = result.status();
+    return result;
   }
 
   Status CheckWeights() {
@@ -81,7 +94,10 @@ class Worker::Impl {
 
   Status AwaitOthers() const {
     const auto deadline = Clock::now() + core->config().round_timeout;
-    while (embedded->HasWorkers()) {
+    for (int polls = 0; embedded->HasWorkers(); ++polls) {
+      if (polls == kHostPollsBeforeNotice) {
+        LogInfo("rank 0 hosts the shard, and is waiting for the other ranks to close");
+      }
       if (interrupted && interrupted())
         return Error(StatusCode::kCancelled, "a wait was interrupted");
       if (Clock::now() > deadline) {
@@ -114,6 +130,8 @@ class Worker::Impl {
   std::unique_ptr<Dialer> dialer;  // Null once closed.
   std::optional<Heartbeat> heartbeat;
   WorkerStats local;  // What the core cannot know.
+  Status failure;
+  bool running = false;  // `interrupted` can call back into the worker.
   bool written = false;
   bool just_loaded = false;
 };
@@ -164,7 +182,11 @@ Status Worker::Pass() {
   return impl_->Exchange();
 }
 
-void Worker::NoteWrite() { impl_->written = true; }
+void Worker::NoteWrite() {
+  if (impl_->running) return;
+  impl_->written = true;
+  impl_->core->DistrustWeights();
+}
 
 Status Worker::Sync() {
   GRADWIRE_TRY(impl_->CheckOpen());
@@ -177,7 +199,12 @@ Result<bool> Worker::Checkpoint() {
   return impl_->Run(impl_->core->Checkpoint());
 }
 
-WorkerState Worker::State() const { return impl_->core->Save(); }
+Result<WorkerState> Worker::State() const {
+  GRADWIRE_TRY(impl_->CheckIdle());
+  // A round that failed has spent the residual and reached only some of the weights.
+  GRADWIRE_TRY(impl_->failure.Within("there is no state to save after this error"));
+  return impl_->core->Save();
+}
 
 Status Worker::Load(const WorkerState& state) {
   GRADWIRE_TRY(impl_->CheckOpen());
@@ -189,8 +216,8 @@ Status Worker::Load(const WorkerState& state) {
 
 Status Worker::Close() {
   if (!impl_->dialer || impl_->forked()) return {};
+  GRADWIRE_TRY(impl_->CheckIdle());
   Status status = impl_->CheckOpen();
-  // A replica that the trainer has written to must not re-seed a shard, nor stay as the result.
   if (status.ok() && impl_->written) status = Sync();
   if (status.ok()) status = impl_->Run(impl_->core->Leave(/*finished=*/true)).status();
   if (status.ok()) {
@@ -202,7 +229,7 @@ Status Worker::Close() {
 }
 
 void Worker::Abandon() {
-  if (impl_->forked()) return;
+  if (impl_->forked() || impl_->running) return;
   if (impl_->dialer && impl_->heartbeat) {
     impl_->interrupted = nullptr;
     impl_->core->caller().Reset(kAbandonTimeout);

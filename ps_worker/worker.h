@@ -51,7 +51,7 @@ class Worker {
   Result<bool> Checkpoint();
 
   // Local. The arrays are views of the worker's own, and hold until the next call.
-  [[nodiscard]] WorkerState State() const;
+  Result<WorkerState> State() const;
 
   // If all ranks load a state, the job rewinds to it. If the others train on, this one joins
   // them. It blocks until it knows which.

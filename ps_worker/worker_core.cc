@@ -149,6 +149,30 @@ Task<> WorkerCore::Join() {
   }
   const auto download = [](ShardLink& link) { return link.Download(); };
   co_await ForAll(links_, download);
+  const bool overwritten = std::any_of(links_.begin(), links_.end(), [](const ShardLink& link) {
+    return link.transfer().dense_bytes_received() > 0;
+  });
+  if (config_.rank == 0 && overwritten && links_[0].welcome()->untrained) {
+    LogWarning("job ", Quote(config_.job),
+               " has the first weights of an earlier attempt, and they ",
+               R"(replace this model's. To start from this model's, set if_exists to "replace")");
+  }
+  FollowShards();
+  co_await WarnOfLaggards();
+  co_return true;
+}
+
+// Shards that train together stay within a round or two of each other. One that is still far
+// behind on a second look is an old copy, and no worker is left that could have re-seeded it.
+Task<> WorkerCore::WarnOfLaggards() {
+  const std::uint64_t slack = config_.settings.max_staleness + 2;
+  for (ShardLink& link : links_) {
+    if (link.replica().round() + slack < round_) co_await link.Probe();
+    if (link.replica().round() + slack >= round_) continue;
+    LogError(caller_.Name(link.shard()), " is at round ", link.replica().round(), " of job ",
+             Quote(config_.job), " and another shard at round ", round_, ", so its part of the ",
+             "model is out of date. Restore all shards from one time, or load a checkpoint");
+  }
   FollowShards();
   co_return true;
 }

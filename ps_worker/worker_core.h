@@ -38,6 +38,11 @@ class WorkerCore {
   // One round: with what Compress has prepared, or as a pass if it has not been called.
   Task<> Exchange();
 
+  // Until the next Sync, the parameters may not re-seed a shard.
+  void DistrustWeights() {
+    for (ShardLink& link : links_) link.transfer().Disown();
+  }
+
   // Makes the parameters the shared weights. False if something else had changed them.
   Task<> Sync();
 
@@ -62,6 +67,7 @@ class WorkerCore {
 
   Task<> Replace();
   Task<> Seed(wire::Purpose purpose, std::vector<std::uint64_t> replaces);
+  Task<> WarnOfLaggards();
   Task<> Drain();
   Task<> AwaitRounds(std::function<Task<>(ShardLink&)> start);
   Task<> Watch(ShardLink& link, Task<> task, std::size_t& unfinished);

@@ -117,7 +117,9 @@ class BoundWorker {
 
   // Each tensor's four arrays are flat views, which the caller must copy.
   [[nodiscard]] std::tuple<Stamp, nb::typed<nb::list, nb::any>> Save() const {
-    const WorkerState state = worker_->State();
+    Result<WorkerState> current = worker_->State();
+    Raise(current.status());
+    const WorkerState& state = *current;
     const auto view = [](std::span<const float> values) {
       return nb::steal(PyMemoryView_FromMemory(
           const_cast<char*>(values.empty() ? "" : reinterpret_cast<const char*>(values.data())),

@@ -20,8 +20,10 @@ Frames Seal(const Native& root, const Frames& payload) {
 }
 
 // Verifies and unpacks the first frame. A version other than `version` is a kMismatch.
+// `plausible`, if given, sees the verified table before anything is allocated for it.
 template <typename Native>
-Status OpenRoot(std::string_view noun, std::uint16_t version, const Frame& frame, Native& root) {
+Status OpenRoot(std::string_view noun, std::uint16_t version, const Frame& frame, Native& root,
+                bool (*plausible)(const typename Native::TableType&, std::size_t bytes) = nullptr) {
   using Table = typename Native::TableType;
   if (frame.size() > kMaxFrameBytes) {
     return Error(StatusCode::kLimit, "a ", noun, " has a header of ", frame.size(),
@@ -30,7 +32,9 @@ Status OpenRoot(std::string_view noun, std::uint16_t version, const Frame& frame
   // A received frame can start at any address, which the verifier does not check.
   const Bytes aligned(frame.view().begin(), frame.view().end());
   flatbuffers::Verifier verifier(aligned.data(), aligned.size());
-  if (!verifier.VerifyBuffer<Table>(nullptr)) {
+  if (!verifier.VerifyBuffer<Table>(nullptr) ||
+      (plausible != nullptr &&
+       !plausible(*flatbuffers::GetRoot<Table>(aligned.data()), aligned.size()))) {
     return Error(StatusCode::kCorrupt, "a ", noun, " is truncated or is not gradwire's");
   }
   const Table* const table = flatbuffers::GetRoot<Table>(aligned.data());

@@ -3,6 +3,37 @@
 #include "gradwire/schema/envelope.h"
 
 namespace gradwire {
+namespace {
+
+template <typename Vector>
+std::size_t SizeOf(const Vector* vector) {
+  return vector == nullptr ? 0 : vector->size();
+}
+
+// The entries of a vector of tables may all point at the same bytes, and a small message would
+// then unpack into a huge one. In an honest message each table and element takes bytes of its own.
+bool FitsItsBytes(const wire::Header& header, std::size_t bytes) {
+  constexpr std::size_t kSmallestTableBytes = 16;
+  std::size_t needed = 0;
+  if (const auto* outcome = header.body_as_Outcome(); outcome != nullptr && outcome->deltas()) {
+    for (const wire::Delta* const delta : *outcome->deltas()) {
+      needed += kSmallestTableBytes;
+      if (const wire::Hyper* const decay = delta->decay()) {
+        needed += SizeOf(decay->groups()) * sizeof(wire::Group) + SizeOf(decay->tensor_groups());
+      }
+    }
+  }
+  if (const auto* status = header.body_as_ShardStatus(); status != nullptr && status->jobs()) {
+    for (const wire::JobStatus* const job : *status->jobs()) {
+      needed += kSmallestTableBytes + SizeOf(job->name()) + SizeOf(job->state()) +
+                SizeOf(job->members()) + SizeOf(job->waiting_for()) +
+                SizeOf(job->round_histogram()) + SizeOf(job->pinned_rounds());
+    }
+  }
+  return needed <= bytes;
+}
+
+}  // namespace
 
 Message FailureMessage(const Status& error) {
   wire::FailureT failure;
@@ -44,8 +75,8 @@ Frames Encode(Message message) {
 }
 
 Status Decode(const Frames& frames, Message& message) {
-  GRADWIRE_TRY(
-      OpenRoot("message", kProtocolVersion, frames.empty() ? Frame() : frames[0], message.header));
+  GRADWIRE_TRY(OpenRoot("message", kProtocolVersion, frames.empty() ? Frame() : frames[0],
+                        message.header, FitsItsBytes));
   if (message.header.frames != frames.size() - 1) {
     return Error(StatusCode::kCorrupt, "a message is truncated: it announces ",
                  message.header.frames, " payload frames but has ", frames.size() - 1);

@@ -1,6 +1,8 @@
 #include "gradwire/transport/dialer.h"
 
 #include <cstring>
+#include <future>
+#include <thread>
 
 #include "gradwire/base/limits.h"
 #include "gradwire/base/text.h"
@@ -13,10 +15,12 @@ using Clock = std::chrono::steady_clock;
 
 constexpr Millis kRedialDelay{100};
 constexpr int kConnectTimeoutMs = 3000;
-constexpr int kHandshakesBeforeRejected = 5;
+constexpr int kHandshakesBeforeRejected = 20;
+constexpr Millis kLookupPatience{20};
 
 struct Connection {
   Address address;
+  std::future<Result<std::vector<Address>>> lookup;
   zmq::socket_t socket;  // Closed between attempts.
   zmq::socket_t events;
   Clock::time_point redial_at;
@@ -32,7 +36,16 @@ struct Connection {
 
 struct Dialer::State {
   void Dial(Connection& connection) {
-    Result<std::vector<Address>> resolved = Resolve(connection.address);
+    // A slow resolver must not hold up the other connections, whose heartbeats keep leases.
+    if (!connection.lookup.valid()) {
+      std::packaged_task resolve([address = connection.address] { return Resolve(address); });
+      connection.lookup = resolve.get_future();
+      std::thread(std::move(resolve)).detach();
+    }
+    if (connection.lookup.wait_for(kLookupPatience) != std::future_status::ready) {
+      return HangUp(connection, "its name is still being looked up");
+    }
+    Result<std::vector<Address>> resolved = connection.lookup.get();
     if (!resolved.ok()) return HangUp(connection, resolved.status().message());
     const Address& address = (*resolved)[connection.failed_attempts % resolved->size()];
     try {

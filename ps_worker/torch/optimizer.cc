@@ -3,11 +3,15 @@
 #include <ATen/Parallel.h>
 #include <torch/serialize/archive.h>
 
+#include <algorithm>
+#include <atomic>
 #include <bit>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 #include <unordered_map>
 #include <unordered_set>
 
+#include "gradwire/base/bytes.h"
+#include "gradwire/base/clock.h"
 #include "gradwire/base/environment.h"
 #include "gradwire/base/limits.h"
 
@@ -36,27 +40,32 @@ torch::Tensor TensorOf(std::span<const float> values) {
   return tensor;
 }
 
-// Through the store of torchrun's agent, or one that rank 0 starts where there is no agent.
+// Through the store of torchrun's agent, or one that rank 0 starts where there is no agent. It
+// mirrors _rendezvous.py, since the Python module cannot link LibTorch's client of that store.
 Rendezvous StoreRendezvous(double timeout) {
-  static int optimizers = 0;
-  const std::string key =
-      Cat("gradwire/", Environment("TORCHELASTIC_RESTART_COUNT"), "/", optimizers++);
   const auto store = std::make_shared<c10::intrusive_ptr<c10d::TCPStore>>();
-  const auto open = [=](bool host) -> c10d::TCPStore& {
-    c10d::TCPStoreOptions options;
-    options.port = static_cast<std::uint16_t>(std::stoi(Environment("MASTER_PORT")));
-    options.isServer = host && Environment("TORCHELASTIC_USE_AGENT_STORE") != "True";
-    options.waitWorkers = false;
-    options.multiTenant = true;
-    options.timeout = std::chrono::milliseconds(static_cast<std::int64_t>(timeout * 1000));
-    *store = c10::make_intrusive<c10d::TCPStore>(Environment("MASTER_ADDR"), options);
-    return **store;
+  const auto meet = [=](const std::string* offer) -> Result<std::string> {
+    static std::atomic<int> optimizers = 0;
+    const std::string key =
+        Cat("gradwire/", Environment("TORCHELASTIC_RESTART_COUNT"), "/", optimizers++);
+    try {
+      c10d::TCPStoreOptions options;
+      options.port = static_cast<std::uint16_t>(std::stoi(Environment("MASTER_PORT")));
+      options.isServer = offer != nullptr && Environment("TORCHELASTIC_USE_AGENT_STORE") != "True";
+      options.waitWorkers = false;
+      options.multiTenant = true;
+      options.timeout = FromSeconds(timeout);
+      *store = c10::make_intrusive<c10d::TCPStore>(Environment("MASTER_ADDR"), options);
+      if (offer != nullptr) (*store)->set(key, Bytes(offer->begin(), offer->end()));
+      return (*store)->get_to_str(key);
+    } catch (const std::exception& error) {
+      return Error(StatusCode::kUnavailable,
+                   "the ranks did not find rank 0's shard. Check that it ",
+                   "has started, and MASTER_ADDR and MASTER_PORT: ", error.what());
+    }
   };
-  return {[=](const std::string& offer) {
-            open(true).set(key, std::vector<std::uint8_t>(offer.begin(), offer.end()));
-            return Status();
-          },
-          [=]() -> Result<std::string> { return open(false).get_to_str(key); }};
+  return {[=](const std::string& offer) { return meet(&offer).status(); },
+          [=] { return meet(nullptr); }};
 }
 
 }  // namespace
@@ -166,11 +175,17 @@ bool Optimizer::checkpoint() {
 }
 
 void Optimizer::close() {
-  if (!worker_->closed()) Update([&] { return worker_->Close(); });
+  // A model that has moved, to be saved perhaps, is no longer the worker's to update.
+  const auto moved = [](const Slot& slot) { return slot.parameter.data_ptr() != slot.memory; };
+  if (worker_->closed() || std::any_of(slots_.begin(), slots_.end(), moved))
+    return Throw(worker_->Close());
+  Update([&] { return worker_->Close(); });
 }
 
 void Optimizer::save(torch::serialize::OutputArchive& archive) const {
-  const WorkerState state = worker_->State();
+  Result<WorkerState> current = worker_->State();
+  Throw(current.status());
+  const WorkerState& state = *current;
   const std::vector<std::int64_t> header = {kStateVersion,
                                             std::bit_cast<std::int64_t>(state.run),
                                             static_cast<std::int64_t>(state.round),

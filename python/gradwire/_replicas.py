@@ -56,16 +56,18 @@ class Replicas:
         ]
         self._versions: list[int] = []
 
+    def moved(self) -> list[str]:
+        """The parameters that now live in other memory."""
+        places = zip(self.names, self.parameters, self._addresses, strict=True)
+        return [name for name, parameter, address in places if parameter.data_ptr() != address]
+
     def collect_writes(self) -> bool:
         """Whether the trainer has written to the parameters since `publish`."""
-        for name, parameter, address in zip(
-            self.names, self.parameters, self._addresses, strict=True
-        ):
-            if parameter.data_ptr() != address:
-                raise InvalidArgumentError(
-                    f"{name!r} has moved to other memory. Move and convert the model before "
-                    "creating the optimizer"
-                )
+        if moved := self.moved():
+            raise InvalidArgumentError(
+                f"{moved[0]!r} has moved to other memory. Move and convert the model before "
+                "creating the optimizer"
+            )
         if self._versions == self._current_versions():
             return False
         for parameter, replica in self._copies:

@@ -18,6 +18,7 @@ from gradwire.options import Options, to_native
 
 _MOST_THREADS = 256
 _open_optimizers: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
+_hosts: "set[Optimizer]" = set()  # Other ranks need these, even once the trainer has dropped them.
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -58,6 +59,8 @@ class Optimizer(torch.optim.Optimizer):
         )
         self._replicas.publish()
         _open_optimizers.add(self)
+        if self._worker.hosts_shard and self.world_size > 1:
+            _hosts.add(self)
 
     @property
     def rank(self) -> int:
@@ -133,9 +136,10 @@ class Optimizer(torch.optim.Optimizer):
 
     def close(self) -> None:
         """Leaves the job. A rank that hosts the shard waits here for the others."""
-        if self._worker.closed:
-            return
-        with self._updating():
+        _hosts.discard(self)
+        # A model that has moved, to be saved perhaps, is no longer the worker's to update.
+        detached = self._worker.closed or self._replicas.moved()
+        with contextlib.nullcontext() if detached else self._updating():
             self._worker.close()
 
     def __enter__(self) -> Self:
@@ -150,6 +154,7 @@ class Optimizer(torch.optim.Optimizer):
         if kind is None:
             self.close()
         else:
+            _hosts.discard(self)
             self._worker.abandon()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -225,7 +230,7 @@ def _leave_at_exit() -> None:
     """A host must outlast the other ranks. Anyone else cannot know that training is done."""
     failed = hasattr(sys, "last_value")
     for optimizer in list(_open_optimizers):
-        if optimizer._worker.hosts_shard and not failed:
+        if optimizer in _hosts and not failed:
             optimizer.close()
         else:
             optimizer._worker.abandon()

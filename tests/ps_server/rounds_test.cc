@@ -134,7 +134,7 @@ TEST_F(RoundsTest, DropsAPushFromAnotherEpochAndDistrustsAStoreThatIsBehind) {
   ++epoch;
   EXPECT_EQ(Pushed(0, 0, 1), "Stale");
   --epoch;
-  EXPECT_EQ(Pushed(0, 3, 1), "Stale");
+  EXPECT_EQ(Pushed(4, 3, 1), "Stale") << "an old copy does not know the newer workers";
   ASSERT_OK(Boot());
   const std::uint64_t nonce = Send(0, Push(0, 0, 1))->As<wire::AbsentT>()->boot_nonce;
   wire::UploadT upload = Upload(0);

@@ -136,7 +136,14 @@ TEST(Journal, WithCheckpointsOnlyTellsACrashFromACleanStop) {
   ASSERT_OK(rig.Boot());
   EXPECT_EQ(rig.shard->Inspect().jobs[0]->state, "lost");
   EXPECT_NE(rig.Send(1, rig.Hello(1))->As<wire::WaitT>(), nullptr);
-  rig.Tick(Millis(2000));  // No worker of the old run shows up.
+  for (int beat = 0; beat < 5; ++beat) {  // A worker that has no seat in the checkpoint is alive.
+    rig.Send(7, ShardRig::Ping(7));
+    rig.Tick(Millis(600));
+    rig.Send(1, rig.Hello(1));
+    ASSERT_EQ(rig.shard->Inspect().jobs[0]->state, "lost");
+  }
+  rig.Send(1, ShardRig::Ping(1));
+  rig.Tick(Millis(600));
   rig.Send(1, rig.Hello(1));
   EXPECT_EQ(rig.Send(1, rig.Hello(1))->As<wire::WelcomeT>()->round, 2);
   EXPECT_EQ(rig.weight(), 2);

@@ -51,7 +51,7 @@ def test_idle_shards_that_differ_are_named(start, tmp_path):
     with pytest.raises(gradwire.UnavailableError), optimizer:
         fit(optimizer, model, 4)
     shards[1].start()
-    status, output = admin("export", shards, tmp_path / "out")
+    status, output = admin("export", shards, tmp_path / "out", "--timeout", 1)
     assert status == 1
     assert (
         f"{shards[0].address} is at round 4, shard 1 at {shards[1].address} is at round 3" in output

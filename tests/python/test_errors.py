@@ -174,3 +174,34 @@ def test_a_bad_flag(flags, message):
     status, output = cli("serve", *flags, env={"GRADWIRE_LISTEN": "127.0.0.1:0"})
     assert status in (1, 2)
     assert message in output
+
+
+def test_a_signal_handler_that_uses_the_optimizer_in_mid_step(start):
+    shards = start()
+    optimizer, model = join(shards, world_size=2)
+    other, _ = join(shards, rank=1, world_size=2)
+    refused = []
+
+    def handler(*_):
+        for call in (optimizer.checkpoint, optimizer.state_dict, optimizer.close):
+            with pytest.raises(gradwire.InvalidArgumentError, match="set a flag"):
+                call()
+            refused.append(call)
+        other.close()
+
+    previous = signal.signal(signal.SIGUSR1, handler)
+    threading.Timer(0.5, signal.raise_signal, [signal.SIGUSR1]).start()
+    with optimizer:
+        fit(optimizer, model, 1)
+    signal.signal(signal.SIGUSR1, previous)
+    assert (len(refused), optimizer.round) == (3, 1)
+
+
+def test_a_model_that_has_moved_cannot_step_but_can_close(start):
+    (shard,) = start()
+    optimizer, model = join([shard])
+    model.half()
+    with pytest.raises(gradwire.InvalidArgumentError, match="moved to other memory"):
+        optimizer.step()
+    optimizer.close()
+    assert job_status(shard)["state"] == "finished"

@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 import urllib.parse
 from pathlib import Path
 
@@ -40,20 +41,22 @@ def test_several_jobs_survive_sigterm(start):
         assert digest(model) == expected
 
 
-def test_checkpoints_are_periodic_and_are_restored(start):
-    (shard,) = start(flags=["--durability", "checkpoints", "--checkpoint-interval", 0.1])
+@pytest.mark.parametrize(("interval", "finished"), [(0.2, False), (1000, True)])
+def test_checkpoints_come_by_the_clock_and_at_the_end(start, interval, finished):
+    (shard,) = start(flags=["--durability", "checkpoints", "--checkpoint-interval", interval])
     optimizer, model = join([shard])
-    fit(optimizer, model, 5)
-    optimizer.close()
+    fit(optimizer, model, 4)
     done = job_status(shard)["checkpoints"]
-    optimizer, _ = join([shard], if_exists="resume")
-    optimizer.close()
+    fit(optimizer, model, 5)
+    if finished:
+        optimizer.close()
     wait_until(lambda: job_status(shard)["checkpoints"] > done)
+    time.sleep(0.5)  # That one may have begun before the last round.
     shard.kill()
     shard.start()
-    optimizer, restored = join([shard], if_exists="resume")
-    optimizer.close()
-    assert (optimizer.round, digest(restored)) == (5, digest(model))
+    second, restored = join([shard], if_exists="resume")
+    second.close()
+    assert (second.round, digest(restored)) == (5, digest(model))
 
 
 @pytest.mark.parametrize(

@@ -46,5 +46,18 @@ TEST(Message, RefusesWhatIsIncompleteOrNewer) {
   EXPECT_TRUE(Fails(decode(Seal(header, {})), StatusCode::kMismatch, "format version 2"));
 }
 
+TEST(Message, RefusesOneThatWouldUnpackIntoFarMoreThanItsSize) {
+  flatbuffers::FlatBufferBuilder builder;
+  const auto job = wire::CreateJobStatusDirect(builder, std::string(100'000, 'x').c_str());
+  const std::vector jobs(100'000, job);
+  const wire::Place place(0, 1);
+  const auto status = wire::CreateShardStatusDirect(builder, "", &place, "", 0, &jobs);
+  builder.Finish(wire::CreateHeader(builder, kProtocolVersion, 0, 0, 0, 0, wire::Body::ShardStatus,
+                                    status.Union()));
+  Message message;
+  const Frame frame = Frame::CopyOf({builder.GetBufferPointer(), builder.GetSize()});
+  EXPECT_EQ(Decode({frame}, message).code(), StatusCode::kCorrupt);
+}
+
 }  // namespace
 }  // namespace gradwire::testing

@@ -19,8 +19,8 @@ function(mutate name original mutated)
   list(REMOVE_ITEM sources ${source})
   set(sources ${sources} ${CMAKE_CURRENT_BINARY_DIR}/mutated/${name} PARENT_SCOPE)
 endfunction()
-mutate(job.cc "if (push.round >= seat.pushed_until)"
-       "if (mutation == \"no duplicate check\" || push.round >= seat.pushed_until)")
+mutate(job.cc "if (!state_->HasCounted(push))"
+       "if (mutation == \"no duplicate check\" || !state_->HasCounted(push))")
 mutate(shard.cc "Commit(outbox_needs_disk_)"
        "Commit(outbox_needs_disk_ != (mutation == \"reply first\"))")
 add_library(mutant_server OBJECT ${sources})
