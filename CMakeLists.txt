@@ -27,7 +27,8 @@ if(GRADWIRE_SANITIZE)
   add_link_options(-fsanitize=${GRADWIRE_SANITIZE})
 endif()
 if(GRADWIRE_FUZZ)
-  add_compile_options(-fsanitize=fuzzer-no-link)
+  # Clang 14 cannot compile coroutines with the function sanitizer.
+  add_compile_options(-fsanitize=fuzzer-no-link -fno-sanitize=function)
 endif()
 
 find_package(Threads REQUIRED)

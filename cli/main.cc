@@ -70,6 +70,11 @@ CLI::Validator Seconds() {
   return {check, "SECONDS"};
 }
 
+// CLI11 would read a padded number such as 010 as octal.
+std::string Decimal(const std::string& text) {
+  return text.empty() ? text : text.substr(std::min(text.find_first_not_of('0'), text.size() - 1));
+}
+
 void AddTokenFile(CLI::App& command, std::string& path) {
   command.add_option("--token-file", path, "A file with the token, in place of GRADWIRE_TOKEN");
 }
@@ -82,8 +87,11 @@ CLI::App* AddServe(CLI::App& app, ServeArguments& a) {
   serve.add_option("--listen", a.listen, "host:port for workers; port 0 takes a free one");
   serve.add_option("--http", a.http, "host:port for /metrics, /status, /healthz and /readyz");
   serve.add_option("--shard", a.shard, "Which shard this is, from 0")
+      ->transform(Decimal)
       ->check(CLI::Range(0U, kMaxShards - 1));
-  serve.add_option("--shards", a.shards, "How many there are")->check(CLI::Range(1U, kMaxShards));
+  serve.add_option("--shards", a.shards, "How many there are")
+      ->transform(Decimal)
+      ->check(CLI::Range(1U, kMaxShards));
   serve.add_option("--data-dir", a.data_dir, "Where jobs are stored; without it, only in memory");
   serve.add_option("--durability", a.durability, "Journal every round, or keep checkpoints only")
       ->transform(CLI::IsMember({"journal", "checkpoints"}, CLI::ignore_case));
@@ -92,6 +100,7 @@ CLI::App* AddServe(CLI::App& app, ServeArguments& a) {
                   "Most seconds between checkpoints")
       ->check(Seconds());
   serve.add_option("--threads", a.threads, "Threads for the arithmetic of a round")
+      ->transform(Decimal)
       ->check(CLI::Range(1U, kMaxThreads));
   serve.add_option("--max-memory", a.max_memory, "Refuse jobs past this, such as 16GiB")
       ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description("SIZE"));
@@ -104,24 +113,27 @@ CLI::App* AddServe(CLI::App& app, ServeArguments& a) {
   return &serve;
 }
 
+// Each command has arguments of its own: CLI11 reads the environment for all of them, so shared
+// ones would let another command's variable overwrite a flag.
 CLI::App* AddFleetCommand(CLI::App& app, const std::string& name, const std::string& purpose,
-                          FleetArguments& a) {
+                          Status& status, std::function<Status(const FleetArguments&)> run) {
+  const auto a = std::make_shared<FleetArguments>();
   CLI::App& command = *app.add_subcommand(name, purpose);
-  command.add_option("--servers", a.servers, "host:port,host:port in shard order")
+  command.add_option("--servers", a->servers, "host:port,host:port in shard order")
       ->default_val("127.0.0.1:7600");
-  command.add_option("--job", a.job, "The job's name")->required(name != "status");
-  AddTokenFile(command, a.token_file);
+  command.add_option("--job", a->job, "The job's name")->required(name != "status");
+  AddTokenFile(command, a->token_file);
   ReadEnvironment(command);
-  command.add_option("--timeout", a.timeout, "Seconds to wait for a silent shard")
+  command.add_option("--timeout", a->timeout, "Seconds to wait for a silent shard")
       ->capture_default_str()
       ->check(Seconds());
-  return &command;
+  return command.callback([&status, a, run = std::move(run)] { status = run(*a); });
 }
 
 int Main(int argc, char** argv) {
   CLI::App app("gradwire: a parameter server that compresses both ways", "gradwire");
   app.set_version_flag("--version", Cat("gradwire ", kVersion));
-  app.require_subcommand(1);
+  app.require_subcommand(0, 1);  // So that a misspelt one is named.
   app.set_config("--config", "", "A file of flags for serve")->envname("GRADWIRE_CONFIG");
 
   Status status;
@@ -129,23 +141,20 @@ int Main(int argc, char** argv) {
   const CLI::App* const server = AddServe(app, serve)->callback([&] { status = Serve(serve); });
   app.config_formatter(std::make_shared<ServeConfig>(*server));
 
-  FleetArguments fleet;
   bool json = false;
-  AddFleetCommand(app, "status", "Show the shards and their jobs", fleet)
-      ->callback([&] { status = PrintStatus(fleet, json); })
+  AddFleetCommand(app, "status", "Show the shards and their jobs", status,
+                  [&](const FleetArguments& a) { return PrintStatus(a, json); })
       ->add_flag("--json", json, "Print JSON instead of a table");
   std::string path;
-  AddFleetCommand(app, "export", "Write a job's weights from one round to a file", fleet)
-      ->callback([&] { status = Export(fleet, path); })
+  AddFleetCommand(app, "export", "Write a job's weights from one round to a file", status,
+                  [&](const FleetArguments& a) { return Export(a, path); })
       ->add_option("file", path, "A .safetensors file")
       ->required();
-  AddFleetCommand(app, "import", "Create a job from a file's weights", fleet)
-      ->callback([&] { status = Import(fleet, path); })
-      ->add_option("file", path, "A .safetensors file")
+  AddFleetCommand(app, "import", "Create a job from a file's weights", status,
+                  [&](const FleetArguments& a) { return Import(a, path); })
+      ->add_option("file", path, "A .safetensors file with the model's parameters and no buffers")
       ->required();
-  AddFleetCommand(app, "delete", "Remove a job from the shards", fleet)->callback([&] {
-    status = Delete(fleet);
-  });
+  AddFleetCommand(app, "delete", "Remove a job from the shards", status, Delete);
 
   ReshardArguments reshard;
   CLI::App& resharder = *app.add_subcommand("reshard", "Copy stopped jobs to another shard count");
@@ -164,6 +173,7 @@ int Main(int argc, char** argv) {
 
   try {
     app.parse(argc, argv);
+    if (app.get_subcommands().empty()) throw CLI::RequiredError::Subcommand(1);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kMisused;
   }

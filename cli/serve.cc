@@ -45,6 +45,10 @@ Status Serve(const ServeArguments& arguments) {
   GRADWIRE_LET(token, Token::Find({}, arguments.token_file));
   const ShardOptions options = OptionsOf(arguments, token);
   GRADWIRE_TRY(options.Check());
+  if (arguments.data_dir.starts_with('~')) {
+    return Error(StatusCode::kInvalidArgument, "--data-dir is ", Quote(arguments.data_dir),
+                 ", but only a shell expands ~. Write the path in full");
+  }
   GRADWIRE_LET(listen, Address::Parse(arguments.listen));
 
   // The ports come first, so that a mistake there leaves the disk alone.

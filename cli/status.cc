@@ -16,9 +16,11 @@ std::string Megabytes(std::uint64_t bytes) {
 }
 
 // The job's name comes last, where its width on the screen does not matter.
-void AddRows(const wire::ShardStatusT& status, const std::string& server, std::vector<Row>& rows) {
+void AddRows(const wire::ShardStatusT& status, const std::string& server, const std::string& only,
+             std::vector<Row>& rows) {
   const std::string shard = Cat(status.place->shard(), " of ", status.place->shards());
-  if (status.jobs.empty()) rows.push_back({shard, server, "no jobs"});
+  if (status.jobs.empty())
+    rows.push_back({shard, server, only.empty() ? "no jobs" : Cat("no job ", Quote(only))});
   for (const auto& job : status.jobs) {
     rows.push_back({shard, server, job->state, Cat(job->round), Cat(job->members.size()),
                     Cat(job->elements), Megabytes(job->bytes_pushed), Megabytes(job->bytes_pulled),
@@ -56,7 +58,7 @@ Status PrintStatus(const FleetArguments& arguments, bool json) {
                                      : response.status().message());
       continue;
     }
-    AddRows(*status, server, rows);
+    AddRows(*status, server, arguments.job, rows);
     objects.push_back(ToJson(*status));
   }
   if (json) std::cout << "[" << Join(objects, ",") << "]\n";

@@ -209,7 +209,7 @@ Message Catalog::OnPin(const std::string& name, const wire::PinT& pin) {
   if (job.roster().Renew(*pin.worker) == nullptr)
     return FailureMessage(Roster::Fenced(*pin.worker));
   if (!job.failure().ok()) return FailureMessage(job.failure());
-  if (journal_ == nullptr) return DeclinedMessage("it has no --data-dir");
+  if (journal_ == nullptr) return DeclinedMessage("it keeps jobs in memory only");
   const wire::Mark mark(state.spec().generation, pin.round);
   if (journal_->HasPin(name, mark)) return wire::DoneT();
   if (state.round() > pin.round) return DeclinedMessage(Cat("it is at round ", state.round()));

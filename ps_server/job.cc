@@ -76,6 +76,11 @@ Job::Response Job::OnHello(const wire::HelloT& hello, Effects& effects) {
   Result<Model> model = Model::FromWire(*hello.job->model);
   if (!model.ok()) return FailureMessage(model.status());
   Status same = model->CheckSame("this worker", state_->model(), "the job");
+  if (!same.ok() && !spec.settings) {
+    return FailureMessage(
+        Error(same.code(), label_, " was imported and differs: ", same.message(),
+              ". Import a file with just the model's parameters, and no buffers"));
+  }
   if (same.ok() && spec.settings) same = CheckSameSettings(*hello.job->settings, *spec.settings);
   if (!same.ok()) {
     return FailureMessage(Error(same.code(), label_, " differs: ", same.message(),

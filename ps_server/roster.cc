@@ -96,7 +96,7 @@ std::optional<Message> Roster::Contest(const wire::SeatT& seat, std::uint64_t ch
   }
   return FailureMessage(Error(StatusCode::kMismatch, "another live process has rank ", seat.rank,
                               " in ", label_, ". Give each worker its own rank, and each run its ",
-                              "own job name"));
+                              "own job name, or close the optimizer that has it"));
 }
 
 // The first worker back in an empty job must not train alone while the others are starting.

@@ -79,6 +79,7 @@ class Caller {
   [[nodiscard]] const Status& failure() const { return failure_; }
   [[nodiscard]] const CallerOptions& options() const { return options_; }
   [[nodiscard]] std::size_t shards() const { return lines_.size(); }
+  [[nodiscard]] bool calling(std::size_t shard) const { return lines_[shard].calling(); }
   [[nodiscard]] Millis now() const { return now_; }
   [[nodiscard]] std::uint64_t bytes_sent() const { return bytes_sent_; }
   [[nodiscard]] std::uint64_t bytes_received() const { return bytes_received_; }

@@ -23,7 +23,7 @@ Status Pump::RunUntil(const std::function<bool()>& done) {
     });
     for (std::size_t shard = 0; shard < caller.shards(); ++shard) {
       caller.NoteTrouble(shard, dialer.trouble(shard));
-      if (dialer.rejected(shard)) {
+      if (caller.calling(shard) && dialer.rejected(shard)) {
         caller.Fail(Error(StatusCode::kDenied, caller.Name(shard), ": ", dialer.trouble(shard)));
       }
       // A shard that is still receiving a large request answers only on the other connection.

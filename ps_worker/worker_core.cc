@@ -135,6 +135,9 @@ Task<> WorkerCore::Join() {
       return link.welcome() && !link.welcome()->untrained;
     });
     if (config_.rank == 0 && !trained) {
+      if (if_exists == wire::IfExists::Resume) {
+        LogWarning("the shards have no job ", Quote(config_.job), " to resume, so it is created");
+      }
       std::vector<std::uint64_t> replaces;
       for (const ShardLink& link : links_) replaces.push_back(link.generation());
       co_await Seed(wire::Purpose::Create, std::move(replaces));
@@ -159,6 +162,10 @@ Task<> WorkerCore::Join() {
   }
   FollowShards();
   co_await WarnOfLaggards();
+  if (!links_[0].welcome()->untrained) {
+    LogInfo("rank ", config_.rank, " joins job ", Quote(config_.job), " at round ", round_,
+            ", with the job's weights");
+  }
   co_return true;
 }
 

@@ -110,7 +110,7 @@ Task<> WorkerCore::Rewind(const WorkerState& state, std::uint64_t generation) {
                state.round,
                others_exact && first_exact
                    ? ", with the shards' own state of that round"
-                   : ", from this rank's saved weights, as no checkpoint() pinned that round");
+                   : ", from this rank's saved weights, as the shards have not pinned that round");
   }
   const auto enter = [generation](ShardLink& link) { return link.Enter(generation); };
   co_await ForAll(links_, enter);

@@ -90,6 +90,20 @@ def test_import_gives_workers_their_first_weights(start, tmp_path):
     assert '"count" has type "I64"' in admin("import", shards, file)[1]
 
 
+@pytest.mark.parametrize("command", ["status", "export", "import", "delete"])
+def test_flags_win_over_the_environment(start, tmp_path, command):
+    (wanted,), (other,) = start(name="wanted"), start(name="other")
+    train([wanted], 1, 1)
+    safetensors.torch.save_file({"w": torch.ones(1)}, file := tmp_path / "file")
+    job = "new" if command == "import" else "j"
+    files = [file] if command in ("export", "import") else []
+    env = {"GRADWIRE_SERVERS": other.address, "GRADWIRE_JOB": "elsewhere"}
+    status, output = cli(command, "--servers", wanted.address, "--job", job, *files, env=env)
+    assert status == 0
+    assert output.endswith("  j\n") if command == "status" else f'job "{job}"' in output
+    assert job_status(other, job) is None
+
+
 def test_a_deleted_job_stays_deleted(start):
     shards = start(2)
     optimizer, model = join(shards)

@@ -161,7 +161,9 @@ def test_a_port_in_use(start, tmp_path, flag):
     ("flags", "message"),
     [
         (["--shard", 2, "--shards", 2], "there is no shard 2 of 2"),
+        (["--shard", "010", "--shards", "09"], "there is no shard 10 of 9"),
         (["--shards", 0], "--shards"),
+        (["--data-dir", "~/store"], "only a shell expands"),
         (["--durability", "maybe"], "journal,checkpoints"),
         (["--checkpoint-interval", "nan"], "--checkpoint-interval"),
         (["--listen", "7600"], "has no port"),

@@ -43,6 +43,7 @@ def test_tokens_open_what_they_should_and_never_show(start, tmp_path, capfd):
         assert result == status, output
         seen.append(output)
     assert "other" not in output
+    assert shards[1].address in cli("status", "--servers", servers(shards))[1]
 
     seen += [*capfd.readouterr(), shards[0].log(), get(shards[0].http, "/metrics")]
     assert not [text for text in seen if admin[5:] in text or for_j[5:] in text]
