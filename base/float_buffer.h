@@ -14,7 +14,7 @@ namespace gradwire {
 class FloatBuffer {
  public:
   // Give buffers that one loop walks together different `stagger`s, from 0 to 2. Streams at the
-  // same offset in their pages compete for cache sets, which can cost a third of the speed.
+  // same offset in their pages compete for cache sets, which slows the loop.
   explicit FloatBuffer(std::size_t size, std::size_t stagger = 0) {
     const std::size_t skipped = stagger * kStaggerFloats;
     const std::size_t bytes = (skipped + size) * sizeof(float);

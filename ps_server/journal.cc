@@ -11,7 +11,7 @@ namespace {
 // The newest pin may be one whose workers died before they had saved their own states.
 constexpr std::size_t kPinsKept = 2;
 
-// Rough costs of recovery, measured on one core. They start a checkpoint before replay would take
+// Rough estimates of the costs of recovery. They start a checkpoint before replay would take
 // longer than kReplaySeconds, unless the checkpoint itself would cost more than it saves.
 constexpr double kReplaySeconds = 0.5;
 constexpr double kSecondsPerRecord = 20e-6;

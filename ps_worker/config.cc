@@ -10,7 +10,7 @@
 namespace gradwire {
 namespace {
 
-// The defaults of recipe "dgc". docs/recipes.md gives the measurements behind them.
+// The defaults of recipe "dgc". docs/performance.md has their results.
 constexpr double kDensity = 0.001;
 constexpr double kPullsPerPush = 4;
 constexpr std::int64_t kValueBits = 4;

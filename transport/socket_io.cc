@@ -1,5 +1,7 @@
 #include "gradwire/transport/socket_io.h"
 
+#include <atomic>
+
 #include "gradwire/base/limits.h"
 
 namespace gradwire {
@@ -14,9 +16,16 @@ constexpr std::size_t kLargestCopiedFrame = 8192;
 zmq::message_t ToMessage(const Frame& frame) {
   if (frame.size() == 0) return {};
   if (frame.size() <= kLargestCopiedFrame) return {frame.view().data(), frame.size()};
-  // ZeroMQ's I/O thread lets go of this reference once the bytes are out.
-  const auto release = [](void* /*data*/, void* held) { delete static_cast<Frame*>(held); };
-  return {const_cast<std::uint8_t*>(frame.view().data()), frame.size(), release, new Frame(frame)};
+  // ZeroMQ's I/O thread lets go of this reference once the bytes are out. Its queue already orders
+  // that after this call; the counter says so where ThreadSanitizer can see it.
+  static std::atomic<std::uint64_t> handed_over = 0;
+  const auto release = [](void* /*data*/, void* held) {
+    handed_over.load(std::memory_order_acquire);
+    delete static_cast<Frame*>(held);
+  };
+  auto* const held = new Frame(frame);
+  handed_over.fetch_add(1, std::memory_order_release);
+  return {const_cast<std::uint8_t*>(frame.view().data()), frame.size(), release, held};
 }
 
 // cppzmq throws when a signal arrives, even in a call that does not block.
