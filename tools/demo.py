@@ -12,7 +12,8 @@ WORKERS = 4
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for ending in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(ending, signal.default_int_handler)
     secret = {"GRADWIRE_TOKEN": new_token()}
     with (
         tempfile.TemporaryDirectory(prefix="gradwire-demo-") as folder,

@@ -128,6 +128,7 @@ def test_an_absent_server(closed_port):
 
 
 def test_ctrl_c_ends_a_wait(closed_port):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts without it.
     threading.Timer(0.3, signal.raise_signal, [signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
         join([], servers=closed_port)

@@ -129,7 +129,8 @@ def test_ctrl_c_leaves_nothing_of_the_demo():
         [spawn([sys.executable, "-m", "tools.demo"], cwd=ROOT, stdout=subprocess.PIPE)]
     ) as (demo,):
         assert any(re.match(r"step .* loss .* ratio", line) for line in demo.stdout)
-        children = Path(f"/proc/{demo.pid}/task/{demo.pid}/children").read_text().split()
+        lists = Path(f"/proc/{demo.pid}/task").glob("*/children")
+        children = [pid for path in lists for pid in path.read_text().split()]
         assert len(children) == 6
         demo.send_signal(signal.SIGINT)
         assert demo.wait(60) == 130
