@@ -14,6 +14,17 @@ inline Millis FromSeconds(double seconds) {
 
 inline double ToSeconds(Millis duration) { return static_cast<double>(duration.count()) / 1000; }
 
+// Seconds since it was made.
+class Stopwatch {
+ public:
+  double operator()() const {
+    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
+  }
+
+ private:
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+};
+
 // Feeds real time to a state machine. A process that was stopped or swamped could not listen to
 // its peers, so a long gap counts for little: otherwise it would declare them all dead on waking.
 class Ticker {

@@ -1,6 +1,7 @@
 #include "gradwire/base/log.h"
 
 #include <spdlog/logger.h>
+#include <spdlog/pattern_formatter.h>
 #include <spdlog/sinks/stdout_sinks.h>
 
 #include <array>
@@ -17,17 +18,52 @@ spdlog::logger& Logger() {
 }
 
 spdlog::level::level_enum Translate(LogLevel level) {
-  constexpr std::array kLevels = {spdlog::level::info, spdlog::level::warn, spdlog::level::err,
-                                  spdlog::level::off};
+  constexpr std::array kLevels = {spdlog::level::debug, spdlog::level::info, spdlog::level::warn,
+                                  spdlog::level::err, spdlog::level::off};
   return kLevels.at(static_cast<std::size_t>(level));
+}
+
+class QuotedMessage : public spdlog::custom_flag_formatter {
+ public:
+  void format(const spdlog::details::log_msg& message, const std::tm& /*time*/,
+              spdlog::memory_buf_t& out) override {
+    const std::string quoted = Quote({message.payload.data(), message.payload.size()});
+    out.append(quoted.data(), quoted.data() + quoted.size());
+  }
+
+  [[nodiscard]] std::unique_ptr<custom_flag_formatter> clone() const override {
+    return std::make_unique<QuotedMessage>();
+  }
+};
+
+std::unique_ptr<spdlog::formatter> NewFormatter(bool json) {
+  if (!json) return std::make_unique<spdlog::pattern_formatter>();
+  auto formatter = std::make_unique<spdlog::pattern_formatter>(spdlog::pattern_time_type::utc);
+  formatter->add_flag<QuotedMessage>('*').set_pattern(
+      R"({"time":"%Y-%m-%dT%H:%M:%S.%eZ","level":"%l","logger":"%n","message":%*})");
+  return formatter;
 }
 
 }  // namespace
 
 void SetLogLevel(LogLevel level) { Logger().set_level(Translate(level)); }
 
+bool IsLogged(LogLevel level) { return Logger().should_log(Translate(level)); }
+
 void Log(LogLevel level, std::string_view line) {
   Logger().log(Translate(level), spdlog::string_view_t(line.data(), line.size()));
+}
+
+Status ConfigureLog(std::string_view level, std::string_view format) {
+  if (!level.empty()) {
+    GRADWIRE_LET(chosen, Choose("the log level", level, {"debug", "info", "warning", "error"}));
+    SetLogLevel(static_cast<LogLevel>(chosen));
+  }
+  if (!format.empty()) {
+    GRADWIRE_LET(chosen, Choose("the log format", format, {"text", "json"}));
+    Logger().set_formatter(NewFormatter(/*json=*/chosen == 1));
+  }
+  return {};
 }
 
 }  // namespace gradwire

@@ -6,11 +6,21 @@
 
 namespace gradwire {
 
-enum class LogLevel { kInfo, kWarning, kError, kOff };
+enum class LogLevel { kDebug, kInfo, kWarning, kError, kOff };
 
 // Lines go to standard error. All of these may be called from any thread.
 void SetLogLevel(LogLevel level);
 void Log(LogLevel level, std::string_view line);
+bool IsLogged(LogLevel level);
+
+// Takes "debug", "info", "warning" or "error", and "text" or "json", as users type them. An empty
+// one changes nothing.
+Status ConfigureLog(std::string_view level, std::string_view format);
+
+template <typename... Parts>
+void LogDebug(const Parts&... parts) {
+  if (IsLogged(LogLevel::kDebug)) Log(LogLevel::kDebug, Cat(parts...));
+}
 
 template <typename... Parts>
 void LogInfo(const Parts&... parts) {

@@ -31,6 +31,16 @@ std::string Lower(std::string_view text) {
   return lower;
 }
 
+Result<std::size_t> Choose(std::string_view option, std::string_view text,
+                           const std::vector<std::string_view>& names) {
+  std::string name = Lower(Trim(text));
+  std::replace(name.begin(), name.end(), '_', '-');
+  const auto found = std::find(names.begin(), names.end(), name);
+  if (found != names.end()) return static_cast<std::size_t>(found - names.begin());
+  return Error(StatusCode::kInvalidArgument, option, " is ", Quote(text), ", but must be one of ",
+               Join(names));
+}
+
 Status CheckName(std::string_view what, std::string_view name, std::size_t max_bytes) {
   if (name.empty()) return Error(StatusCode::kInvalidArgument, what, " must not be empty");
   if (name.size() > max_bytes) {

@@ -4,6 +4,7 @@
 #include <sstream>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "gradwire/base/status.h"
 
@@ -41,6 +42,10 @@ std::string Quote(std::string_view text);
 
 std::string_view Trim(std::string_view text);
 std::string Lower(std::string_view text);
+
+// The position of `text` among `names`, whatever its case and with _ for -.
+Result<std::size_t> Choose(std::string_view option, std::string_view text,
+                           const std::vector<std::string_view>& names);
 
 // Accepts 1 to `max_bytes` bytes of UTF-8 without control characters. `what` opens the error.
 Status CheckName(std::string_view what, std::string_view name, std::size_t max_bytes);

@@ -21,6 +21,8 @@ struct ServeArguments {
   std::uint64_t max_memory = 0;
   std::string token_file;
   bool insecure = false;
+  std::string log_level = "info";
+  std::string log_format = "text";
 };
 
 struct FleetArguments {

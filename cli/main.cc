@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "gradwire/base/limits.h"
-#include "gradwire/base/text.h"
+#include "gradwire/base/log.h"
 #include "gradwire/base/version.h"
 #include "gradwire/cli/commands.h"
 
@@ -15,6 +15,7 @@ namespace {
 constexpr int kFailed = 1;
 constexpr int kMisused = 2;
 constexpr unsigned kMostDefaultThreads = 8;
+constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
 
 // A key = value file for `serve` alone, whose keys are its flags with - or _, in any case.
 class ServeConfig : public CLI::ConfigTOML {
@@ -24,7 +25,11 @@ class ServeConfig : public CLI::ConfigTOML {
   }
 
   std::vector<CLI::ConfigItem> from_config(std::istream& input) const override {
-    std::vector<CLI::ConfigItem> items = CLI::ConfigTOML::from_config(input);
+    std::string text(std::istreambuf_iterator<char>(input), {});
+    if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
+    std::replace(text.begin(), text.end(), '\r', '\n');
+    std::istringstream lines(text);
+    std::vector<CLI::ConfigItem> items = CLI::ConfigTOML::from_config(lines);
     std::erase_if(items, [](const auto& item) { return item.name == "++" || item.name == "--"; });
     for (CLI::ConfigItem& item : items) {
       item.name = Lower(item.name);
@@ -33,7 +38,7 @@ class ServeConfig : public CLI::ConfigTOML {
       if (!item.parents.empty() || serve_.get_option_no_throw("--" + item.name) == nullptr) {
         throw CLI::ConfigError(Cat("--config: ", Quote(item.fullname()),
                                    " is not a flag of serve. ",
-                                   "Write lines of `flag = value`, with no byte order mark"));
+                                   "Write lines of `flag = value`, in UTF-8"));
       }
       if (item.inputs.at(0).find_first_of("\"'") == 0) {
         throw CLI::ConfigError(
@@ -85,7 +90,7 @@ CLI::App* AddServe(CLI::App& app, ServeArguments& a) {
   CLI::App& serve = *app.add_subcommand("serve", "Run one shard")->fallthrough();
   serve.option_defaults()->always_capture_default();
   serve.add_option("--listen", a.listen, "host:port for workers; port 0 takes a free one");
-  serve.add_option("--http", a.http, "host:port for /metrics, /status, /healthz and /readyz");
+  serve.add_option("--http", a.http, "host:port for the live page, /metrics and the probes");
   serve.add_option("--shard", a.shard, "Which shard this is, from 0")
       ->transform(Decimal)
       ->check(CLI::Range(0U, kMaxShards - 1));
@@ -106,6 +111,10 @@ CLI::App* AddServe(CLI::App& app, ServeArguments& a) {
       ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description("SIZE"));
   AddTokenFile(serve, a.token_file);
   serve.add_flag("--insecure", a.insecure, "Listen beyond loopback even without a token");
+  serve.add_option("--log-level", a.log_level, "The least that is logged")
+      ->transform(CLI::IsMember({"debug", "info", "warning", "error"}, CLI::ignore_case));
+  serve.add_option("--log-format", a.log_format, "Plain lines, or a JSON object on each")
+      ->transform(CLI::IsMember({"text", "json"}, CLI::ignore_case));
   ReadEnvironment(serve);
   serve.footer(
       "`--config FILE` reads these from lines of `flag = value`. The command line wins over "
@@ -177,8 +186,13 @@ int Main(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kMisused;
   }
-  if (!status.ok()) std::cerr << "gradwire: " << status.message() << '\n';
-  return status.ok() ? 0 : kFailed;
+  if (status.ok()) return 0;
+  if (server->parsed() && serve.log_format == "json") {
+    LogError(status.message());
+  } else {
+    std::cerr << "gradwire: " << status.message() << '\n';
+  }
+  return kFailed;
 }
 
 }  // namespace

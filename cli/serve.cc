@@ -35,6 +35,7 @@ ShardOptions OptionsOf(const ServeArguments& arguments, const std::optional<Toke
   options.journal.every_round = arguments.durability == "journal";
   options.journal.checkpoint_interval = FromSeconds(arguments.checkpoint_interval);
   options.token = token;
+  options.stopwatch = Stopwatch();
   return options;
 }
 
@@ -42,6 +43,7 @@ ShardOptions OptionsOf(const ServeArguments& arguments, const std::optional<Toke
 
 Status Serve(const ServeArguments& arguments) {
   HandleSignals();
+  GRADWIRE_TRY(ConfigureLog(arguments.log_level, arguments.log_format));
   GRADWIRE_LET(token, Token::Find({}, arguments.token_file));
   const ShardOptions options = OptionsOf(arguments, token);
   GRADWIRE_TRY(options.Check());

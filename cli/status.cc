@@ -11,21 +11,49 @@ namespace {
 
 using Row = std::vector<std::string>;
 
+std::string Fixed(double value, int decimals, std::string_view unit) {
+  return Cat(std::fixed, std::setprecision(decimals), value, unit);
+}
+
+std::string Brief(double value) { return Cat(std::setprecision(4), value); }
+
 std::string Megabytes(std::uint64_t bytes) {
-  return Cat(std::fixed, std::setprecision(1), static_cast<double>(bytes) / 1e6, " MB");
+  return Fixed(static_cast<double>(bytes) / 1e6, 1, " MB");
 }
 
 // The job's name comes last, where its width on the screen does not matter.
-void AddRows(const wire::ShardStatusT& status, const std::string& server, const std::string& only,
-             std::vector<Row>& rows) {
+void AddJobRows(const wire::ShardStatusT& status, const std::string& server,
+                const std::string& only, std::vector<Row>& rows) {
   const std::string shard = Cat(status.place->shard(), " of ", status.place->shards());
   if (status.jobs.empty())
     rows.push_back({shard, server, only.empty() ? "no jobs" : Cat("no job ", Quote(only))});
   for (const auto& job : status.jobs) {
-    rows.push_back({shard, server, job->state, Cat(job->round), Cat(job->members.size()),
-                    Cat(job->elements), Megabytes(job->bytes_pushed), Megabytes(job->bytes_pulled),
-                    Cat(std::fixed, std::setprecision(1), CompressionRatio(*job), "x"), job->name});
+    rows.push_back(
+        {shard, server, job->state, Cat(job->round), Cat(job->members.size()), Cat(job->elements),
+         Megabytes(job->bytes_pushed), Megabytes(job->bytes_pulled),
+         Fixed(CompressionRatio(*job), 1, "x"),
+         status.durability == "memory" ? "never" : Fixed(job->checkpoint_age, 0, " s ago"),
+         job->name});
   }
+}
+
+std::vector<Row> WorkerRows(const wire::JobStatusT& job) {
+  std::vector<Row> rows = {{"RANK", "STATE", "WAITED FOR", "ENCODE", "RESIDUAL", "REPORTED"}};
+  for (const auto& worker : job.workers) {
+    const bool awaited = std::ranges::binary_search(job.waiting_for, worker->rank);
+    const char* const presence = awaited ? "awaited" : "member";
+    Row& row = rows.emplace_back(Row{Cat(worker->rank), worker->member ? presence : "gone",
+                                     Fixed(worker->lag_seconds, 1, " s")});
+    if (!worker->report || worker->report->steps == 0) continue;
+    const wire::ReportT& report = *worker->report;
+    std::vector<std::string> scalars;
+    for (const auto& each : report.scalars)
+      scalars.push_back(Cat(each->name, "=", Brief(each->value)));
+    row.push_back(Fixed(report.encode_seconds * 1e3 / static_cast<double>(report.steps), 2, " ms"));
+    row.push_back(Brief(report.residual_norm));
+    row.push_back(Join(scalars));
+  }
+  return rows;
 }
 
 void PrintTable(const std::vector<Row>& rows) {
@@ -46,7 +74,8 @@ void PrintTable(const std::vector<Row>& rows) {
 Status PrintStatus(const FleetArguments& arguments, bool json) {
   GRADWIRE_LET(fleet, Fleet::Connect(arguments));
   std::vector<Row> rows = {{"SHARD", "SERVER", "STATE", "ROUND", "WORKERS", "WEIGHTS", "PUSHED",
-                            "PULLED", "RATIO", "JOB"}};
+                            "PULLED", "RATIO", "CHECKPOINT", "JOB"}};
+  std::vector<Row> workers;  // Of the one job asked for, as the first shard to have it sees them.
   std::vector<std::string> objects;
   std::vector<std::string> errors;
   for (std::size_t shard = 0; shard < fleet->shards(); ++shard) {
@@ -58,11 +87,18 @@ Status PrintStatus(const FleetArguments& arguments, bool json) {
                                      : response.status().message());
       continue;
     }
-    AddRows(*status, server, arguments.job, rows);
+    AddJobRows(*status, server, arguments.job, rows);
+    if (workers.empty() && !arguments.job.empty() && !status->jobs.empty()) {
+      workers = WorkerRows(*status->jobs[0]);
+    }
     objects.push_back(ToJson(*status));
   }
   if (json) std::cout << "[" << Join(objects, ",") << "]\n";
   if (!json && rows.size() > 1) PrintTable(rows);
+  if (!json && workers.size() > 1) {
+    std::cout << '\n';
+    PrintTable(workers);
+  }
   return errors.empty() ? Status() : Status(StatusCode::kUnavailable, Join(errors, "\ngradwire: "));
 }
 

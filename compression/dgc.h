@@ -47,6 +47,7 @@ class Dgc {
   // Returns the last step's output for a block to the accumulator.
   void HandBack(std::size_t block, Entries& scratch);
 
+  [[nodiscard]] double RecentNorm() const { return accumulator_.RecentNorm(); }
   [[nodiscard]] std::span<float> momentum(std::size_t tensor) const;
   [[nodiscard]] std::span<float> accumulator(std::size_t tensor) const;
 

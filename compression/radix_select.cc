@@ -12,6 +12,8 @@ namespace {
 struct Digit {
   int shift;
   int bits;
+
+  [[nodiscard]] std::size_t values() const { return std::size_t{1} << bits; }
 };
 
 // The exponent with four bits of the fraction, and then the rest in two.
@@ -69,28 +71,30 @@ std::vector<Cut> RadixSelect::TopK(std::span<const std::span<const float>> lists
   if (k > total || total == 0) return cuts;
 
   Magnitude threshold = 0;
-  std::uint64_t wanted = k;  // From the magnitudes that share the digits found so far.
-  std::uint64_t sharing = 0;
-  for (const Digit digit : kDigits) {
-    const std::size_t values = std::size_t{1} << digit.bits;
-    std::size_t skipped = 0;
-    if (digit.shift == kDigits[0].shift && k < total / 8) {
-      // Counting is the slow part, and most magnitudes are far too small to matter. A sample says
-      // where about twice k begin. If it misleads, everything is counted after all.
-      std::uint64_t sampled = 2 * k / kSampled + 16;
-      skipped =
-          FindDigit(Count(lists, kSampled, 0, digit.shift, values, pool), sampled).value_or(0);
-    }
-    std::optional<std::size_t> found;
-    for (; !found; skipped = 0) {
-      const auto low = static_cast<Magnitude>(threshold + (skipped << digit.shift));
-      const auto counts = Count(lists, 1, low, digit.shift, values - skipped, pool);
-      found = FindDigit(counts, wanted);
-      if (!found) continue;
-      sharing = counts[*found];
-      threshold = low + static_cast<Magnitude>(*found << digit.shift);
-    }
+  std::uint64_t wanted = k;   // From the magnitudes that share the digits found so far.
+  std::uint64_t sharing = 0;  // How many those are.
+  // Finds the next digit, unless it is one of the `skipped` lowest.
+  const auto refine = [&](Digit digit, std::size_t skipped) {
+    const auto low = static_cast<Magnitude>(threshold + (skipped << digit.shift));
+    const auto counts = Count(lists, 1, low, digit.shift, digit.values() - skipped, pool);
+    const std::optional<std::size_t> found = FindDigit(counts, wanted);
+    if (!found) return false;
+    sharing = counts[*found];
+    threshold = low + static_cast<Magnitude>(*found << digit.shift);
+    return true;
+  };
+
+  // Counting is the slow part, and most magnitudes are far too small to matter. A sample says
+  // where about twice k begin. If it misleads, everything is counted after all.
+  const Digit first = kDigits[0];
+  std::size_t too_small = 0;
+  if (k < total / 8) {
+    std::uint64_t sampled = 2 * k / kSampled + 16;
+    const auto counts = Count(lists, kSampled, 0, first.shift, first.values(), pool);
+    too_small = FindDigit(counts, sampled).value_or(0);
   }
+  if (!refine(first, too_small)) refine(first, 0);
+  for (const Digit digit : std::span(kDigits).subspan(1)) refine(digit, 0);
   if (threshold == 0) return cuts;
 
   for (std::size_t list = 0; list < lists.size(); ++list) {

@@ -30,6 +30,12 @@ bool Residual::IsFinite(std::size_t block) const {
   return simd::MaxMagnitude(peaks(block)) < kInfinity;
 }
 
+double Residual::RecentNorm() const {
+  double sum = 0;
+  for (const Block& block : blocks_) sum += block.sum_of_squares;
+  return std::sqrt(sum);
+}
+
 void Residual::Select(std::span<const std::uint32_t> scope, std::uint64_t k, ThreadPool& pool) {
   std::uint64_t runs = 0;
   std::uint64_t elements = 0;
@@ -76,7 +82,7 @@ void Residual::Narrow(std::span<const std::uint32_t> scope, std::uint64_t k, Thr
 }
 
 void Residual::Take(std::size_t block, Coding coding, Entries& sent, Bytes& encoded) {
-  const Block& state = blocks_[block];
+  Block& state = blocks_[block];
   const std::span<float> all = values(block);
   const std::span<const float> source =
       state.narrowed ? std::span<const float>(state.candidates.values) : all;
@@ -99,6 +105,10 @@ void Residual::Take(std::size_t block, Coding coding, Entries& sent, Bytes& enco
   }
   EncodeBlock(sent, all.size(), coding.value_bits, encoded);
   sent.AddTo(all, -1);
+  if (state.takes == 0 || (state.takes + block) % kTakesPerMeasure == 0) {
+    state.sum_of_squares = simd::SumOfSquares(all);
+  }
+  ++state.takes;
 }
 
 }  // namespace gradwire

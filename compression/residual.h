@@ -42,6 +42,11 @@ class Residual {
   // Judges by the peaks.
   [[nodiscard]] bool IsFinite(std::size_t block) const;
 
+  // The L2 norm, for monitoring. Take measures each block only now and then, so it costs little
+  // and is up to kTakesPerMeasure rounds old.
+  [[nodiscard]] double RecentNorm() const;
+  static constexpr std::size_t kTakesPerMeasure = 32;
+
   // Chooses the `k` largest magnitudes among the finite, ascending blocks of `scope`. Ties go to
   // the lower index, and zeros are never chosen.
   void Select(std::span<const std::uint32_t> scope, std::uint64_t k, ThreadPool& pool);
@@ -58,6 +63,8 @@ class Residual {
     Cut cut;
     bool narrowed = false;  // The cut applies to `candidates`, not to the block.
     Entries candidates;
+    std::uint64_t takes = 0;
+    double sum_of_squares = 0;
   };
 
   void Narrow(std::span<const std::uint32_t> scope, std::uint64_t k, ThreadPool& pool);

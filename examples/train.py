@@ -66,6 +66,7 @@ def main() -> None:
                 optimizer.zero_grad()
                 loss = nn.functional.cross_entropy(model(images), labels)
                 loss.backward()
+                optimizer.report(loss=loss)
                 optimizer.step()
                 schedule.step()
                 if optimizer.rank == 0 and optimizer.round % 52 == 0:

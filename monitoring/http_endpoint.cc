@@ -2,10 +2,13 @@
 
 #include <httplib.h>
 
+#include <condition_variable>
 #include <shared_mutex>
 
 #include "gradwire/base/text.h"
+#include "gradwire/monitoring/live_page.h"
 #include "gradwire/monitoring/metrics.h"
+#include "gradwire/monitoring/timeline.h"
 #include "gradwire/schema/status_report.h"
 
 namespace gradwire {
@@ -13,6 +16,12 @@ namespace {
 
 constexpr std::size_t kThreads = 4;
 constexpr int kUnavailable = 503;
+constexpr std::chrono::seconds kSampleInterval{1};
+
+// The page loads nothing and talks only to its shard.
+constexpr const char* kPagePolicy =
+    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
+    "connect-src 'self'; img-src data:";
 
 }  // namespace
 
@@ -28,11 +37,22 @@ struct HttpEndpoint::State {
     });
   }
 
+  void SampleUntil(const std::stop_token& stop) {
+    std::condition_variable_any sleeper;
+    std::shared_lock lock(mutex);
+    while (!sleeper.wait_for(lock, stop, kSampleInterval, [&] { return stop.stop_requested(); })) {
+      const auto now = std::chrono::system_clock::now().time_since_epoch();
+      if (source) timeline.Add(source(), std::chrono::duration<double>(now).count());
+    }
+  }
+
   httplib::Server server;
   Address address;
   std::shared_mutex mutex;
   Source source;
+  Timeline timeline;
   std::thread thread;
+  std::jthread sampler;
 };
 
 HttpEndpoint::HttpEndpoint(std::unique_ptr<State> state) : state_(std::move(state)) {}
@@ -58,6 +78,13 @@ Result<std::unique_ptr<HttpEndpoint>> HttpEndpoint::Start(const Address& address
   server.Get("/healthz", [](const httplib::Request&, httplib::Response& response) {
     response.set_content("ok\n", "text/plain");
   });
+  server.Get("/", [](const httplib::Request&, httplib::Response& response) {
+    response.set_header("Content-Security-Policy", kPagePolicy);
+    response.set_content(kLivePage, "text/html; charset=utf-8");
+  });
+  server.Get("/timeline", [&state](const httplib::Request& request, httplib::Response& response) {
+    response.set_content(state.timeline.ToJson(request.get_param_value("job")), "application/json");
+  });
   state.Route("/readyz", "text/plain", [] { return "ok\n"; });
   state.Route("/status", "application/json", [&state] { return ToJson(state.source()); });
   state.Route("/metrics", "text/plain; version=0.0.4; charset=utf-8",
@@ -75,6 +102,7 @@ Result<std::unique_ptr<HttpEndpoint>> HttpEndpoint::Start(const Address& address
   }
   state.address.port = static_cast<std::uint16_t>(port);
   state.thread = std::thread([&server] { server.listen_after_bind(); });
+  state.sampler = std::jthread([&state](const std::stop_token& stop) { state.SampleUntil(stop); });
   while (!server.is_running()) std::this_thread::yield();  // Until then, stop() does nothing.
   return std::unique_ptr<HttpEndpoint>(new HttpEndpoint(std::move(owner)));
 }

@@ -8,12 +8,12 @@
 
 namespace gradwire {
 
-// Serves /metrics, /status, /healthz and /readyz from threads of its own. It changes nothing.
+// Serves the live page, the metrics and the probes from threads of its own. It changes nothing.
 class HttpEndpoint {
  public:
   using Source = std::function<wire::ShardStatusT()>;
 
-  // Answers /healthz at once, and the rest with 503 until SetSource.
+  // Answers / and /healthz at once, and the rest with 503 until SetSource.
   static Result<std::unique_ptr<HttpEndpoint>> Start(const Address& address);
   ~HttpEndpoint();
 

@@ -3,8 +3,15 @@
 #include <algorithm>
 
 #include "gradwire/base/text.h"
+#include "gradwire/ps_server/roster.h"
 
 namespace gradwire {
+
+// A vote must have been repeated after the newest voter came. An older one may be that of a process
+// from an earlier attempt, whose successor is still starting.
+bool Ballot::Vote::Counts(const wire::SeatT& seat, std::uint64_t newest_voter) const {
+  return !vetoed && last_cast >= newest_voter && !seat.left && incarnation == seat.incarnation;
+}
 
 Message Ballot::Cast(const wire::VoteT& vote, const JobState& state) {
   const std::uint32_t own_rank = vote.worker->rank();
@@ -17,8 +24,6 @@ Message Ballot::Cast(const wire::VoteT& vote, const JobState& state) {
   const bool repeated = own.incarnation == vote.worker->incarnation();
   own = {vote.worker->incarnation(),         *vote.saved, vote.force, false,
          repeated ? own.first_cast : casts_, casts_};
-  // A vote counts only if it was repeated after the newest voter came. An older one may be that of
-  // a process from an earlier attempt, whose successor is still starting.
   std::uint64_t newest = 0;
   for (const auto& [rank, each] : votes_) newest = std::max(newest, each.first_cast);
 
@@ -31,9 +36,7 @@ Message Ballot::Cast(const wire::VoteT& vote, const JobState& state) {
     // Members that joined later have a say too, unless they are to be fenced.
     if (rank >= vote.world_size && (vote.force || !seated || !seat->second.member)) continue;
     const auto other = votes_.find(rank);
-    if (!seated || other == votes_.end() || other->second.vetoed ||
-        other->second.last_cast < newest || seat->second.left ||
-        other->second.incarnation != seat->second.incarnation) {
+    if (!seated || other == votes_.end() || !other->second.Counts(seat->second, newest)) {
       if (vote.force || !seated || !seat->second.finished) missing.push_back(rank);
       continue;
     }
@@ -48,7 +51,7 @@ Message Ballot::Cast(const wire::VoteT& vote, const JobState& state) {
   }
   carried_ = missing.empty();
   if (!carried_) {
-    missing.resize(std::min<std::size_t>(missing.size(), 16));
+    missing.resize(std::min(missing.size(), Roster::kMissingRanksNamed));
     return WaitMessage(Cat("ranks [", Join(missing), "] to load their state too, or to train on"));
   }
   if (leader != own_rank) return WaitMessage(Cat("rank ", leader, " to rewind the job"));

@@ -26,6 +26,8 @@ class Ballot {
     bool vetoed = false;
     std::uint64_t first_cast = 0;  // By `casts_`.
     std::uint64_t last_cast = 0;
+
+    [[nodiscard]] bool Counts(const wire::SeatT& seat, std::uint64_t newest_voter) const;
   };
 
   std::map<std::uint32_t, Vote> votes_;

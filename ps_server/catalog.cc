@@ -11,10 +11,8 @@ namespace {
 constexpr Millis kUploadTimeout{30'000};
 constexpr std::size_t kDeletedRunsKept = 4096;
 
-std::string Label(std::string_view name) { return Cat("job ", Quote(name)); }
-
 Message Superseded(std::string_view name) {
-  return FailureMessage(Error(StatusCode::kFenced, Label(name),
+  return FailureMessage(Error(StatusCode::kFenced, JobLabel(name),
                               " was deleted, replaced or rewound by others. Stop this worker"));
 }
 
@@ -34,16 +32,16 @@ Status Catalog::Recover() {
   deleted_runs_ = journal_->deleted_runs();
   for (const std::string& name : journal_->jobs()) {
     Result<RecoveredJob> recovered = journal_->Recover(name, FreeBytes(), pool_);
-    GRADWIRE_TRY(recovered.status().Within(Label(name)));
+    GRADWIRE_TRY(recovered.status().Within(JobLabel(name)));
     Entry& entry = entries_[name];
     entry.job = std::make_unique<Job>(name, std::move(recovered->state),
                                       std::move(recovered->history), entry.counters, pool_);
     if (recovered->lost) {
       entry.job->MarkLost();
-      LogWarning(Label(name), ": the rounds after ", entry.job->state().round(),
+      LogWarning(JobLabel(name), ": the rounds after ", entry.job->state().round(),
                  " were not journaled. Waiting for a worker to re-seed it");
     } else {
-      LogInfo(Label(name), ": restored at round ", entry.job->state().round());
+      LogInfo(JobLabel(name), ": restored at round ", entry.job->state().round());
     }
   }
   return {};
@@ -108,7 +106,7 @@ std::optional<Message> Catalog::Refusal(const std::string& name, const wire::Upl
       break;
   }
   if (old == nullptr) return {};
-  return FailureMessage(Error(StatusCode::kMismatch, Label(name),
+  return FailureMessage(Error(StatusCode::kMismatch, JobLabel(name),
                               " exists. Choose another name, or delete it first"));
 }
 
@@ -178,14 +176,15 @@ Message Catalog::OnCommit(const std::string& name, const wire::CommitT& commit) 
   counters.dense_bytes_pushed += staged.dense_bytes;
   if (upload.purpose == wire::Purpose::Restore) {
     ++counters.reseeds;
-    LogWarning(Label(name), ": this shard had lost its state, and was re-seeded from a worker at ",
-               "round ", upload.round, ". Its residual starts from zero");
+    LogWarning(JobLabel(name),
+               ": this shard had lost its state, and was re-seeded from a worker at ", "round ",
+               upload.round, ". Its residual starts from zero");
   } else if (upload.purpose == wire::Purpose::Rewind) {
-    LogWarning(Label(name), ": rewound to round ", upload.round,
+    LogWarning(JobLabel(name), ": rewound to round ", upload.round,
                " from a worker's saved weights. Its residual starts from zero");
   } else {
-    LogInfo(Label(name), ": created, with ", entries_[name].job->state().weights().share().elements,
-            " weights on this shard");
+    LogInfo(JobLabel(name), ": created, with ",
+            entries_[name].job->state().weights().share().elements, " weights on this shard");
   }
   return DoneOnceDurable(name);
 }
@@ -198,7 +197,7 @@ Message Catalog::OnDelete(const std::string& name) {
   deleted_runs_.push_back(entry->job->state().spec().run);
   if (journal_ != nullptr) journal_->Delete(name, deleted_runs_);
   entries_.erase(name);
-  LogInfo(Label(name), ": deleted");
+  LogInfo(JobLabel(name), ": deleted");
   return wire::DoneT();
 }
 
@@ -209,10 +208,14 @@ Message Catalog::OnPin(const std::string& name, const wire::PinT& pin) {
   if (job.roster().Renew(*pin.worker) == nullptr)
     return FailureMessage(Roster::Fenced(*pin.worker));
   if (!job.failure().ok()) return FailureMessage(job.failure());
-  if (journal_ == nullptr) return DeclinedMessage("it keeps jobs in memory only");
+  const auto decline = [this](std::string reason) {
+    ++pins_failed_;
+    return DeclinedMessage(std::move(reason));
+  };
+  if (journal_ == nullptr) return decline("it keeps jobs in memory only");
   const wire::Mark mark(state.spec().generation, pin.round);
   if (journal_->HasPin(name, mark)) return wire::DoneT();
-  if (state.round() > pin.round) return DeclinedMessage(Cat("it is at round ", state.round()));
+  if (state.round() > pin.round) return decline(Cat("it is at round ", state.round()));
   if (!job.paused()) {
     job.Pause(true);
     journal_->Pin(name, state, mark);
@@ -246,7 +249,7 @@ Message Catalog::OnRewind(const std::string& name, const wire::RewindT& rewind) 
   state->Reset(rewind.next, ledger);
   // It becomes the newest pin, since it is the one that the workers' saved states need.
   Install(name, std::move(state), &saved);
-  LogWarning(Label(name), ": rewound from round ", from_round, " to round ", saved.round());
+  LogWarning(JobLabel(name), ": rewound from round ", from_round, " to round ", saved.round());
   return DoneOnceDurable(name);
 }
 
@@ -259,7 +262,7 @@ void Catalog::Adopt(const std::string& name) {
   state->Reset(state->spec().generation, ledger);
   Install(name, std::move(state));
   ++entry.counters.reseeds;
-  LogWarning(Label(name), ": no worker has newer weights, so it goes on from its checkpoint at ",
+  LogWarning(JobLabel(name), ": no worker has newer weights, so it goes on from its checkpoint at ",
              "round ", ledger.round);
 }
 

@@ -19,6 +19,11 @@ class Catalog {
     wire::JobStatusT counters;  // They outlive the job's epochs.
     std::unique_ptr<Job> job;
     bool founding = false;  // Its first checkpoint is not done, so it must not act.
+
+    // For monitoring. The times are by the shard's stopwatch.
+    bool journaled = false;  // It has records that the next Flush commits.
+    double checkpoint_done_at = 0;
+    std::optional<double> checkpoint_begun_at;
   };
 
   // `journal` is null for a shard that lives in memory.
@@ -30,7 +35,7 @@ class Catalog {
 
   [[nodiscard]] std::map<std::string, Entry>& entries() { return entries_; }
   [[nodiscard]] Entry* Find(const std::string& name);
-  [[nodiscard]] std::uint64_t FreeBytes() const;
+  [[nodiscard]] std::uint64_t pins_failed() const { return pins_failed_; }
 
   // Counts a request's bytes towards its job, or the upload that will make one.
   void CountRequest(const std::string& name, std::uint64_t bytes);
@@ -64,6 +69,8 @@ class Catalog {
     std::uint64_t dense_bytes = 0;
   };
 
+  [[nodiscard]] std::uint64_t FreeBytes() const;
+
   // The response that refuses the upload, if it may not replace what is here now.
   std::optional<Message> Refusal(const std::string& name, const wire::UploadT& upload);
   wire::LedgerT NewLedger(std::uint64_t round, const wire::Founders& founders);
@@ -77,6 +84,7 @@ class Catalog {
   Random random_;
   ThreadPool& pool_;
   std::uint64_t boot_nonce_;
+  std::uint64_t pins_failed_ = 0;
   std::map<std::string, Entry> entries_;
   std::map<std::string, Staged> staged_;
   std::vector<std::uint64_t> deleted_runs_;  // Their workers must not re-seed them.

@@ -5,25 +5,18 @@
 #include "gradwire/base/limits.h"
 #include "gradwire/base/log.h"
 #include "gradwire/schema/settings.h"
-#include "gradwire/schema/status_report.h"
 
 namespace gradwire {
-namespace {
-
-constexpr std::size_t kMissingRanksNamed = 16;
-
-}  // namespace
 
 Job::Job(std::string_view name, std::unique_ptr<JobState> state, History history,
          wire::JobStatusT& counters, ThreadPool& pool)
-    : label_(Cat("job ", Quote(name))),
+    : label_(JobLabel(name)),
       state_(std::move(state)),
       history_(std::move(history)),
       counters_(counters),
+      meter_(label_, *state_, counters),
       roster_(label_, *state_),
-      snapshots_(*state_, pool) {
-  counters_.round_histogram.resize(kRoundSecondsBounds.size() + 1);
-}
+      snapshots_(*state_, pool) {}
 
 void Job::OnRequest(const Origin& origin, Message& request, Effects& effects) {
   if (Response response = Dispatch(origin, request, effects)) {
@@ -43,7 +36,7 @@ void Job::OnTick(Millis elapsed, Effects& effects) {
   counters_.evictions += roster_.Tick(elapsed, effects);
   if (!state_->held().empty()) {
     const auto& [round, pushes] = *state_->held().begin();
-    round_age_ += elapsed;
+    meter_.CountWait(elapsed);
     if (pushes.front().held.push->round == round) deadline_age_ += elapsed;
   }
   Advance(effects);
@@ -51,6 +44,7 @@ void Job::OnTick(Millis elapsed, Effects& effects) {
 
 Job::Response Job::Dispatch(const Origin& origin, Message& request, Effects& effects) {
   if (const auto* push = request.As<wire::PushT>()) {
+    Listen(*push->worker, request);
     return OnPush(origin, *push, std::move(request.payload), effects);
   }
   if (const auto* ping = request.As<wire::PingT>()) return OnPing(origin, *ping);
@@ -58,7 +52,10 @@ Job::Response Job::Dispatch(const Origin& origin, Message& request, Effects& eff
   if (const auto* catch_up = request.As<wire::CatchUpT>()) {
     return OnCatchUp(origin, *catch_up, effects);
   }
-  if (const auto* leave = request.As<wire::LeaveT>()) return OnLeave(*leave, effects);
+  if (const auto* leave = request.As<wire::LeaveT>()) {
+    Listen(*leave->worker, request);
+    return OnLeave(*leave, effects);
+  }
   if (const auto* vote = request.As<wire::VoteT>()) return OnVote(*vote);
   if (const auto* pull = request.As<wire::PullT>()) {
     if (pull->epoch != state_->ledger().epoch) return wire::StaleT();
@@ -141,7 +138,7 @@ Job::Response Job::OnPush(const Origin& origin, const wire::PushT& push, Frames 
     }
     roster_.MakeMember(seat, effects);
     ballot_.Veto(seat.rank);
-    CountDenseBytes(push);
+    meter_.CountPush(push, late);
     if (late && !RoundsCloseEarly(settings)) {
       return history_.Outcome(push.base, state_->round(), /*handed_back=*/true);
     }
@@ -188,7 +185,7 @@ Job::Response Job::OnPing(const Origin& origin, const wire::PingT& ping) {
     ballot_.Veto(ping.worker->rank());
     pong.holding = true;
     pong.missing = roster_.Missing(state_->held().begin()->first);
-    pong.missing.resize(std::min(pong.missing.size(), kMissingRanksNamed));
+    pong.missing.resize(std::min(pong.missing.size(), Roster::kMissingRanksNamed));
   }
   return pong;
 }
@@ -212,14 +209,11 @@ Job::Response Job::OnVote(const wire::VoteT& vote) {
   return ballot_.Cast(vote, *state_);
 }
 
-// What the same round would have moved as plain float32: this gradient up, and as much down.
-void Job::CountDenseBytes(const wire::PushT& push) {
-  if (!push.hyper) return;
-  for (const Block& block : state_->weights().share().blocks) {
-    if (GroupOf(*push.hyper, block.tensor) == nullptr) continue;
-    counters_.dense_bytes_pushed += block.size * sizeof(float);
-    counters_.dense_bytes_pulled += block.size * sizeof(float);
-  }
+void Job::Listen(const wire::Identity& worker, const Message& request) {
+  if (!request.header.report) return;
+  const auto seat = state_->seats().find(worker.rank());
+  if (seat == state_->seats().end() || seat->second.incarnation != worker.incarnation()) return;
+  meter_.Hear(worker.rank(), *request.header.report);
 }
 
 bool Job::CanClose() const {
@@ -272,19 +266,13 @@ void Job::CloseRound(Effects& effects) {
   disagreeing_ = disagree;
   effects.journal.push_back(std::move(*record));
   history_.Add(std::move(delta), *state_);
-
-  const double seconds = ToSeconds(round_age_);
-  ++counters_.rounds_closed;
-  counters_.round_seconds += seconds;
-  ++counters_.round_histogram[std::lower_bound(kRoundSecondsBounds.begin(),
-                                               kRoundSecondsBounds.end(), seconds) -
-                              kRoundSecondsBounds.begin()];
-  round_age_ = deadline_age_ = {};
+  meter_.CountRound();
+  deadline_age_ = {};
 }
 
 void Job::Report(wire::JobStatusT& status) const {
   status.round = state_->round();
-  status.elements = state_->weights().share().elements;
+  meter_.Report(status);
   status.members = roster_.Members();
   if (!state_->held().empty()) status.waiting_for = roster_.Missing(state_->held().begin()->first);
   status.state = status.members.empty() ? "idle" : "training";

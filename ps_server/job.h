@@ -7,12 +7,17 @@
 #include <string>
 
 #include "gradwire/base/clock.h"
+#include "gradwire/base/text.h"
 #include "gradwire/ps_server/ballot.h"
 #include "gradwire/ps_server/history.h"
+#include "gradwire/ps_server/meter.h"
 #include "gradwire/ps_server/roster.h"
 #include "gradwire/ps_server/snapshots.h"
 
 namespace gradwire {
+
+// Names a job in logs and errors.
+inline std::string JobLabel(std::string_view name) { return Cat("job ", Quote(name)); }
 
 // The rounds of one job on one shard, by the rules in docs/protocol.md. It has no socket, file or
 // clock: equal inputs give equal effects. An invalid request earns an error and changes nothing.
@@ -69,7 +74,7 @@ class Job {
 
   Response CheckReplica(std::uint64_t epoch, std::uint64_t base, const wire::Identity& worker,
                         Effects& effects);
-  void CountDenseBytes(const wire::PushT& push);
+  void Listen(const wire::Identity& worker, const Message& request);
   [[nodiscard]] bool CanClose() const;
   void Advance(Effects& effects);
   void CloseRound(Effects& effects);
@@ -78,11 +83,12 @@ class Job {
   std::unique_ptr<JobState> state_;
   History history_;
   wire::JobStatusT& counters_;
+  Meter meter_;
   Roster roster_;
   Snapshots snapshots_;
   Ballot ballot_;
   std::map<std::uint32_t, Waiter> waiters_;
-  Millis round_age_{0};     // Since the last round closed, or the first push after it.
+
   Millis deadline_age_{0};  // Since the lowest round got its first on-time push.
   std::set<std::uint64_t> newcomers_;
   Millis orphaned_for_{0};

@@ -73,6 +73,7 @@ Status Journal::Sweep() {
     GRADWIRE_LET(found, records_.HasAny(StreamKey(next_stream_, 0), StreamKey(stream, 0)));
     if (found) {
       LogInfo("discarding a checkpoint that was cut short");
+      ++cut_short_;
       records_.Erase(StreamKey(next_stream_, 0), StreamKey(stream, 0));
     }
     if (stream != UINT64_MAX) next_stream_ = stream + 1;

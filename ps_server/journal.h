@@ -36,6 +36,9 @@ class Journal {
     return manifest_.deleted_runs;
   }
 
+  // How many unfinished checkpoints Open found and erased.
+  [[nodiscard]] std::uint64_t cut_short() const { return cut_short_; }
+
   // Call it once for each of jobs(), before anything else about that job.
   Result<RecoveredJob> Recover(const std::string& job, std::uint64_t free_bytes, ThreadPool& pool);
 
@@ -96,6 +99,7 @@ class Journal {
   wire::ManifestT manifest_;
   std::map<std::string, Log> logs_;
   std::uint64_t next_stream_ = 1;
+  std::uint64_t cut_short_ = 0;
   bool needs_sync_ = false;
 };
 

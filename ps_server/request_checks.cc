@@ -27,11 +27,21 @@ Status CheckRound(std::uint64_t round) {
   return Require(round <= kMaxRound, "an impossible round");
 }
 
+Status CheckReport(const wire::ReportT& report) {
+  GRADWIRE_TRY(Require(report.scalars.size() <= kMaxScalars, "too many scalars"));
+  GRADWIRE_TRY(Require(report.encode_seconds >= 0, "an impossible time"));
+  for (const auto& scalar : report.scalars) {
+    GRADWIRE_TRY(CheckName("a scalar's name", scalar->name, kMaxScalarNameBytes));
+  }
+  return {};
+}
+
 }  // namespace
 
 Status CheckRequest(const Message& request, wire::Place place) {
   if (request.As<wire::InspectT>() != nullptr) return {};
   GRADWIRE_TRY(CheckName("the job's name", request.header.job, kMaxJobNameBytes));
+  if (request.header.report) GRADWIRE_TRY(CheckReport(*request.header.report));
   if (const auto* push = request.As<wire::PushT>()) {
     GRADWIRE_TRY(Require(push->base <= push->round, "a base after its round"));
     return CheckRound(push->round);

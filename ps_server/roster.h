@@ -16,6 +16,9 @@ namespace gradwire {
 // Seats are in the JobState. Leases are here, so a restart renews them all.
 class Roster {
  public:
+  // The most ranks that one message lists.
+  static constexpr std::size_t kMissingRanksNamed = 16;
+
   // `label` names the job in the log.
   Roster(std::string label, JobState& state);
 

@@ -121,8 +121,9 @@ std::optional<Message> Shard::RouteToJob(const Origin& origin, Message& request,
               "more than --max-memory. Add shards or memory, or lower the density"));
   }
   Effects effects;
+  const double since = options_.stopwatch();
   job.OnRequest(origin, request, effects);
-  Apply(name, entry, effects);
+  Apply(name, entry, effects, since);
   return {};
 }
 
@@ -147,8 +148,9 @@ void Shard::OnTick(Millis elapsed) {
   for (auto& [name, entry] : catalog_->entries()) {
     if (entry.founding) continue;
     Effects effects;
+    const double since = options_.stopwatch();
     entry.job->OnTick(elapsed, effects);
-    Apply(name, entry, effects);
+    Apply(name, entry, effects, since);
     // A checkpoint of a lost job would hide that it is lost.
     if (journal_ && !entry.job->lost() && journal_->IsDue(name, entry.job->state(), elapsed)) {
       journal_->Checkpoint(name, entry.job->state());
@@ -156,7 +158,12 @@ void Shard::OnTick(Millis elapsed) {
   }
 }
 
-void Shard::Apply(const std::string& name, Catalog::Entry& entry, Effects& effects) {
+void Shard::Apply(const std::string& name, Catalog::Entry& entry, Effects& effects, double since) {
+  // What leaves no record, such as a ping or a download, is no part of a round.
+  if (!effects.journal.empty()) {
+    entry.counters.compute_seconds += options_.stopwatch() - since;
+    entry.journaled = true;
+  }
   for (const Record& record : effects.journal) {
     if (journal_) journal_->Append(name, record, entry.job->state());
   }
@@ -175,7 +182,14 @@ void Shard::Respond(const std::string& name, Reply reply) {
 }
 
 Result<std::vector<Outgoing>> Shard::Flush() {
-  if (journal_) GRADWIRE_TRY(journal_->Commit(outbox_needs_disk_));
+  if (journal_) {
+    const double since = options_.stopwatch();
+    GRADWIRE_TRY(journal_->Commit(outbox_needs_disk_));
+    const double seconds = options_.stopwatch() - since;
+    for (auto& [name, entry] : catalog_->entries()) {
+      if (std::exchange(entry.journaled, false)) entry.counters.journal_seconds += seconds;
+    }
+  }
   outbox_needs_disk_ = false;
   return std::exchange(outbox_, {});
 }
@@ -185,8 +199,14 @@ bool Shard::WriteCheckpoints() {
   for (auto& [name, entry] : catalog_->entries()) {
     if (!journal_ || !journal_->IsWriting(name)) continue;
     wrote = true;
+    const double begun_at = entry.checkpoint_begun_at.value_or(options_.stopwatch());
+    entry.checkpoint_begun_at = begun_at;
     if (!journal_->WriteSlice(name)) continue;
+    entry.checkpoint_begun_at.reset();
+    entry.checkpoint_done_at = options_.stopwatch();
+    entry.counters.checkpoint_duration = entry.checkpoint_done_at - begun_at;
     ++entry.counters.checkpoints;
+    LogDebug(JobLabel(name), ": checkpointed at round ", entry.job->state().round());
     entry.founding = false;
     entry.job->Pause(false);
   }
@@ -212,11 +232,16 @@ wire::ShardStatusT Shard::Inspect() {
   status.durability = options_.journal.every_round ? "journal" : "checkpoints";
   if (!journal_) status.durability = "memory";
   status.refused_messages = refused_messages_;
+  status.max_memory_bytes = options_.max_memory_bytes;
+  status.checkpoint_interval = ToSeconds(options_.journal.checkpoint_interval);
+  status.checkpoints_cut_short = journal_ ? journal_->cut_short() : 0;
+  status.pins_failed = catalog_->pins_failed();
   for (const auto& [name, entry] : catalog_->entries()) {
     wire::JobStatusT& job = *status.jobs.emplace_back(Box(entry.counters));
     job.name = name;
     entry.job->Report(job);
     if (!journal_) continue;
+    job.checkpoint_age = options_.stopwatch() - entry.checkpoint_done_at;
     for (const wire::Mark& pin : journal_->Pins(name)) job.pinned_rounds.push_back(pin.round());
   }
   return status;

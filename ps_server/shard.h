@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -17,6 +18,9 @@ struct ShardOptions {
   std::uint64_t max_memory_bytes = UINT64_MAX;
   JournalOptions journal;
   std::optional<Token> token;  // The listener's admin secret, which checks job tokens.
+
+  // Seconds since the shard started. It feeds the metrics and never a decision.
+  std::function<double()> stopwatch = [] { return 0.0; };
 
   Status Check() const;
 };
@@ -63,7 +67,8 @@ class Shard {
   std::optional<Message> Route(const Origin& origin, Message& request);
   std::optional<Message> RouteToJob(const Origin& origin, Message& request, Catalog::Entry& entry);
   std::optional<Message> Greet(const std::string& name, const wire::HelloT& hello, Job& job);
-  void Apply(const std::string& name, Catalog::Entry& entry, Effects& effects);
+  // `since` is when the job began the work that had these effects.
+  void Apply(const std::string& name, Catalog::Entry& entry, Effects& effects, double since);
   void Respond(const std::string& name, Reply reply);
   [[nodiscard]] wire::Place place() const { return {options_.shard, options_.shards}; }
 

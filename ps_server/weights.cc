@@ -32,6 +32,13 @@ Slices Weights::ReplicaSlices(bool with_decay) const {
   return slices;
 }
 
+void Weights::Report(wire::JobStatusT& status) const {
+  status.elements = share_.elements;
+  status.residual_norm = residual_.RecentNorm();
+  status.push_density = push_density_;
+  status.pull_density = pull_density_;
+}
+
 std::vector<std::uint32_t> Weights::ActiveBlocks(const RoundInput& input) const {
   std::vector<std::uint32_t> active;
   for (std::uint32_t b = 0; b < share_.blocks.size(); ++b) {
@@ -44,8 +51,9 @@ Result<std::uint64_t> Weights::Step(const RoundInput& input, double density, Cod
                                     Delta& delta) {
   const std::vector<std::uint32_t> active = ActiveBlocks(input);
   std::atomic<bool> overflowed = false;
+  std::atomic<std::uint64_t> pushed = 0;
   pool_.ForEach(active.size(), [&](std::size_t i, std::size_t lane) {
-    Absorb(input, active[i], scratch_[lane]);
+    pushed += Absorb(input, active[i], scratch_[lane]);
     simd::FindPeaks(residual_.values(active[i]), residual_.peaks(active[i]).data());
     if (!residual_.IsFinite(active[i])) overflowed = true;
   });
@@ -60,11 +68,18 @@ Result<std::uint64_t> Weights::Step(const RoundInput& input, double density, Cod
   residual_.Select(active, KeepCount(density, elements), pool_);
 
   for (Bytes& bytes : encoded_) bytes.clear();
+  std::atomic<std::uint64_t> pulled = 0;
   std::atomic<std::uint64_t> checksum = 0;
   pool_.ForEach(active.size(), [&](std::size_t i, std::size_t lane) {
     residual_.Take(active[i], coding, scratch_[lane], encoded_[active[i]]);
     checksum += Publish(delta, active[i], scratch_[lane]);
+    pulled += scratch_[lane].values.size();
   });
+  if (elements > 0) {
+    push_density_ =
+        static_cast<double>(pushed) / static_cast<double>(elements * input.pushes.size());
+    pull_density_ = static_cast<double>(pulled) / static_cast<double>(elements);
+  }
   delta.update =
       Update::Pack(encoded_.size(), [&](std::size_t b) { return ByteView(encoded_[b]); });
   return checksum.load();
@@ -86,7 +101,7 @@ std::uint64_t Weights::Replay(const RoundInput& input, const Delta& delta,
   return checksum;
 }
 
-void Weights::Absorb(const RoundInput& input, std::size_t block, Entries& scratch) {
+std::size_t Weights::Absorb(const RoundInput& input, std::size_t block, Entries& scratch) {
   const wire::Group& group = *GroupOf(input.hyper, share_.blocks[block].tensor);
   const auto [published, residual, decay_momentum] = planes(block);
   if (input.apply_decay) {
@@ -95,10 +110,13 @@ void Weights::Absorb(const RoundInput& input, std::size_t block, Entries& scratc
     simd::Accumulate(step, published, decay_momentum.data(), residual.data(), nullptr);
   }
   const float rate = input.apply_rate ? group.learning_rate() : 1;
+  std::size_t entries = 0;
   for (const Update* const push : input.pushes) {
     push->Read(block, residual.size(), scratch);
     scratch.AddTo(residual, -rate / static_cast<float>(input.pushes.size()));
+    entries += scratch.values.size();
   }
+  return entries;
 }
 
 std::uint64_t Weights::Publish(const Delta& delta, std::size_t block, const Entries& entries) {

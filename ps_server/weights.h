@@ -8,6 +8,7 @@
 #include "gradwire/compression/residual.h"
 #include "gradwire/schema/delta.h"
 #include "gradwire/schema/layout.h"
+#include "gradwire/schema/message_generated.h"
 #include "gradwire/schema/pages.h"
 
 namespace gradwire {
@@ -37,6 +38,9 @@ class Weights {
   // What a replica holds: every block's published weights and then, if asked, its decay momentum.
   [[nodiscard]] Slices ReplicaSlices(bool with_decay) const;
 
+  // For monitoring: the residual's norm, and what fraction of the elements the last Step moved.
+  void Report(wire::JobStatusT& status) const;
+
   // Takes an SGD step on the residual, moves its largest entries into `delta.update`, and
   // publishes `delta`. Returns a checksum of the weights that changed. Fails with kNotFinite if the
   // residual overflows, and then publishes nothing.
@@ -48,7 +52,8 @@ class Weights {
                        std::span<const std::uint64_t> block_rounds);
 
  private:
-  void Absorb(const RoundInput& input, std::size_t block, Entries& scratch);
+  // Returns how many entries the pushes have in the block.
+  std::size_t Absorb(const RoundInput& input, std::size_t block, Entries& scratch);
   std::uint64_t Publish(const Delta& delta, std::size_t block, const Entries& entries);
   [[nodiscard]] std::vector<std::uint32_t> ActiveBlocks(const RoundInput& input) const;
 
@@ -57,6 +62,8 @@ class Weights {
   Residual residual_;
   FloatBuffer published_;
   FloatBuffer decay_momentum_;
+  double push_density_ = 0;
+  double pull_density_ = 0;
   std::vector<Bytes> encoded_;
   std::vector<Entries> scratch_;  // For each lane of the pool.
 };

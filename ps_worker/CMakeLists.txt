@@ -1,5 +1,5 @@
 gradwire_component(worker
-  SOURCES caller.cc config.cc embedded.cc heartbeat.cc pump.cc recipe.cc replica.cc shard_link.cc
+  SOURCES caller.cc config.cc embedded.cc heartbeat.cc pump.cc recipe.cc replica.cc reporter.cc shard_link.cc
           transfer.cc worker.cc worker_core.cc worker_core_state.cc
   PUBLIC gradwire::server)
 

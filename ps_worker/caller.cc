@@ -155,7 +155,10 @@ void Caller::OnMessage(std::size_t shard, const Frames& frames) {
 void Caller::OnPong(std::size_t shard, std::uint64_t id, const wire::PongT& pong) {
   Line& line = lines_[shard];
   if (line.phase != Phase::kSent || id < line.sent_before) return;
-  if (!pong.holding) return SendRequest(shard);
+  if (!pong.holding) {
+    ++resends_;
+    return SendRequest(shard);
+  }
   line.waiting_for = Cat("ranks [", Join(pong.missing), "] to push");
 }
 

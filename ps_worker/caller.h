@@ -81,6 +81,7 @@ class Caller {
   [[nodiscard]] std::size_t shards() const { return lines_.size(); }
   [[nodiscard]] bool calling(std::size_t shard) const { return lines_[shard].calling(); }
   [[nodiscard]] Millis now() const { return now_; }
+  [[nodiscard]] std::uint64_t resends() const { return resends_; }
   [[nodiscard]] std::uint64_t bytes_sent() const { return bytes_sent_; }
   [[nodiscard]] std::uint64_t bytes_received() const { return bytes_received_; }
 
@@ -126,6 +127,7 @@ class Caller {
   Status failure_;
   Millis now_{0};
   std::uint64_t next_id_ = 1;
+  std::uint64_t resends_ = 0;
   std::uint64_t bytes_sent_ = 0;
   std::uint64_t bytes_received_ = 0;
 };

@@ -52,17 +52,6 @@ Result<std::int64_t> OrEnvironment(std::optional<std::int64_t> given, const char
                ", but must be a whole number");
 }
 
-// The position of `text` among `names`, whatever its case and with _ for -.
-Result<std::size_t> Choose(std::string_view option, std::string_view text,
-                           const std::vector<std::string_view>& names) {
-  std::string name = Lower(Trim(text));
-  std::replace(name.begin(), name.end(), '_', '-');
-  const auto found = std::find(names.begin(), names.end(), name);
-  if (found != names.end()) return static_cast<std::size_t>(found - names.begin());
-  return Error(StatusCode::kInvalidArgument, option, " is ", Quote(text), ", but must be one of ",
-               Join(names));
-}
-
 Status SetCompression(const WorkerOptions& options, wire::SettingsT& s) {
   std::vector<std::string_view> recipes(kRecipeNames.begin(), kRecipeNames.end());
   recipes.emplace_back("auto");

@@ -110,6 +110,7 @@ Task<Message> ShardLink::Push(std::uint64_t round, std::optional<wire::HyperT> h
   push.base = replica().round();
   if (hyper) push.hyper = Box(std::move(*hyper));
   Message request(std::move(push), std::move(update));
+  request.header.report = std::move(report_);
   sent_until_ = round + 1;
   Message response = co_await caller_.Call(shard_, std::move(request));
   if (const auto* const outcome = response.As<wire::OutcomeT>()) {
@@ -212,11 +213,13 @@ Task<> ShardLink::Leave(bool finished) {
   wire::LeaveT leave;
   leave.worker = Box(*hello_.worker);
   leave.finished = finished;
+  Message request(std::move(leave));
+  request.header.report = std::move(report_);
   // The last weights are worth re-seeding a shard for, but a worker that gives up is in a hurry.
   if (finished) {
-    co_await Ask(std::move(leave));
+    co_await Ask(std::move(request));
   } else if (welcome_) {
-    co_await caller_.Call(shard_, std::move(leave));
+    co_await caller_.Call(shard_, std::move(request));
   }
   co_return true;
 }

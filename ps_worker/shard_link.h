@@ -23,6 +23,9 @@ class ShardLink {
   [[nodiscard]] const std::optional<wire::WelcomeT>& welcome() const { return welcome_; }
   [[nodiscard]] std::uint64_t generation() const { return welcome_ ? welcome_->generation : 0; }
 
+  // It goes with the next push or leave.
+  void Enclose(const wire::ReportT& report) { report_ = Box(report); }
+
   // Asks for this rank's seat as a new process.
   Task<> Greet(wire::IfExists if_exists);
 
@@ -72,6 +75,7 @@ class ShardLink {
   Transfer transfer_;
   const wire::HelloT& hello_;
   std::optional<wire::WelcomeT> welcome_;
+  std::unique_ptr<wire::ReportT> report_;
   // One past the last round that this worker has pushed for; that this epoch has answered a push
   // for; and that it has counted one for.
   std::uint64_t sent_until_ = 0;

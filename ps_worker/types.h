@@ -48,6 +48,8 @@ struct WorkerStats {
   double compress_seconds = 0;  // Summed over all steps, as is the next.
   double exchange_seconds = 0;
   std::uint64_t pushes_handed_back = 0;
+  std::uint64_t resends = 0;
+  double residual_norm = 0;
 };
 
 struct TensorState {

@@ -2,30 +2,28 @@
 
 #include <unistd.h>
 
+#include "gradwire/base/environment.h"
 #include "gradwire/base/log.h"
 #include "gradwire/ps_worker/embedded.h"
 #include "gradwire/ps_worker/pump.h"
+#include "gradwire/ps_worker/reporter.h"
 #include "gradwire/ps_worker/worker_core.h"
 #include "gradwire/schema/status_report.h"
 
 namespace gradwire {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-
 constexpr Millis kAbandonTimeout{1000};
 constexpr Millis kHostPollInterval{20};
 constexpr int kHostPollsBeforeNotice = 250;
-
-double SecondsSince(Clock::time_point start) {
-  return std::chrono::duration<double>(Clock::now() - start).count();
-}
 
 }  // namespace
 
 class Worker::Impl {
  public:
   Status Connect(const WorkerOptions& options, const std::vector<Parameter>& parameters) {
+    GRADWIRE_TRY(
+        ConfigureLog(Environment("GRADWIRE_LOG_LEVEL"), Environment("GRADWIRE_LOG_FORMAT")));
     GRADWIRE_LET(config, WorkerConfig::From(options));
     interrupted = options.interrupted;
     if (config.servers.empty()) {
@@ -82,25 +80,31 @@ class Worker::Impl {
   }
 
   Status Exchange() {
-    const auto start = Clock::now();
+    const Stopwatch stopwatch;
+    if (reporter.IsDue()) core->Enclose(reporter.Take());
     const WorkerStats before = core->stats();
     GRADWIRE_TRY(Run(core->Exchange()).status());
     const WorkerStats after = core->stats();
     local.last_compression_ratio =
         CompressionRatio(Dense(after) - Dense(before), Real(after) - Real(before));
-    local.exchange_seconds += SecondsSince(start);
+    local.exchange_seconds += stopwatch();
     return {};
   }
 
+  Status Leave(bool finished) {
+    core->Enclose(reporter.Take());
+    return Run(core->Leave(finished)).status();
+  }
+
   Status AwaitOthers() const {
-    const auto deadline = Clock::now() + core->config().round_timeout;
+    const Stopwatch waited;
     for (int polls = 0; embedded->HasWorkers(); ++polls) {
       if (polls == kHostPollsBeforeNotice) {
         LogInfo("rank 0 hosts the shard, and is waiting for the other ranks to close");
       }
       if (interrupted && interrupted())
         return Error(StatusCode::kCancelled, "a wait was interrupted");
-      if (Clock::now() > deadline) {
+      if (waited() > ToSeconds(core->config().round_timeout)) {
         return Error(StatusCode::kUnavailable, "rank 0 hosts the shard, and the other ranks have ",
                      "not closed within round_timeout of it. Raise that, or use `gradwire serve`");
       }
@@ -129,6 +133,7 @@ class Worker::Impl {
   std::unique_ptr<WorkerCore> core;
   std::unique_ptr<Dialer> dialer;  // Null once closed.
   std::optional<Heartbeat> heartbeat;
+  Reporter reporter;
   WorkerStats local;  // What the core cannot know.
   Status failure;
   bool running = false;  // `interrupted` can call back into the worker.
@@ -163,7 +168,7 @@ WorkerStats Worker::stats() const {
   stats.bytes_pulled += heartbeat ? heartbeat->bytes_received() : local.bytes_pulled;
   stats.compression_ratio = CompressionRatio(Impl::Dense(stats), Impl::Real(stats));
   stats.last_compression_ratio = local.last_compression_ratio;
-  stats.compress_seconds = local.compress_seconds;
+  stats.compress_seconds = impl_->reporter.encode_seconds();
   stats.exchange_seconds = local.exchange_seconds;
   return stats;
 }
@@ -171,15 +176,19 @@ WorkerStats Worker::stats() const {
 Status Worker::Step(std::span<const Gradient> gradients, std::span<const SgdGroup> groups,
                     float scale) {
   GRADWIRE_TRY(impl_->CheckWeights());
-  const auto start = Clock::now();
+  const Stopwatch stopwatch;
   GRADWIRE_TRY(impl_->core->Compress(gradients, groups, scale));
-  impl_->local.compress_seconds += SecondsSince(start);
+  impl_->reporter.CountStep(stopwatch());
   return impl_->Exchange();
 }
 
 Status Worker::Pass() {
   GRADWIRE_TRY(impl_->CheckWeights());
   return impl_->Exchange();
+}
+
+Status Worker::Report(std::string_view name, double value) {
+  return impl_->reporter.Add(name, value);
 }
 
 void Worker::NoteWrite() {
@@ -219,7 +228,7 @@ Status Worker::Close() {
   GRADWIRE_TRY(impl_->CheckIdle());
   Status status = impl_->CheckOpen();
   if (status.ok() && impl_->written) status = Sync();
-  if (status.ok()) status = impl_->Run(impl_->core->Leave(/*finished=*/true)).status();
+  if (status.ok()) status = impl_->Leave(/*finished=*/true);
   if (status.ok()) {
     impl_->Disconnect();
     if (impl_->embedded) status = impl_->AwaitOthers();
@@ -234,7 +243,7 @@ void Worker::Abandon() {
     impl_->interrupted = nullptr;
     impl_->core->caller().Reset(kAbandonTimeout);
     // If a shard misses this, it evicts the worker when its lease runs out.
-    std::ignore = impl_->Run(impl_->core->Leave(/*finished=*/false));
+    std::ignore = impl_->Leave(/*finished=*/false);
   }
   impl_->Disconnect();
   impl_->embedded.reset();

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "gradwire/base/status.h"
@@ -38,6 +39,10 @@ class Worker {
 
   // One round without a contribution, as after an overflow in mixed precision.
   Status Pass();
+
+  // Adds a value of the trainer's own, such as "loss", to the shards' metrics. Values travel with
+  // a push about once a second, as the mean of those given since the last.
+  Status Report(std::string_view name, double value);
 
   // Says that the trainer has written to the parameters. The next Step or Pass then fails, and
   // puts the shared weights back, unless they are unchanged or a state was just loaded.

@@ -213,6 +213,12 @@ Status WorkerCore::Compress(std::span<const Gradient> gradients, std::span<const
   return {};
 }
 
+void WorkerCore::Enclose(wire::ReportT report) {
+  report.resends = caller_.resends();
+  report.residual_norm = recipe_.memory().RecentNorm();
+  for (ShardLink& link : links_) link.Enclose(report);
+}
+
 // A shard that has answered may then lose its state, and the worker that another shard's round is
 // waiting for may be a newcomer that cannot start until someone has re-seeded the first. So during
 // a long wait the shards that have answered are still watched.
@@ -304,6 +310,8 @@ Task<> WorkerCore::Leave(bool finished) {
 WorkerStats WorkerCore::stats() const {
   WorkerStats stats = stats_;
   stats.round = round_;
+  stats.resends = caller_.resends();
+  stats.residual_norm = recipe_.memory().RecentNorm();
   stats.bytes_pushed = caller_.bytes_sent();
   stats.bytes_pulled = caller_.bytes_received();
   for (const ShardLink& link : links_) {

@@ -38,6 +38,9 @@ class WorkerCore {
   // One round: with what Compress has prepared, or as a pass if it has not been called.
   Task<> Exchange();
 
+  // Adds what only the core knows to `report`, and sends it with the next push or leave.
+  void Enclose(wire::ReportT report);
+
   // Until the next Sync, the parameters may not re-seed a shard.
   void DistrustWeights() {
     for (ShardLink& link : links_) link.transfer().Disown();

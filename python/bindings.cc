@@ -203,6 +203,8 @@ nb::typed<nb::dict, std::string, double> StatsOf(const BoundWorker& worker) {
   dict["compress_seconds"] = stats.compress_seconds;
   dict["exchange_seconds"] = stats.exchange_seconds;
   dict["pushes_handed_back"] = stats.pushes_handed_back;
+  dict["resends"] = stats.resends;
+  dict["residual_norm"] = stats.residual_norm;
   return dict;
 }
 
@@ -218,6 +220,8 @@ void BindWorker(nb::module_& module) {
       .def_prop_ro("closed", [](W w) { return w->closed(); })
       .def("stats", &StatsOf)
       .def("step", &BoundWorker::Step, "arrays"_a.noconvert(), "group_of"_a, "groups"_a, "scale"_a)
+      .def("report",
+           [](W w, const std::string& name, double value) { Raise(w->Report(name, value)); })
       .def("pass_round", [](W w) { w.Call(&Worker::Pass); })
       .def("note_write", [](W w) { w->NoteWrite(); })
       .def("sync", [](W w) { w.Call(&Worker::Sync); })

@@ -10,26 +10,44 @@ std::size_t SizeOf(const Vector* vector) {
   return vector == nullptr ? 0 : vector->size();
 }
 
+constexpr std::size_t kSmallestTableBytes = 8;
+
+// The sum of `bytes_of` each table in `tables`, and of the tables themselves.
+template <typename Tables, typename BytesOf>
+std::size_t SumOver(const Tables* tables, const BytesOf& bytes_of) {
+  std::size_t sum = 0;
+  if (tables == nullptr) return sum;
+  for (const auto* const table : *tables) sum += kSmallestTableBytes + bytes_of(*table);
+  return sum;
+}
+
+std::size_t ScalarBytes(const wire::Scalar& scalar) { return SizeOf(scalar.name()); }
+
+std::size_t ReportBytes(const wire::Report* report) {
+  return report == nullptr ? 0 : SumOver(report->scalars(), ScalarBytes);
+}
+
+std::size_t DeltaBytes(const wire::Delta& delta) {
+  const wire::Hyper* const decay = delta.decay();
+  if (decay == nullptr) return 0;
+  return SizeOf(decay->groups()) * sizeof(wire::Group) + SizeOf(decay->tensor_groups());
+}
+
+std::size_t JobBytes(const wire::JobStatus& job) {
+  const auto worker_bytes = [](const auto& worker) { return ReportBytes(worker.report()); };
+  return SizeOf(job.name()) + SizeOf(job.state()) + SizeOf(job.members()) +
+         SizeOf(job.waiting_for()) + SizeOf(job.waiting_histogram()) + SizeOf(job.pinned_rounds()) +
+         SumOver(job.workers(), worker_bytes) + SumOver(job.scalars(), ScalarBytes);
+}
+
 // The entries of a vector of tables may all point at the same bytes, and a small message would
 // then unpack into a huge one. In an honest message each table and element takes bytes of its own.
 bool FitsItsBytes(const wire::Header& header, std::size_t bytes) {
-  constexpr std::size_t kSmallestTableBytes = 16;
-  std::size_t needed = 0;
-  if (const auto* outcome = header.body_as_Outcome(); outcome != nullptr && outcome->deltas()) {
-    for (const wire::Delta* const delta : *outcome->deltas()) {
-      needed += kSmallestTableBytes;
-      if (const wire::Hyper* const decay = delta->decay()) {
-        needed += SizeOf(decay->groups()) * sizeof(wire::Group) + SizeOf(decay->tensor_groups());
-      }
-    }
-  }
-  if (const auto* status = header.body_as_ShardStatus(); status != nullptr && status->jobs()) {
-    for (const wire::JobStatus* const job : *status->jobs()) {
-      needed += kSmallestTableBytes + SizeOf(job->name()) + SizeOf(job->state()) +
-                SizeOf(job->members()) + SizeOf(job->waiting_for()) +
-                SizeOf(job->round_histogram()) + SizeOf(job->pinned_rounds());
-    }
-  }
+  std::size_t needed = ReportBytes(header.report());
+  if (const auto* outcome = header.body_as_Outcome())
+    needed += SumOver(outcome->deltas(), DeltaBytes);
+  if (const auto* status = header.body_as_ShardStatus())
+    needed += SumOver(status->jobs(), JobBytes);
   return needed <= bytes;
 }
 

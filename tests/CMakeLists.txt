@@ -20,9 +20,11 @@ gradwire_test(compression_test
   LIBRARIES gradwire::compression PkgConfig::hwy)
 gradwire_test(protocol_test
   SOURCES ps_server/rounds_test.cc ps_server/store_test.cc ps_worker/worker_test.cc
+          monitoring/timeline_test.cc
           schema/fixture_test.cc schema/layout_test.cc schema/message_test.cc transport/address_test.cc
           transport/door_test.cc
-  LIBRARIES gradwire::worker gradwire::storage PkgConfig::zmq)
+  LIBRARIES gradwire::worker gradwire::storage gradwire::monitoring nlohmann_json::nlohmann_json
+            PkgConfig::zmq)
 if(GRADWIRE_TORCH)
   gradwire_test(torch_test SOURCES ps_worker/torch_test.cc LIBRARIES gradwire::torch)
 endif()

@@ -21,7 +21,7 @@ def main() -> None:
         reaped([]) as workers,
     ):
         for number, shard in enumerate(shards):
-            print(f"shard {number} at {shard.address}, metrics at http://{shard.http}/metrics")
+            print(f"shard {number} at {shard.address}, live page at http://{shard.http}/")
         print(f"training on Fashion-MNIST with {WORKERS} workers", flush=True)
         job = {"GRADWIRE_SERVERS": servers(shards), "GRADWIRE_JOB": "demo", "WORLD_SIZE": WORKERS}
         command = [sys.executable, "-u", ROOT / "examples/train.py", *sys.argv[1:]]

@@ -160,6 +160,8 @@ torch::Tensor Optimizer::step(LossClosure closure) {
   return loss;
 }
 
+void Optimizer::report(std::string_view name, double value) { Throw(worker_->Report(name, value)); }
+
 void Optimizer::sync() {
   Update([&] { return worker_->Sync(); });
 }

@@ -37,6 +37,7 @@ class Optimizer : public torch::optim::Optimizer {
   void save(torch::serialize::OutputArchive& archive) const override;
   void load(torch::serialize::InputArchive& archive) override;
 
+  void report(std::string_view name, double value);
   void sync();
   bool checkpoint();
   void close();

@@ -4,7 +4,7 @@ import atexit
 import contextlib
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from types import TracebackType
 from typing import Any, Self, Unpack
 
@@ -15,6 +15,8 @@ from gradwire._rendezvous import StoreRendezvous
 from gradwire._replicas import Replicas, as_array
 from gradwire.errors import InvalidArgumentError, MismatchError
 from gradwire.options import Options, to_native
+
+Scalar = float | torch.Tensor
 
 _MOST_THREADS = 256
 _open_optimizers: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
@@ -78,6 +80,12 @@ class Optimizer(torch.optim.Optimizer):
     def stats(self) -> dict[str, float]:
         """This worker's round, bytes each way, compression ratio and timings."""
         return self._worker.stats()
+
+    def report(self, scalars: Mapping[str, Scalar] | None = None, /, **named: Scalar) -> None:
+        """Adds values such as `loss=loss` to the shards' metrics and live pages."""
+        for name, value in {**(scalars or {}), **named}.items():
+            number = value.item() if isinstance(value, torch.Tensor) else float(value)
+            self._worker.report(name, number)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds parameters that the model already had when this optimizer was created."""

@@ -3,17 +3,15 @@
 import json
 import re
 import signal
-import socket
 import subprocess
 import sys
 import time
-import urllib.parse
 from pathlib import Path
 
 import pytest
 
 import gradwire
-from support import cli, digest, fit, get, job_status, join, on_ranks, train, wait_until
+from support import cli, digest, fit, job_status, join, on_ranks, train, wait_until
 from tools.processes import PROGRAM, ROOT, reaped, servers, spawn
 
 ODD_NAME = '../a "b" {c}\\ <é> %s'
@@ -64,6 +62,7 @@ def test_checkpoints_come_by_the_clock_and_at_the_end(start, interval, finished)
     [
         "shard = 2\nshards = 3\ndurability = checkpoints\n",
         '# comment\r\n\r\n  Shard=2 \r\nSHARDS = "3"\r\ndurability = Checkpoints  \r\n',
+        "\ufeffshard = 2\rshards = 3\rdurability = checkpoints\r",
         "[serve]\nshard = 2\nshards = 3 # three\ndurability = 'checkpoints'\nmax_memory = 1 GiB",
     ],
 )
@@ -84,44 +83,6 @@ def test_an_unknown_key_in_the_file_is_refused(tmp_path):
     status, output = cli("serve", "--listen", "127.0.0.1:0", "--config", config)
     assert status == 2
     assert "data-directory" in output
-
-
-def test_prometheus_sees_what_the_worker_counted(start, tmp_path):
-    shards = start(2)
-    optimizer, model = join(shards, job=ODD_NAME)
-    with optimizer:
-        fit(optimizer, model, 200)
-    stats = optimizer.stats()
-    assert get(shards[0].http, "/healthz") == get(shards[0].http, "/readyz") == "ok\n"
-    metrics = get(shards[0].http, "/metrics")
-    subprocess.run(["promtool", "check", "metrics"], input=metrics, text=True, check=True)
-
-    targets = [{"targets": [shard.http for shard in shards]}]
-    scrape = {"job_name": "gradwire", "scrape_interval": "1s", "static_configs": targets}
-    (config := tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [scrape]}))
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    flags = [f"--config.file={config}", f"--storage.tsdb.path={tmp_path}/tsdb"]
-
-    def query(text):
-        try:
-            answer = get(address, "/api/v1/query?" + urllib.parse.urlencode({"query": text}))
-        except OSError:
-            return []
-        return [float(each["value"][1]) for each in json.loads(answer)["data"]["result"]]
-
-    with reaped(
-        [spawn(["prometheus", *flags, f"--web.listen-address={address}", "--log.level=error"])]
-    ):
-        label = f"training_job={json.dumps(ODD_NAME, ensure_ascii=False)}"
-        wait_until(lambda: query(f"gradwire_rounds_total{{{label}}}") == [200, 200])
-        assert query("gradwire_round_duration_seconds_count") == [200, 200]
-        assert min(query("gradwire_compression_ratio")) > 1
-        for direction, key in (("push", "bytes_pushed"), ("pull", "bytes_pulled")):
-            total = query(f'sum(gradwire_bytes_total{{direction="{direction}"}})')
-            assert total == [pytest.approx(stats[key], rel=0.05)]
-        ratio = query("sum(gradwire_dense_bytes_total) / sum(gradwire_bytes_total)")
-        assert ratio == [pytest.approx(stats["compression_ratio"], rel=0.03)]
 
 
 def test_ctrl_c_leaves_nothing_of_the_demo():

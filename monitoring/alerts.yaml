@@ -1,0 +1,1 @@
+../helm/gradwire/files/alerts.yaml
