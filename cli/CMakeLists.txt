@@ -1,7 +1,8 @@
 find_package(CLI11 REQUIRED)
 
 gradwire_component(commands
-  SOURCES delete.cc fleet.cc reshard.cc safetensors.cc serve.cc status.cc token.cc weights_file.cc
+  SOURCES connect.cc delete.cc export.cc import.cc reshard.cc safetensors.cc serve.cc status.cc
+          token.cc
   PUBLIC gradwire::worker gradwire::monitoring gradwire::storage
   PRIVATE nlohmann_json::nlohmann_json)
 

@@ -1,13 +1,13 @@
 #include <iostream>
 
 #include "gradwire/base/text.h"
-#include "gradwire/cli/fleet.h"
+#include "gradwire/cli/connect.h"
 #include "gradwire/ps_worker/transfer.h"
 
 namespace gradwire::cli {
 
 Status Delete(const FleetArguments& arguments) {
-  GRADWIRE_LET(fleet, Fleet::Connect(arguments));
+  GRADWIRE_LET(fleet, Connect(arguments));
   // Every shard must be within reach, and the list complete, before any part of the job goes.
   bool found = false;
   for (std::size_t shard = 0; shard < fleet->shards(); ++shard) {

@@ -155,13 +155,14 @@ int Main(int argc, char** argv) {
                   [&](const FleetArguments& a) { return PrintStatus(a, json); })
       ->add_flag("--json", json, "Print JSON instead of a table");
   std::string path;
-  AddFleetCommand(app, "export", "Write a job's weights from one round to a file", status,
+  AddFleetCommand(app, "export", "Write a job's model from one round to a file", status,
                   [&](const FleetArguments& a) { return Export(a, path); })
       ->add_option("file", path, "A .safetensors file")
       ->required();
   AddFleetCommand(app, "import", "Create a job from a file's weights", status,
                   [&](const FleetArguments& a) { return Import(a, path); })
-      ->add_option("file", path, "A .safetensors file with the model's parameters and no buffers")
+      ->add_option("file", path,
+                   "A .safetensors file from export, or with just the model's parameters")
       ->required();
   AddFleetCommand(app, "delete", "Remove a job from the shards", status, Delete);
 

@@ -26,7 +26,7 @@ Status InDataDir(const ServeArguments& arguments, const Status& status) {
                "and running workers will re-seed the shard; or restore all shards from one backup");
 }
 
-ShardOptions OptionsOf(const ServeArguments& arguments, const std::optional<Token>& token) {
+ShardOptions ShardOptionsOf(const ServeArguments& arguments, const std::optional<Token>& token) {
   ShardOptions options;
   options.shard = arguments.shard;
   options.shards = arguments.shards;
@@ -45,7 +45,7 @@ Status Serve(const ServeArguments& arguments) {
   HandleSignals();
   GRADWIRE_TRY(ConfigureLog(arguments.log_level, arguments.log_format));
   GRADWIRE_LET(token, Token::Find({}, arguments.token_file));
-  const ShardOptions options = OptionsOf(arguments, token);
+  const ShardOptions options = ShardOptionsOf(arguments, token);
   GRADWIRE_TRY(options.Check());
   if (arguments.data_dir.starts_with('~')) {
     return Error(StatusCode::kInvalidArgument, "--data-dir is ", Quote(arguments.data_dir),

@@ -3,7 +3,7 @@
 #include <iostream>
 
 #include "gradwire/base/text.h"
-#include "gradwire/cli/fleet.h"
+#include "gradwire/cli/connect.h"
 #include "gradwire/schema/status_report.h"
 
 namespace gradwire::cli {
@@ -72,7 +72,7 @@ void PrintTable(const std::vector<Row>& rows) {
 }  // namespace
 
 Status PrintStatus(const FleetArguments& arguments, bool json) {
-  GRADWIRE_LET(fleet, Fleet::Connect(arguments));
+  GRADWIRE_LET(fleet, Connect(arguments));
   std::vector<Row> rows = {{"SHARD", "SERVER", "STATE", "ROUND", "WORKERS", "WEIGHTS", "PUSHED",
                             "PULLED", "RATIO", "CHECKPOINT", "JOB"}};
   std::vector<Row> workers;  // Of the one job asked for, as the first shard to have it sees them.

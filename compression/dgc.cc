@@ -25,7 +25,7 @@ Dgc::Dgc(const DgcOptions& options, std::vector<DgcTensor> tensors, ThreadPool& 
       tensors_(std::move(tensors)),
       pool_(pool),
       accumulator_(AllBlockSizes(tensors_)),
-      momentum_(accumulator_.values().size(), /*stagger=*/1),
+      momentum_(options.with_momentum ? accumulator_.values().size() : 0, /*stagger=*/1),
       extents_(tensors_.size()),
       sent_(pool.threads()) {
   std::size_t offset = 0;
@@ -42,6 +42,7 @@ Dgc::Dgc(const DgcOptions& options, std::vector<DgcTensor> tensors, ThreadPool& 
 }
 
 std::span<float> Dgc::momentum(std::size_t tensor) const {
+  if (!options_.with_momentum) return {};
   return momentum_.span().subspan(extents_[tensor].offset, extents_[tensor].size);
 }
 
@@ -68,8 +69,7 @@ Status Dgc::Compress(std::span<const DgcGradient> gradients, double density, con
   pool_.ForEach(encoded_.size(), [&](std::size_t b, std::size_t /*lane*/) {
     const std::span<const float> input = Input(gradients, b);
     if (input.empty()) return;
-    simd::Accumulate(steps[tensor_of_block_[b]], input, &momentum_.span()[accumulator_.offset(b)],
-                     accumulator_.values(b).data(), accumulator_.peaks(b).data());
+    Accumulate(steps[tensor_of_block_[b]], input, b);
     if (!accumulator_.IsFinite(b)) overflowed = true;
   });
   if (overflowed) {
@@ -87,13 +87,27 @@ Status Dgc::Compress(std::span<const DgcGradient> gradients, double density, con
     Entries& sent = sent_[lane];
     accumulator_.Take(b, Coding{bits}, sent, encoded_[b]);
     // Where everything is sent, masking would erase all momentum.
-    if (!options_.momentum_masking || dense_layer || density >= 1) return;
+    if (!options_.with_momentum || !options_.momentum_masking || dense_layer || density >= 1)
+      return;
     float* const momentum = &momentum_.span()[accumulator_.offset(b)];
     for (std::size_t i = 0; i < sent.values.size(); ++i) {
       if (sent.values[i] != 0) momentum[sent.whole() ? i : sent.positions[i]] = 0;
     }
   });
   return {};
+}
+
+void Dgc::Accumulate(const MomentumStep& step, std::span<const float> input, std::size_t block) {
+  const std::span<float> values = accumulator_.values(block);
+  float* const peaks = accumulator_.peaks(block).data();
+  if (options_.with_momentum) {
+    return simd::Accumulate(step, input, &momentum_.span()[accumulator_.offset(block)],
+                            values.data(), peaks);
+  }
+  // The block stays in the cache from one of these to the next.
+  if (options_.decay != 1) simd::AddScaled(values, options_.decay - 1, values.data());
+  simd::AddScaled(input, step.scale, values.data());
+  simd::FindPeaks(values, peaks);
 }
 
 // The one pass that must end before any state changes: it finds NaN, and the norms for clipping.
@@ -145,6 +159,16 @@ void Dgc::Select(std::span<const DgcGradient> gradients, double density, const R
     }
   }
   accumulator_.Select(shared_scope, KeepCount(density, shared_elements), pool_);
+}
+
+void Dgc::AddSent(std::size_t tensor, float scale, std::span<float> target,
+                  Entries& scratch) const {
+  for (const std::uint32_t b : extents_[tensor].blocks) {
+    if (encoded_[b].empty()) continue;
+    const std::size_t size = accumulator_.values(b).size();
+    GRADWIRE_CHECK(DecodeBlock(encoded_[b], size, scratch).ok());
+    scratch.AddTo(target.subspan(accumulator_.offset(b) - extents_[tensor].offset, size), scale);
+  }
 }
 
 void Dgc::HandBack(std::size_t block, Entries& scratch) {

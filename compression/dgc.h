@@ -18,6 +18,9 @@ struct DgcOptions {
   bool momentum_masking = true;
   double gradient_clipping = 0;  // The largest L2 norm of one tensor's gradient, or 0 for any.
   Sampling sampling;             // Used only with `per_tensor`.
+  // Without momentum this is plain error feedback, in which the accumulator may decay.
+  bool with_momentum = true;
+  float decay = 1;
 };
 
 struct DgcTensor {
@@ -47,8 +50,11 @@ class Dgc {
   // Returns the last step's output for a block to the accumulator.
   void HandBack(std::size_t block, Entries& scratch);
 
+  // Adds `scale` times the last step's output for a tensor to `target`.
+  void AddSent(std::size_t tensor, float scale, std::span<float> target, Entries& scratch) const;
+
   [[nodiscard]] double RecentNorm() const { return accumulator_.RecentNorm(); }
-  [[nodiscard]] std::span<float> momentum(std::size_t tensor) const;
+  [[nodiscard]] std::span<float> momentum(std::size_t tensor) const;  // Empty without any.
   [[nodiscard]] std::span<float> accumulator(std::size_t tensor) const;
 
  private:
@@ -59,6 +65,7 @@ class Dgc {
   };
 
   Result<std::vector<MomentumStep>> Inspect(std::span<const DgcGradient> gradients);
+  void Accumulate(const MomentumStep& step, std::span<const float> input, std::size_t block);
   void Select(std::span<const DgcGradient> gradients, double density, const Random& random);
   [[nodiscard]] bool IsDenseLayer(std::size_t tensor) const;
   [[nodiscard]] std::span<const float> Input(std::span<const DgcGradient> gradients,

@@ -39,4 +39,13 @@ inline void StepElement(const MomentumStep& step, float input, float& u, float& 
   v += step.rate * (step.nesterov ? g + step.momentum * u : u);
 }
 
+// Leaves in `anchor` what to push: how far the weight has fallen, and `ahead` times as much again,
+// which the next push takes back.
+inline void ChangeElement(float weight, float ahead, float& anchor, float& pending) {
+  const float fall = anchor - weight;
+  const float extra = ahead * fall;
+  anchor = pending + fall + extra;
+  pending = 0 - extra;
+}
+
 }  // namespace gradwire

@@ -59,6 +59,14 @@ std::uint64_t Catalog::FreeBytes() const {
   return max_memory_bytes_ - std::min(used, max_memory_bytes_);
 }
 
+std::size_t Catalog::CountJobs() const {
+  std::size_t jobs = 0;
+  for (const auto& [name, entry] : entries_) jobs += IsDeposit(name) ? 0 : 1;
+  for (const auto& [name, staged] : staged_)
+    jobs += IsDeposit(name) || entries_.contains(name) ? 0 : 1;
+  return jobs;
+}
+
 void Catalog::CountRequest(const std::string& name, std::uint64_t bytes) {
   if (Entry* const entry = Find(name)) {
     entry->counters.bytes_pushed += bytes;
@@ -79,6 +87,11 @@ std::optional<Message> Catalog::Refusal(const std::string& name, const wire::Upl
   // A deleted job stays gone, whatever its workers or their delayed messages say.
   if (std::count(deleted_runs_.begin(), deleted_runs_.end(), upload.job->run) > 0) {
     return Superseded(name);
+  }
+  if (IsDeposit(name)) {
+    const Entry* const owner = Find(std::string(JobOf(name)));
+    if (owner == nullptr) return wire::StaleT();
+    if (owner->job->state().spec().generation != upload.job->run) return Superseded(JobOf(name));
   }
   if (old != nullptr && upload.purpose != wire::Purpose::Restore &&
       old->spec().generation == upload.job->generation) {
@@ -118,9 +131,7 @@ Message Catalog::OnUpload(const std::string& name, const wire::UploadT& upload) 
     if (upload.purpose == wire::Purpose::Restore) return WaitMessage("another upload to end");
     staged_.erase(other);
   }
-  std::size_t jobs = entries_.size();
-  for (const auto& [other, staged] : staged_) jobs += entries_.contains(other) ? 0 : 1;
-  if (!entries_.contains(name) && jobs >= kMaxJobs) {
+  if (!IsDeposit(name) && !entries_.contains(name) && CountJobs() >= kMaxJobs) {
     return FailureMessage(Error(StatusCode::kLimit, "the shard already has ", kMaxJobs,
                                 " jobs. Remove one with `gradwire delete`"));
   }
@@ -169,6 +180,9 @@ Message Catalog::OnCommit(const std::string& name, const wire::CommitT& commit) 
       upload.purpose != wire::Purpose::Create && upload.purpose != wire::Purpose::Replace;
   if (upload.purpose == wire::Purpose::Rewind) ledger.parent_generation = upload.replaces;
   staged.state->Reset(upload.job->generation, ledger);
+  const bool same_run =
+      upload.purpose == wire::Purpose::Restore || upload.purpose == wire::Purpose::Rewind;
+  if (!IsDeposit(name) && !same_run) Remove(DepositOf(name));
   Install(name, std::move(staged.state));
 
   wire::JobStatusT& counters = entries_[name].counters;
@@ -182,11 +196,20 @@ Message Catalog::OnCommit(const std::string& name, const wire::CommitT& commit) 
   } else if (upload.purpose == wire::Purpose::Rewind) {
     LogWarning(JobLabel(name), ": rewound to round ", upload.round,
                " from a worker's saved weights. Its residual starts from zero");
+  } else if (IsDeposit(name)) {
+    LogDebug(JobLabel(name), ": renewed at round ", upload.round);
   } else {
     LogInfo(JobLabel(name), ": created, with ",
             entries_[name].job->state().weights().share().elements, " weights on this shard");
   }
   return DoneOnceDurable(name);
+}
+
+void Catalog::Remove(const std::string& name) {
+  staged_.erase(name);
+  if (!entries_.contains(name)) return;
+  if (journal_ != nullptr) journal_->Delete(name, deleted_runs_);
+  entries_.erase(name);
 }
 
 Message Catalog::OnDelete(const std::string& name) {
@@ -195,8 +218,8 @@ Message Catalog::OnDelete(const std::string& name) {
   if (entry == nullptr) return Absent();
   if (deleted_runs_.size() >= kDeletedRunsKept) deleted_runs_.erase(deleted_runs_.begin());
   deleted_runs_.push_back(entry->job->state().spec().run);
-  if (journal_ != nullptr) journal_->Delete(name, deleted_runs_);
-  entries_.erase(name);
+  Remove(DepositOf(name));
+  Remove(name);
   LogInfo(JobLabel(name), ": deleted");
   return wire::DoneT();
 }

@@ -13,6 +13,7 @@ namespace gradwire {
 
 // A shard's jobs by name, and how they come and go: uploads, pins, rewinds and deletion.
 // Whatever replaces a job starts a new epoch, and is answered only once it is durable.
+// A job's deposit is an entry too: one that is uploaded and pulled, but never trained.
 class Catalog {
  public:
   struct Entry {
@@ -70,6 +71,8 @@ class Catalog {
   };
 
   [[nodiscard]] std::uint64_t FreeBytes() const;
+  [[nodiscard]] std::size_t CountJobs() const;
+  void Remove(const std::string& name);
 
   // The response that refuses the upload, if it may not replace what is here now.
   std::optional<Message> Refusal(const std::string& name, const wire::UploadT& upload);

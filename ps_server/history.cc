@@ -7,11 +7,11 @@ namespace {
 
 constexpr std::size_t kMaxDeltas = 1024;
 constexpr std::uint64_t kMinBytes = 1 << 20;
-constexpr std::uint64_t kMaxDecayBytes = 8 << 20;  // They travel in one header.
+constexpr std::uint64_t kMaxHyperBytes = 8 << 20;  // They travel in one header.
 
-std::uint64_t DecayBytes(const Delta& delta) {
-  if (!delta.decay) return 0;
-  return AsBytes(delta.decay->groups).size() + AsBytes(delta.decay->tensor_groups).size();
+std::uint64_t HyperBytes(const Delta& delta) {
+  if (!delta.hyper) return 0;
+  return AsBytes(delta.hyper->groups).size() + AsBytes(delta.hyper->tensor_groups).size();
 }
 
 }  // namespace
@@ -34,9 +34,9 @@ Message History::Outcome(std::uint64_t base, std::uint64_t round, bool handed_ba
   outcome.handed_back = handed_back;
   auto delta = std::partition_point(deltas_.begin(), deltas_.end(),
                                     [&](const Delta& each) { return each.base < base; });
-  std::uint64_t decay_bytes = 0;
-  for (auto each = delta; each != deltas_.end(); ++each) decay_bytes += DecayBytes(*each);
-  if (delta == deltas_.end() || delta->base != base || decay_bytes > kMaxDecayBytes) return outcome;
+  std::uint64_t hyper_bytes = 0;
+  for (auto each = delta; each != deltas_.end(); ++each) hyper_bytes += HyperBytes(*each);
+  if (delta == deltas_.end() || delta->base != base || hyper_bytes > kMaxHyperBytes) return outcome;
 
   Frames payload;
   for (; delta != deltas_.end(); ++delta) {
@@ -45,7 +45,7 @@ Message History::Outcome(std::uint64_t base, std::uint64_t round, bool handed_ba
     entry.base = delta->base;
     entry.next = delta->next;
     entry.frames = static_cast<std::uint32_t>(frames.size());
-    if (delta->decay) entry.decay = Box(*delta->decay);
+    if (delta->hyper) entry.hyper = Box(*delta->hyper);
     outcome.deltas.push_back(Box(std::move(entry)));
     payload.insert(payload.end(), frames.begin(), frames.end());
   }

@@ -16,7 +16,9 @@ Job::Job(std::string_view name, std::unique_ptr<JobState> state, History history
       counters_(counters),
       meter_(label_, *state_, counters),
       roster_(label_, *state_),
-      snapshots_(*state_, pool) {}
+      snapshots_(*state_, pool),
+      gathering_(*state_),
+      donors_(*state_, roster_) {}
 
 void Job::OnRequest(const Origin& origin, Message& request, Effects& effects) {
   if (Response response = Dispatch(origin, request, effects)) {
@@ -33,6 +35,7 @@ bool Job::IsOrphaned(const wire::HelloT& hello) {
 void Job::OnTick(Millis elapsed, Effects& effects) {
   if (lost_) orphaned_for_ += elapsed;
   snapshots_.Tick(elapsed);
+  donors_.Tick(elapsed);
   counters_.evictions += roster_.Tick(elapsed, effects);
   if (!state_->held().empty()) {
     const auto& [round, pushes] = *state_->held().begin();
@@ -57,6 +60,16 @@ Job::Response Job::Dispatch(const Origin& origin, Message& request, Effects& eff
     return OnLeave(*leave, effects);
   }
   if (const auto* vote = request.As<wire::VoteT>()) return OnVote(*vote);
+  if (const auto* want = request.As<wire::WantT>()) return OnWant(*want, effects);
+  if (const auto* contribute = request.As<wire::ContributeT>()) {
+    if (roster_.Renew(*contribute->worker) == nullptr) return wire::StaleT();
+    return gathering_.Contribute(*contribute, std::move(request.payload));
+  }
+  if (const auto* collect = request.As<wire::CollectT>()) {
+    if (roster_.Renew(*collect->worker) == nullptr) return wire::StaleT();
+    ballot_.Veto(collect->worker->rank());
+    return gathering_.Collect(*collect);
+  }
   if (const auto* pull = request.As<wire::PullT>()) {
     if (pull->epoch != state_->ledger().epoch) return wire::StaleT();
     return snapshots_.Serve(*pull, counters_.dense_bytes_pulled);
@@ -76,7 +89,12 @@ Job::Response Job::OnHello(const wire::HelloT& hello, Effects& effects) {
   if (!same.ok() && !spec.settings) {
     return FailureMessage(
         Error(same.code(), label_, " was imported and differs: ", same.message(),
-              ". Import a file with just the model's parameters, and no buffers"));
+              ". Import a file with just the model's parameters, or one that export wrote"));
+  }
+  if (!spec.settings && !ShardsHoldWeights(*hello.job->settings)) {
+    return FailureMessage(Error(StatusCode::kMismatch, label_, " was imported, but in the recipe ",
+                                R"("gradient" the workers hold the weights. Load the file into )",
+                                "the model instead, and choose another job name"));
   }
   if (same.ok() && spec.settings) same = CheckSameSettings(*hello.job->settings, *spec.settings);
   if (!same.ok()) {
@@ -138,6 +156,7 @@ Job::Response Job::OnPush(const Origin& origin, const wire::PushT& push, Frames 
     }
     roster_.MakeMember(seat, effects);
     ballot_.Veto(seat.rank);
+    donors_.Satisfy(seat.rank);
     meter_.CountPush(push, late);
     if (late && !RoundsCloseEarly(settings)) {
       return history_.Outcome(push.base, state_->round(), /*handed_back=*/true);
@@ -177,6 +196,7 @@ Job::Response Job::Await(std::uint32_t rank, Waiter waiter) {
 Job::Response Job::OnPing(const Origin& origin, const wire::PingT& ping) {
   if (lost_ && !newcomers_.contains(ping.worker->incarnation())) orphaned_for_ = {};
   wire::PongT pong;
+  pong.deposit_until = donors_.WantedFrom(*ping.worker);
   const auto waiter = waiters_.find(ping.worker->rank());
   if (roster_.Renew(*ping.worker) != nullptr && waiter != waiters_.end() &&
       waiter->second.incarnation == ping.worker->incarnation() &&
@@ -195,7 +215,18 @@ Job::Response Job::OnLeave(const wire::LeaveT& leave, Effects& effects) {
     waiters_.erase(seat->rank);
     roster_.Leave(*seat, leave.finished, effects);
   }
-  return wire::DoneT();
+  wire::DoneT done;
+  done.last = state_->ledger().finished;
+  return done;
+}
+
+Job::Response Job::OnWant(const wire::WantT& want, Effects& effects) {
+  if (want.worker->incarnation() != 0) {
+    const wire::SeatT* const seat = roster_.Renew(*want.worker);
+    if (seat == nullptr) return wire::StaleT();
+    roster_.MakeMember(*seat, effects);
+  }
+  return donors_.Ask(want);
 }
 
 Job::Response Job::OnVote(const wire::VoteT& vote) {

@@ -7,17 +7,17 @@
 #include <string>
 
 #include "gradwire/base/clock.h"
-#include "gradwire/base/text.h"
+
 #include "gradwire/ps_server/ballot.h"
+#include "gradwire/ps_server/donors.h"
+#include "gradwire/ps_server/gathering.h"
 #include "gradwire/ps_server/history.h"
+#include "gradwire/ps_server/job_name.h"
 #include "gradwire/ps_server/meter.h"
 #include "gradwire/ps_server/roster.h"
 #include "gradwire/ps_server/snapshots.h"
 
 namespace gradwire {
-
-// Names a job in logs and errors.
-inline std::string JobLabel(std::string_view name) { return Cat("job ", Quote(name)); }
 
 // The rounds of one job on one shard, by the rules in docs/protocol.md. It has no socket, file or
 // clock: equal inputs give equal effects. An invalid request earns an error and changes nothing.
@@ -31,6 +31,11 @@ class Job {
   [[nodiscard]] Roster& roster() { return roster_; }
   [[nodiscard]] const Status& failure() const { return failure_; }
 
+  // What workers have sent and the job still holds.
+  [[nodiscard]] std::uint64_t held_bytes() const {
+    return state_->held_bytes() + gathering_.held_bytes();
+  }
+
   // Gives up the state. Only the destructor may follow.
   std::unique_ptr<JobState> Release() { return std::move(state_); }
 
@@ -42,7 +47,7 @@ class Job {
   // any other kind of process: one that might hold a replica. The seats are too old to tell.
   bool IsOrphaned(const wire::HelloT& hello);
 
-  // Takes a Hello, Push, CatchUp, Ping, Leave, Pull or Vote that CheckRequest has passed.
+  // Takes a request that CheckRequest has passed, and that is not the catalog's.
   void OnRequest(const Origin& origin, Message& request, Effects& effects);
   void OnTick(Millis elapsed, Effects& effects);
 
@@ -70,6 +75,7 @@ class Job {
   Response OnPing(const Origin& origin, const wire::PingT& ping);
   Response OnLeave(const wire::LeaveT& leave, Effects& effects);
   Response OnVote(const wire::VoteT& vote);
+  Response OnWant(const wire::WantT& want, Effects& effects);
   Response Await(std::uint32_t rank, Waiter waiter);
 
   Response CheckReplica(std::uint64_t epoch, std::uint64_t base, const wire::Identity& worker,
@@ -87,6 +93,8 @@ class Job {
   Roster roster_;
   Snapshots snapshots_;
   Ballot ballot_;
+  Gathering gathering_;
+  Donors donors_;
   std::map<std::uint32_t, Waiter> waiters_;
 
   Millis deadline_age_{0};  // Since the lowest round got its first on-time push.

@@ -9,8 +9,12 @@
 namespace gradwire {
 namespace {
 
-// Three planes, and room for recent deltas and a copy that someone is pulling.
-constexpr std::uint64_t kReservedBytesPerElement = (Weights::kPlanes + 1) * sizeof(float);
+// The planes that it may use, and one more for recent deltas and a copy that someone is pulling.
+std::uint64_t ReservedBytesPerElement(const wire::JobSpecT& spec) {
+  const bool adam = spec.settings && spec.settings->outer_optimizer == wire::OuterOptimizer::Adam;
+  const std::uint64_t planes = adam ? Weights::kPlanes : Weights::kPlanes - 1;
+  return (spec.deposit ? 1 : planes + 1) * sizeof(float);
+}
 
 Status Damaged(std::string_view what) { return Error(StatusCode::kCorrupt, "the journal ", what); }
 
@@ -26,7 +30,7 @@ Result<std::unique_ptr<JobState>> JobState::Create(const wire::JobSpecT& spec, w
                                                    std::uint64_t free_bytes, ThreadPool& pool) {
   if (spec.settings) GRADWIRE_TRY(CheckSettings(*spec.settings));
   GRADWIRE_LET(model, Model::FromWire(*spec.model));
-  const std::uint64_t needed = model.elements() / place.shards() * kReservedBytesPerElement;
+  const std::uint64_t needed = model.elements() / place.shards() * ReservedBytesPerElement(spec);
   if (needed > free_bytes) {
     return Error(StatusCode::kLimit, "the job needs ", needed, " bytes on each shard, but only ",
                  free_bytes, " of --max-memory are free. Add shards or memory, or delete a job");
@@ -42,11 +46,12 @@ Result<std::unique_ptr<JobState>> JobState::Create(const wire::JobSpecT& spec, w
 }
 
 Slices JobState::ReplicaSlices() const {
+  if (spec_.settings && !ShardsHoldWeights(*spec_.settings)) return {};
   return weights_.ReplicaSlices(spec_.settings && ReplicasDecay(*spec_.settings));
 }
 
 std::uint64_t JobState::ReservedBytes() const {
-  return weights_.share().elements * kReservedBytesPerElement;
+  return weights_.share().elements * ReservedBytesPerElement(spec_);
 }
 
 bool JobState::HasCounted(const wire::PushT& push) const {
@@ -133,15 +138,17 @@ RoundInput JobState::OpenRound(Delta& delta, bool& disagree) {
   }
   input.hyper = MergeHypers(hypers, model_.tensors().size(), disagree);
   disagree = disagree && pushes.back().held.push->round == round;  // A late one's rate is old.
-  ledger_.decaying = ledger_.decaying || HasWeightDecay(input.hyper);
-  input.apply_rate = !WorkersApplyRate(*spec_.settings);
-  input.apply_decay = ledger_.decaying && !ReplicasDecay(*spec_.settings);
+  const wire::SettingsT& settings = *spec_.settings;
+  ledger_.decaying = ledger_.decaying || (IsDgc(settings) && HasWeightDecay(input.hyper));
+  input.apply_rate = settings.recipe == wire::Recipe::DgcPaper;
+  input.apply_decay = ledger_.decaying && !ReplicasDecay(settings);
+  input.relay = !ShardsHoldWeights(settings);
+  input.outer = OuterStep::For(settings, round, input.pushes.size());
 
   delta.base = ledger_.round;
   delta.next = round + 1;
-  if (ledger_.decaying && !input.apply_decay && !input.hyper.groups.empty()) {
-    delta.decay = input.hyper;
-  }
+  const bool replicas_decay = ledger_.decaying && !input.apply_decay;
+  if ((replicas_decay || input.relay) && !input.hyper.groups.empty()) delta.hyper = input.hyper;
   return input;
 }
 
@@ -158,7 +165,7 @@ Result<Record> JobState::CloseRound(Delta& delta, bool& disagree) {
   const RoundInput input = OpenRound(delta, disagree);
   wire::ClosedT closed;
   closed.round = delta.next - 1;
-  const double density = WarmupOf(settings).DensityAt(closed.round, settings.pull_density);
+  const double density = DensityAt(settings, closed.round, settings.pull_density);
   GRADWIRE_LET(checksum, weights_.Step(input, density, PullCoding(settings), delta));
   closed.checksum = checksum;
   FinishRound(delta);

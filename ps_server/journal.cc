@@ -189,9 +189,10 @@ bool Journal::WriteSlice(const std::string& job) {
   for (std::size_t bytes = 0;
        draft.next_block < sizes.size() && bytes < options_.checkpoint_slice_bytes;
        ++draft.next_block) {
-    records_.Put(StreamKey(draft.head.checkpoint, draft.next_block),
-                 {block, ReadPage(weights.planes(draft.next_block))});
-    bytes += sizes[draft.next_block] * sizeof(float) * Weights::kPlanes;
+    Frames page = ReadPage(weights.planes(draft.next_block));
+    if (page.back().size() == 0) page.pop_back();
+    bytes += sizes[draft.next_block] * sizeof(float) * page.size();
+    records_.Put(StreamKey(draft.head.checkpoint, draft.next_block), {block, std::move(page)});
   }
   if (draft.next_block < sizes.size()) return false;
   FinishDraft(job, log);

@@ -17,11 +17,12 @@ Meter::Meter(std::string label, const JobState& state, wire::JobStatusT& counter
 void Meter::CountPush(const wire::PushT& push, bool late) {
   counters_.late_pushes += late ? 1 : 0;
   if (!push.hyper) return;
-  // What the same round would have moved as plain float32: this gradient up, and as much down.
+  // What the same steps would have moved as plain float32: each gradient up, and as much down.
   for (const Block& block : state_.weights().share().blocks) {
     if (GroupOf(*push.hyper, block.tensor) == nullptr) continue;
-    counters_.dense_bytes_pushed += block.size * sizeof(float);
-    counters_.dense_bytes_pulled += block.size * sizeof(float);
+    const std::uint64_t bytes = std::uint64_t{push.steps} * block.size * sizeof(float);
+    counters_.dense_bytes_pushed += bytes;
+    counters_.dense_bytes_pulled += bytes;
   }
 }
 

@@ -56,6 +56,7 @@ Result<std::vector<std::uint64_t>> ReadCheckpoint(RecordStore& records, std::uin
   for (std::size_t b = 0; b < block_rounds.size(); ++b) {
     GRADWIRE_LET(record, Require<wire::BlockT>(records, StreamKey(checkpoint, b),
                                                "a block of the checkpoint"));
+    if (record.payload.size() == Weights::kPlanes - 1) record.payload.emplace_back();
     if (record.payload.size() != Weights::kPlanes) {
       return Error(StatusCode::kCorrupt, "a block of the checkpoint is incomplete");
     }

@@ -1,5 +1,7 @@
 #include "gradwire/ps_server/request_checks.h"
 
+#include <algorithm>
+
 #include "gradwire/base/limits.h"
 #include "gradwire/base/text.h"
 #include "gradwire/schema/settings.h"
@@ -27,6 +29,13 @@ Status CheckRound(std::uint64_t round) {
   return Require(round <= kMaxRound, "an impossible round");
 }
 
+Status CheckMerges(const wire::ContributeT& contribute, const Frames& payload) {
+  GRADWIRE_TRY(Require(contribute.merges.size() == payload.size(), "frames without a rule"));
+  return Require(std::all_of(contribute.merges.begin(), contribute.merges.end(),
+                             [](wire::Merge merge) { return merge <= wire::Merge::MAX; }),
+                 "an unknown rule");
+}
+
 Status CheckReport(const wire::ReportT& report) {
   GRADWIRE_TRY(Require(report.scalars.size() <= kMaxScalars, "too many scalars"));
   GRADWIRE_TRY(Require(report.encode_seconds >= 0, "an impossible time"));
@@ -44,6 +53,7 @@ Status CheckRequest(const Message& request, wire::Place place) {
   if (request.header.report) GRADWIRE_TRY(CheckReport(*request.header.report));
   if (const auto* push = request.As<wire::PushT>()) {
     GRADWIRE_TRY(Require(push->base <= push->round, "a base after its round"));
+    GRADWIRE_TRY(Require(push->steps <= kMaxLocalSteps, "too many steps"));
     return CheckRound(push->round);
   }
   if (const auto* hello = request.As<wire::HelloT>()) {
@@ -60,6 +70,12 @@ Status CheckRequest(const Message& request, wire::Place place) {
     GRADWIRE_TRY(CheckWorldSize(upload->founders->world_size()));
     GRADWIRE_TRY(Require(upload->purpose <= wire::Purpose::MAX, "an unknown purpose"));
     GRADWIRE_TRY(Require(upload->job->generation != 0, "no generation"));
+    GRADWIRE_TRY(Require(upload->job->deposit == request.header.deposit, "a misplaced deposit"));
+    if (request.header.deposit) {
+      GRADWIRE_TRY(Require(upload->purpose == wire::Purpose::Replace && !upload->job->settings &&
+                               upload->founders->world_size() == 0,
+                           "a deposit with workers"));
+    }
     return CheckRound(upload->round);
   }
   if (const auto* rewind = request.As<wire::RewindT>()) {
@@ -67,6 +83,9 @@ Status CheckRequest(const Message& request, wire::Place place) {
     GRADWIRE_TRY(Require(rewind->next != 0, "no generation"));
     return CheckRound(rewind->saved->round());
   }
+  if (const auto* contribute = request.As<wire::ContributeT>())
+    return CheckMerges(*contribute, request.payload);
+
   if (const auto* vote = request.As<wire::VoteT>()) return CheckWorldSize(vote->world_size);
   if (const auto* pin = request.As<wire::PinT>()) return CheckRound(pin->round);
   if (const auto* describe = request.As<wire::DescribeT>())

@@ -6,6 +6,7 @@
 
 #include "gradwire/base/random.h"
 #include "gradwire/base/text.h"
+#include "gradwire/ps_server/job_name.h"
 #include "gradwire/ps_server/journal.h"
 
 namespace gradwire {
@@ -115,7 +116,9 @@ Result<std::unique_ptr<Resharder>> Resharder::Open(std::vector<NamedStore> sourc
                    place.shards(), ", which does not fit the ", ordered.size(),
                    " directories given. Name the directory of each shard once");
     }
-    jobs.insert((*manifest)->jobs.begin(), (*manifest)->jobs.end());
+    for (const std::string& job : (*manifest)->jobs) {
+      if (!IsDeposit(job)) jobs.insert(job);
+    }
     ordered[place.shard()] = std::move(source);
   }
   std::unique_ptr<Resharder> resharder(new Resharder(std::move(ordered)));
@@ -137,6 +140,19 @@ Status Resharder::Check(const std::string& job) {
   if (generations.size() == 1) return {};
   return Error(StatusCode::kMismatch, "the directories hold different runs of job ", Quote(job),
                ". Name those of one fleet");
+}
+
+// One that was cut short, or that a shard has lost, is of no use to anyone.
+Result<bool> Resharder::HasWholeDeposit(const std::string& job) {
+  std::set<std::uint64_t> generations;
+  for (const NamedStore& source : sources_) {
+    RecordStore records(*source.store);
+    GRADWIRE_LET(manifest, ReadManifest(records));
+    if (std::count(manifest->jobs.begin(), manifest->jobs.end(), DepositOf(job)) == 0) return false;
+    GRADWIRE_LET(head, ReadHead(records, DepositOf(job)));
+    generations.insert(head.job->generation);
+  }
+  return generations.size() == 1;
 }
 
 Result<States> Resharder::Load(const std::string& job) {
@@ -194,6 +210,10 @@ Result<std::uint64_t> Resharder::Copy(const std::string& job,
       }
       GRADWIRE_TRY(copy_to_all(states, &pin));
     }
+  }
+  if (!IsDeposit(job)) {
+    GRADWIRE_LET(whole, HasWholeDeposit(job));
+    if (whole) GRADWIRE_TRY(Copy(DepositOf(job), targets).status());
   }
   GRADWIRE_LET(states, Load(job));
   GRADWIRE_TRY(copy_to_all(states, nullptr));

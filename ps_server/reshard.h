@@ -34,6 +34,7 @@ class Resharder {
   explicit Resharder(std::vector<NamedStore> sources) : sources_(std::move(sources)) {}
 
   Result<States> Load(const std::string& job);
+  Result<bool> HasWholeDeposit(const std::string& job);
   Result<std::vector<wire::Mark>> CommonPins(const std::string& job);
 
   std::vector<NamedStore> sources_;  // In shard order.

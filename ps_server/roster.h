@@ -44,7 +44,8 @@ class Roster {
   [[nodiscard]] std::vector<std::uint32_t> Missing(std::uint64_t round) const;
   [[nodiscard]] std::vector<std::uint32_t> Members() const { return Missing(UINT64_MAX); }
 
-  // Whether any process holds a seat and a lease.
+  // Whether a process holds the seat and a lease, and whether any does.
+  [[nodiscard]] bool IsLive(const wire::SeatT& seat) const;
   [[nodiscard]] bool AnyLive() const;
 
  private:
@@ -55,7 +56,6 @@ class Roster {
     int heard_since_challenge = 0;
   };
 
-  [[nodiscard]] bool IsLive(const wire::SeatT& seat) const;
   std::optional<Message> Contest(const wire::SeatT& seat, std::uint64_t challenger);
   void Refound(const wire::Founders& founders, Effects& effects);
   [[nodiscard]] wire::SeatT SeatOf(std::uint32_t rank) const;

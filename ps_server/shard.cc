@@ -19,6 +19,22 @@ bool IsForLostJobToo(const Message& request) {
   return request.As<wire::PingT>() != nullptr;
 }
 
+void AddDeposit(const Catalog::Entry& deposit, wire::JobStatusT& job) {
+  job.bytes_pushed += deposit.counters.bytes_pushed;
+  job.bytes_pulled += deposit.counters.bytes_pulled;
+  job.dense_bytes_pushed += deposit.counters.dense_bytes_pushed;
+  job.dense_bytes_pulled += deposit.counters.dense_bytes_pulled;
+  job.reserved_bytes += deposit.job->state().ReservedBytes();
+}
+
+// All that can be done with a deposit.
+bool IsTransfer(const Message& request) {
+  using wire::Body;
+  constexpr std::array kKinds = {Body::Upload, Body::UploadPage, Body::Commit, Body::Describe,
+                                 Body::Pull};
+  return std::count(kKinds.begin(), kKinds.end(), request.header.body.type) > 0;
+}
+
 }  // namespace
 
 Status ShardOptions::Check() const {
@@ -57,6 +73,8 @@ void Shard::OnMessage(const Peer& from, const Frames& frames) {
     }
     return Respond({}, {origin, FailureMessage(valid)});
   }
+  if (request.header.deposit && IsTransfer(request))
+    request.header.job = DepositOf(request.header.job);
   const std::string counted_for = request.As<wire::InspectT>() == nullptr ? request.header.job : "";
   if (std::optional<Message> response = Route(origin, request)) {
     Respond(counted_for, {origin, std::move(*response)});
@@ -104,6 +122,7 @@ std::optional<Message> Shard::RouteToJob(const Origin& origin, Message& request,
     description.job = Box(job.state().spec());
     description.epoch = job.state().ledger().epoch;
     description.lost = job.lost();
+    description.round = job.state().round();
     return description;
   }
   if (const auto* rewind = request.As<wire::RewindT>()) return catalog_->OnRewind(name, *rewind);
@@ -114,8 +133,9 @@ std::optional<Message> Shard::RouteToJob(const Origin& origin, Message& request,
   if (job.lost() && !IsForLostJobToo(request)) return catalog_->Absent();
   if (const auto* pin = request.As<wire::PinT>()) return catalog_->OnPin(name, *pin);
   const auto* const push = request.As<wire::PushT>();
-  if (push != nullptr && !job.state().HasCounted(*push) &&
-      job.state().held_bytes() + TotalBytes(request.payload) > options_.max_memory_bytes) {
+  const bool adds =
+      push == nullptr ? request.As<wire::ContributeT>() != nullptr : !job.state().HasCounted(*push);
+  if (adds && job.held_bytes() + TotalBytes(request.payload) > options_.max_memory_bytes) {
     return FailureMessage(
         Error(StatusCode::kLimit, "the pushes of the job's open rounds would take ",
               "more than --max-memory. Add shards or memory, or lower the density"));
@@ -237,9 +257,12 @@ wire::ShardStatusT Shard::Inspect() {
   status.checkpoints_cut_short = journal_ ? journal_->cut_short() : 0;
   status.pins_failed = catalog_->pins_failed();
   for (const auto& [name, entry] : catalog_->entries()) {
+    if (IsDeposit(name)) continue;
     wire::JobStatusT& job = *status.jobs.emplace_back(Box(entry.counters));
     job.name = name;
     entry.job->Report(job);
+    if (const Catalog::Entry* const deposit = catalog_->Find(DepositOf(name)))
+      AddDeposit(*deposit, job);
     if (!journal_) continue;
     job.checkpoint_age = options_.stopwatch() - entry.checkpoint_done_at;
     for (const wire::Mark& pin : journal_->Pins(name)) job.pinned_rounds.push_back(pin.round());

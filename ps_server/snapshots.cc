@@ -20,13 +20,14 @@ wire::PageT PageOf(std::uint64_t round, std::uint64_t hash) {
 
 Message Snapshots::Open(const wire::PullT& pull) {
   Release(pull.reader);
-  if (current_hash_ == 0) current_hash_ = HashSlices(state_.ReplicaSlices(), pool_);
-  if (pull.hash == current_hash_ || state_.weights().share().blocks.empty()) {
+  const Slices slices = state_.ReplicaSlices();
+  if (current_hash_ == 0) current_hash_ = HashSlices(slices, pool_);
+  if (pull.hash == current_hash_ || slices.empty()) {
     return PageOf(state_.round(), current_hash_);
   }
   if (!by_round_.contains(state_.round())) {
     if (by_round_.size() == kMaxSnapshots) return WaitMessage("other downloads to end");
-    by_round_[state_.round()] = {current_hash_, state_.ReplicaSlices(), {}, {}};
+    by_round_[state_.round()] = {current_hash_, slices, {}, {}};
   }
   auto& readers = by_round_[state_.round()].idle_readers;
   if (readers.size() >= kMaxWorkers) return WaitMessage("other downloads to end");

@@ -12,15 +12,17 @@ Weights::Weights(Share share, ThreadPool& pool)
       pool_(pool),
       residual_(share_.block_sizes),
       published_(share_.elements),
-      decay_momentum_(share_.elements, /*stagger=*/1),
+      momentum_(share_.elements, /*stagger=*/1),
+      second_moment_(share_.elements),
       encoded_(share_.blocks.size()),
-      scratch_(pool.threads()) {}
+      scratch_(pool.threads()),
+      means_(pool.threads()) {}
 
 std::array<std::span<float>, Weights::kPlanes> Weights::planes(std::size_t block) const {
   const std::size_t offset = residual_.offset(block);
   const std::size_t size = share_.block_sizes[block];
   return {published_.span().subspan(offset, size), residual_.values(block),
-          decay_momentum_.span().subspan(offset, size)};
+          momentum_.span().subspan(offset, size), second_moment_.span().subspan(offset, size)};
 }
 
 Slices Weights::ReplicaSlices(bool with_decay) const {
@@ -53,7 +55,7 @@ Result<std::uint64_t> Weights::Step(const RoundInput& input, double density, Cod
   std::atomic<bool> overflowed = false;
   std::atomic<std::uint64_t> pushed = 0;
   pool_.ForEach(active.size(), [&](std::size_t i, std::size_t lane) {
-    pushed += Absorb(input, active[i], scratch_[lane]);
+    pushed += Absorb(input, active[i], lane);
     simd::FindPeaks(residual_.values(active[i]), residual_.peaks(active[i]).data());
     if (!residual_.IsFinite(active[i])) overflowed = true;
   });
@@ -72,7 +74,7 @@ Result<std::uint64_t> Weights::Step(const RoundInput& input, double density, Cod
   std::atomic<std::uint64_t> checksum = 0;
   pool_.ForEach(active.size(), [&](std::size_t i, std::size_t lane) {
     residual_.Take(active[i], coding, scratch_[lane], encoded_[active[i]]);
-    checksum += Publish(delta, active[i], scratch_[lane]);
+    checksum += Publish(input, delta, active[i], scratch_[lane]);
     pulled += scratch_[lane].values.size();
   });
   if (elements > 0) {
@@ -93,35 +95,46 @@ std::uint64_t Weights::Replay(const RoundInput& input, const Delta& delta,
     const std::size_t b = active[i];
     if (block_rounds[b] > delta.base) return;
     Entries& entries = scratch_[lane];
-    Absorb(input, b, entries);
+    Absorb(input, b, lane);
     delta.update.Read(b, share_.block_sizes[b], entries);
     entries.AddTo(residual_.values(b), -1);
-    checksum += Publish(delta, b, entries);
+    checksum += Publish(input, delta, b, entries);
   });
   return checksum;
 }
 
-std::size_t Weights::Absorb(const RoundInput& input, std::size_t block, Entries& scratch) {
+std::size_t Weights::Absorb(const RoundInput& input, std::size_t block, std::size_t lane) {
   const wire::Group& group = *GroupOf(input.hyper, share_.blocks[block].tensor);
-  const auto [published, residual, decay_momentum] = planes(block);
+  const auto [published, residual, momentum, second_moment] = planes(block);
   if (input.apply_decay) {
     MomentumStep step = DecayStep(group);
     step.input_includes_target = true;
-    simd::Accumulate(step, published, decay_momentum.data(), residual.data(), nullptr);
+    simd::Accumulate(step, published, momentum.data(), residual.data(), nullptr);
   }
-  const float rate = input.apply_rate ? group.learning_rate() : 1;
   std::size_t entries = 0;
-  for (const Update* const push : input.pushes) {
-    push->Read(block, residual.size(), scratch);
-    scratch.AddTo(residual, -rate / static_cast<float>(input.pushes.size()));
-    entries += scratch.values.size();
+  const auto add_mean = [&](std::span<float> target, float scale) {
+    for (const Update* const push : input.pushes) {
+      push->Read(block, target.size(), scratch_[lane]);
+      scratch_[lane].AddTo(target, scale / static_cast<float>(input.pushes.size()));
+      entries += scratch_[lane].values.size();
+    }
+  };
+  if (input.outer.has_state()) {
+    means_[lane].assign(residual.size(), 0);
+    add_mean(means_[lane], 1);
+    input.outer.Apply(means_[lane], momentum, second_moment, residual);
+  } else {
+    const float rate = input.apply_rate ? group.learning_rate() : input.outer.rate;
+    add_mean(residual, input.relay ? 1 : -rate);
   }
   return entries;
 }
 
-std::uint64_t Weights::Publish(const Delta& delta, std::size_t block, const Entries& entries) {
-  const auto [published, residual, decay_momentum] = planes(block);
-  delta.Apply(entries, share_.blocks[block].tensor, published, decay_momentum);
+std::uint64_t Weights::Publish(const RoundInput& input, const Delta& delta, std::size_t block,
+                               const Entries& entries) {
+  if (input.relay) return 0;
+  const std::span<float> published = planes(block)[0];
+  delta.Apply(entries, share_.blocks[block].tensor, published, planes(block)[2]);
   std::uint64_t sum = 0;
   if (entries.whole()) {
     for (const float weight : published) sum += std::bit_cast<std::uint32_t>(weight);

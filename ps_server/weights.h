@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "gradwire/compression/residual.h"
+#include "gradwire/ps_server/outer_step.h"
 #include "gradwire/schema/delta.h"
 #include "gradwire/schema/layout.h"
 #include "gradwire/schema/message_generated.h"
@@ -19,20 +20,23 @@ struct RoundInput {
   wire::HyperT hyper;                 // Tensors without a group are left alone.
   bool apply_rate = false;            // The pushes are gradients, not yet steps.
   bool apply_decay = false;
+  bool relay = false;  // The pushes' mean is what goes out, and there are no weights to publish.
+  OuterStep outer;
 };
 
 // One job's numbers on one shard: the published weights, which replicas hold too; the residual,
-// which is what the optimizer has done to them and they have not yet been told; and the momentum
-// of weight decay. Keeping their sum instead would lose small steps to rounding.
+// which is what the optimizer has done to them and they have not yet been told; the momentum
+// of weight decay or of the outer optimizer; and outer Adam's second moment. Keeping the sum of the
+// first two instead would lose small steps to rounding. A plane that is not used takes no memory.
 class Weights {
  public:
-  static constexpr std::size_t kPlanes = 3;
+  static constexpr std::size_t kPlanes = 4;
 
   Weights(Share share, ThreadPool& pool);
 
   [[nodiscard]] const Share& share() const { return share_; }
 
-  // A block's published weights, residual and decay momentum.
+  // A block's part of each, in that order.
   [[nodiscard]] std::array<std::span<float>, kPlanes> planes(std::size_t block) const;
 
   // What a replica holds: every block's published weights and then, if asked, its decay momentum.
@@ -53,19 +57,22 @@ class Weights {
 
  private:
   // Returns how many entries the pushes have in the block.
-  std::size_t Absorb(const RoundInput& input, std::size_t block, Entries& scratch);
-  std::uint64_t Publish(const Delta& delta, std::size_t block, const Entries& entries);
+  std::size_t Absorb(const RoundInput& input, std::size_t block, std::size_t lane);
+  std::uint64_t Publish(const RoundInput& input, const Delta& delta, std::size_t block,
+                        const Entries& entries);
   [[nodiscard]] std::vector<std::uint32_t> ActiveBlocks(const RoundInput& input) const;
 
   Share share_;
   ThreadPool& pool_;
   Residual residual_;
   FloatBuffer published_;
-  FloatBuffer decay_momentum_;
+  FloatBuffer momentum_;
+  FloatBuffer second_moment_;
   double push_density_ = 0;
   double pull_density_ = 0;
   std::vector<Bytes> encoded_;
-  std::vector<Entries> scratch_;  // For each lane of the pool.
+  std::vector<Entries> scratch_;  // For each lane of the pool, as is the next.
+  std::vector<std::vector<float>> means_;
 };
 
 }  // namespace gradwire

@@ -1,11 +1,13 @@
 gradwire_component(worker
-  SOURCES caller.cc config.cc embedded.cc heartbeat.cc pump.cc recipe.cc replica.cc reporter.cc shard_link.cc
+  SOURCES caller.cc config.cc connection.cc custodian.cc defaults.cc depot.cc embedded.cc fleet.cc
+          heartbeat.cc local_model.cc pump.cc recipe.cc replica.cc reporter.cc shard_link.cc
           transfer.cc worker.cc worker_core.cc worker_core_state.cc
   PUBLIC gradwire::server)
 
 if(GRADWIRE_TORCH)
   include(${PROJECT_SOURCE_DIR}/cmake/LibTorch.cmake)
-  add_library(gradwire_torch STATIC torch/optimizer.cc)
+  add_library(gradwire_torch STATIC
+    torch/archive.cc torch/mirror.cc torch/optimizer.cc torch/rendezvous.cc)
   add_library(gradwire::torch ALIAS gradwire_torch)
   target_link_libraries(gradwire_torch PUBLIC gradwire::worker ${GRADWIRE_TORCH_LIBRARIES})
 endif()

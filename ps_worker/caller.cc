@@ -35,6 +35,7 @@ Frames Caller::Seal(Message message, std::uint64_t id) const {
   message.header.id = id;
   message.header.job = options_.job;
   message.header.grant = options_.grant;
+  message.header.deposit = options_.deposit;
   return Encode(std::move(message));
 }
 
@@ -72,14 +73,14 @@ Caller::Answer Caller::Call(std::size_t shard, Message request) {
   return {*this, shard};
 }
 
-Caller::Answer Caller::Retry(std::size_t shard, Millis since, std::string_view reason) {
+Caller::Answer Caller::Retry(std::size_t shard, Millis since, std::string_view reason,
+                             std::optional<Millis> limit) {
   const Millis waited = now_ - since;
   Line& line = lines_[shard];
   line.phase = Phase::kPausing;
   line.timer = PauseAfter(waited);
-  if (waited >= options_.timeout) {
-    Fail(Error(StatusCode::kUnavailable, "gave up after ", ToSeconds(options_.timeout),
-               " s: ", reason));
+  if (const Millis patience = limit.value_or(options_.timeout); waited >= patience) {
+    Fail(Error(StatusCode::kUnavailable, "gave up after ", ToSeconds(patience), " s: ", reason));
   } else if (std::bit_width<std::uint64_t>((waited + line.timer) / kFirstWarning) >
              std::bit_width<std::uint64_t>(waited / kFirstWarning)) {
     LogWarning("still waiting: ", reason);

@@ -20,6 +20,7 @@ struct CallerOptions {
   std::string job;
   Bytes grant;
   bool encrypted = false;
+  bool deposit = false;  // Transfers are of the job's deposit.
   wire::Identity worker;
   Millis timeout{300'000};          // For a silent shard, or one that keeps saying Wait.
   Millis round_timeout{7'200'000};  // For a round that live workers do not push to.
@@ -56,10 +57,11 @@ class Caller {
   explicit Caller(CallerOptions options);
 
   // For coroutines. Call yields any response but Wait and Failure. Retry pauses briefly, and
-  // fails with `reason` once the timeout has passed since `since`. Idle pauses for
-  // `duration`, or until WakeIdle. Fail never comes back.
+  // fails with `reason` once the timeout, or another `limit`, has passed since `since`. Idle pauses
+  // for `duration`, or until WakeIdle. Fail never comes back.
   Answer Call(std::size_t shard, Message request);
-  Answer Retry(std::size_t shard, Millis since, std::string_view reason);
+  Answer Retry(std::size_t shard, Millis since, std::string_view reason,
+               std::optional<Millis> limit = {});
   Answer Idle(std::size_t shard, Millis duration);
   std::suspend_always Fail(Status error);
   std::suspend_always Unexpected(std::size_t shard, const Message& response);

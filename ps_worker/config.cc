@@ -2,35 +2,17 @@
 
 #include <algorithm>
 #include <charconv>
+#include <set>
 
 #include "gradwire/base/environment.h"
 #include "gradwire/base/limits.h"
+#include "gradwire/ps_worker/defaults.h"
 #include "gradwire/schema/settings.h"
 
 namespace gradwire {
 namespace {
 
-// The defaults of recipe "dgc". docs/performance.md has their results.
-constexpr double kDensity = 0.001;
-constexpr double kPullsPerPush = 4;
-constexpr std::int64_t kValueBits = 4;
-constexpr std::int64_t kWarmupSteps = 200;
-constexpr std::int64_t kWarmupEpochs = 5;
-constexpr double kWarmupCoeff = 0.25;
-constexpr double kPullOvershoot = 0.5;
-
 constexpr double kShortestLease = 0.2;
-
-template <typename Field>
-Status SetCount(std::string_view name, std::int64_t value, Field& field, std::int64_t least = 0,
-                std::int64_t most = UINT32_MAX) {
-  if (value < least || value > most) {
-    return Error(StatusCode::kInvalidArgument, name, " is ", value, ", but must be ",
-                 value < least ? "at least " : "at most ", value < least ? least : most);
-  }
-  field = static_cast<Field>(value);
-  return {};
-}
 
 Status SetSeconds(std::string_view name, double value, Millis& field, double least = 0.001) {
   if (!(value >= least && value <= kMaxSeconds)) {
@@ -52,64 +34,10 @@ Result<std::int64_t> OrEnvironment(std::optional<std::int64_t> given, const char
                ", but must be a whole number");
 }
 
-Status SetCompression(const WorkerOptions& options, wire::SettingsT& s) {
-  std::vector<std::string_view> recipes(kRecipeNames.begin(), kRecipeNames.end());
-  recipes.emplace_back("auto");
-  GRADWIRE_LET(recipe, Choose("recipe", options.recipe, recipes));
-  s.recipe = recipe < kRecipeNames.size() ? static_cast<wire::Recipe>(recipe) : wire::Recipe::Dgc;
-  const bool paper = s.recipe == wire::Recipe::DgcPaper;
-  if (options.local_steps.value_or(1) != 1) {
-    return Error(StatusCode::kInvalidArgument, "local_steps is ", *options.local_steps,
-                 ", but the DGC recipes exchange at every step, so it must be 1");
-  }
-
-  s.density = options.density.value_or(kDensity);
-  s.pull_density =
-      options.pull_density.value_or(paper ? 1 : std::min(kPullsPerPush * s.density, 1.0));
-  const bool exact = paper || (s.density == 1 && s.pull_density == 1);
-  GRADWIRE_TRY(
-      SetCount("value_bits", options.value_bits.value_or(exact ? 32 : kValueBits), s.value_bits));
-  s.pull_overshoot = options.pull_overshoot.value_or(paper ? 0 : kPullOvershoot);
-  s.per_tensor = options.per_tensor.value_or(paper);
-  s.dense_layers = options.dense_layers.value_or(paper);
-  s.momentum_masking = options.momentum_masking.value_or(paper);
-
-  s.warmup_coeff =
-      options.warmup_coeff.value_or(paper ? std::vector<double>() : std::vector{kWarmupCoeff});
-  const auto listed = static_cast<std::int64_t>(s.warmup_coeff.size());
-  GRADWIRE_TRY(SetCount("warmup_steps", options.warmup_steps.value_or(paper ? 0 : kWarmupSteps),
-                        s.warmup_steps, 0, INT64_MAX));
-  GRADWIRE_TRY(SetCount("warmup_epochs",
-                        options.warmup_epochs.value_or(listed > 1 ? listed : kWarmupEpochs),
-                        s.warmup_epochs, 1));
-  if (paper && !options.warmup_steps && (options.warmup_epochs || options.warmup_coeff)) {
-    return Error(StatusCode::kInvalidArgument, "warmup_epochs and warmup_coeff shape a warm-up, ",
-                 "but dgc-paper has none by default. Give its length in warmup_steps");
-  }
-  return {};
-}
-
-Result<wire::SettingsT> SettingsFrom(const WorkerOptions& options) {
-  wire::SettingsT s;
-  GRADWIRE_TRY(SetCompression(options, s));
-  s.gradient_clipping = options.gradient_clipping;
-  s.sample_ratio = options.sample_ratio;
-  s.strided_sample = options.strided_sample;
-  GRADWIRE_TRY(
-      SetCount("max_adaptation_iters", options.max_adaptation_iters, s.max_adaptation_iters));
-  s.compress_lower_bound = options.compress_lower_bound;
-  s.compress_upper_bound = options.compress_upper_bound;
-  s.resample = options.resample;
-  GRADWIRE_TRY(SetCount("quorum", options.quorum, s.quorum));
-  s.round_deadline = options.round_deadline;
-  GRADWIRE_TRY(SetCount("max_staleness", options.max_staleness, s.max_staleness));
-  GRADWIRE_TRY(CheckSettings(s));
-  return s;
-}
-
 Status SetJob(const WorkerOptions& options, WorkerConfig& config) {
   GRADWIRE_LET(servers, ParseServers(options.servers.value_or(Environment("GRADWIRE_SERVERS"))));
   config.servers = servers;
+  config.embedded = servers.empty();
   config.job = Trim(options.job.value_or(Environment("GRADWIRE_JOB")));
   if (servers.empty() && config.job.empty()) config.job = "embedded";
   if (config.job.empty()) {
@@ -125,13 +53,38 @@ Status SetJob(const WorkerOptions& options, WorkerConfig& config) {
   return {};
 }
 
+Status SetExtras(const WorkerOptions& options, WorkerConfig& config) {
+  config.share_buffers = options.share_buffers;
+  if (!options.extras.read != !options.extras.write) {
+    return Error(StatusCode::kInvalidArgument, "set both extras.read and extras.write, or neither");
+  }
+  if (!options.extras.read) return {};
+  GRADWIRE_LET(extras, ReadExtras(options.extras, options.share_buffers, /*whole=*/false));
+  config.settings.deposits =
+      !ShardsHoldWeights(config.settings) || !extras.buffers.empty() || !extras.aliases.empty();
+  return {};
+}
+
 }  // namespace
+
+Result<Extras> ReadExtras(const ExtrasAccess& access, bool with_buffers, bool whole) {
+  GRADWIRE_LET(extras, access.read(whole));
+  if (!with_buffers) {
+    std::set<std::string> names;
+    for (const Buffer& buffer : std::exchange(extras.buffers, {})) names.insert(buffer.name);
+    std::erase_if(extras.aliases, [&](const auto& alias) { return names.contains(alias.second); });
+  }
+  std::ranges::sort(extras.buffers, {}, &Buffer::name);
+  GRADWIRE_TRY(CheckExtras(extras));
+  return std::move(extras);
+}
 
 Result<WorkerConfig> WorkerConfig::From(const WorkerOptions& options) {
   WorkerConfig config;
   GRADWIRE_LET(settings, SettingsFrom(options));
   config.settings = settings;
   GRADWIRE_TRY(SetJob(options, config));
+  GRADWIRE_TRY(SetExtras(options, config));
   GRADWIRE_LET(world_size, OrEnvironment(options.world_size, "WORLD_SIZE", 1));
   GRADWIRE_TRY(SetCount("world_size", world_size, config.world_size, 1, kMaxWorkers));
   GRADWIRE_LET(rank, OrEnvironment(options.rank, "RANK", 0));

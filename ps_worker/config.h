@@ -29,6 +29,11 @@ struct WorkerConfig {
   Millis round_timeout{0};
   Millis lease{0};
   std::uint32_t threads = 1;
+  bool embedded = false;
+  bool share_buffers = true;
 };
+
+// The trainer's extras, checked, with the buffers sorted by name.
+Result<Extras> ReadExtras(const ExtrasAccess& access, bool with_buffers, bool whole);
 
 }  // namespace gradwire

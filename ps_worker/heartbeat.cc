@@ -1,11 +1,18 @@
 #include "gradwire/ps_worker/heartbeat.h"
 
+#include "gradwire/schema/message.h"
 #include "gradwire/transport/wire_bytes.h"
 
 namespace gradwire {
 namespace {
 
 constexpr Millis kStopInterval{25};
+
+std::uint64_t DepositUntil(const Frames& frames) {
+  Message message;
+  const auto* const pong = Decode(frames, message).ok() ? message.As<wire::PongT>() : nullptr;
+  return pong == nullptr ? 0 : pong->deposit_until;
+}
 
 }  // namespace
 
@@ -30,6 +37,7 @@ void Heartbeat::Beat(const std::stop_token& stop) {
                      [&](std::size_t shard, const Frames& pong) {
                        ++answers_[shard];
                        bytes_received_ += WireBytes(pong, encrypted_);
+                       if (shard == 0) deposit_until_ = DepositUntil(pong);
                      });
   }
 }

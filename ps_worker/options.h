@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "gradwire/base/status.h"
+#include "gradwire/schema/extras.h"
 
 namespace gradwire {
 
@@ -14,6 +15,23 @@ namespace gradwire {
 struct Rendezvous {
   std::function<Status(const std::string& offer)> publish;  // Called on rank 0.
   std::function<Result<std::string>()> fetch;               // Called on the others; may block.
+};
+
+// What the recipe "auto" and the defaults need to know of the trainer's optimizer.
+struct OptimizerTraits {
+  bool sgd = true;        // The DGC recipes can take its place.
+  bool adaptive = false;  // It divides by the size of recent gradients, as Adam does.
+  double momentum = 0;    // Or Adam's first beta.
+};
+
+// How a worker reaches what its trainer has besides the parameters. Set both or neither. They are
+// called only from within the worker's own calls, on the caller's thread.
+struct ExtrasAccess {
+  // With `whole`, it includes the optimizer's state, and the parameters' arrays must be up to date.
+  std::function<Result<Extras>(bool whole)> read;
+  // Takes the buffers. With `whole`, the parameters have been replaced by another worker's, and
+  // the optimizer's state must be too.
+  std::function<Status(const Extras& extras, bool whole)> write;
 };
 
 // docs/options.md explains each of these. What is left unset comes from the environment or from
@@ -63,6 +81,19 @@ struct WorkerOptions {
 
   // Polled during waits. Returning true ends the wait with kCancelled.
   std::function<bool()> interrupted;
+
+  std::optional<double> residual_decay;
+  std::optional<double> lookahead;
+  std::optional<double> residual_share;
+  std::optional<std::string> outer_optimizer;
+  std::optional<double> outer_lr;
+  std::optional<double> outer_momentum;
+  std::optional<double> outer_beta2;
+  std::optional<double> outer_eps;
+  bool overlap = false;
+  bool share_buffers = true;
+  OptimizerTraits optimizer;
+  ExtrasAccess extras;
 };
 
 }  // namespace gradwire

@@ -31,9 +31,12 @@ Status Pump::RunUntil(const std::function<bool()>& done) {
       if (std::exchange(beats_seen[shard], beats) != beats) caller.NoteAlive(shard);
     }
     caller.OnTick(ticker.Lap());
-    if (interrupted && caller.now() >= next_interrupt_check && !done()) {
-      next_interrupt_check = caller.now() + kInterruptInterval;
-      if (interrupted()) caller.Fail(Error(StatusCode::kCancelled, "a wait was interrupted"));
+    if (caller.now() < next_interrupt_check || done()) continue;
+    next_interrupt_check = caller.now() + kInterruptInterval;
+    if (interrupted && interrupted()) {
+      caller.Fail(Error(StatusCode::kCancelled, "a wait was interrupted"));
+    } else if (chores) {
+      caller.Fail(chores());
     }
   }
   return caller.failure();

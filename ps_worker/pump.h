@@ -25,6 +25,7 @@ struct Pump {
   Dialer& dialer;
   const Heartbeat* heartbeat = nullptr;
   std::function<bool()> interrupted;
+  std::function<Status()> chores;  // Done now and then during a wait. An error ends the wait.
 };
 
 }  // namespace gradwire

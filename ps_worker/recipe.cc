@@ -19,6 +19,8 @@ DgcOptions OptionsOf(const wire::SettingsT& s) {
       .gradient_clipping = s.gradient_clipping,
       .sampling = {s.sample_ratio, s.strided_sample, s.max_adaptation_iters, s.compress_lower_bound,
                    s.compress_upper_bound, s.resample},
+      .with_momentum = IsDgc(s),
+      .decay = static_cast<float>(s.residual_decay),
   };
 }
 
@@ -37,19 +39,19 @@ std::vector<DgcTensor> TensorsOf(const Model& model, const std::vector<Share>& s
 
 }  // namespace
 
-DgcRecipe::DgcRecipe(const wire::SettingsT& settings, const Model& model,
-                     const std::vector<Share>& shares, ThreadPool& pool)
+Recipe::Recipe(const wire::SettingsT& settings, const Model& model,
+               const std::vector<Share>& shares, ThreadPool& pool)
     : settings_(settings),
       model_(model),
       dgc_(OptionsOf(settings), TensorsOf(model, shares), pool) {}
 
-double DgcRecipe::DensityAt(std::uint64_t round) const {
-  return WarmupOf(settings_).DensityAt(round, settings_.density);
+double Recipe::DensityAt(std::uint64_t round) const {
+  return gradwire::DensityAt(settings_, round, settings_.density);
 }
 
-Result<wire::HyperT> DgcRecipe::Compress(std::span<const Gradient> gradients,
-                                         std::span<const SgdGroup> groups, float scale,
-                                         std::uint64_t round, const Random& random) {
+Result<wire::HyperT> Recipe::Compress(std::span<const Gradient> gradients,
+                                      std::span<const SgdGroup> groups, float scale,
+                                      std::uint64_t round, const Random& random) {
   if (!std::isfinite(scale)) {
     return Error(StatusCode::kInvalidArgument, "the gradients' scale is ", scale);
   }
@@ -79,21 +81,22 @@ Result<wire::HyperT> DgcRecipe::Compress(std::span<const Gradient> gradients,
     }
     hyper.tensor_groups[t] = static_cast<std::uint16_t>(g);
     const wire::Group& group = hyper.groups[g];
-    inputs[t] = {values,
-                 {groups[g].maximize ? -scale : scale, group.momentum(),
-                  WorkersApplyRate(settings_) ? group.learning_rate() : 1, group.nesterov()}};
+    inputs[t] = {
+        values,
+        {groups[g].maximize ? -scale : scale, group.momentum(),
+         settings_.recipe == wire::Recipe::Dgc ? group.learning_rate() : 1, group.nesterov()}};
   }
   Abbreviate(hyper);
   GRADWIRE_TRY(dgc_.Compress(inputs, DensityAt(round), random));
   return hyper;
 }
 
-Frames DgcRecipe::UpdateFor(const Share& share) const {
+Frames Recipe::UpdateFor(const Share& share) const {
   const auto encoded = [&](std::size_t b) { return dgc_.encoded(share.blocks[b].index); };
   return Update::Pack(share.blocks.size(), encoded).frames();
 }
 
-void DgcRecipe::HandBack(const Share& share) {
+void Recipe::HandBack(const Share& share) {
   Entries scratch;
   for (const Block& block : share.blocks) dgc_.HandBack(block.index, scratch);
 }

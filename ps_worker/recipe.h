@@ -12,11 +12,12 @@
 
 namespace gradwire {
 
-// Turns a trainer's gradients into one update for each shard, by the job's settings.
-class DgcRecipe {
+// Turns a trainer's gradients into one update for each shard, by the job's settings. In the recipe
+// "delta", how far its weights have fallen takes the gradient's place.
+class Recipe {
  public:
-  DgcRecipe(const wire::SettingsT& settings, const Model& model, const std::vector<Share>& shares,
-            ThreadPool& pool);
+  Recipe(const wire::SettingsT& settings, const Model& model, const std::vector<Share>& shares,
+         ThreadPool& pool);
 
   // Takes a gradient for each of the model's tensors, to be multiplied by `scale`. Returns what
   // the shards must know of the groups. After an error in the input nothing has changed.

@@ -13,25 +13,32 @@ Replica::Replica(Share share, const Slices& weights, const Slices& decay_momentu
       slices_.push_back((*tensors)[block.tensor].subspan(block.start, block.size));
     }
   }
+  targets_ = slices_;
+}
+
+Replica Replica::OfGradients(Share share, const Slices& inbox, ThreadPool& pool) {
+  Replica replica(std::move(share), inbox, {}, pool);
+  replica.slices_.clear();
+  return replica;
 }
 
 Status Replica::Apply(const Message& outcome, std::uint64_t until) {
   const std::size_t blocks = share_.blocks.size();
-  const bool decays = slices_.size() == 2 * blocks;
+  const bool decays = targets_.size() == 2 * blocks;
   std::vector<Delta> deltas;
   std::span<const Frame> payload = outcome.payload;
   for (const auto& entry : outcome.As<wire::OutcomeT>()->deltas) {
     if (entry->next > until) break;
     if (entry->base != (deltas.empty() ? round_ : deltas.back().next) ||
-        entry->next <= entry->base || entry->frames > payload.size() || (entry->decay && !decays)) {
+        entry->next <= entry->base || entry->frames > payload.size()) {
       return Error(StatusCode::kCorrupt, "a delta does not fit this replica");
     }
-    if (entry->decay) GRADWIRE_TRY(CheckHyper(*entry->decay, tensors_));
+    if (entry->hyper) GRADWIRE_TRY(CheckHyper(*entry->hyper, tensors_));
     const auto frames = payload.first(entry->frames);
     payload = payload.subspan(entry->frames);
     GRADWIRE_LET(update, Update::Parse({frames.begin(), frames.end()}, share_.block_sizes, pool_));
     deltas.push_back({entry->base, entry->next, std::move(update), {}});
-    if (entry->decay) deltas.back().decay = *entry->decay;
+    if (entry->hyper) deltas.back().hyper = *entry->hyper;
   }
   if (deltas.empty()) return {};
 
@@ -39,11 +46,13 @@ Status Replica::Apply(const Message& outcome, std::uint64_t until) {
   pool_.ForEach(blocks, [&](std::size_t b, std::size_t lane) {
     for (const Delta& delta : deltas) {
       delta.update.Read(b, share_.block_sizes[b], scratch[lane]);
-      delta.Apply(scratch[lane], share_.blocks[b].tensor, slices_[b],
-                  decays ? slices_[blocks + b] : std::span<float>());
+      delta.Apply(scratch[lane], share_.blocks[b].tensor, targets_[b],
+                  decays ? targets_[blocks + b] : std::span<float>());
     }
   });
   round_ = deltas.back().next;
+  applied_ += deltas.size();
+  hyper_ = std::move(deltas.back().hyper);
   return {};
 }
 

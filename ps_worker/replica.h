@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "gradwire/schema/layout.h"
 #include "gradwire/schema/message.h"
@@ -15,6 +16,9 @@ class Replica {
   // apply weight decay, and otherwise it is empty.
   Replica(Share share, const Slices& weights, const Slices& decay_momentum, ThreadPool& pool);
 
+  // One that holds no weights, and so has no slices to copy. Deltas are added to `inbox`.
+  static Replica OfGradients(Share share, const Slices& inbox, ThreadPool& pool);
+
   [[nodiscard]] const Share& share() const { return share_; }
   [[nodiscard]] const Slices& slices() const { return slices_; }
   [[nodiscard]] std::uint64_t Hash() const { return HashSlices(slices_, pool_); }
@@ -27,12 +31,19 @@ class Replica {
   // invalid, applies none.
   Status Apply(const Message& outcome, std::uint64_t until = UINT64_MAX);
 
+  // How many deltas it has applied, and the groups that came with the last.
+  [[nodiscard]] std::uint64_t applied() const { return applied_; }
+  [[nodiscard]] const std::optional<wire::HyperT>& hyper() const { return hyper_; }
+
  private:
   Share share_;
   std::size_t tensors_;
   Slices slices_;
+  Slices targets_;  // Of deltas.
   ThreadPool& pool_;
   std::uint64_t round_ = 0;
+  std::uint64_t applied_ = 0;
+  std::optional<wire::HyperT> hyper_;
 };
 
 }  // namespace gradwire

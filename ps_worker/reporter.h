@@ -17,6 +17,7 @@ class Reporter {
  public:
   Status Add(std::string_view name, double value);
   void CountStep(double encode_seconds);
+  void CountEncoding(double seconds) { encode_seconds_ += seconds; }
 
   [[nodiscard]] double encode_seconds() const { return encode_seconds_; }
 

@@ -101,14 +101,13 @@ Task<Message> ShardLink::Ask(Message request) {
   }
 }
 
-Task<Message> ShardLink::Push(std::uint64_t round, std::optional<wire::HyperT> hyper,
-                              Frames update) {
-  wire::PushT push;
+Task<Message> ShardLink::Push(wire::PushT push, Frames update) {
+  const std::uint64_t round = push.round;
   push.worker = Box(*hello_.worker);
   push.epoch = welcome_->epoch;
-  push.round = round;
+
   push.base = replica().round();
-  if (hyper) push.hyper = Box(std::move(*hyper));
+
   Message request(std::move(push), std::move(update));
   request.header.report = std::move(report_);
   sent_until_ = round + 1;
@@ -133,16 +132,42 @@ Task<> ShardLink::Absorb(Message response) {
     if (sent_until_ <= std::max(answered_until_, replica().round())) co_return true;
     // The last push went with the shard's state. It may have counted, so it is not sent again. A
     // pass takes its place: rounds are free of deadlock only if a worker pushes to every shard.
-    response = co_await Push(sent_until_ - 1, std::nullopt, Frames());
+    wire::PushT pass;
+    pass.round = sent_until_ - 1;
+    response = co_await Push(std::move(pass), Frames());
   }
 }
 
-Task<> ShardLink::Exchange(std::uint64_t round, std::optional<wire::HyperT> hyper, Frames update) {
-  Message response = co_await Push(round, std::move(hyper), std::move(update));
+Task<> ShardLink::Exchange(wire::PushT push, Frames update) {
+  Message response = co_await Push(std::move(push), std::move(update));
   const auto* const outcome = response.As<wire::OutcomeT>();
   const bool handed_back = outcome != nullptr && outcome->handed_back;
   co_await Absorb(std::move(response));
   co_return handed_back;
+}
+
+Task<> ShardLink::Gather(wire::ContributeT contribute, Frames& frames) {
+  contribute.worker = Box(*hello_.worker);
+  const Message offer(contribute, frames);
+  wire::CollectT collect;
+  collect.worker = Box(*hello_.worker);
+  collect.number = contribute.number;
+  Message response = wire::StaleT();
+  for (const Millis since = caller_.now();;) {
+    if (NeedsRecovery(response)) co_await Ask(offer);
+    response = co_await caller_.Call(shard_, collect);
+    if (response.As<wire::DoneT>() != nullptr) break;
+    const auto* const declined = response.As<wire::DeclinedT>();
+    const std::string reason =
+        Cat("the buffers cannot be averaged, as ",
+            declined == nullptr ? "the shard keeps losing them" : declined->reason);
+    co_await caller_.Retry(shard_, since, reason, caller_.options().round_timeout);
+  }
+  if (!std::ranges::equal(frames, response.payload, {}, &Frame::size, &Frame::size)) {
+    co_await caller_.Unexpected(shard_, response);
+  }
+  frames = std::move(response.payload);
+  co_return true;
 }
 
 Task<> ShardLink::CatchUp(std::uint64_t until) {
@@ -216,12 +241,12 @@ Task<> ShardLink::Leave(bool finished) {
   Message request(std::move(leave));
   request.header.report = std::move(report_);
   // The last weights are worth re-seeding a shard for, but a worker that gives up is in a hurry.
-  if (finished) {
-    co_await Ask(std::move(request));
-  } else if (welcome_) {
-    co_await caller_.Call(shard_, std::move(request));
+  if (!finished) {
+    if (welcome_) co_await caller_.Call(shard_, std::move(request));
+    co_return false;
   }
-  co_return true;
+  const Message response = co_await Ask(std::move(request));
+  co_return response.As<wire::DoneT>() != nullptr&& response.As<wire::DoneT>()->last;
 }
 
 }  // namespace gradwire

@@ -32,8 +32,11 @@ class ShardLink {
   // Makes the replica the shard's current weights. True if it already was, or only lagged.
   Task<> Download();
 
-  // Pushes for `round` and applies what comes back. True if the shard hands the push back.
-  Task<> Exchange(std::uint64_t round, std::optional<wire::HyperT> hyper, Frames update);
+  // Fills in who pushes, and applies what comes back. True if the shard hands the push back.
+  Task<> Exchange(wire::PushT push, Frames update);
+
+  // Replaces `frames` with the merge of all the workers' contributions.
+  Task<> Gather(wire::ContributeT contribute, Frames& frames);
 
   // Waits for the rounds that hold this worker's pushes, and applies them.
   Task<> Drain();
@@ -53,6 +56,7 @@ class ShardLink {
   // Moves to a generation that a Rewind has started.
   Task<> Enter(std::uint64_t generation);
 
+  // True if that finishes the job.
   Task<> Leave(bool finished);
 
   // What creates this worker's job on the shard.
@@ -66,7 +70,7 @@ class ShardLink {
   Task<> Recover(Message cause);
   Task<> Reseed(std::uint64_t boot_nonce);
   Task<> TryDownload(bool same_epoch);
-  Task<Message> Push(std::uint64_t round, std::optional<wire::HyperT> hyper, Frames update);
+  Task<Message> Push(wire::PushT push, Frames update);
   Task<> CatchUp(std::uint64_t until);
   Task<> Absorb(Message response);
 

@@ -1,5 +1,6 @@
 #include "gradwire/ps_worker/transfer.h"
 
+#include "gradwire/base/random.h"
 #include "gradwire/base/text.h"
 
 namespace gradwire {
@@ -101,6 +102,31 @@ Task<> Transfer::Fetch() {
   intact_ = true;
   if (pinned_) co_await PullPage(slices.size());
   co_return true;
+}
+
+Result<std::vector<Transfer>> TransfersOf(Caller& caller, const Model& model, const Slices& tensors,
+                                          const Slices& decay_momentum, ThreadPool& pool) {
+  GRADWIRE_LET(shares, LayOut(model, static_cast<std::uint32_t>(caller.shards())));
+  const std::uint64_t id = Random(FreshSeed()).NextId();
+  std::vector<Transfer> transfers;
+  transfers.reserve(shares.size());
+  for (Share& share : shares) {
+    transfers.emplace_back(caller, transfers.size(),
+                           Replica(std::move(share), tensors, decay_momentum, pool), id);
+  }
+  return transfers;
+}
+
+Task<> UploadAll(std::vector<Transfer>& transfers, wire::UploadT upload,
+                 std::vector<std::uint64_t> replaces) {
+  const auto stage = [&](Transfer& transfer) {
+    upload.replaces = replaces[transfer.shard()];
+    return transfer.Stage(upload);
+  };
+  const auto commit = [&](Transfer& transfer) { return transfer.Commit(upload.job->generation); };
+  const bool staged = co_await ForAll(transfers, stage);
+  if (!staged) co_return false;
+  co_return co_await ForAll(transfers, commit);
 }
 
 }  // namespace gradwire

@@ -69,4 +69,13 @@ class Transfer {
   std::uint64_t dense_bytes_received_ = 0;
 };
 
+// One for each shard, for a client that is no worker. `tensors` has a span for each of the model's,
+// and so has `decay_momentum` unless it is empty.
+Result<std::vector<Transfer>> TransfersOf(Caller& caller, const Model& model, const Slices& tensors,
+                                          const Slices& decay_momentum, ThreadPool& pool);
+
+// Stages on all shards, and only then commits. `replaces` has a generation for each.
+Task<> UploadAll(std::vector<Transfer>& transfers, wire::UploadT upload,
+                 std::vector<std::uint64_t> replaces);
+
 }  // namespace gradwire

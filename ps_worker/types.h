@@ -1,13 +1,23 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <span>
 #include <string>
+#include <string_view>
+#include <utility>
 #include <vector>
 
 // What a trainer and its Worker exchange. All arrays are float32 in row-major order.
 namespace gradwire {
+
+// Who steps the weights. docs/recipes.md explains the recipes.
+enum class Scheme {
+  kDgc,       // The shards, from gradients. Both DGC recipes.
+  kDelta,     // The trainer's optimizer, from its own gradients.
+  kGradient,  // The trainer's optimizer, from the mean gradient.
+};
 
 struct Parameter {
   std::string name;
@@ -30,8 +40,14 @@ struct Gradient {
   std::size_t group = 0;
 };
 
+struct MeanGradient {
+  std::span<const float> values;  // Empty: no worker had one.
+  float learning_rate = 0;        // The lowest rank's. Using it keeps the workers equal.
+};
+
 struct WorkerStats {
   std::uint64_t round = 0;
+  std::uint64_t step = 0;  // How many steps the job has taken, by this worker's count.
 
   // All that was written to and read from TCP, and what float32 would have taken for the same
   // rounds and copies of the weights.
@@ -55,11 +71,25 @@ struct WorkerStats {
 struct TensorState {
   std::string name;
   std::vector<std::int64_t> shape;
+  // Each is empty if the recipe has no use for it.
   std::span<const float> weights;
   std::span<const float> momentum;
   std::span<const float> residual;
-  std::span<const float> decay_momentum;  // Empty unless replicas apply weight decay.
+  std::span<const float> decay_momentum;
+  std::span<const float> local;    // The trainer's own weights, between exchanges.
+  std::span<const float> anchor;   // What its progress is measured from.
+  std::span<const float> pending;  // What the next push takes besides that progress.
 };
+
+// The arrays of a TensorState, with the names that saved states give them.
+inline constexpr std::array<std::pair<std::string_view, std::span<const float> TensorState::*>, 7>
+    kStateArrays = {{{"weights", &TensorState::weights},
+                     {"momentum", &TensorState::momentum},
+                     {"residual", &TensorState::residual},
+                     {"decay_momentum", &TensorState::decay_momentum},
+                     {"local", &TensorState::local},
+                     {"anchor", &TensorState::anchor},
+                     {"pending", &TensorState::pending}}};
 
 // All that one worker needs to go on from a round.
 struct WorkerState {
@@ -68,6 +98,8 @@ struct WorkerState {
   std::uint32_t rank = 0;
   std::uint64_t incarnation = 0;  // The process that saved it.
   std::vector<TensorState> tensors;
+  std::uint32_t local_steps = 0;    // Since the last exchange.
+  std::uint32_t skipped_steps = 0;  // Those of them that were passed.
 };
 
 }  // namespace gradwire

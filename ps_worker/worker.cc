@@ -1,252 +1,257 @@
 #include "gradwire/ps_worker/worker.h"
 
-#include <unistd.h>
-
 #include "gradwire/base/environment.h"
 #include "gradwire/base/log.h"
-#include "gradwire/ps_worker/embedded.h"
-#include "gradwire/ps_worker/pump.h"
-#include "gradwire/ps_worker/reporter.h"
-#include "gradwire/ps_worker/worker_core.h"
-#include "gradwire/schema/status_report.h"
+#include "gradwire/ps_worker/custodian.h"
+#include "gradwire/ps_worker/defaults.h"
+#include "gradwire/schema/settings.h"
 
 namespace gradwire {
 namespace {
 
-constexpr Millis kAbandonTimeout{1000};
-constexpr Millis kHostPollInterval{20};
-constexpr int kHostPollsBeforeNotice = 250;
+Scheme SchemeFor(const wire::SettingsT& settings) {
+  if (IsDgc(settings)) return Scheme::kDgc;
+  return ShardsHoldWeights(settings) ? Scheme::kDelta : Scheme::kGradient;
+}
+
+Status Overwritten() {
+  return Error(StatusCode::kMismatch,
+               "the parameters were changed outside the optimizer, which would set this worker "
+               "apart from the others, so they are the shared weights again and no step was "
+               "taken. Load weights before creating the optimizer, and do not edit them after");
+}
 
 }  // namespace
 
+// The order of calls in each scheme.
 class Worker::Impl {
  public:
-  Status Connect(const WorkerOptions& options, const std::vector<Parameter>& parameters) {
-    GRADWIRE_TRY(
-        ConfigureLog(Environment("GRADWIRE_LOG_LEVEL"), Environment("GRADWIRE_LOG_FORMAT")));
-    GRADWIRE_LET(config, WorkerConfig::From(options));
-    interrupted = options.interrupted;
-    if (config.servers.empty()) {
-      GRADWIRE_LET(arranged, EmbeddedShard::Arrange(config, options.rendezvous));
-      embedded = std::move(arranged);
-    }
-    GRADWIRE_LET(created, WorkerCore::Create(config, parameters, FreshSeed()));
-    core = std::move(created);
-    GRADWIRE_LET(for_requests, Dialer::Create(config.servers, config.token));
-    GRADWIRE_LET(for_beats, Dialer::Create(config.servers, config.token));
-    dialer = std::move(for_requests);
-    heartbeat.emplace(std::move(for_beats), config.servers.size(), core->caller().Heartbeat(),
-                      config.lease, config.token.has_value());
-    return Run(core->Join()).status();
-  }
+  Impl(std::unique_ptr<Connection> opened, const WorkerOptions& options,
+       const std::vector<Parameter>& parameters)
+      : connection(std::move(opened)),
+        core(connection->core()),
+        scheme(SchemeFor(core.config().settings)),
+        custodian(*connection, options.extras, parameters) {}
 
-  // A forked child has the sockets but not the threads behind them.
-  [[nodiscard]] bool forked() const { return getpid() != pid; }
-
-  Status CheckIdle() const {
-    if (!running) return {};
-    return Error(StatusCode::kInvalidArgument, "the optimizer is in the middle of a call. In a ",
-                 "signal handler, set a flag and act on it after step() has returned");
-  }
-
-  Status CheckOpen() const {
-    if (forked()) {
-      return Error(StatusCode::kInvalidArgument, "a worker cannot be used in a forked process");
-    }
-    GRADWIRE_TRY(CheckIdle());
-    if (!dialer) return Error(StatusCode::kInvalidArgument, "the worker is closed");
-    return failure;
-  }
-
-  Result<bool> Run(Task<> task) {
-    running = true;
-    Result<bool> result =
-        Pump{core->caller(), *dialer, &*heartbeat, interrupted}.Run(std::move(task));
-    running = false;
-    if (failure.ok()) failure = result.status();
-    return result;
+  Status Require(bool fits, std::string_view call) const {
+    if (fits) return {};
+    return Error(StatusCode::kInvalidArgument, call, " is not for the recipe ",
+                 kRecipeNames[static_cast<std::size_t>(core.config().settings.recipe)]);
   }
 
   Status CheckWeights() {
-    GRADWIRE_TRY(CheckOpen());
+    GRADWIRE_TRY(connection->CheckOpen());
     const bool expected = std::exchange(just_loaded, false);
-    if (!std::exchange(written, false)) return {};
-    GRADWIRE_LET(untouched, Run(core->Sync()));
-    if (untouched || expected) return {};
-    return Error(StatusCode::kMismatch,
-                 "the parameters were changed outside the optimizer, which would set this worker "
-                 "apart from the others, so they are the shared weights again and no step was "
-                 "taken. Load weights before creating the optimizer, and do not edit them after");
+    if (!std::exchange(written, false) || scheme == Scheme::kGradient) return {};
+    if (scheme == Scheme::kDgc) {
+      GRADWIRE_LET(untouched, connection->Run(core.Sync()));
+      return untouched || expected ? Status() : Overwritten();
+    }
+    if (has_stepped || !core.local().HasMoved()) return {};
+    core.local().Restart();
+    return Overwritten();
+  }
+
+  Status BeginStep() {
+    GRADWIRE_TRY(CheckWeights());
+    return custodian.Donate();
   }
 
   Status Exchange() {
+    GRADWIRE_TRY(connection->Exchange(donate));
+    if (scheme != Scheme::kGradient) return {};
+    missed = !core.in_step();
+    if (!missed) return {};
+    LogWarning("rank ", core.config().rank,
+               " has missed a round's mean gradient, so it skips this step");
+    return custodian.Adopt(/*holding=*/true);
+  }
+
+  Status CountLocalStep(bool skipped) {
+    GRADWIRE_TRY(connection->CheckOpen());
+    has_stepped = true;
     const Stopwatch stopwatch;
-    if (reporter.IsDue()) core->Enclose(reporter.Take());
-    const WorkerStats before = core->stats();
-    GRADWIRE_TRY(Run(core->Exchange()).status());
-    const WorkerStats after = core->stats();
-    local.last_compression_ratio =
-        CompressionRatio(Dense(after) - Dense(before), Real(after) - Real(before));
-    local.exchange_seconds += stopwatch();
+    GRADWIRE_LET(due, core.local().Count(skipped));
+    connection->reporter().CountStep(stopwatch());
+    return due ? ExchangeChange(core.config().settings.overlap) : Status();
+  }
+
+  Status ExchangeChange(bool overlap) {
+    GRADWIRE_TRY(connection->Settle());
+    const Stopwatch stopwatch;
+    GRADWIRE_TRY(connection->Guard([this] { return core.CompressChange(); }));
+    connection->reporter().CountEncoding(stopwatch());
+    if (!overlap) GRADWIRE_TRY(Exchange());
+    core.Rebase();
+    if (overlap) connection->StartExchange();
     return {};
   }
 
-  Status Leave(bool finished) {
-    core->Enclose(reporter.Take());
-    return Run(core->Leave(finished)).status();
+  Status Sync() {
+    GRADWIRE_TRY(connection->Settle());
+    if (scheme == Scheme::kDelta && has_stepped) GRADWIRE_TRY(core.local().Mark());
+    written = false;
+    GRADWIRE_TRY(connection->Run(core.Sync()).status());
+    if (scheme == Scheme::kDelta) core.local().Restart();
+    return Realign();
   }
 
-  Status AwaitOthers() const {
-    const Stopwatch waited;
-    for (int polls = 0; embedded->HasWorkers(); ++polls) {
-      if (polls == kHostPollsBeforeNotice) {
-        LogInfo("rank 0 hosts the shard, and is waiting for the other ranks to close");
-      }
-      if (interrupted && interrupted())
-        return Error(StatusCode::kCancelled, "a wait was interrupted");
-      if (waited() > ToSeconds(core->config().round_timeout)) {
-        return Error(StatusCode::kUnavailable, "rank 0 hosts the shard, and the other ranks have ",
-                     "not closed within round_timeout of it. Raise that, or use `gradwire serve`");
-      }
-      std::this_thread::sleep_for(kHostPollInterval);
-    }
-    return {};
+  // A worker can also find out between steps that it has missed rounds.
+  Status Realign() {
+    return scheme != Scheme::kGradient || core.in_step() ? Status()
+                                                         : custodian.Adopt(/*holding=*/true);
   }
 
-  void Disconnect() {
-    if (heartbeat) {
-      local.bytes_pushed = heartbeat->bytes_sent();
-      local.bytes_pulled = heartbeat->bytes_received();
-    }
-    heartbeat.reset();
-    dialer.reset();
+  Status Close() {
+    GRADWIRE_TRY(connection->CheckOpen());
+    GRADWIRE_TRY(connection->Settle());
+    if (scheme == Scheme::kDelta && core.local().steps() > 0)
+      GRADWIRE_TRY(ExchangeChange(/*overlap=*/false));
+    if (written && scheme == Scheme::kDgc) GRADWIRE_TRY(Sync());
+    GRADWIRE_TRY(connection->Run(core.Drain()).status());
+    GRADWIRE_TRY(custodian.AverageBuffers());
+    GRADWIRE_LET(last, connection->Leave());
+    if (scheme == Scheme::kDelta) core.local().Restart();
+    if (last) GRADWIRE_TRY(custodian.Bequeath());
+    return connection->Close();
   }
 
-  static std::uint64_t Dense(const WorkerStats& s) {
-    return s.dense_bytes_pushed + s.dense_bytes_pulled;
-  }
-  static std::uint64_t Real(const WorkerStats& s) { return s.bytes_pushed + s.bytes_pulled; }
-
-  const pid_t pid = getpid();
-  std::function<bool()> interrupted;
-  std::unique_ptr<EmbeddedShard> embedded;
-  std::unique_ptr<WorkerCore> core;
-  std::unique_ptr<Dialer> dialer;  // Null once closed.
-  std::optional<Heartbeat> heartbeat;
-  Reporter reporter;
-  WorkerStats local;  // What the core cannot know.
-  Status failure;
-  bool running = false;  // `interrupted` can call back into the worker.
+  std::unique_ptr<Connection> connection;
+  WorkerCore& core;
+  const Scheme scheme;
+  Custodian custodian;
+  const std::function<Status()> donate = [this] { return custodian.Donate(); };
   bool written = false;
   bool just_loaded = false;
+  bool has_stepped = false;  // Or has loaded a state.
+  bool missed = false;
 };
 
 Worker::Worker(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
 
 Worker::~Worker() {
   Abandon();
-  if (impl_->forked()) std::ignore = impl_.release();
+  if (impl_->connection->forked()) std::ignore = impl_.release();
+}
+
+Result<Scheme> Worker::SchemeOf(const WorkerOptions& options) {
+  GRADWIRE_LET(settings, SettingsFrom(options));
+  return SchemeFor(settings);
 }
 
 Result<std::unique_ptr<Worker>> Worker::Connect(const WorkerOptions& options,
                                                 const std::vector<Parameter>& parameters) {
-  std::unique_ptr<Worker> worker(new Worker(std::make_unique<Impl>()));
-  GRADWIRE_TRY(worker->impl_->Connect(options, parameters));
+  GRADWIRE_TRY(ConfigureLog(Environment("GRADWIRE_LOG_LEVEL"), Environment("GRADWIRE_LOG_FORMAT")));
+  GRADWIRE_LET(config, WorkerConfig::From(options));
+  GRADWIRE_LET(connection, Connection::Open(config, options, parameters));
+  std::unique_ptr<Worker> worker(
+      new Worker(std::make_unique<Impl>(std::move(connection), options, parameters)));
+  Impl& impl = *worker->impl_;
+  GRADWIRE_TRY(impl.connection->Run(impl.core.Join()).status());
+  GRADWIRE_TRY(impl.custodian.Adopt(/*holding=*/false));
   return worker;
 }
 
-std::uint32_t Worker::rank() const { return impl_->core->config().rank; }
-std::uint32_t Worker::world_size() const { return impl_->core->config().world_size; }
-bool Worker::hosts_shard() const { return impl_->embedded != nullptr; }
-bool Worker::closed() const { return !impl_->dialer; }
+Scheme Worker::scheme() const { return impl_->scheme; }
+std::uint32_t Worker::rank() const { return impl_->core.config().rank; }
+std::uint32_t Worker::world_size() const { return impl_->core.config().world_size; }
+bool Worker::hosts_shard() const { return impl_->connection->hosts_shard(); }
+bool Worker::closed() const { return impl_->connection->closed(); }
+bool Worker::missed() const { return impl_->missed; }
 
 WorkerStats Worker::stats() const {
-  const WorkerStats& local = impl_->local;
-  const std::optional<Heartbeat>& heartbeat = impl_->heartbeat;
-  WorkerStats stats = impl_->core->stats();
-  stats.bytes_pushed += heartbeat ? heartbeat->bytes_sent() : local.bytes_pushed;
-  stats.bytes_pulled += heartbeat ? heartbeat->bytes_received() : local.bytes_pulled;
-  stats.compression_ratio = CompressionRatio(Impl::Dense(stats), Impl::Real(stats));
-  stats.last_compression_ratio = local.last_compression_ratio;
-  stats.compress_seconds = impl_->reporter.encode_seconds();
-  stats.exchange_seconds = local.exchange_seconds;
+  WorkerStats stats = impl_->connection->stats(impl_->custodian.traffic());
+  stats.step = stats.round * impl_->core.config().settings.local_steps;
+  if (scheme() == Scheme::kDelta) stats.step += impl_->core.local().steps();
   return stats;
+}
+
+MeanGradient Worker::mean(std::size_t parameter) const {
+  return scheme() != Scheme::kGradient || missed() ? MeanGradient() : impl_->core.mean(parameter);
 }
 
 Status Worker::Step(std::span<const Gradient> gradients, std::span<const SgdGroup> groups,
                     float scale) {
-  GRADWIRE_TRY(impl_->CheckWeights());
+  GRADWIRE_TRY(impl_->Require(scheme() != Scheme::kDelta, "Step"));
+  GRADWIRE_TRY(impl_->BeginStep());
   const Stopwatch stopwatch;
-  GRADWIRE_TRY(impl_->core->Compress(gradients, groups, scale));
-  impl_->reporter.CountStep(stopwatch());
+  GRADWIRE_TRY(impl_->core.Compress(gradients, groups, scale));
+  impl_->connection->reporter().CountStep(stopwatch());
   return impl_->Exchange();
+}
+
+Result<bool> Worker::BeginLocalStep() {
+  GRADWIRE_TRY(impl_->Require(scheme() == Scheme::kDelta, "BeginLocalStep"));
+  GRADWIRE_TRY(impl_->BeginStep());
+  return impl_->core.local().exchanges_next();
+}
+
+Status Worker::EndLocalStep() {
+  GRADWIRE_TRY(impl_->Require(scheme() == Scheme::kDelta, "EndLocalStep"));
+  return impl_->CountLocalStep(/*skipped=*/false);
 }
 
 Status Worker::Pass() {
-  GRADWIRE_TRY(impl_->CheckWeights());
-  return impl_->Exchange();
+  GRADWIRE_TRY(impl_->BeginStep());
+  return scheme() == Scheme::kDelta ? impl_->CountLocalStep(/*skipped=*/true) : impl_->Exchange();
 }
 
 Status Worker::Report(std::string_view name, double value) {
-  return impl_->reporter.Add(name, value);
+  return impl_->connection->reporter().Add(name, value);
 }
 
 void Worker::NoteWrite() {
-  if (impl_->running) return;
+  if (impl_->connection->busy()) return;
   impl_->written = true;
-  impl_->core->DistrustWeights();
+  if (scheme() == Scheme::kDgc) impl_->core.DistrustWeights();
 }
 
 Status Worker::Sync() {
-  GRADWIRE_TRY(impl_->CheckOpen());
-  impl_->written = false;
-  return impl_->Run(impl_->core->Sync()).status();
+  GRADWIRE_TRY(impl_->connection->CheckOpen());
+  GRADWIRE_TRY(impl_->Sync());
+  return impl_->custodian.AverageBuffers();
 }
 
 Result<bool> Worker::Checkpoint() {
   GRADWIRE_TRY(impl_->CheckWeights());
-  return impl_->Run(impl_->core->Checkpoint());
+  GRADWIRE_TRY(impl_->connection->Settle());
+  GRADWIRE_LET(pinned, impl_->connection->Run(impl_->core.Checkpoint(), impl_->donate));
+  GRADWIRE_TRY(impl_->Realign());
+  return pinned;
 }
 
-Result<WorkerState> Worker::State() const {
-  GRADWIRE_TRY(impl_->CheckIdle());
+Result<WorkerState> Worker::State() {
+  GRADWIRE_TRY(impl_->connection->CheckIdle());
+  if (impl_->connection->exchanging()) {
+    GRADWIRE_TRY(impl_->connection->CheckOpen());
+    GRADWIRE_TRY(impl_->connection->Settle());
+  }
   // A round that failed has spent the residual and reached only some of the weights.
-  GRADWIRE_TRY(impl_->failure.Within("there is no state to save after this error"));
-  return impl_->core->Save();
+  GRADWIRE_TRY(impl_->connection->failure().Within("there is no state to save after this error"));
+  return impl_->core.Save();
 }
 
-Status Worker::Load(const WorkerState& state) {
-  GRADWIRE_TRY(impl_->CheckOpen());
-  GRADWIRE_TRY(impl_->core->CheckState(state));
-  GRADWIRE_TRY(impl_->Run(impl_->core->Load(state)).status());
-  impl_->just_loaded = true;
-  return impl_->written ? Sync() : Status();
+Result<bool> Worker::Load(const WorkerState& state) {
+  GRADWIRE_TRY(impl_->connection->CheckOpen());
+  GRADWIRE_TRY(impl_->connection->Settle());
+  GRADWIRE_TRY(impl_->core.CheckState(state));
+  GRADWIRE_LET(restored, impl_->connection->Run(impl_->core.Load(state)));
+  impl_->just_loaded = impl_->has_stepped = true;
+  if (scheme() == Scheme::kDgc && impl_->written) GRADWIRE_TRY(impl_->Sync());
+  // The trainer may have loaded the saved weights into its model too.
+  if (scheme() == Scheme::kGradient && !restored)
+    GRADWIRE_TRY(impl_->custodian.Adopt(/*holding=*/false));
+  return restored;
 }
 
 Status Worker::Close() {
-  if (!impl_->dialer || impl_->forked()) return {};
-  GRADWIRE_TRY(impl_->CheckIdle());
-  Status status = impl_->CheckOpen();
-  if (status.ok() && impl_->written) status = Sync();
-  if (status.ok()) status = impl_->Leave(/*finished=*/true);
-  if (status.ok()) {
-    impl_->Disconnect();
-    if (impl_->embedded) status = impl_->AwaitOthers();
-  }
+  if (closed() || impl_->connection->forked()) return {};
+  GRADWIRE_TRY(impl_->connection->CheckIdle());
+  Status status = impl_->Close();
   Abandon();
   return status;
 }
 
-void Worker::Abandon() {
-  if (impl_->forked() || impl_->running) return;
-  if (impl_->dialer && impl_->heartbeat) {
-    impl_->interrupted = nullptr;
-    impl_->core->caller().Reset(kAbandonTimeout);
-    // If a shard misses this, it evicts the worker when its lease runs out.
-    std::ignore = impl_->Leave(/*finished=*/false);
-  }
-  impl_->Disconnect();
-  impl_->embedded.reset();
-}
+void Worker::Abandon() { impl_->connection->Abandon(); }
 
 }  // namespace gradwire

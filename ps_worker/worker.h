@@ -19,50 +19,74 @@ namespace gradwire {
 // may be from between two rounds.
 class Worker {
  public:
+  // The scheme of the recipe that these options ask for, or what is wrong with its settings.
+  static Result<Scheme> SchemeOf(const WorkerOptions& options);
+
   // Creates or joins the job. On return `parameters` hold its weights: rank 0's, if it is new.
+  // Under kGradient without `options.extras` the worker only averages: it never touches the
+  // parameters, whose values may be empty.
   static Result<std::unique_ptr<Worker>> Connect(const WorkerOptions& options,
                                                  const std::vector<Parameter>& parameters);
 
   // Calls Abandon. In a forked child it does nothing.
   ~Worker();
 
+  [[nodiscard]] Scheme scheme() const;
   [[nodiscard]] std::uint32_t rank() const;
   [[nodiscard]] std::uint32_t world_size() const;
   [[nodiscard]] bool hosts_shard() const;
   [[nodiscard]] bool closed() const;
   [[nodiscard]] WorkerStats stats() const;
 
-  // One round. Takes a gradient for each parameter, in Connect's order, to be multiplied by
+  // kDgc: one round. Takes a gradient for each parameter, in Connect's order, to be multiplied by
   // `scale`, and updates the parameters.
+  // kGradient: the same, but it leaves the parameters alone, and of the groups it takes only the
+  // learning rates. Then see mean().
   Status Step(std::span<const Gradient> gradients, std::span<const SgdGroup> groups,
               float scale = 1);
 
-  // One round without a contribution, as after an overflow in mixed precision.
+  // kDelta: call these before and after the trainer's optimizer steps the parameters. Every
+  // `local_steps` steps the second exchanges the change and overwrites them. A trainer whose
+  // weights live elsewhere must copy them to the parameters and back only if the first says true.
+  Result<bool> BeginLocalStep();
+  Status EndLocalStep();
+
+  // A step without a contribution, as after an overflow in mixed precision. Under kDelta it takes
+  // the place of EndLocalStep.
   Status Pass();
+
+  // kGradient: the last round's mean for a parameter, which holds until the next call. If the
+  // worker missed a round, through an eviction or a shard's loss, all are empty. It has then taken
+  // another worker's weights and optimizer state, unless it only averages.
+  [[nodiscard]] MeanGradient mean(std::size_t parameter) const;
+  [[nodiscard]] bool missed() const;
 
   // Adds a value of the trainer's own, such as "loss", to the shards' metrics. Values travel with
   // a push about once a second, as the mean of those given since the last.
   Status Report(std::string_view name, double value);
 
-  // Says that the trainer has written to the parameters. The next Step or Pass then fails, and
-  // puts the shared weights back, unless they are unchanged or a state was just loaded.
+  // Says that the trainer has written to the parameters. Under kDgc the next step then fails, and
+  // puts the shared weights back, unless they are unchanged or a state was just loaded. Under
+  // kDelta that goes for the first step only; later writes are pushed like the optimizer's own.
   void NoteWrite();
 
-  // Makes the parameters the shared weights.
+  // Makes the parameters the shared weights. If there are buffers, it waits until each other rank
+  // has called Sync or Close, or has pushed, and averages them with those that called.
   Status Sync();
 
-  // Has the shards keep their state of this round. All ranks call it at the same round and then
+  // Has the shards keep their state of this round. All ranks call it at the same step and then
   // save their State. False, with a warning, if some shard cannot.
   Result<bool> Checkpoint();
 
   // Local. The arrays are views of the worker's own, and hold until the next call.
-  Result<WorkerState> State() const;
+  Result<WorkerState> State();
 
   // If all ranks load a state, the job rewinds to it. If the others train on, this one joins
-  // them. It blocks until it knows which.
-  Status Load(const WorkerState& state);
+  // them, and the result is false. It blocks until it knows which.
+  Result<bool> Load(const WorkerState& state);
 
-  // Leaves at the end of training. Rank 0, if it hosts the shard, waits for the others.
+  // Pushes any local steps, averages the buffers as Sync does, and leaves at the end of training.
+  // Rank 0, if it hosts the shard, waits for the others.
   Status Close();
 
   // Leaves at once, as far as the shards can be reached, and the job stays unfinished.

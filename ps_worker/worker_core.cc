@@ -4,6 +4,7 @@
 #include <map>
 
 #include "gradwire/base/log.h"
+#include "gradwire/schema/hyper.h"
 #include "gradwire/schema/settings.h"
 
 namespace gradwire {
@@ -46,7 +47,8 @@ Result<std::unique_ptr<WorkerCore>> WorkerCore::Create(WorkerConfig config,
   specs.reserve(parameters.size());
   for (const Parameter& parameter : parameters) specs.push_back({parameter.name, parameter.shape});
   GRADWIRE_LET(model, Model::Create(specs));
-  for (std::size_t i = 0; i < specs.size(); ++i) {
+  const bool needs_values = ShardsHoldWeights(config.settings) || config.settings.deposits;
+  for (std::size_t i = 0; needs_values && i < specs.size(); ++i) {
     if (parameters[i].values.size() == specs[i].elements()) continue;
     return Error(StatusCode::kInvalidArgument, Quote(specs[i].name), " has shape ",
                  ShapeText(specs[i].shape), " but ", parameters[i].values.size(), " values");
@@ -64,7 +66,8 @@ WorkerCore::WorkerCore(WorkerConfig config, Model model, std::vector<Share> shar
       ids_(seed),
       pool_(config_.threads),
       caller_(CallerOptionsOf(config_, ids_.NextId())),
-      weights_(parameters.size()),
+      parameters_(parameters.size()),
+      replica_buffer_(IsDgc(config_.settings) ? 0 : model_.elements()),
       decay_buffer_(ReplicasDecay(config_.settings) ? model_.elements() : 0),
       recipe_(config_.settings, model_, shares, pool_) {
   hello_.worker = Box(caller_.options().worker);
@@ -76,13 +79,20 @@ WorkerCore::WorkerCore(WorkerConfig config, Model model, std::vector<Share> shar
 
   for (const Parameter& parameter : parameters) {
     tensor_of_parameter_.push_back(model_.Find(parameter.name));
-    weights_[tensor_of_parameter_.back()] = parameter.values;
+    parameters_[tensor_of_parameter_.back()] = parameter.values;
+  }
+  replica_ = IsDgc(config_.settings) ? parameters_ : model_.Split(replica_buffer_.span());
+  if (config_.settings.recipe == wire::Recipe::Delta) {
+    local_.emplace(config_.settings, model_, parameters_, replica_, config_.threads);
   }
   if (ReplicasDecay(config_.settings)) decay_momentum_ = model_.Split(decay_buffer_.span());
   links_.reserve(shares.size());
   for (Share& share : shares) {
     links_.emplace_back(caller_, links_.size(),
-                        Replica(std::move(share), weights_, decay_momentum_, pool_), hello_);
+                        ShardsHoldWeights(config_.settings)
+                            ? Replica(std::move(share), replica_, decay_momentum_, pool_)
+                            : Replica::OfGradients(std::move(share), replica_, pool_),
+                        hello_);
   }
 }
 
@@ -162,9 +172,11 @@ Task<> WorkerCore::Join() {
   }
   FollowShards();
   co_await WarnOfLaggards();
+  if (local_) local_->Restart();
+  Align(round_);
   if (!links_[0].welcome()->untrained) {
     LogInfo("rank ", config_.rank, " joins job ", Quote(config_.job), " at round ", round_,
-            ", with the job's weights");
+            ShardsHoldWeights(config_.settings) ? ", with the job's weights" : "");
   }
   co_return true;
 }
@@ -196,19 +208,35 @@ bool WorkerCore::GenerationsAgree() const {
 
 Status WorkerCore::Compress(std::span<const Gradient> gradients, std::span<const SgdGroup> groups,
                             float scale) {
-  if (gradients.size() != weights_.size()) {
+  if (gradients.size() != parameters_.size()) {
     return Error(StatusCode::kInvalidArgument, "there are ", gradients.size(), " gradients for ",
-                 weights_.size(), " parameters. Give an empty one where there is none");
+                 parameters_.size(), " parameters. Give an empty one where there is none");
   }
   std::vector<Gradient> by_tensor(gradients.size());
-  prepared_elements_ = 0;
-  for (std::size_t i = 0; i < gradients.size(); ++i) {
+  for (std::size_t i = 0; i < gradients.size(); ++i)
     by_tensor[tensor_of_parameter_[i]] = gradients[i];
-    prepared_elements_ += gradients[i].values.size();
-  }
+  return Prepare(by_tensor, groups, scale);
+}
+
+Status WorkerCore::CompressChange() {
+  prepared_.steps = local_->steps() - local_->skipped();
+  if (prepared_.steps == 0) return local_->Mark();
+  GRADWIRE_LET(changes, local_->TakeChange());
+  const SgdGroup whole{.learning_rate = 1};
+  return Prepare(changes, {&whole, 1}, 1);
+}
+
+void WorkerCore::Rebase() {
+  local_->Rebase(recipe_.memory(), /*in_flight=*/prepared_.hyper != nullptr);
+}
+
+Status WorkerCore::Prepare(std::span<const Gradient> by_tensor, std::span<const SgdGroup> groups,
+                           float scale) {
   const Random random = Random(config_.seed).Fork(config_.rank).Fork(round_);
   GRADWIRE_LET(hyper, recipe_.Compress(by_tensor, groups, scale, round_, random));
-  prepared_ = std::move(hyper);
+  prepared_.hyper = Box(std::move(hyper));
+  prepared_elements_ = 0;
+  for (const Gradient& gradient : by_tensor) prepared_elements_ += gradient.values.size();
   stats_.density = recipe_.DensityAt(round_);
   return {};
 }
@@ -241,9 +269,9 @@ Task<> WorkerCore::Watch(ShardLink& link, Task<> task, std::size_t& unfinished) 
 
 Task<> WorkerCore::Push(ShardLink& link) {
   const Share& share = link.replica().share();
-  Frames update = prepared_ ? recipe_.UpdateFor(share) : Frames();
-  const bool handed_back = co_await link.Exchange(round_, prepared_, std::move(update));
-  if (handed_back && prepared_) {
+  Frames update = prepared_.hyper ? recipe_.UpdateFor(share) : Frames();
+  const bool handed_back = co_await link.Exchange(prepared_, std::move(update));
+  if (handed_back && prepared_.hyper) {
     recipe_.HandBack(share);
     ++stats_.pushes_handed_back;
   }
@@ -257,14 +285,59 @@ Task<> WorkerCore::Exchange() {
                                 R"(if_exists="resume" and load their saved states again)"));
   }
   has_pushed_ = true;
+  prepared_.round = round_;
+  if (!ShardsHoldWeights(config_.settings)) {
+    pool_.ForEach(replica_.size(),
+                  [&](std::size_t t, std::size_t /*lane*/) { ClearFloats(replica_[t]); });
+  }
   const auto push = [this](ShardLink& link) { return Push(link); };
   co_await AwaitRounds(push);
-  if (prepared_) {
-    stats_.dense_bytes_pushed += prepared_elements_ * sizeof(float);
-    stats_.dense_bytes_pulled += prepared_elements_ * sizeof(float);
+  if (prepared_.hyper) {
+    const std::uint64_t bytes = prepared_.steps * prepared_elements_ * sizeof(float);
+    stats_.dense_bytes_pushed += bytes;
+    stats_.dense_bytes_pulled += bytes;
   }
-  prepared_.reset();
+  prepared_ = {};
+  for (auto& [epoch, deltas] : progress_) ++deltas;
+  in_step_at_ = in_step() && progress_ == Progress() ? std::optional(round_ + 1) : std::nullopt;
   ++round_;
+  FollowShards();
+  co_return true;
+}
+
+// For each shard, its epoch and how many of its deltas have been applied.
+std::vector<std::array<std::uint64_t, 2>> WorkerCore::Progress() const {
+  std::vector<std::array<std::uint64_t, 2>> progress;
+  progress.reserve(links_.size());
+  for (const ShardLink& link : links_)
+    progress.push_back({link.welcome()->epoch, link.replica().applied()});
+  return progress;
+}
+
+void WorkerCore::Align(std::uint64_t round) {
+  if (ShardsHoldWeights(config_.settings)) return;
+  for (ShardLink& link : links_) link.transfer().replica().set_round(round);
+  in_step_at_ = round_ = round;
+  progress_ = Progress();
+}
+
+MeanGradient WorkerCore::mean(std::size_t parameter) const {
+  const std::size_t t = tensor_of_parameter_.at(parameter);
+  for (const ShardLink& link : links_) {
+    const std::optional<wire::HyperT>& hyper = link.replica().hyper();
+    if (const wire::Group* const group = hyper ? GroupOf(*hyper, t) : nullptr) {
+      return {replica_[t], group->learning_rate()};
+    }
+  }
+  return {};
+}
+
+Task<> WorkerCore::Gather(wire::ContributeT contribute, Frames& frames) {
+  contribute.number = ++gatherings_;
+  const auto gather = [&](ShardLink& link) {
+    return link.shard() == 0 ? link.Gather(contribute, frames) : link.Drain();
+  };
+  co_await AwaitRounds(gather);
   FollowShards();
   co_return true;
 }
@@ -302,9 +375,12 @@ Task<> WorkerCore::Checkpoint() {
 
 Task<> WorkerCore::Leave(bool finished) {
   if (finished) co_await Drain();
+  // Shard 0 alone decides who is last.
+  Task<> first = links_[0].Leave(finished);
   const auto leave = [finished](ShardLink& link) { return link.Leave(finished); };
-  co_await ForAll(links_, leave);
-  co_return true;
+  auto others = std::span(links_).subspan(1);
+  co_await ForAll(others, leave);
+  co_return co_await first;
 }
 
 WorkerStats WorkerCore::stats() const {

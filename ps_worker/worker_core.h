@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "gradwire/ps_worker/config.h"
+#include "gradwire/ps_worker/local_model.h"
 #include "gradwire/ps_worker/recipe.h"
 #include "gradwire/ps_worker/shard_link.h"
 
@@ -35,6 +36,18 @@ class WorkerCore {
   Status Compress(std::span<const Gradient> gradients, std::span<const SgdGroup> groups,
                   float scale);
 
+  // In the recipe "delta" only. CompressChange prepares the next push from the local steps, and
+  // Rebase starts the next ones from the replica: before the exchange, if that is to overlap them.
+  [[nodiscard]] LocalModel& local() { return *local_; }
+  Status CompressChange();
+  void Rebase();
+
+  // In the recipe "gradient" only. in_step() tells whether this worker has had each round's mean
+  // since Align, which it is given once its weights are those of the others in `round`.
+  [[nodiscard]] MeanGradient mean(std::size_t parameter) const;
+  [[nodiscard]] bool in_step() const { return in_step_at_ == round_; }
+  void Align(std::uint64_t round);
+
   // One round: with what Compress has prepared, or as a pass if it has not been called.
   Task<> Exchange();
 
@@ -46,8 +59,14 @@ class WorkerCore {
     for (ShardLink& link : links_) link.transfer().Disown();
   }
 
-  // Makes the parameters the shared weights. False if something else had changed them.
+  // Waits for the rounds that hold this worker's pushes.
+  Task<> Drain();
+
+  // Makes the replica the shared weights. False if something else had changed it.
   Task<> Sync();
+
+  // Replaces `frames` with what shard 0 makes of all the workers'. Fills in the sender.
+  Task<> Gather(wire::ContributeT contribute, Frames& frames);
 
   // Pins the shards' state at this round. False, with a warning, if some shard cannot.
   Task<> Checkpoint();
@@ -55,10 +74,12 @@ class WorkerCore {
   // Views of the worker's own memory, until its next Task.
   [[nodiscard]] WorkerState Save() const;
 
-  // Load needs a state that has passed the check, and that lives until it is done.
+  // Load needs a state that has passed the check, and that lives until it is done. False if the
+  // others train on, so that the worker keeps their weights.
   Status CheckState(const WorkerState& state) const;
   Task<> Load(const WorkerState& state);
 
+  // True if that finishes the job.
   Task<> Leave(bool finished);
 
   // Without the times, the ratios, and the bytes of heartbeats.
@@ -68,16 +89,22 @@ class WorkerCore {
   WorkerCore(WorkerConfig config, Model model, std::vector<Share> shares,
              const std::vector<Parameter>& parameters, std::uint64_t seed);
 
+  Status Prepare(std::span<const Gradient> by_tensor, std::span<const SgdGroup> groups,
+                 float scale);
   Task<> Replace();
   Task<> Seed(wire::Purpose purpose, std::vector<std::uint64_t> replaces);
   Task<> WarnOfLaggards();
-  Task<> Drain();
+
   Task<> AwaitRounds(std::function<Task<>(ShardLink&)> start);
   Task<> Watch(ShardLink& link, Task<> task, std::size_t& unfinished);
   Task<> Push(ShardLink& link);
   Task<> Pin(ShardLink& link);
   Task<> Rewind(const WorkerState& state, std::uint64_t generation);
-  void LoadMemory(const WorkerState& state, bool with_residual);
+  [[nodiscard]] TensorState StateOf(std::size_t tensor) const;
+  void Restore(const WorkerState& state,
+               std::initializer_list<std::span<const float> TensorState::*> arrays);
+  void RestoreUnsent(const WorkerState& state);
+  [[nodiscard]] std::vector<std::array<std::uint64_t, 2>> Progress() const;
   void FollowShards();
   [[nodiscard]] bool GenerationsAgree() const;
 
@@ -88,14 +115,21 @@ class WorkerCore {
   Caller caller_;
   wire::HelloT hello_;
   std::vector<std::size_t> tensor_of_parameter_;
-  Slices weights_;  // By tensor, as is the next.
+  // By tensor. Deltas go to `replica_`, which under DGC is the trainer's own `parameters_`.
+  Slices parameters_;
+  Slices replica_;
   Slices decay_momentum_;
+  FloatBuffer replica_buffer_;
   FloatBuffer decay_buffer_;
-  DgcRecipe recipe_;
+  Recipe recipe_;
+  std::optional<LocalModel> local_;
   std::vector<ShardLink> links_;
   std::uint64_t round_ = 0;
-  std::optional<wire::HyperT> prepared_;
+  wire::PushT prepared_;
   std::uint64_t prepared_elements_ = 0;
+  std::optional<std::uint64_t> in_step_at_;
+  std::vector<std::array<std::uint64_t, 2>> progress_;  // As of that round.
+  std::uint64_t gatherings_ = 0;
   bool has_pushed_ = false;
   WorkerStats stats_;
 };

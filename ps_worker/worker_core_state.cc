@@ -6,17 +6,34 @@
 #include "gradwire/base/log.h"
 #include "gradwire/compression/simd/kernels.h"
 #include "gradwire/ps_worker/worker_core.h"
+#include "gradwire/schema/settings.h"
 
 namespace gradwire {
+namespace {
+
+// For the views that StateOf gives of the worker's own memory.
+std::span<float> Writable(std::span<const float> values) {
+  return {const_cast<float*>(values.data()), values.size()};
+}
+
+}  // namespace
+
+TensorState WorkerCore::StateOf(std::size_t t) const {
+  const TensorSpec& spec = model_.tensors()[t];
+  TensorState state{spec.name, spec.shape,
+                    ShardsHoldWeights(config_.settings) ? replica_[t] : parameters_[t],
+                    recipe_.memory().momentum(t), recipe_.memory().accumulator(t)};
+  if (!decay_momentum_.empty()) state.decay_momentum = decay_momentum_[t];
+  if (local_) local_->Show(t, state);
+  return state;
+}
 
 WorkerState WorkerCore::Save() const {
   WorkerState state{links_[0].generation(), round_, config_.rank, hello_.worker->incarnation(), {}};
-  for (const std::size_t t : tensor_of_parameter_) {
-    const TensorSpec& spec = model_.tensors()[t];
-    state.tensors.push_back({spec.name, spec.shape, weights_[t], recipe_.memory().momentum(t),
-                             recipe_.memory().accumulator(t),
-                             decay_momentum_.empty() ? std::span<float>() : decay_momentum_[t]});
-  }
+  for (const std::size_t t : tensor_of_parameter_) state.tensors.push_back(StateOf(t));
+  if (local_)
+    std::tie(state.local_steps, state.skipped_steps) =
+        std::pair(local_->steps(), local_->skipped());
   return state;
 }
 
@@ -25,19 +42,23 @@ Status WorkerCore::CheckState(const WorkerState& state) const {
   for (const TensorState& tensor : state.tensors) specs.push_back({tensor.name, tensor.shape});
   GRADWIRE_LET(saved_model, Model::Create(specs));
   GRADWIRE_TRY(saved_model.CheckSame("the saved state", model_, "this model"));
-  if (state.round > kMaxRound) {
+  if (state.round > kMaxRound || state.skipped_steps > state.local_steps) {
     return Error(StatusCode::kInvalidArgument, "the saved state has an impossible round");
   }
+  if (state.local_steps >= config_.settings.local_steps) {
+    return Error(StatusCode::kMismatch, "the state was saved ", state.local_steps, " steps after ",
+                 "an exchange. Load it with the recipe and local_steps that saved it");
+  }
   for (const TensorState& tensor : state.tensors) {
-    const std::size_t size = weights_[model_.Find(tensor.name)].size();
-    if (tensor.weights.size() != size || tensor.momentum.size() != size ||
-        tensor.residual.size() != size ||
-        tensor.decay_momentum.size() != (decay_momentum_.empty() ? 0 : size)) {
-      return Error(StatusCode::kMismatch, "the saved arrays of ", Quote(tensor.name),
-                   " do not fit its shape or this recipe. Load it with the recipe that saved it");
+    const TensorState own = StateOf(model_.Find(tensor.name));
+    for (const auto& [name, array] : kStateArrays) {
+      if ((tensor.*array).size() != (own.*array).size()) {
+        return Error(StatusCode::kMismatch, "the saved arrays of ", Quote(tensor.name),
+                     " do not fit its shape or this recipe. Load it with the recipe that saved it");
+      }
     }
-    if (std::max(simd::MaxMagnitude(tensor.momentum), simd::MaxMagnitude(tensor.residual)) >=
-        kInfinity) {
+    for (const std::span<const float> unsent : {tensor.momentum, tensor.residual, tensor.pending}) {
+      if (simd::MaxMagnitude(unsent) < kInfinity) continue;
       return Error(StatusCode::kNotFinite, "the saved state of ", Quote(tensor.name),
                    " holds NaN or infinity. Load an earlier one");
     }
@@ -45,12 +66,19 @@ Status WorkerCore::CheckState(const WorkerState& state) const {
   return {};
 }
 
-void WorkerCore::LoadMemory(const WorkerState& state, bool with_residual) {
+void WorkerCore::Restore(const WorkerState& state,
+                         std::initializer_list<std::span<const float> TensorState::*> arrays) {
   for (const TensorState& tensor : state.tensors) {
-    const std::size_t t = model_.Find(tensor.name);
-    CopyFloats(tensor.momentum, recipe_.memory().momentum(t));
-    if (with_residual) CopyFloats(tensor.residual, recipe_.memory().accumulator(t));
+    const TensorState own = StateOf(model_.Find(tensor.name));
+    for (const auto array : arrays) CopyFloats(tensor.*array, Writable(own.*array));
   }
+}
+
+// All that this rank has done and the shards have not seen.
+void WorkerCore::RestoreUnsent(const WorkerState& state) {
+  Restore(state, {&TensorState::momentum, &TensorState::residual, &TensorState::local,
+                  &TensorState::anchor, &TensorState::pending});
+  if (local_) local_->SetSteps(state.local_steps, state.skipped_steps);
 }
 
 Task<> WorkerCore::Load(const WorkerState& state) {
@@ -58,7 +86,8 @@ Task<> WorkerCore::Load(const WorkerState& state) {
       state.round == round_ && state.run == links_[0].generation() && GenerationsAgree();
   const bool own = state.incarnation == hello_.worker->incarnation();
   if (current && (own || has_pushed_)) {  // Nothing has restarted, so there is nothing to decide.
-    if (own) LoadMemory(state, /*with_residual=*/true);
+    if (own) RestoreUnsent(state);
+    if (!ShardsHoldWeights(config_.settings)) Restore(state, {&TensorState::weights});
     co_return true;
   }
 
@@ -72,28 +101,32 @@ Task<> WorkerCore::Load(const WorkerState& state) {
                         return link.welcome()->rank_pushed_until <= state.round;
                       });
   const bool same_rank = state.rank == config_.rank;
-  if (same_rank) LoadMemory(state, unsent);
+  if (local_) local_->Restart();
+  if (same_rank) Restore(state, {&TensorState::momentum});
+  if (same_rank && unsent) RestoreUnsent(state);
   if (!same_rank || !unsent) {
     LogWarning("the other workers are training on, so rank ", config_.rank, " joins them at round ",
                round_, " without the residual that rank ", state.rank, " saved at round ",
                state.round);
   }
-  co_return true;
+  co_return false;
 }
 
 // With `generation` 0 this worker leads: it rewinds the shards before anyone enters.
 Task<> WorkerCore::Rewind(const WorkerState& state, std::uint64_t generation) {
-  for (const TensorState& tensor : state.tensors) {
-    const std::size_t t = model_.Find(tensor.name);
-    CopyFloats(tensor.weights, weights_[t]);
-    if (!decay_momentum_.empty()) CopyFloats(tensor.decay_momentum, decay_momentum_[t]);
-    if (state.rank == config_.rank) continue;
-    ClearFloats(recipe_.memory().momentum(t));
-    ClearFloats(recipe_.memory().accumulator(t));
-  }
+  Restore(state, {&TensorState::weights, &TensorState::decay_momentum});
   if (state.rank == config_.rank) {
-    LoadMemory(state, /*with_residual=*/true);
+    RestoreUnsent(state);
   } else {
+    for (std::size_t t = 0; t < parameters_.size(); ++t) {
+      const TensorState own = StateOf(t);
+      for (const auto array : {own.momentum, own.residual, own.pending})
+        ClearFloats(Writable(array));
+    }
+    if (local_) {
+      local_->Restart();
+      local_->SetSteps(state.local_steps, state.local_steps);  // To exchange when the others do.
+    }
     LogWarning("rank ", config_.rank, " loaded the state of rank ", state.rank,
                ", so it starts with no momentum or residual. Save a state for each rank");
   }
@@ -115,6 +148,7 @@ Task<> WorkerCore::Rewind(const WorkerState& state, std::uint64_t generation) {
   const auto enter = [generation](ShardLink& link) { return link.Enter(generation); };
   co_await ForAll(links_, enter);
   round_ = state.round;
+  Align(round_);
   FollowShards();
   co_return true;
 }

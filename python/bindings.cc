@@ -3,6 +3,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/function.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -23,8 +24,14 @@ using Array = nb::ndarray<float, nb::c_contig, nb::device::cpu>;
 using Input = nb::ndarray<const float, nb::c_contig, nb::device::cpu>;
 using Shape = std::vector<std::int64_t>;
 using Group = std::tuple<double, double, double, bool, bool, double>;
-using Stamp = std::tuple<std::uint64_t, std::uint64_t, std::uint32_t, std::uint64_t>;
-using SavedTensor = std::tuple<std::string, Shape, Input, Input, Input, Input>;
+using Stamp = std::tuple<std::uint64_t, std::uint64_t, std::uint32_t, std::uint64_t, std::uint32_t,
+                         std::uint32_t>;
+using SavedTensor = std::tuple<std::string, Shape, std::map<std::string, Input>>;
+using PackedBuffer = std::tuple<std::string, std::string, Shape, nb::bytes>;
+using PackedExtras =
+    std::tuple<std::vector<PackedBuffer>, std::map<std::string, std::string>, nb::bytes>;
+using Reader = nb::typed<nb::callable, PackedExtras(bool)>;
+using Writer = nb::typed<nb::callable, void(PackedExtras, bool)>;
 
 // By StatusCode. They are in gradwire.errors.
 constexpr std::array kErrorClasses = {"Error",         "InvalidArgumentError",
@@ -58,19 +65,75 @@ auto SpanOf(const NdArray& array) {
   return std::span(array.data(), array.size());
 }
 
-// A worker, with the arrays that it writes to.
+template <typename T>
+T ValueOf(Result<T> result) {
+  Raise(result.status());
+  return std::move(*result);
+}
+
+// Flat, and valid only until the worker's next call.
+nb::object ViewOf(std::span<const float> values) {
+  return nb::steal(
+      PyMemoryView_FromMemory(const_cast<char*>(reinterpret_cast<const char*>(values.data())),
+                              static_cast<Py_ssize_t>(values.size_bytes()), PyBUF_WRITE));
+}
+
+std::vector<std::uint8_t> BytesOf(const nb::bytes& bytes) {
+  const auto* const data = static_cast<const std::uint8_t*>(bytes.data());
+  return {data, data + bytes.size()};
+}
+
+// An exception must not unwind the worker. It stays pending, and Raise passes it on.
+template <typename Call>
+auto CallPython(const Call& call) -> decltype(call()) {
+  const nb::gil_scoped_acquire acquired;
+  try {
+    return call();
+  } catch (nb::python_error& error) {
+    error.restore();
+    return Status(StatusCode::kCancelled, "the trainer's buffers or optimizer raised an error");
+  }
+}
+
+ExtrasAccess AccessThrough(nb::handle reader, nb::handle writer) {
+  const auto read = [reader](bool whole) -> Result<Extras> {
+    const auto [buffers, aliases, optimizer_state] = nb::cast<PackedExtras>(reader(whole));
+    Extras extras{{}, aliases, BytesOf(optimizer_state)};
+    for (const auto& [name, type, shape, bytes] : buffers)
+      extras.buffers.push_back({name, type, shape, BytesOf(bytes)});
+    return extras;
+  };
+  const auto write = [writer](const Extras& extras, bool whole) {
+    const auto pack = [](const auto& bytes) { return nb::bytes(bytes.data(), bytes.size()); };
+    std::vector<PackedBuffer> buffers;
+    for (const Buffer& b : extras.buffers)
+      buffers.emplace_back(b.name, b.type, b.shape, pack(b.bytes));
+    writer(PackedExtras(buffers, extras.aliases, pack(extras.optimizer_state)), whole);
+    return Status();
+  };
+  return {[read](bool whole) { return CallPython([&] { return read(whole); }); },
+          [write](const Extras& extras, bool whole) {
+            return CallPython([&] { return write(extras, whole); });
+          }};
+}
+
+// A worker, with the arrays that it writes to and the functions that it calls.
 class BoundWorker {
  public:
-  BoundWorker(WorkerOptions options, const std::vector<std::string>& names,
-              std::vector<Array> arrays, const std::function<void(std::string)>& publish,
+  // `arrays` is empty, and there is no `read` or `write`, for a worker that only averages.
+  BoundWorker(WorkerOptions options, const std::vector<std::tuple<std::string, Shape>>& specs,
+              std::vector<Array> arrays, std::optional<Reader> read, std::optional<Writer> write,
+              const std::function<void(std::string)>& publish,
               const std::function<std::string()>& fetch)
-      : arrays_(std::move(arrays)) {
+      : arrays_(std::move(arrays)), read_(std::move(read)), write_(std::move(write)) {
     std::vector<Parameter> parameters;
-    for (std::size_t i = 0; i < arrays_.size(); ++i) {
-      const Array& array = arrays_[i];
+    parameters.reserve(specs.size());
+    for (const auto& [name, shape] : specs) {
       parameters.push_back(
-          {names.at(i), Shape(array.shape_ptr(), array.shape_ptr() + array.ndim()), SpanOf(array)});
+          {name, shape,
+           arrays_.empty() ? std::span<float>() : SpanOf(arrays_.at(parameters.size()))});
     }
+    if (read_ && write_) options.extras = AccessThrough(*read_, *write_);
     options.interrupted = [] {
       const nb::gil_scoped_acquire acquired;
       return PyErr_CheckSignals() != 0;
@@ -82,9 +145,7 @@ class BoundWorker {
       };
       options.rendezvous.fetch = [&]() -> Result<std::string> { return fetch(); };
     }
-    auto connected = WithoutGil([&] { return Worker::Connect(options, parameters); });
-    Raise(connected.status());
-    worker_ = std::move(*connected);
+    worker_ = ValueOf(WithoutGil([&] { return Worker::Connect(options, parameters); }));
   }
 
   Worker* operator->() const { return worker_.get(); }
@@ -109,42 +170,55 @@ class BoundWorker {
     Raise(WithoutGil([&] { return worker_->Step(gradients, groups, scale); }));
   }
 
-  [[nodiscard]] bool Checkpoint() const {
-    Result<bool> pinned = WithoutGil([&] { return worker_->Checkpoint(); });
-    Raise(pinned.status());
-    return *pinned;
+  [[nodiscard]] bool Ask(Result<bool> (Worker::*method)()) const {
+    return ValueOf(WithoutGil([&] { return (*worker_.*method)(); }));
   }
 
-  // Each tensor's four arrays are flat views, which the caller must copy.
+  // For each parameter, None, or its mean's view and learning rate.
+  [[nodiscard]] nb::typed<nb::list, nb::any> Means(std::size_t parameters) const {
+    nb::list means;
+    for (std::size_t i = 0; i < parameters; ++i) {
+      const auto [values, rate] = worker_->mean(i);
+      means.append(values.empty() ? nb::none() : nb::object(nb::make_tuple(ViewOf(values), rate)));
+    }
+    return means;
+  }
+
+  // For each tensor, its name, its shape, and the views of its arrays by name.
   [[nodiscard]] std::tuple<Stamp, nb::typed<nb::list, nb::any>> Save() const {
-    Result<WorkerState> current = worker_->State();
-    Raise(current.status());
-    const WorkerState& state = *current;
-    const auto view = [](std::span<const float> values) {
-      return nb::steal(PyMemoryView_FromMemory(
-          const_cast<char*>(values.empty() ? "" : reinterpret_cast<const char*>(values.data())),
-          static_cast<Py_ssize_t>(values.size_bytes()), PyBUF_WRITE));
-    };
+    const WorkerState state = ValueOf(WithoutGil([&] { return worker_->State(); }));
     nb::list tensors;
-    for (const TensorState& t : state.tensors) {
-      tensors.append(nb::make_tuple(t.name, t.shape, view(t.weights), view(t.momentum),
-                                    view(t.residual), view(t.decay_momentum)));
+    for (const TensorState& tensor : state.tensors) {
+      const nb::dict views;
+      for (const auto& [name, array] : kStateArrays) {
+        if (!(tensor.*array).empty())
+          views[nb::str(name.data(), name.size())] = ViewOf(tensor.*array);
+      }
+      tensors.append(nb::make_tuple(tensor.name, tensor.shape, views));
     }
-    return {{state.run, state.round, state.rank, state.incarnation}, tensors};
+    return {{state.run, state.round, state.rank, state.incarnation, state.local_steps,
+             state.skipped_steps},
+            tensors};
   }
 
-  void Load(const Stamp& stamp, const std::vector<SavedTensor>& tensors) const {
+  [[nodiscard]] bool Load(const Stamp& stamp, const std::vector<SavedTensor>& tensors) const {
     WorkerState state;
-    std::tie(state.run, state.round, state.rank, state.incarnation) = stamp;
-    for (const auto& [name, shape, weights, momentum, residual, decay] : tensors) {
-      state.tensors.push_back(
-          {name, shape, SpanOf(weights), SpanOf(momentum), SpanOf(residual), SpanOf(decay)});
+    std::tie(state.run, state.round, state.rank, state.incarnation, state.local_steps,
+             state.skipped_steps) = stamp;
+    for (const auto& [name, shape, arrays] : tensors) {
+      TensorState& tensor = state.tensors.emplace_back(TensorState{name, shape});
+      for (const auto& [key, array] : kStateArrays) {
+        const auto found = arrays.find(std::string(key));
+        if (found != arrays.end()) tensor.*array = SpanOf(found->second);
+      }
     }
-    Raise(WithoutGil([&] { return worker_->Load(state); }));
+    return ValueOf(WithoutGil([&] { return worker_->Load(state); }));
   }
 
  private:
   std::vector<Array> arrays_;
+  std::optional<Reader> read_;
+  std::optional<Writer> write_;
   std::unique_ptr<Worker> worker_;
 };
 
@@ -186,13 +260,35 @@ void BindOptions(nb::module_& module) {
   GRADWIRE_OPTION(round_timeout);
   GRADWIRE_OPTION(lease);
   GRADWIRE_OPTION(threads);
+  GRADWIRE_OPTION(residual_decay);
+  GRADWIRE_OPTION(lookahead);
+  GRADWIRE_OPTION(residual_share);
+  GRADWIRE_OPTION(outer_optimizer);
+  GRADWIRE_OPTION(outer_lr);
+  GRADWIRE_OPTION(outer_momentum);
+  GRADWIRE_OPTION(outer_beta2);
+  GRADWIRE_OPTION(outer_eps);
+  GRADWIRE_OPTION(overlap);
+  GRADWIRE_OPTION(share_buffers);
 #undef GRADWIRE_OPTION
+  nb::enum_<Scheme>(module, "Scheme")
+      .value("DGC", Scheme::kDgc)
+      .value("DELTA", Scheme::kDelta)
+      .value("GRADIENT", Scheme::kGradient);
+  options.def("scheme", [](const WorkerOptions& o) { return ValueOf(Worker::SchemeOf(o)); });
+  options.def(
+      "describe_optimizer",
+      [](WorkerOptions& o, bool sgd, bool adaptive, double momentum) {
+        o.optimizer = {sgd, adaptive, momentum};
+      },
+      "sgd"_a, "adaptive"_a, "momentum"_a);
 }
 
 nb::typed<nb::dict, std::string, double> StatsOf(const BoundWorker& worker) {
   const WorkerStats stats = worker->stats();
   nb::dict dict;
   dict["round"] = stats.round;
+  dict["step"] = stats.step;
   dict["bytes_pushed"] = stats.bytes_pushed;
   dict["bytes_pulled"] = stats.bytes_pulled;
   dict["dense_bytes_pushed"] = stats.dense_bytes_pushed;
@@ -211,9 +307,12 @@ nb::typed<nb::dict, std::string, double> StatsOf(const BoundWorker& worker) {
 void BindWorker(nb::module_& module) {
   using W = const BoundWorker&;
   nb::class_<BoundWorker>(module, "Worker")
-      .def(nb::init<WorkerOptions, const std::vector<std::string>&, std::vector<Array>,
+      .def(nb::init<WorkerOptions, const std::vector<std::tuple<std::string, Shape>>&,
+                    std::vector<Array>, std::optional<Reader>, std::optional<Writer>,
                     const std::function<void(std::string)>&, const std::function<std::string()>&>(),
-           "options"_a, "names"_a, "arrays"_a.noconvert(), "publish"_a.none(), "fetch"_a.none())
+           "options"_a, "specs"_a, "arrays"_a.noconvert(), "read"_a.none(), "write"_a.none(),
+           "publish"_a.none(), "fetch"_a.none())
+      .def_prop_ro("missed", [](W w) { return w->missed(); })
       .def_prop_ro("rank", [](W w) { return w->rank(); })
       .def_prop_ro("world_size", [](W w) { return w->world_size(); })
       .def_prop_ro("hosts_shard", [](W w) { return w->hosts_shard(); })
@@ -225,7 +324,10 @@ void BindWorker(nb::module_& module) {
       .def("pass_round", [](W w) { w.Call(&Worker::Pass); })
       .def("note_write", [](W w) { w->NoteWrite(); })
       .def("sync", [](W w) { w.Call(&Worker::Sync); })
-      .def("checkpoint", &BoundWorker::Checkpoint)
+      .def("begin_local_step", [](W w) { return w.Ask(&Worker::BeginLocalStep); })
+      .def("end_local_step", [](W w) { w.Call(&Worker::EndLocalStep); })
+      .def("means", &BoundWorker::Means)
+      .def("checkpoint", [](W w) { return w.Ask(&Worker::Checkpoint); })
       .def("save", &BoundWorker::Save)
       .def("load", &BoundWorker::Load, "stamp"_a, "tensors"_a.noconvert())
       .def("close", [](W w) { w.Call(&Worker::Close); })

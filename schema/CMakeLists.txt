@@ -11,7 +11,7 @@ add_custom_command(
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
 
 gradwire_component(schema
-  SOURCES ${headers} hyper.cc layout.cc message.cc model.cc pages.cc settings.cc status_report.cc
+  SOURCES ${headers} extras.cc hyper.cc layout.cc message.cc model.cc pages.cc settings.cc status_report.cc
   PUBLIC gradwire::compression
   PRIVATE nlohmann_json::nlohmann_json)
 target_include_directories(gradwire_schema SYSTEM PUBLIC ${FLATBUFFERS_INCLUDE_DIR})

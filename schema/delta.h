@@ -15,13 +15,15 @@ struct Delta {
   std::uint64_t base = 0;
   std::uint64_t next = 0;
   Update update;
-  std::optional<wire::HyperT> decay;  // If replicas apply weight decay themselves.
+  // The round's groups, if replicas apply weight decay themselves or `update` is a mean gradient.
+  std::optional<wire::HyperT> hyper;
 
   // Applies the delta to one block of `tensor`, given the block's entries in `update`. Shards and
   // replicas all come through here, which is why they agree bit for bit.
   void Apply(const Entries& entries, std::size_t tensor, std::span<float> weights,
              std::span<float> decay_momentum) const {
-    if (const wire::Group* const group = decay ? GroupOf(*decay, tensor) : nullptr) {
+    const bool decays = hyper && !decay_momentum.empty();
+    if (const wire::Group* const group = decays ? GroupOf(*hyper, tensor) : nullptr) {
       simd::Accumulate(DecayStep(*group), weights, decay_momentum.data(), weights.data(), nullptr);
     }
     entries.AddTo(weights, 1);

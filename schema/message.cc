@@ -28,9 +28,9 @@ std::size_t ReportBytes(const wire::Report* report) {
 }
 
 std::size_t DeltaBytes(const wire::Delta& delta) {
-  const wire::Hyper* const decay = delta.decay();
-  if (decay == nullptr) return 0;
-  return SizeOf(decay->groups()) * sizeof(wire::Group) + SizeOf(decay->tensor_groups());
+  const wire::Hyper* const hyper = delta.hyper();
+  if (hyper == nullptr) return 0;
+  return SizeOf(hyper->groups()) * sizeof(wire::Group) + SizeOf(hyper->tensor_groups());
 }
 
 std::size_t JobBytes(const wire::JobStatus& job) {

@@ -14,6 +14,8 @@ Status CheckTensorCount(std::size_t count) {
   return Error(StatusCode::kLimit, "the model has ", count, " tensors; the limit is ", kMaxTensors);
 }
 
+}  // namespace
+
 Status CheckTensor(const TensorSpec& tensor) {
   GRADWIRE_TRY(CheckName("a tensor's name", tensor.name, kMaxTensorNameBytes));
   if (tensor.shape.size() > kMaxDimensions) {
@@ -32,8 +34,6 @@ Status CheckTensor(const TensorSpec& tensor) {
   return Error(StatusCode::kLimit, Quote(tensor.name), " has ", elements,
                " elements; the limit for a model is ", kMaxModelElements);
 }
-
-}  // namespace
 
 std::uint64_t TensorSpec::elements() const {
   std::uint64_t product = 1;

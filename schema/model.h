@@ -20,6 +20,9 @@ struct TensorSpec {
   bool operator==(const TensorSpec&) const = default;
 };
 
+// Whether its name and shape are within the limits.
+Status CheckTensor(const TensorSpec& tensor);
+
 // Such as "[32, 16, 3, 3]".
 std::string ShapeText(std::span<const std::int64_t> shape);
 

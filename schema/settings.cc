@@ -24,16 +24,24 @@ struct Setting {
 
 bool IsFraction(double value) { return value > 0 && value <= 1; }
 
-std::vector<Setting> List(const wire::SettingsT& s) {
+bool IsMomentum(double value) { return value >= 0 && value < 1; }
+
+template <typename Enum>
+Setting Choice(std::string_view key, Enum value, std::span<const std::string_view> names) {
+  const auto index = static_cast<std::size_t>(value);
+  const bool known = index < names.size();
+  return {key, known ? names[index] : "unknown", known, Join(names, " or ")};
+}
+
+std::vector<Setting> CompressionList(const wire::SettingsT& s) {
   constexpr std::string_view kKept = "the fraction kept, above 0 and at most 1";
   constexpr std::uint64_t kMaxWarmupSteps = std::uint64_t{1} << 40;
   constexpr std::uint32_t kMaxIterations = 100;
-  const auto recipe = static_cast<std::size_t>(s.recipe);
-  const bool known = recipe < kRecipeNames.size();
+
   const std::span<const double> coeff(s.warmup_coeff.data(),
                                       std::min(s.warmup_coeff.size(), kMaxWarmupStages));
   return {
-      {"recipe", known ? kRecipeNames[recipe] : "unknown", known, Join(kRecipeNames, " or ")},
+      Choice("recipe", s.recipe, kRecipeNames),
       {"density", s.density, IsFraction(s.density), kKept},
       {"pull_density", s.pull_density, IsFraction(s.pull_density), kKept},
       {"value_bits", s.value_bits, IsValueWidth(s.value_bits), "2, 4, 8, 16 or 32"},
@@ -63,6 +71,32 @@ std::vector<Setting> List(const wire::SettingsT& s) {
       {"compress_upper_bound", s.compress_upper_bound,
        s.compress_upper_bound >= 1 && s.compress_upper_bound <= 100, "from 1 to 100"},
       {"resample", s.resample},
+      {"residual_decay", s.residual_decay,
+       IsFraction(s.residual_decay) && (!IsDgc(s) || s.residual_decay == 1),
+       IsDgc(s) ? "1 in the DGC recipes"
+                : "the fraction of the residual kept, above 0 and at most 1"},
+  };
+}
+
+std::vector<Setting> DeltaList(const wire::SettingsT& s) {
+  return {
+      {"local_steps", s.local_steps, s.local_steps >= 1 && s.local_steps <= kMaxLocalSteps,
+       Cat("from 1 to ", kMaxLocalSteps)},
+      {"lookahead", s.lookahead, s.lookahead >= 0 && s.lookahead <= 100, "from 0 to 100"},
+      {"residual_share", s.residual_share, s.residual_share >= 0 && s.residual_share <= 1,
+       "from 0 to 1"},
+      {"overlap", s.overlap},
+      Choice("outer_optimizer", s.outer_optimizer, kOuterOptimizerNames),
+      {"outer_lr", s.outer_lr, s.outer_lr > 0 && s.outer_lr <= 100, "above 0 and at most 100"},
+      {"leaving outer_lr to grow with the workers", s.outer_lr_grows},
+      {"outer_momentum", s.outer_momentum, IsMomentum(s.outer_momentum), "at least 0 and below 1"},
+      {"outer_beta2", s.outer_beta2, IsMomentum(s.outer_beta2), "at least 0 and below 1"},
+      {"outer_eps", s.outer_eps, s.outer_eps >= 1e-30 && s.outer_eps <= 1, "from 1e-30 to 1"},
+  };
+}
+
+std::vector<Setting> RoundList(const wire::SettingsT& s) {
+  return {
       {"quorum", s.quorum, s.quorum <= kMaxWorkers, Cat("from 0 to ", kMaxWorkers)},
       {"round_deadline", s.round_deadline, s.round_deadline >= 0 && s.round_deadline <= kMaxSeconds,
        Cat("from 0 to ", kMaxSeconds, " seconds")},
@@ -73,6 +107,25 @@ std::vector<Setting> List(const wire::SettingsT& s) {
   };
 }
 
+// Refuses settings that are not as in a job that leaves them alone.
+Status CheckUnused(const std::vector<Setting>& given, const std::vector<Setting>& plain,
+                   std::string_view reason) {
+  for (std::size_t i = 0; i < given.size(); ++i) {
+    if (given[i].value == plain[i].value) continue;
+    return Error(StatusCode::kInvalidArgument, given[i].name, " is ", given[i].value,
+                 ", but must be ", plain[i].value, " ", reason);
+  }
+  return {};
+}
+
+std::vector<Setting> List(const wire::SettingsT& s) {
+  std::vector<Setting> all = CompressionList(s);
+  for (const auto& more : {DeltaList(s), RoundList(s)})
+    all.insert(all.end(), more.begin(), more.end());
+  all.emplace_back("having shared buffers or tied weights", s.deposits);
+  return all;
+}
+
 }  // namespace
 
 Status CheckSettings(const wire::SettingsT& settings) {
@@ -81,7 +134,13 @@ Status CheckSettings(const wire::SettingsT& settings) {
     return Error(StatusCode::kInvalidArgument, setting.name, " is ", setting.value,
                  ", but must be ", setting.requirement);
   }
-  return {};
+  if (settings.recipe != wire::Recipe::Delta) {
+    GRADWIRE_TRY(
+        CheckUnused(DeltaList(settings), DeltaList({}), R"(unless the recipe is "delta")"));
+  }
+  if (ShardsHoldWeights(settings)) return {};
+  return CheckUnused(RoundList(settings), RoundList({}),
+                     R"(in the recipe "gradient", where every worker must see every round)");
 }
 
 Status CheckSameSettings(const wire::SettingsT& worker, const wire::SettingsT& job) {
@@ -95,8 +154,9 @@ Status CheckSameSettings(const wire::SettingsT& worker, const wire::SettingsT& j
   return {};
 }
 
-Warmup WarmupOf(const wire::SettingsT& settings) {
-  return {settings.warmup_steps, settings.warmup_epochs, settings.warmup_coeff};
+double DensityAt(const wire::SettingsT& settings, std::uint64_t round, double target) {
+  const Warmup warmup{settings.warmup_steps, settings.warmup_epochs, settings.warmup_coeff};
+  return warmup.DensityAt(std::min(round, settings.warmup_steps) * settings.local_steps, target);
 }
 
 }  // namespace gradwire

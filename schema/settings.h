@@ -11,17 +11,26 @@
 namespace gradwire {
 
 // By wire::Recipe.
-inline constexpr std::array<std::string_view, 2> kRecipeNames = {"dgc", "dgc-paper"};
+inline constexpr std::array<std::string_view, 4> kRecipeNames = {"dgc", "dgc-paper", "delta",
+                                                                 "gradient"};
+
+// By wire::OuterOptimizer.
+inline constexpr std::array<std::string_view, 3> kOuterOptimizerNames = {"sgd", "nesterov", "adam"};
 
 // Errors name the setting as users type it.
 Status CheckSettings(const wire::SettingsT& settings);
 Status CheckSameSettings(const wire::SettingsT& worker, const wire::SettingsT& job);
 
-Warmup WarmupOf(const wire::SettingsT& settings);
+// What the warm-up makes of the density `target` in a round.
+double DensityAt(const wire::SettingsT& settings, std::uint64_t round, double target);
 
-// Whether workers apply the learning rate before they accumulate. If not, the shard does.
-inline bool WorkersApplyRate(const wire::SettingsT& settings) {
-  return settings.recipe == wire::Recipe::Dgc;
+inline bool IsDgc(const wire::SettingsT& settings) {
+  return settings.recipe == wire::Recipe::Dgc || settings.recipe == wire::Recipe::DgcPaper;
+}
+
+// If not, the shards pass on mean gradients, and each worker's optimizer keeps the weights.
+inline bool ShardsHoldWeights(const wire::SettingsT& settings) {
+  return settings.recipe != wire::Recipe::Gradient;
 }
 
 // Weight decay changes every weight, so in a lossless pull it would make every delta dense.

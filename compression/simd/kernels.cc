@@ -165,6 +165,18 @@ void AddScaled(std::span<const float> values, float scale, float* target) {
   for (; i < values.size(); ++i) target[i] += scale * values[i];
 }
 
+void TakeChange(std::span<const float> weights, float ahead, float* anchor, float* pending) {
+  const Floats d;
+  std::size_t i = 0;
+  for (; i + hn::Lanes(d) <= weights.size(); i += hn::Lanes(d)) {
+    const auto fall = hn::Sub(hn::LoadU(d, anchor + i), hn::LoadU(d, weights.data() + i));
+    const auto extra = hn::Mul(hn::Set(d, ahead), fall);
+    hn::StoreU(hn::Add(hn::Add(hn::LoadU(d, pending + i), fall), extra), d, anchor + i);
+    hn::StoreU(hn::Sub(hn::Zero(d), extra), d, pending + i);
+  }
+  for (; i < weights.size(); ++i) ChangeElement(weights[i], ahead, anchor[i], pending[i]);
+}
+
 std::size_t CountBetween(std::span<const float> values, Magnitude low, Magnitude high) {
   std::size_t count = 0;
   for (std::size_t start = 0; start < values.size(); start += kRunElements) {
@@ -244,6 +256,11 @@ void FindPeaks(std::span<const float> values, float* peaks) {
 HWY_EXPORT(AddScaled);
 void AddScaled(std::span<const float> values, float scale, float* target) {
   HWY_DYNAMIC_DISPATCH(AddScaled)(values, scale, target);
+}
+
+HWY_EXPORT(TakeChange);
+void TakeChange(std::span<const float> weights, float ahead, float* anchor, float* pending) {
+  HWY_DYNAMIC_DISPATCH(TakeChange)(weights, ahead, anchor, pending);
 }
 
 HWY_EXPORT(CountBetween);

@@ -30,6 +30,9 @@ void FindPeaks(std::span<const float> values, float* peaks);
 // target += scale * values
 void AddScaled(std::span<const float> values, float scale, float* target);
 
+// Applies ChangeElement to each element.
+void TakeChange(std::span<const float> weights, float ahead, float* anchor, float* pending);
+
 // Counts the magnitudes in [low, high].
 std::size_t CountBetween(std::span<const float> values, Magnitude low, Magnitude high);
 

@@ -1,133 +1,231 @@
 #include "gradwire/ps_worker/torch/optimizer.h"
 
 #include <ATen/Parallel.h>
-#include <torch/serialize/archive.h>
+#include <torch/optim/adagrad.h>
+#include <torch/optim/adam.h>
+#include <torch/optim/adamw.h>
+#include <torch/optim/rmsprop.h>
 
 #include <algorithm>
-#include <atomic>
-#include <bit>
-#include <torch/csrc/distributed/c10d/TCPStore.hpp>
-#include <unordered_map>
-#include <unordered_set>
+#include <sstream>
 
-#include "gradwire/base/bytes.h"
-#include "gradwire/base/clock.h"
-#include "gradwire/base/environment.h"
 #include "gradwire/base/limits.h"
+#include "gradwire/base/text.h"
+#include "gradwire/ps_worker/torch/archive.h"
+#include "gradwire/ps_worker/torch/mirror.h"
+#include "gradwire/ps_worker/torch/rendezvous.h"
 
 namespace gradwire {
 namespace {
 
-constexpr std::int64_t kStateVersion = 1;
+namespace optim = torch::optim;
+using Groups = std::vector<std::vector<std::size_t>>;
 
 void Throw(const Status& status) {
   if (!status.ok()) throw Exception(status);
 }
 
-torch::Tensor Plain(const torch::Tensor& tensor) {
-  return (tensor.is_sparse() ? tensor.to_dense() : tensor.detach())
-      .to(torch::kCPU, torch::kFloat32)
-      .contiguous();
+template <typename T>
+T Throw(Result<T> result) {
+  Throw(result.status());
+  return std::move(*result);
 }
 
-std::span<float> SpanOf(const torch::Tensor& tensor) {
-  return {tensor.data_ptr<float>(), static_cast<std::size_t>(tensor.numel())};
+OptimizerTraits TraitsOf(const optim::OptimizerOptions& options) {
+  if (const auto* o = dynamic_cast<const optim::SGDOptions*>(&options))
+    return {true, false, o->momentum()};
+  if (const auto* o = dynamic_cast<const optim::AdamOptions*>(&options))
+    return {false, true, std::get<0>(o->betas())};
+  if (const auto* o = dynamic_cast<const optim::AdamWOptions*>(&options))
+    return {false, true, std::get<0>(o->betas())};
+  if (const auto* o = dynamic_cast<const optim::RMSpropOptions*>(&options))
+    return {false, true, o->momentum()};
+  return {false, dynamic_cast<const optim::AdagradOptions*>(&options) != nullptr, 0};
 }
 
-torch::Tensor TensorOf(std::span<const float> values) {
-  torch::Tensor tensor = torch::empty({std::ssize(values)}, torch::kFloat32);
-  std::copy(values.begin(), values.end(), tensor.data_ptr<float>());
-  return tensor;
+// The base class's constructor would take an option that equals its type's default for an unset
+// one.
+void CopyGroups(const optim::Optimizer& from, optim::Optimizer& to) {
+  to.param_groups().clear();
+  for (const optim::OptimizerParamGroup& group : from.param_groups())
+    to.param_groups().push_back(group);
 }
 
-// Through the store of torchrun's agent, or one that rank 0 starts where there is no agent. It
-// mirrors _rendezvous.py, since the Python module cannot link LibTorch's client of that store.
-Rendezvous StoreRendezvous(double timeout) {
-  const auto store = std::make_shared<c10::intrusive_ptr<c10d::TCPStore>>();
-  const auto meet = [=](const std::string* offer) -> Result<std::string> {
-    static std::atomic<int> optimizers = 0;
-    const std::string key =
-        Cat("gradwire/", Environment("TORCHELASTIC_RESTART_COUNT"), "/", optimizers++);
-    try {
-      c10d::TCPStoreOptions options;
-      options.port = static_cast<std::uint16_t>(std::stoi(Environment("MASTER_PORT")));
-      options.isServer = offer != nullptr && Environment("TORCHELASTIC_USE_AGENT_STORE") != "True";
-      options.waitWorkers = false;
-      options.multiTenant = true;
-      options.timeout = FromSeconds(timeout);
-      *store = c10::make_intrusive<c10d::TCPStore>(Environment("MASTER_ADDR"), options);
-      if (offer != nullptr) (*store)->set(key, Bytes(offer->begin(), offer->end()));
-      return (*store)->get_to_str(key);
-    } catch (const std::exception& error) {
-      return Error(StatusCode::kUnavailable,
-                   "the ranks did not find rank 0's shard. Check that it ",
-                   "has started, and MASTER_ADDR and MASTER_PORT: ", error.what());
+std::unique_ptr<optim::SGD> CopyOf(const optim::SGD& sgd) {
+  auto copy = std::make_unique<optim::SGD>(std::vector<optim::OptimizerParamGroup>(),
+                                           dynamic_cast<const optim::SGDOptions&>(sgd.defaults()));
+  CopyGroups(sgd, *copy);
+  return copy;
+}
+
+// Gives the masters their gradients, once all are known not to spoil the optimizer.
+void HandOver(const Mirror& mirror, const Groups& groups) {
+  for (const std::vector<std::size_t>& group : groups) {
+    for (const std::size_t i : group) {
+      const Mirror::Slot& slot = mirror.slots()[i];
+      const torch::Tensor& gradient = slot.parameter.grad();
+      slot.master.mutable_grad() = gradient.defined() ? gradient.to(torch::kFloat32) : gradient;
+      if (!gradient.defined()) continue;
+      const torch::Tensor values = gradient.is_sparse() ? gradient._values() : gradient;
+      // A sum is the cheapest pass that any NaN or infinity shows in.
+      if (values.sum().isfinite().item<bool>() || values.isfinite().all().item<bool>()) continue;
+      Throw(Error(StatusCode::kNotFinite, "the gradient of ", Quote(slot.name), " holds NaN or ",
+                  "infinity, so this step changed nothing. Check the batch and the loss, or lower ",
+                  "the learning rate"));
     }
-  };
-  return {[=](const std::string& offer) { return meet(&offer).status(); },
-          [=] { return meet(nullptr); }};
+  }
 }
 
 }  // namespace
 
-Optimizer::Optimizer(const torch::optim::SGD& sgd, const torch::nn::Module& model,
+Optimizer::Optimizer(const optim::SGD& sgd, const torch::nn::Module& model, WorkerOptions options)
+    : Optimizer(CopyOf(sgd), model, std::move(options)) {}
+
+Optimizer::Optimizer(std::unique_ptr<optim::Optimizer> inner, const torch::nn::Module& model,
                      WorkerOptions options)
-    : torch::optim::Optimizer(sgd.param_groups(), sgd.defaults().clone()) {
-  std::vector<Parameter> parameters;
-  std::unordered_set<const void*> seen;  // LibTorch lists a tied weight under each of its names.
-  for (const auto& item : model.named_parameters()) {
-    const torch::Tensor& parameter = item.value();
-    if (!parameter.defined() || !seen.insert(parameter.unsafeGetTensorImpl()).second) continue;
-    if (!parameter.is_floating_point() || parameter.dtype() == torch::kFloat64) {
-      Throw(
-          Error(StatusCode::kInvalidArgument, Quote(item.key()), " is ", parameter.dtype(),
-                ", but gradwire trains in float32. Convert the model to that or a narrower float"));
-    }
-    slots_.push_back({item.key(), parameter, Plain(parameter), parameter.data_ptr()});
-    parameters.push_back({item.key(), parameter.sizes().vec(), SpanOf(slots_.back().replica)});
+    : optim::Optimizer(std::vector<optim::OptimizerParamGroup>(), inner->defaults().clone()),
+      inner_(std::move(inner)),
+      share_buffers_(options.share_buffers) {
+  CopyGroups(*inner_, *this);
+  options.optimizer = TraitsOf(param_groups_.empty() ? defaults() : param_groups_[0].options());
+  const bool stepped_here = Throw(Worker::SchemeOf(options)) != Scheme::kDgc;
+  mirror_ = std::make_unique<Mirror>(Throw(Mirror::Of(model, stepped_here)));
+  for (const Mirror::Slot& slot : mirror_->slots()) {
+    if (slot.master.is_same(slot.parameter) ||
+        inner_->state().count(slot.parameter.unsafeGetTensorImpl()) == 0)
+      continue;
+    Throw(Error(
+        StatusCode::kInvalidArgument, "the optimizer already has state for ", Quote(slot.name),
+        ", which is not float32. Use a float32 model, or an optimizer that starts without any"));
   }
-  if (!options.threads) {
+  LendGroups();
+  if (!options.threads)
     options.threads = std::min<std::int64_t>(at::get_num_threads(), kMaxThreads);
-  }
-  if (!options.rendezvous.publish && !Environment("MASTER_ADDR").empty() &&
-      !Environment("MASTER_PORT").empty()) {
-    options.rendezvous = StoreRendezvous(options.timeout);
-  }
-  Result<std::unique_ptr<Worker>> worker = Worker::Connect(options, parameters);
-  Throw(worker.status());
-  worker_ = std::move(*worker);
-  Publish();
+  if (!options.rendezvous.publish) options.rendezvous = StoreRendezvous(options.timeout);
+  options.extras = Access();
+  worker_ = Throw(Worker::Connect(options, mirror_->parameters()));
+  mirror_->Publish();
 }
 
-void Optimizer::Publish() {
-  const torch::NoGradGuard no_grad;
-  for (Slot& slot : slots_) {
-    if (slot.replica.data_ptr() == slot.memory) {
-      slot.parameter.unsafeGetTensorImpl()->bump_version();
-    } else {
-      slot.parameter.copy_(slot.replica);
+Optimizer::~Optimizer() = default;
+
+ExtrasAccess Optimizer::Access() {
+  const auto read = [this](bool whole) -> Result<Extras> {
+    GRADWIRE_LET(extras, mirror_->ReadBuffers(share_buffers_));
+    if (whole) mirror_->Stage();
+    if (whole && !inner_->state().empty()) {
+      torch::serialize::OutputArchive archive;
+      inner_->save(archive);
+      archive.save_to([&bytes = extras.optimizer_state](const void* data, std::size_t size) {
+        const auto* const first = static_cast<const std::uint8_t*>(data);
+        bytes.insert(bytes.end(), first, first + size);
+        return size;
+      });
     }
-    slot.version = slot.parameter._version();
-  }
+    return std::move(extras);
+  };
+  const auto write = [this](const Extras& extras, bool whole) -> Status {
+    GRADWIRE_TRY(mirror_->WriteBuffers(extras.buffers));
+    if (!whole) return {};
+    mirror_->Publish();
+    inner_->state().clear();
+    if (extras.optimizer_state.empty()) return {};
+    try {
+      torch::serialize::InputArchive archive;
+      archive.load_from(reinterpret_cast<const char*>(extras.optimizer_state.data()),
+                        extras.optimizer_state.size(), mirror_->slots()[0].master.device());
+      inner_->load(archive);
+    } catch (const c10::Error& error) {
+      return Error(StatusCode::kMismatch,
+                   "another worker's optimizer state does not load. Use the ",
+                   "same optimizer and language on all: ", error.what_without_backtrace());
+    }
+    return {};
+  };
+  return {read, write};
+}
+
+void Optimizer::NoteWrites() {
+  Throw(mirror_->CheckPlaces());
+  if (mirror_->CollectWrites()) worker_->NoteWrite();
 }
 
 template <typename Call>
-void Optimizer::Update(const Call& call) {
-  for (const Slot& slot : slots_) {
-    if (slot.parameter.data_ptr() != slot.memory) {
-      Throw(Error(StatusCode::kInvalidArgument, Quote(slot.name), " has moved to other memory. ",
-                  "Move and convert the model before creating the optimizer"));
-    }
-    if (slot.parameter._version() == slot.version) continue;
-    worker_->NoteWrite();
-    if (slot.replica.data_ptr() != slot.memory &&
-        !slot.parameter.equal(slot.replica.to(slot.parameter))) {
-      slot.replica.copy_(slot.parameter.detach());
+auto Optimizer::Update(const Call& call) {
+  NoteWrites();
+  if (worker_->scheme() != Scheme::kDgc) mirror_->Stage();
+  auto result = call();
+  mirror_->Publish();
+  return Throw(std::move(result));
+}
+
+Groups Optimizer::LendGroups() {
+  CopyGroups(*this, *inner_);
+  Groups groups;
+  for (optim::OptimizerParamGroup& group : inner_->param_groups()) {
+    std::vector<std::size_t>& positions = groups.emplace_back();
+    for (torch::Tensor& parameter : group.params()) {
+      positions.push_back(Throw(mirror_->Find(parameter)));
+      parameter = mirror_->slots()[positions.back()].master;
     }
   }
-  const Status status = call();
-  Publish();
-  Throw(status);
+  return groups;
+}
+
+Status Optimizer::Push(const Groups& groups) {
+  std::vector<SgdGroup> described;
+  std::vector<torch::Tensor> plain;
+  std::vector<Gradient> gradients(mirror_->slots().size());
+  for (std::size_t g = 0; g < groups.size(); ++g) {
+    const optim::OptimizerOptions& options = param_groups_[g].options();
+    described.push_back({options.get_lr()});
+    if (worker_->scheme() == Scheme::kDgc) {
+      const auto& sgd = dynamic_cast<const optim::SGDOptions&>(options);
+      described[g] = {sgd.lr(),       sgd.momentum(), sgd.weight_decay(),
+                      sgd.nesterov(), false,          sgd.dampening()};
+    }
+    for (const std::size_t i : groups[g]) {
+      const torch::Tensor& gradient = mirror_->slots()[i].parameter.grad();
+      if (gradient.defined()) gradients[i] = {SpanOf(plain.emplace_back(Plain(gradient))), g};
+    }
+  }
+  return worker_->Step(gradients, described);
+}
+
+void Optimizer::StepLocally(const Groups& groups, const LossClosure& closure, torch::Tensor loss) {
+  Result<bool> exchanges = worker_->BeginLocalStep();
+  if (exchanges.status().code() == StatusCode::kMismatch) mirror_->Publish();
+  Throw(exchanges.status());
+  HandOver(*mirror_, groups);
+  // An optimizer such as L-BFGS asks more than once.
+  const auto evaluate = [&, first = true]() mutable {
+    if (std::exchange(first, false)) return loss;
+    mirror_->PublishMasters();
+    loss = closure();
+    HandOver(*mirror_, groups);
+    return loss;
+  };
+  inner_->step(closure ? LossClosure(evaluate) : nullptr);
+  mirror_->PublishMasters();
+  *exchanges ? Update([&] { return worker_->EndLocalStep(); }) : Throw(worker_->EndLocalStep());
+}
+
+void Optimizer::StepFromMeans(const Groups& groups) {
+  if (worker_->missed()) return;
+  for (std::size_t g = 0; g < groups.size(); ++g) {
+    for (const std::size_t i : groups[g]) {
+      const torch::Tensor& master = mirror_->slots()[i].master;
+      const auto [values, rate] = worker_->mean(i);
+      master.mutable_grad().reset();
+      if (values.empty()) continue;
+      const torch::Tensor mean =
+          torch::from_blob(const_cast<float*>(values.data()), master.sizes());
+      master.mutable_grad() = torch::empty_like(master).copy_(mean);
+      inner_->param_groups()[g].options().set_lr(rate);
+    }
+  }
+  inner_->step();
+  mirror_->PublishMasters();
 }
 
 torch::Tensor Optimizer::step(LossClosure closure) {
@@ -136,27 +234,18 @@ torch::Tensor Optimizer::step(LossClosure closure) {
     const at::AutoGradMode with_grad(true);
     loss = closure();
   }
-  std::vector<SgdGroup> groups;
-  std::unordered_map<const void*, std::size_t> group_of;
-  for (const torch::optim::OptimizerParamGroup& group : param_groups_) {
-    for (const torch::Tensor& p : group.params()) group_of[p.unsafeGetTensorImpl()] = groups.size();
-    const auto& sgd = dynamic_cast<const torch::optim::SGDOptions&>(group.options());
-    groups.push_back(
-        {sgd.lr(), sgd.momentum(), sgd.weight_decay(), sgd.nesterov(), false, sgd.dampening()});
+  const Groups groups = LendGroups();
+  if (worker_->scheme() == Scheme::kDgc) {
+    Update([&] { return Push(groups); });
+    return loss;
   }
-  std::vector<torch::Tensor> plain;
-  std::vector<Gradient> gradients(slots_.size());
-  for (std::size_t i = 0; i < slots_.size(); ++i) {
-    const auto group = group_of.extract(slots_[i].parameter.unsafeGetTensorImpl());
-    if (group.empty() || !slots_[i].parameter.grad().defined()) continue;
-    gradients[i] = {SpanOf(plain.emplace_back(Plain(slots_[i].parameter.grad()))), group.mapped()};
+  NoteWrites();
+  if (worker_->scheme() == Scheme::kDelta) {
+    StepLocally(groups, closure, loss);
+  } else {
+    Throw(Push(groups));
+    StepFromMeans(groups);
   }
-  if (!group_of.empty()) {
-    Throw(
-        Error(StatusCode::kInvalidArgument, "the optimizer has ", group_of.size(),
-              " parameters that are not the model's. Give gradwire a module that holds them all"));
-  }
-  Update([&] { return worker_->Step(gradients, groups); });
   return loss;
 }
 
@@ -167,81 +256,51 @@ void Optimizer::sync() {
 }
 
 bool Optimizer::checkpoint() {
-  bool pinned = false;
-  Update([&] {
-    Result<bool> result = worker_->Checkpoint();
-    pinned = result.ok() && *result;
-    return result.status();
-  });
-  return pinned;
+  return Update([&] { return worker_->Checkpoint(); });
 }
 
 void Optimizer::close() {
   // A model that has moved, to be saved perhaps, is no longer the worker's to update.
-  const auto moved = [](const Slot& slot) { return slot.parameter.data_ptr() != slot.memory; };
-  if (worker_->closed() || std::any_of(slots_.begin(), slots_.end(), moved))
-    return Throw(worker_->Close());
+  if (worker_->closed() || !mirror_->CheckPlaces().ok()) return Throw(worker_->Close());
   Update([&] { return worker_->Close(); });
 }
 
 void Optimizer::save(torch::serialize::OutputArchive& archive) const {
-  Result<WorkerState> current = worker_->State();
-  Throw(current.status());
-  const WorkerState& state = *current;
-  const std::vector<std::int64_t> header = {kStateVersion,
-                                            std::bit_cast<std::int64_t>(state.run),
-                                            static_cast<std::int64_t>(state.round),
-                                            state.rank,
-                                            std::bit_cast<std::int64_t>(state.incarnation),
-                                            std::ssize(state.tensors),
-                                            std::ssize(param_groups_)};
-  archive.write("gradwire", c10::IValue(header));
-  for (std::size_t i = 0; i < state.tensors.size(); ++i) {
-    const TensorState& t = state.tensors[i];
-    archive.write(Cat("tensor", i), c10::ivalue::Tuple::create(
-                                        t.name, t.shape, TensorOf(t.weights), TensorOf(t.momentum),
-                                        TensorOf(t.residual), TensorOf(t.decay_momentum)));
-  }
+  if (worker_->scheme() != Scheme::kDgc && !worker_->closed()) mirror_->Stage();
+  WriteArchive({Throw(worker_->State()), Throw(mirror_->ReadBuffers(share_buffers_)).buffers,
+                param_groups_.size()},
+               archive);
   for (std::size_t g = 0; g < param_groups_.size(); ++g) {
     torch::serialize::OutputArchive group(archive.compilation_unit());
     param_groups_[g].options().serialize(group);
     archive.write(Cat("group", g), group);
   }
+  if (worker_->scheme() == Scheme::kDgc) return;
+  torch::serialize::OutputArchive inner(archive.compilation_unit());
+  inner_->save(inner);
+  archive.write("inner", inner);
 }
 
 void Optimizer::load(torch::serialize::InputArchive& archive) {
-  c10::IValue value;
-  const auto header =
-      archive.try_read("gradwire", value) ? value.toIntVector() : std::vector<std::int64_t>();
-  if (header.size() < 7 || header[0] != kStateVersion) {
-    Throw(Error(StatusCode::kMismatch,
-                "the archive is not a gradwire optimizer's of format version ", kStateVersion,
-                ". Load one that this or an earlier release saved"));
-  }
-  if (header[6] != std::ssize(param_groups_)) {
-    Throw(Error(StatusCode::kMismatch, "the saved state has ", header[6],
+  const SavedWorker saved = Throw(ReadArchive(archive));
+  if (saved.groups != param_groups_.size()) {
+    Throw(Error(StatusCode::kMismatch, "the saved state has ", saved.groups,
                 " parameter groups, but this optimizer has ", param_groups_.size()));
   }
-  WorkerState state{std::bit_cast<std::uint64_t>(header[1]),
-                    static_cast<std::uint64_t>(header[2]),
-                    static_cast<std::uint32_t>(header[3]),
-                    std::bit_cast<std::uint64_t>(header[4]),
-                    {}};
-  std::vector<torch::Tensor> arrays;
-  for (std::int64_t i = 0; i < header[5]; ++i) {
-    archive.read(Cat("tensor", i), value);
-    const auto& fields = value.toTupleRef().elements();
-    const auto array = [&](std::size_t f) {
-      return SpanOf(arrays.emplace_back(Plain(fields.at(f).toTensor())));
-    };
-    state.tensors.push_back({fields.at(0).toStringRef(), fields.at(1).toIntVector(), array(2),
-                             array(3), array(4), array(5)});
-  }
-  Update([&] { return worker_->Load(state); });
+  LendGroups();
+  const bool restored = Update([&] { return worker_->Load(saved.state); });
+  if (restored && share_buffers_) Throw(mirror_->WriteBuffers(saved.buffers));
   for (std::size_t g = 0; g < param_groups_.size(); ++g) {
     torch::serialize::InputArchive group;
     archive.read(Cat("group", g), group);
     param_groups_[g].options().serialize(group);
+  }
+  // Under kGradient, a worker that joins the others has taken the state of their optimizer.
+  if (worker_->scheme() == Scheme::kDelta || (worker_->scheme() == Scheme::kGradient && restored)) {
+    torch::serialize::InputArchive inner;
+    archive.read("inner", inner);
+    inner_->state().clear();
+    inner_->load(inner);
   }
 }
 

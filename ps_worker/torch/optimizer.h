@@ -23,13 +23,20 @@ class Exception : public std::runtime_error {
   StatusCode code_;
 };
 
-// Trains `model` together with the other ranks of a job. It takes over the parameter groups of
-// `sgd` and reads them at every step, so give schedulers this optimizer. worker.h has the contract
-// of each call. Without close(), the destructor leaves the job unfinished.
+class Mirror;
+
+// Trains `model` together with the other ranks of a job. It takes over the parameter groups of the
+// optimizer that it is given and reads them at every step, so give schedulers this one. `model`
+// must outlive it. worker.h has the contract of each call. Without close(), the destructor leaves
+// the job unfinished.
 class Optimizer : public torch::optim::Optimizer {
  public:
+  // Any optimizer, such as std::make_unique<torch::optim::AdamW>(model->parameters()).
+  Optimizer(std::unique_ptr<torch::optim::Optimizer> inner, const torch::nn::Module& model,
+            WorkerOptions options = {});
   Optimizer(const torch::optim::SGD& sgd, const torch::nn::Module& model,
             WorkerOptions options = {});
+  ~Optimizer() override;
 
   torch::Tensor step(LossClosure closure = nullptr) override;
 
@@ -45,25 +52,27 @@ class Optimizer : public torch::optim::Optimizer {
   [[nodiscard]] std::uint32_t rank() const { return worker_->rank(); }
   [[nodiscard]] std::uint32_t world_size() const { return worker_->world_size(); }
   [[nodiscard]] std::uint64_t round() const { return stats().round; }
+  [[nodiscard]] std::uint64_t steps() const { return stats().step; }
   [[nodiscard]] WorkerStats stats() const { return worker_->stats(); }
 
  private:
-  // The worker writes to `replica`, which is the parameter's own memory if that is contiguous
-  // float32 on the CPU.
-  struct Slot {
-    std::string name;
-    torch::Tensor parameter;
-    torch::Tensor replica;
-    const void* memory = nullptr;
-    std::int64_t version = 0;
-  };
+  void NoteWrites();
 
-  // Runs a call that may change the replicas, and then shows them to the model.
+  // Runs a call that may read and change the replicas, and then shows them to the model.
   template <typename Call>
-  void Update(const Call& call);
-  void Publish();
+  auto Update(const Call& call);
 
-  std::vector<Slot> slots_;
+  // Gives the inner optimizer this one's groups, over the masters. Returns their positions.
+  std::vector<std::vector<std::size_t>> LendGroups();
+  Status Push(const std::vector<std::vector<std::size_t>>& groups);
+  void StepLocally(const std::vector<std::vector<std::size_t>>& groups, const LossClosure& closure,
+                   torch::Tensor loss);
+  void StepFromMeans(const std::vector<std::vector<std::size_t>>& groups);
+  ExtrasAccess Access();
+
+  std::unique_ptr<torch::optim::Optimizer> inner_;
+  std::unique_ptr<Mirror> mirror_;
+  bool share_buffers_;
   std::unique_ptr<Worker> worker_;
 };
 

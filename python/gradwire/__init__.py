@@ -1,6 +1,7 @@
 """Train one model over an ordinary network, with both directions compressed."""
 
 from gradwire._core import VERSION as __version__  # noqa: N811
+from gradwire.ddp import HookState, ddp_hook
 from gradwire.errors import (
     DeniedError,
     Error,
@@ -18,6 +19,7 @@ __all__ = [
     "DeniedError",
     "Error",
     "FencedError",
+    "HookState",
     "InvalidArgumentError",
     "LimitError",
     "MismatchError",
@@ -26,4 +28,5 @@ __all__ = [
     "Options",
     "UnavailableError",
     "__version__",
+    "ddp_hook",
 ]

@@ -5,46 +5,56 @@ from typing import Any
 import torch
 
 from gradwire import _core
-from gradwire._replicas import as_array
+from gradwire._replicas import as_array, from_view
 from gradwire.errors import MismatchError
 
 VERSION = 1
-_ARRAYS = ("weights", "momentum", "residual", "decay_momentum")
 
 
 def save(worker: _core.Worker) -> dict[str, Any]:
-    (run, round_, rank, incarnation), tensors = worker.save()
-    saved = {}
-    for name, shape, *views in tensors:
-        saved[name] = {"weights": torch.empty(shape)} if 0 in shape else {}
-        for key, view in zip(_ARRAYS, views, strict=True):
-            if view.nbytes:
-                saved[name][key] = torch.frombuffer(view, dtype=torch.float32).view(shape).clone()
+    (run, round_, rank, incarnation, local_steps, skipped_steps), tensors = worker.save()
     return {
         "version": VERSION,
         "run": f"{run:016x}",
         "round": round_,
         "rank": rank,
         "incarnation": f"{incarnation:016x}",
-        "tensors": saved,
+        "local_steps": local_steps,
+        "skipped_steps": skipped_steps,
+        "tensors": {
+            name: {key: from_view(view, shape).clone() for key, view in views.items()}
+            or {"residual": torch.empty(shape)}  # It has no elements, but it has a shape.
+            for name, shape, views in tensors
+        },
     }
 
 
-def load(worker: _core.Worker, state: dict[str, Any] | None) -> None:
+def check(state: dict[str, Any] | None) -> dict[str, Any]:
     if state is None:
         raise MismatchError(
-            "this state was not saved by gradwire.Optimizer. To go on from a plain optimizer's "
-            "checkpoint, load the model before creating the optimizer, and leave this state out"
+            "this state was not saved by gradwire. To go on from a plain optimizer's checkpoint, "
+            "load it into the model and that optimizer before giving them to gradwire"
         )
     if state.get("version") != VERSION:
         raise MismatchError(
             f"the state has format version {state.get('version')}, but this gradwire reads version "
             f"{VERSION}. Use the release that made it, or a later one"
         )
-    nothing = torch.empty(0)
+    return state
+
+
+def load(worker: _core.Worker, state: dict[str, Any]) -> bool:
+    """False if the other ranks train on, so that this one has joined them."""
     tensors: list[Any] = [
-        (name, list(arrays["weights"].shape), *(as_array(arrays.get(k, nothing)) for k in _ARRAYS))
+        (name, list(next(iter(arrays.values())).shape), {k: as_array(v) for k, v in arrays.items()})
         for name, arrays in state["tensors"].items()
     ]
-    stamp = (int(state["run"], 16), state["round"], state["rank"], int(state["incarnation"], 16))
-    worker.load(stamp, tensors)
+    stamp = (
+        int(state["run"], 16),
+        state["round"],
+        state["rank"],
+        int(state["incarnation"], 16),
+        state.get("local_steps", 0),
+        state.get("skipped_steps", 0),
+    )
+    return worker.load(stamp, tensors)

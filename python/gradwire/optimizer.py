@@ -1,36 +1,43 @@
 """The optimizer that a PyTorch trainer steps."""
 
-import atexit
 import contextlib
-import sys
-import weakref
-from collections.abc import Callable, Iterator, Mapping
-from types import TracebackType
-from typing import Any, Self, Unpack
+import copy
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any, Unpack
 
 import torch
 
-from gradwire import _core, _state
+from gradwire import _core, _state, _steps
+from gradwire._extras import Extras
+from gradwire._member import Member
 from gradwire._rendezvous import StoreRendezvous
-from gradwire._replicas import Replicas, as_array
+from gradwire._replicas import Replicas
 from gradwire.errors import InvalidArgumentError, MismatchError
 from gradwire.options import Options, to_native
 
-Scalar = float | torch.Tensor
 
-_MOST_THREADS = 256
-_open_optimizers: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
-_hosts: "set[Optimizer]" = set()  # Other ranks need these, even once the trainer has dropped them.
+class _Shared:
+    """An attribute that is the wrapped optimizer's, even after that has replaced it."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: "Optimizer | None", owner: type) -> Any:
+        return self if instance is None else getattr(instance._wrapped, self._name)
+
+    def __set__(self, instance: "Optimizer", value: Any) -> None:
+        setattr(instance._wrapped, self._name, value)
 
 
-class Optimizer(torch.optim.Optimizer):
+class Optimizer(Member, torch.optim.Optimizer):
     """Trains `model` together with the other ranks of a job, in place of DDP and `optimizer`.
 
     It shares `optimizer`'s parameter groups and reads them at every step, so schedulers work.
     On return the model holds the job's weights: rank 0's, if the job is new.
 
     Args:
-        optimizer: A `torch.optim.SGD` over some or all of the model's parameters.
+        optimizer: Any torch optimizer over some or all of the model's parameters.
         model: The module itself, not wrapped in DDP.
         **options: See `Options`. With no servers named, rank 0 hosts a shard in its own process.
     """
@@ -38,81 +45,61 @@ class Optimizer(torch.optim.Optimizer):
     # Makes GradScaler call step() after an overflow too. The other ranks are waiting for it.
     _step_supports_amp_scaling = True
 
+    param_groups: Any = _Shared()
+    state: Any = _Shared()
+    defaults: Any = _Shared()
+
     def __init__(
         self, optimizer: torch.optim.Optimizer, model: torch.nn.Module, **options: Unpack[Options]
     ) -> None:
         _check_arguments(optimizer, model)
         native = to_native(options)
-        if native.threads is None:
-            native.threads = min(torch.get_num_threads(), _MOST_THREADS)
-        self._replicas = Replicas(model)
-        self._position = {id(p): i for i, p in enumerate(self._replicas.parameters)}
-        super().__init__(optimizer.param_groups, optimizer.defaults)
-        self.param_groups = optimizer.param_groups
+        _describe(optimizer, native)
+        self._scheme = native.scheme()
+        if self._scheme is _core.Scheme.GRADIENT and isinstance(optimizer, torch.optim.LBFGS):
+            raise InvalidArgumentError(
+                'LBFGS needs many gradients for a step, so use it with recipe="delta"'
+            )
+        self._replicas = Replicas(model, stepped_here=self._scheme is not _core.Scheme.DGC)
+        # The base class sets up its hooks, and its groups are thrown away.
+        self._wrapped: Any = SimpleNamespace(add_param_group=lambda group: None)
+        super().__init__([{"params": []}], {})
         self._wrapped = optimizer
-        self._rendezvous = StoreRendezvous(native.timeout)
-        shared = StoreRendezvous.available()
-        self._worker = _core.Worker(
-            native,
-            self._replicas.names,
-            [as_array(replica) for replica in self._replicas.tensors],
-            self._rendezvous.publish if shared else None,
-            self._rendezvous.fetch if shared else None,
-        )
+        for group in self.param_groups:
+            self._replicas.positions(group)
+
+        self._extras = Extras(model, optimizer, self._replicas, native.share_buffers)
+        shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+        rendezvous = StoreRendezvous.find(native.timeout)
+        self._join(native, shapes, self._replicas.tensors, self._extras, rendezvous)
         self._replicas.publish()
-        _open_optimizers.add(self)
-        if self._worker.hosts_shard and self.world_size > 1:
-            _hosts.add(self)
-
-    @property
-    def rank(self) -> int:
-        return self._worker.rank
-
-    @property
-    def world_size(self) -> int:
-        return self._worker.world_size
-
-    @property
-    def round(self) -> int:
-        """The job's next round. A worker that joins a running job sets its schedule by this."""
-        return int(self.stats()["round"])
-
-    def stats(self) -> dict[str, float]:
-        """This worker's round, bytes each way, compression ratio and timings."""
-        return self._worker.stats()
-
-    def report(self, scalars: Mapping[str, Scalar] | None = None, /, **named: Scalar) -> None:
-        """Adds values such as `loss=loss` to the shards' metrics and live pages."""
-        for name, value in {**(scalars or {}), **named}.items():
-            number = value.item() if isinstance(value, torch.Tensor) else float(value)
-            self._worker.report(name, number)
+        self._step = _steps.BY_SCHEME[self._scheme](self._worker, optimizer, self._replicas)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds parameters that the model already had when this optimizer was created."""
-        super().add_param_group(param_group)
+        self._wrapped.add_param_group(param_group)
         try:
-            self._positions(self.param_groups[-1])
+            self._replicas.positions(param_group)
         except InvalidArgumentError:
             self.param_groups.pop()
             raise
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Pushes this worker's gradients, waits for the round, and updates the model."""
+        """Takes a step, and exchanges it with the other ranks if that is due."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
         # A scheduler that was made for the wrapped optimizer looks for this.
-        self._wrapped._opt_called = True  # type: ignore[attr-defined]
-        with self._updating():
-            if getattr(self, "found_inf", False):
-                self._worker.pass_round()
-            else:
-                self._push()
+        self._wrapped._opt_called = True
+        self._note_writes()
+        overflowed = getattr(self, "found_inf", False)
+        scale = None if overflowed else 1 / float(getattr(self, "grad_scale", None) or 1)
+        self._step.take(scale, closure, loss)
         return loss
 
     def sync(self) -> None:
-        """Makes the model's parameters the shared weights."""
+        """Makes the model's parameters the shared weights, and averages its buffers."""
         with self._updating():
             self._worker.sync()
 
@@ -125,8 +112,11 @@ class Optimizer(torch.optim.Optimizer):
             return self._worker.checkpoint()
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of this rank's state. It does not wait for the other ranks."""
-        return {**super().state_dict(), "gradwire": _state.save(self._worker)}
+        """A copy of this rank's state. The other ranks need not call it."""
+        self._stage()
+        buffers = {name: each.detach().clone() for name, each in self._extras.buffers().items()}
+        ours = {**_state.save(self._worker), "buffers": buffers}
+        return {**copy.deepcopy(self._extras.optimizer_state()), "gradwire": ours}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Rewinds the job if every rank loads a state; joins the others if they train on."""
@@ -137,82 +127,57 @@ class Optimizer(torch.optim.Optimizer):
                 f"the saved state has parameter groups of sizes {saved_sizes}, but this optimizer "
                 f"has {sizes}. Build it as the one that saved the state was built"
             )
+        ours = _state.check(state_dict.get("gradwire"))
+        self._extras.check_buffers(ours.get("buffers", {}))
         with self._updating():
-            _state.load(self._worker, state_dict.get("gradwire"))
-        super().load_state_dict(state_dict)
-        self._wrapped.param_groups = self.param_groups
+            restored = _state.load(self._worker, ours)
+        if restored:
+            self._extras.restore_buffers(ours.get("buffers", {}))
+        theirs = copy.deepcopy({k: v for k, v in state_dict.items() if k != "gradwire"})
+        if not restored and self._scheme is _core.Scheme.GRADIENT:
+            theirs["state"] = self._extras.optimizer_state()["state"]  # Another worker's.
+        self._extras.load_optimizer_state(theirs)
 
     def close(self) -> None:
         """Leaves the job. A rank that hosts the shard waits here for the others."""
-        _hosts.discard(self)
         # A model that has moved, to be saved perhaps, is no longer the worker's to update.
-        detached = self._worker.closed or self._replicas.moved()
+        detached = self.closed or self._replicas.moved()
         with contextlib.nullcontext() if detached else self._updating():
-            self._worker.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        if kind is None:
-            self.close()
-        else:
-            _hosts.discard(self)
-            self._worker.abandon()
+            super().close()
 
     def __getstate__(self) -> dict[str, Any]:
         raise TypeError("gradwire.Optimizer holds connections. Save its state_dict() instead")
 
-    @contextlib.contextmanager
-    def _updating(self) -> Iterator[None]:
-        if self._worker.closed:
+    def _note_writes(self) -> None:
+        if self.closed:
             raise InvalidArgumentError("the optimizer is closed")
         if self._replicas.collect_writes():
             self._worker.note_write()
+
+    def _stage(self) -> None:
+        if self._scheme is not _core.Scheme.DGC and not self.closed:
+            self._replicas.stage()
+
+    @contextlib.contextmanager
+    def _updating(self) -> Iterator[None]:
+        self._note_writes()
+        self._stage()
         try:
             yield
         finally:
             self._replicas.publish()
 
-    def _positions(self, group: dict[str, Any]) -> list[int]:
-        try:
-            return [self._position[id(parameter)] for parameter in group["params"]]
-        except KeyError:
-            raise InvalidArgumentError(
-                "the optimizer has a parameter that is not the model's. Give gradwire a module "
-                "that holds them all, such as a ModuleList"
-            ) from None
 
-    def _push(self) -> None:
-        parameters = self._replicas.parameters
-        group_of = [-1] * len(parameters)
-        for number, group in enumerate(self.param_groups):
-            for position in self._positions(group):
-                if parameters[position].grad is not None:
-                    group_of[position] = number
-        gradients = [
-            as_array(p.grad)
-            for p, number in zip(parameters, group_of, strict=True)
-            if number >= 0 and p.grad is not None
-        ]
-        groups = [
-            (
-                float(group["lr"]),
-                float(group["momentum"]),
-                float(group["weight_decay"]),
-                bool(group["nesterov"]),
-                bool(group["maximize"]),
-                float(group["dampening"]),
-            )
-            for group in self.param_groups
-        ]
-        loss_scale = getattr(self, "grad_scale", None)
-        self._worker.step(gradients, group_of, groups, 1 / float(loss_scale or 1))
+def _describe(optimizer: torch.optim.Optimizer, options: _core.Options) -> None:
+    """Goes by the names of the hyperparameters, which optimizers outside torch share."""
+    group = optimizer.param_groups[0]
+    betas = group.get("betas")
+    momentum = betas[0] if betas else group.get("momentum") or group.get("beta1") or 0
+    options.describe_optimizer(
+        sgd=isinstance(optimizer, torch.optim.SGD),
+        adaptive=betas is not None or "eps" in group,
+        momentum=float(momentum),
+    )
 
 
 def _check_arguments(optimizer: torch.optim.Optimizer, model: torch.nn.Module) -> None:
@@ -221,24 +186,12 @@ def _check_arguments(optimizer: torch.optim.Optimizer, model: torch.nn.Module) -
             "gradwire.Optimizer takes a torch optimizer and then the model, not "
             f"{type(optimizer).__name__} and {type(model).__name__}"
         )
-    if not isinstance(optimizer, torch.optim.SGD):
+    if isinstance(optimizer, Optimizer):
         raise InvalidArgumentError(
-            "the recipes dgc and dgc-paper are for torch.optim.SGD, not "
-            f"{type(optimizer).__name__}. Use SGD, with or without momentum"
+            "the optimizer is already gradwire's. Give the one that it wraps"
         )
     if any(isinstance(m, torch.nn.parallel.DistributedDataParallel) for m in model.modules()):
         raise InvalidArgumentError(
             "the model is wrapped in DistributedDataParallel, which would send dense gradients "
-            "besides. Remove the wrapper: gradwire takes its place"
+            "besides. Remove the wrapper, or keep it and use gradwire.ddp_hook with a plain optimizer"
         )
-
-
-@atexit.register
-def _leave_at_exit() -> None:
-    """A host must outlast the other ranks. Anyone else cannot know that training is done."""
-    failed = hasattr(sys, "last_value")
-    for optimizer in list(_open_optimizers):
-        if optimizer in _hosts and not failed:
-            optimizer.close()
-        else:
-            optimizer._worker.abandon()

@@ -27,6 +27,17 @@ class Options(TypedDict, total=False):
     warmup_steps: int | None
     local_steps: int | None
 
+    residual_decay: float | None
+    lookahead: float | None
+    residual_share: float | None
+    outer_optimizer: str | None
+    outer_lr: float | None
+    outer_momentum: float | None
+    outer_beta2: float | None
+    outer_eps: float | None
+    overlap: bool | None
+    share_buffers: bool | None
+
     warmup_epochs: int | None
     warmup_coeff: float | Sequence[float] | None
     pull_overshoot: float | None
@@ -69,7 +80,7 @@ def to_native(options: Options) -> _core.Options:
         if name not in known:
             near = difflib.get_close_matches(name, known, n=1)
             hint = f"Did you mean {near[0]!r}?" if near else f"The options are {', '.join(known)}."
-            raise TypeError(f"gradwire.Optimizer has no option {name!r}. {hint}")
+            raise TypeError(f"gradwire has no option {name!r}. {hint}")
         if value is None:
             continue
         try:

@@ -30,34 +30,45 @@ def new_sgd(model, **options):
     )
 
 
+def adamw(parameters):
+    return torch.optim.AdamW(parameters, lr=0.01)
+
+
 def loss_of(model, step, rank):
     generator = torch.Generator().manual_seed(step * 100 + rank)
     x = torch.randn(16, 20, generator=generator)
     return (model(x) - x[:, :5].sin()).square().mean()
 
 
-def fit(optimizer, model, until, before_step=None):
-    """Trains up to round `until`. The data and the schedule depend only on round and rank."""
-    while (step := optimizer.round) < until:
+def fit(optimizer, model, until, before_step=None, rate=0.05):
+    """Trains up to step `until`. The data and the schedule depend only on step and rank."""
+    while (step := optimizer.steps) < until:
         if before_step:
             before_step(step)
-        optimizer.param_groups[0]["lr"] = 0.05 / math.sqrt(1 + step)
+        optimizer.param_groups[0]["lr"] = rate / math.sqrt(1 + step)
         optimizer.zero_grad()
         loss_of(model, step, optimizer.rank).backward()
         optimizer.step()
 
 
+def attach(shards, inner, model, rank=0, world_size=1, **options):
+    defaults = {"servers": servers(shards), "job": "j", "timeout": 60, "round_timeout": 120}
+    return gradwire.Optimizer(
+        inner, model, rank=rank, world_size=world_size, **{**defaults, **options}
+    )
+
+
 def join(shards, model=None, rank=0, world_size=1, **options):
     model = model or new_model(rank)
-    defaults = {"job": "j", "density": 0.05, "warmup_steps": 0, "timeout": 60, "round_timeout": 120}
-    optimizer = gradwire.Optimizer(
-        new_sgd(model),
-        model,
-        rank=rank,
-        world_size=world_size,
-        **{"servers": servers(shards), **defaults, **options},
-    )
-    return optimizer, model
+    options = {"density": 0.05, "warmup_steps": 0, **options}
+    return attach(shards, new_sgd(model), model, rank, world_size, **options), model
+
+
+def assert_close(model, expected, tolerance):
+    pairs = zip(model.parameters(), expected.parameters(), strict=True)
+    difference = max((ours - theirs).abs().max().item() for ours, theirs in pairs)
+    assert difference <= tolerance
+    return difference
 
 
 def on_ranks(world_size, work):
@@ -81,7 +92,7 @@ def train(shards, world_size, until, before_step=None, width=64, **options):
 
 def digest(weights):
     tensors = dict(weights.named_parameters()) if isinstance(weights, nn.Module) else weights
-    data = b"".join(tensors[name].detach().numpy().tobytes() for name in sorted(tensors))
+    data = b"".join(tensors[name].detach().float().numpy().tobytes() for name in sorted(tensors))
     return hashlib.sha256(data).hexdigest()
 
 

@@ -100,7 +100,7 @@ def test_flags_win_over_the_environment(start, tmp_path, command):
     env = {"GRADWIRE_SERVERS": other.address, "GRADWIRE_JOB": "elsewhere"}
     status, output = cli(command, "--servers", wanted.address, "--job", job, *files, env=env)
     assert status == 0
-    assert output.endswith("  j\n") if command == "status" else f'job "{job}"' in output
+    assert "  j\n" in output if command == "status" else f'job "{job}"' in output
     assert job_status(other, job) is None
 
 

@@ -20,8 +20,8 @@ from tools.processes import servers
         ({"value_bits": 3}, "value_bits is 3, but must be 2, 4, 8, 16 or 32"),
         ({"warmup_steps": -1}, "warmup_steps is -1, but must be at least 0"),
         ({"warmup_coeff": [0.5, 0.1], "warmup_epochs": 3}, "one for each of warmup_epochs"),
-        ({"recipe": "zip"}, "must be one of dgc, dgc-paper, auto"),
-        ({"local_steps": 4}, "local_steps is 4"),
+        ({"recipe": "zip"}, "must be one of dgc, dgc-paper, delta, gradient, auto"),
+        ({"recipe": "dgc", "local_steps": 4}, "local_steps is 4"),
         ({"sample_ratio": 0.1}, "unless per_tensor"),
         ({"quorum": 2, "max_staleness": 1}, "0 with a quorum"),
         ({"if_exists": "overwrite"}, "one of join, resume, replace"),
@@ -49,8 +49,6 @@ def test_a_misspelt_or_mistyped_option():
 
 def test_what_gradwire_cannot_train():
     model = new_model()
-    with pytest.raises(gradwire.InvalidArgumentError, match="not AdamW"):
-        gradwire.Optimizer(torch.optim.AdamW(model.parameters()), model)
     with pytest.raises(gradwire.InvalidArgumentError, match="not the model's"):
         gradwire.Optimizer(new_sgd(model), model[0])
     with pytest.raises(gradwire.InvalidArgumentError, match="float64"):

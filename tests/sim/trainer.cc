@@ -17,8 +17,8 @@ std::vector<TensorSpec> Tensors() {
 
 SavedState::SavedState(WorkerState view) : state(std::move(view)) {
   for (TensorState& t : state.tensors) {
-    for (auto* const array : {&t.weights, &t.momentum, &t.residual, &t.decay_momentum}) {
-      *array = arrays.emplace_back(array->begin(), array->end());
+    for (const auto& [name, array] : kStateArrays) {
+      t.*array = arrays.emplace_back((t.*array).begin(), (t.*array).end());
     }
   }
 }

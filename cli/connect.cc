@@ -1,0 +1,19 @@
+#include "gradwire/cli/connect.h"
+
+#include "gradwire/base/text.h"
+
+namespace gradwire::cli {
+
+Result<FleetOptions> OptionsOf(const FleetArguments& arguments) {
+  GRADWIRE_LET(servers, ParseServers(arguments.servers));
+  if (servers.empty()) return Error(StatusCode::kInvalidArgument, "--servers names no shard");
+  GRADWIRE_LET(token, Token::Find({}, arguments.token_file));
+  return FleetOptions{servers, token, arguments.job, FromSeconds(arguments.timeout)};
+}
+
+Result<std::unique_ptr<Fleet>> Connect(const FleetArguments& arguments) {
+  GRADWIRE_LET(options, OptionsOf(arguments));
+  return Fleet::Connect(options);
+}
+
+}  // namespace gradwire::cli

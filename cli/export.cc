@@ -1,0 +1,194 @@
+#include <algorithm>
+#include <iostream>
+
+#include "gradwire/base/log.h"
+#include "gradwire/cli/connect.h"
+#include "gradwire/cli/safetensors.h"
+#include "gradwire/ps_worker/depot.h"
+#include "gradwire/ps_worker/transfer.h"
+#include "gradwire/schema/settings.h"
+
+namespace gradwire::cli {
+namespace {
+
+constexpr int kAttempts = 5;
+
+// Shards never talk to each other, so each is pinned at whatever round it has reached. The deltas
+// that take the earlier ones to the latest are fetched at once, before the shards forget them.
+class Snapshot {
+ public:
+  Snapshot(Caller& caller, std::vector<Transfer>& transfers, std::vector<std::uint64_t> epochs)
+      : caller_(caller), transfers_(transfers), epochs_(std::move(epochs)) {}
+
+  [[nodiscard]] std::uint64_t round() const { return round_; }
+
+  Task<> Take() {
+    const auto open = [this](Transfer& t) { return t.Open(epochs_[t.shard()], /*observer=*/true); };
+    const bool opened = co_await ForAll(transfers_, open);
+    if (!opened) co_return false;
+    for (const Transfer& transfer : transfers_) round_ = std::max(round_, transfer.pinned_round());
+    const auto fetch = [this](Transfer& transfer) { return Fetch(transfer); };
+    co_return co_await ForAll(transfers_, fetch);
+  }
+
+ private:
+  Task<> Fetch(Transfer& transfer) {
+    Message deltas = wire::OutcomeT();
+    std::uint64_t reached = transfer.pinned_round();
+    for (const Millis since = caller_.now(); reached < round_;) {
+      // Shards that are training close a round soon after each other. Idle ones never will.
+      if (caller_.now() - since > caller_.options().timeout) co_await caller_.Fail(Uneven());
+      deltas = co_await transfer.DeltasSince(transfer.pinned_round());
+      if (deltas.As<wire::OutcomeT>() == nullptr) break;
+      reached = deltas.As<wire::OutcomeT>()->round;
+      if (reached < round_) co_await caller_.Retry(transfer.shard(), caller_.now(), "");
+    }
+    const bool fetched = co_await transfer.Fetch();
+    const auto* const outcome = deltas.As<wire::OutcomeT>();
+    if (!fetched || outcome == nullptr) co_return false;
+    if (transfer.pinned_round() < round_ && outcome->deltas.empty()) co_return false;
+    const Status applied = transfer.replica().Apply(deltas, round_);
+    if (!applied.ok()) co_await caller_.Fail(applied);
+    co_return true;
+  }
+
+  Status Uneven() const {
+    std::vector<std::string> rounds;
+    for (const Transfer& transfer : transfers_) {
+      rounds.push_back(
+          Cat(caller_.Name(transfer.shard()), " is at round ", transfer.pinned_round()));
+    }
+    return Error(
+        StatusCode::kMismatch, "the shards have no round in common: ", Join(rounds),
+        ". Train one more round, which levels them, or raise --timeout if they are training");
+  }
+
+  Caller& caller_;
+  std::vector<Transfer>& transfers_;
+  std::vector<std::uint64_t> epochs_;
+  std::uint64_t round_ = 0;
+};
+
+// The job, and its epoch on each shard.
+Result<wire::JobSpecT> Survey(Fleet& fleet, std::vector<std::uint64_t>& epochs) {
+  wire::JobSpecT spec;
+  for (std::size_t shard = 0; shard < fleet.shards(); ++shard) {
+    GRADWIRE_LET(response, fleet.Run(Describe(fleet.caller(), shard)));
+    const auto* const description = response.As<wire::DescriptionT>();
+    if (description == nullptr) return fleet.NoSuchJob(shard);
+    if (shard == 0) spec = *description->job;
+    if (description->job->generation != spec.generation) {
+      return Error(StatusCode::kMismatch, fleet.caller().Name(shard), " and ",
+                   fleet.caller().Name(0),
+                   " hold different runs of the job. Let its workers finish starting or rewinding");
+    }
+    if (description->lost) {
+      LogWarning(fleet.caller().Name(shard), " has lost the rounds after its last checkpoint");
+    }
+    epochs.push_back(description->epoch);
+  }
+  return spec;
+}
+
+// The round of the weights that it has put into `file`, or nothing if the job moved on.
+Result<std::optional<std::uint64_t>> ReadShards(Fleet& fleet, const wire::JobSpecT& spec,
+                                                std::vector<std::uint64_t> epochs,
+                                                const ModelFile& file) {
+  const Model& model = file.model;
+  const bool decays = spec.settings && ReplicasDecay(*spec.settings);
+  const FloatBuffer decay(decays ? model.elements() : 0);
+  ThreadPool pool(1);
+  GRADWIRE_LET(transfers, TransfersOf(fleet.caller(), model, model.Split(file.values.span()),
+                                      decays ? model.Split(decay.span()) : Slices(), pool));
+  Snapshot snapshot(fleet.caller(), transfers, std::move(epochs));
+  GRADWIRE_LET(taken, fleet.Run(snapshot.Take()));
+  return taken ? std::optional(snapshot.round()) : std::nullopt;
+}
+
+// Asks the workers for a fresh deposit, and settles for an older one if none comes in time.
+Result<std::optional<Depot::Listing>> AwaitDeposit(Depot& depot, const wire::JobSpecT& spec,
+                                                   Millis timeout) {
+  const Caller& caller = depot.fleet().caller();
+  for (std::uint64_t round = UINT64_MAX;;) {
+    GRADWIRE_LET(offer, depot.Ask({}, /*holding=*/false, round));
+    GRADWIRE_LET(listing, depot.Look());
+    if (offer) round = offer->round;
+    if (offer && listing && listing->Reaches(spec.generation, round)) return listing;
+    const bool hopeless = !offer || (offer->donor == wire::Donor::Nobody && !offer->finished);
+    if (hopeless || caller.now() >= timeout) {
+      if (listing) {
+        LogWarning("no worker has shared its ",
+                   ShardsHoldWeights(*spec.settings) ? "buffers" : "weights",
+                   " lately, so those of round ", listing->round, " are exported. ",
+                   "If the workers are running but busy, raise --timeout");
+      }
+      return listing;
+    }
+    GRADWIRE_TRY(depot.fleet().Pause(caller.now(), ""));
+  }
+}
+
+// Puts the extras into `file`, and the weights if the workers hold them. Returns as ReadShards.
+Result<std::optional<std::uint64_t>> ReadDeposit(const FleetOptions& options,
+                                                 const wire::JobSpecT& spec, ModelFile& file) {
+  GRADWIRE_LET(depot, Depot::Connect(options));
+  GRADWIRE_LET(listing, spec.settings ? AwaitDeposit(depot, spec, options.timeout) : depot.Look());
+  if (!listing && !spec.settings) return std::optional<std::uint64_t>(0);
+  if (!listing) {
+    return Error(StatusCode::kNotFound, "only the job's workers have all of its model, and the ",
+                 "shards have no copy from any. Export while one is running");
+  }
+  std::vector<Parameter> weights;
+  if (spec.settings && !ShardsHoldWeights(*spec.settings)) {
+    const Slices values = file.model.Split(file.values.span());
+    for (const TensorSpec& tensor : file.model.tensors()) {
+      weights.push_back({tensor.name, tensor.shape, values[weights.size()]});
+    }
+  }
+  GRADWIRE_LET(extras, depot.Fetch(*listing, weights));
+  if (!extras) return std::optional<std::uint64_t>();
+  file.extras = std::move(*extras);
+  return std::optional(listing->round);
+}
+
+// False if the job moved on in a way that calls for another attempt.
+Result<bool> TryExport(const FleetOptions& options, const std::string& path) {
+  GRADWIRE_LET(fleet, Fleet::Connect(options));
+  std::vector<std::uint64_t> epochs;
+  GRADWIRE_LET(spec, Survey(*fleet, epochs));
+  const bool on_shards = !spec.settings || ShardsHoldWeights(*spec.settings);
+  const bool deposits = !spec.settings || spec.settings->deposits;
+  if (!on_shards && !deposits) {
+    return Error(StatusCode::kInvalidArgument, "job ", Quote(options.job), " only averages ",
+                 "gradients, as the DDP hook does, so save its model from the trainer");
+  }
+  GRADWIRE_LET(model, Model::FromWire(*spec.model));
+  ModelFile file{model, FloatBuffer(model.elements())};
+  using Round = Result<std::optional<std::uint64_t>>;
+  GRADWIRE_LET(deposited, deposits ? ReadDeposit(options, spec, file)
+                                   : Round(std::optional<std::uint64_t>(0)));
+  if (!deposited) return false;
+  GRADWIRE_LET(round, on_shards ? ReadShards(*fleet, spec, epochs, file) : Round(deposited));
+  if (!round) return false;
+
+  const std::map<std::string, std::string> metadata = {
+      {"format", "pt"}, {"gradwire.job", options.job}, {"gradwire.round", Cat(*round)}};
+  GRADWIRE_TRY(WriteSafetensors(path, file, metadata).Within(Quote(path)));
+  std::cout << "wrote round " << *round << " of job " << Quote(options.job) << " to " << Quote(path)
+            << '\n';
+  return true;
+}
+
+}  // namespace
+
+Status Export(const FleetArguments& arguments, const std::string& path) {
+  GRADWIRE_LET(options, OptionsOf(arguments));
+  for (int attempt = 0; attempt < kAttempts; ++attempt) {
+    GRADWIRE_LET(exported, TryExport(options, path));
+    if (exported) return {};
+  }
+  return Error(StatusCode::kUnavailable, "the shards restarted or moved on during each of ",
+               kAttempts, " attempts. Nothing was written; try again");
+}
+
+}  // namespace gradwire::cli

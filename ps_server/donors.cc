@@ -1,0 +1,44 @@
+#include "gradwire/ps_server/donors.h"
+
+namespace gradwire {
+namespace {
+
+constexpr Millis kWantLifetime{2000};
+
+}  // namespace
+
+// A process that has pushed is training, so it soon sees the request. If all of those have missed
+// a round, the lowest of them sets the weights for the others.
+std::optional<std::uint32_t> Donors::Choose() const {
+  std::optional<std::uint32_t> best_asker;
+  for (const auto& [rank, seat] : state_.seats()) {
+    if (!seat.member || !roster_.IsLive(seat)) continue;
+    const auto asker = askers_.find(rank);
+    if (asker == askers_.end() && seat.pushed_until > 0) return rank;
+    if (asker != askers_.end() && asker->second && !best_asker) best_asker = rank;
+  }
+  return best_asker;
+}
+
+wire::OfferT Donors::Ask(const wire::WantT& want) {
+  const bool observer = want.worker->incarnation() == 0;
+  if (!observer) askers_[want.worker->rank()] = want.holding;
+  wire::OfferT offer;
+  offer.round = std::min(want.round, state_.round());
+  offer.finished = state_.ledger().finished;
+  const std::optional<std::uint32_t> rank = Choose();
+  if (!rank) return offer;
+  offer.donor =
+      !observer && *rank == want.worker->rank() ? wire::Donor::Yourself : wire::Donor::Another;
+  donor_ = {state_.seats().at(*rank).incarnation, *rank};
+  round_ = offer.round;
+  wanted_for_ = kWantLifetime;
+  return offer;
+}
+
+std::uint64_t Donors::WantedFrom(const wire::Identity& worker) const {
+  const bool chosen = wanted_for_ > Millis(0) && worker.incarnation() == donor_.incarnation();
+  return chosen ? round_ + 1 : 0;
+}
+
+}  // namespace gradwire

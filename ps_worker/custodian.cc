@@ -1,0 +1,207 @@
+#include "gradwire/ps_worker/custodian.h"
+
+#include <algorithm>
+
+#include "gradwire/base/hash.h"
+#include "gradwire/base/log.h"
+#include "gradwire/schema/settings.h"
+
+namespace gradwire {
+namespace {
+
+wire::Merge MergeOf(const Buffer& buffer) {
+  if (buffer.type == "F32") return wire::Merge::MeanOfFloats;
+  return buffer.type == "F64" ? wire::Merge::MeanOfDoubles : wire::Merge::First;
+}
+
+std::vector<std::string> LayoutOf(const Extras& extras) {
+  std::vector<std::string> lines;
+  lines.reserve(extras.buffers.size());
+  for (const Buffer& buffer : extras.buffers) {
+    lines.push_back(
+        Cat(Quote(buffer.name), " of type ", buffer.type, " and shape ", ShapeText(buffer.shape)));
+  }
+  return lines;
+}
+
+Status CheckSameBuffers(const Extras& own, const Extras& job) {
+  const std::vector<std::string> ours = LayoutOf(own);
+  const std::vector<std::string> theirs = LayoutOf(job);
+  const auto [a, b] = std::ranges::mismatch(ours, theirs);
+  if (a == ours.end() && b == theirs.end()) return {};
+  return Error(StatusCode::kMismatch, "this worker has the buffer ", a == ours.end() ? "none" : *a,
+               " where the job has ", b == theirs.end() ? "none" : *b,
+               ". Run the same model on every worker, or set share_buffers to false");
+}
+
+// All buffers with one rule go end to end, since a model may have hundreds of tiny ones.
+Frames PackBuffers(const std::vector<Buffer>& buffers, std::vector<wire::Merge>& merges) {
+  Frames frames;
+  for (const wire::Merge merge : wire::EnumValuesMerge()) {
+    Bytes all;
+    for (const Buffer& buffer : buffers) {
+      if (MergeOf(buffer) == merge) all.insert(all.end(), buffer.bytes.begin(), buffer.bytes.end());
+    }
+    for (ByteView rest = all; !rest.empty(); rest = rest.subspan(frames.back().size())) {
+      frames.push_back(Frame::CopyOf(rest.first(std::min(rest.size(), Update::kMaxChunkBytes))));
+      merges.push_back(merge);
+    }
+  }
+  return frames;
+}
+
+void UnpackBuffers(const Frames& frames, std::vector<Buffer>& buffers) {
+  Bytes all;
+  for (const Frame& frame : frames) all.insert(all.end(), frame.view().begin(), frame.view().end());
+  const std::uint8_t* next = all.data();
+  for (const wire::Merge merge : wire::EnumValuesMerge()) {
+    for (Buffer& buffer : buffers) {
+      if (MergeOf(buffer) != merge) continue;
+      std::copy_n(next, buffer.bytes.size(), buffer.bytes.begin());
+      next += buffer.bytes.size();
+    }
+  }
+}
+
+}  // namespace
+
+Custodian::Custodian(Connection& connection, ExtrasAccess access, std::vector<Parameter> parameters)
+    : connection_(connection),
+      core_(connection.core()),
+      access_(std::move(access)),
+      whole_(!ShardsHoldWeights(core_.config().settings)),
+      deposits_(core_.config().settings.deposits &&
+                !(connection.hosts_shard() && core_.config().world_size == 1)),
+      weights_(whole_ ? std::move(parameters) : std::vector<Parameter>()) {}
+
+Status Custodian::WithDepot(const std::function<Status(Depot&)>& work) {
+  return connection_.Guard([&] {
+    GRADWIRE_LET(depot, Depot::Connect(connection_.fleet_options()));
+    Status status = work(depot);
+    depot.Count(traffic_);
+    return status;
+  });
+}
+
+Result<Extras> Custodian::Read() {
+  return ReadExtras(access_, core_.config().share_buffers, whole_);
+}
+
+Result<bool> Custodian::Put(Depot& depot, std::uint64_t round) {
+  GRADWIRE_LET(extras, Read());
+  return depot.Put(core_.links()[0].generation(), round, weights_, extras);
+}
+
+Result<bool> Custodian::Take(Depot& depot, const Depot::Listing& listing) {
+  GRADWIRE_LET(own, Read());
+  GRADWIRE_LET(extras, depot.Fetch(listing, weights_, own));
+  if (!extras) return false;
+  GRADWIRE_TRY(CheckSameBuffers(own, *extras));
+  GRADWIRE_TRY(access_.write(*extras, whole_));
+  return true;
+}
+
+Result<bool> Custodian::TryAdopt(Depot& depot, bool& holding, std::string& obstacle) {
+  // Buffers of any age will do to start from, but weights must be those of the open round.
+  wire::OfferT offer;
+  offer.round = core_.round();
+  if (whole_) {
+    // A worker that is waiting for this one stands at the lowest of the shards' rounds.
+    for (const ShardLink& link : core_.links())
+      offer.round = std::min(offer.round, link.replica().round());
+    GRADWIRE_LET(answer, depot.Ask(core_.caller().options().worker, holding, offer.round));
+    obstacle = "shard 0 keeps losing the job";
+    if (!answer) {
+      GRADWIRE_TRY(connection_.Run(core_.Sync()).status());  // Which re-seeds it.
+      return false;
+    }
+    offer = *answer;
+  }
+  GRADWIRE_LET(listing, depot.Look());
+  const ShardLink& first = core_.links()[0];
+  const bool current = listing && listing->Reaches(first.generation(), offer.round);
+  if (!current && offer.donor == wire::Donor::Another) {
+    obstacle = "no other worker has shared its weights. One does so at its next step";
+    return false;
+  }
+  const bool keeps_own = !current && (!listing || offer.donor == wire::Donor::Yourself);
+  if (keeps_own && !holding && first.welcome()->untrained && core_.config().rank != 0) {
+    obstacle = "rank 0 has not shared its model";
+    return false;
+  }
+  obstacle = "the job's deposit keeps changing";
+  if (whole_ && !current && !holding && offer.round > 0) {
+    LogError("job ", Quote(core_.config().job), " is at round ", offer.round,
+             ", but no running worker has its weights. Unless a saved state is loaded, ",
+             "it goes on from ", listing ? Cat("those of round ", listing->round) : "this model's");
+  }
+  holding = holding && keeps_own;
+  GRADWIRE_LET(done, keeps_own ? Put(depot, offer.round) : Take(depot, *listing));
+  if (done) core_.Align(current ? listing->round : offer.round);
+  return done;
+}
+
+Status Custodian::Adopt(bool holding) {
+  if (!deposits_) {
+    core_.Align(core_.round());
+    return {};
+  }
+  return WithDepot([&](Depot& depot) {
+    for (std::string obstacle;;) {
+      GRADWIRE_LET(done, TryAdopt(depot, holding, obstacle));
+      if (done) return Status();
+      GRADWIRE_TRY(depot.fleet().Pause({}, obstacle));
+    }
+  });
+}
+
+// Makes a deposit unless there is one from `round` or later.
+Status Custodian::Renew(Depot& depot, std::uint64_t round) {
+  while (true) {
+    GRADWIRE_LET(listing, depot.Look());
+    if (listing && listing->Reaches(core_.links()[0].generation(), round)) return {};
+    GRADWIRE_LET(done, Put(depot, core_.round()));
+    if (done) return {};
+    GRADWIRE_TRY(depot.fleet().Pause({}, "the shards keep dropping the job's deposit"));
+  }
+}
+
+Status Custodian::Donate() {
+  if (!deposits_ || (whole_ && !core_.in_step())) return {};
+  const std::uint64_t until = connection_.heartbeat().TakeRequest();
+  if (until == 0) return {};
+  GRADWIRE_TRY(connection_.Settle());
+  if (core_.round() + 1 < until) return {};
+  return WithDepot([&](Depot& depot) {
+    Status status = Renew(depot, until - 1);
+    if (status.ok() || status.code() == StatusCode::kCancelled) return status;
+    LogWarning("this worker could not share its model with a newcomer or an export: ",
+               status.message());
+    return Status();
+  });
+}
+
+Status Custodian::Bequeath() {
+  if (!deposits_ || core_.config().embedded) return {};
+  // Averaging has changed the buffers since any deposit of this round.
+  return WithDepot([&](Depot& depot) { return Renew(depot, UINT64_MAX); });
+}
+
+Status Custodian::AverageBuffers() {
+  if (!deposits_ || !core_.config().share_buffers) return {};
+  return connection_.Guard([&] {
+    GRADWIRE_LET(extras, ReadExtras(access_, /*with_buffers=*/true, /*whole=*/false));
+    if (extras.buffers.empty()) return Status();
+    wire::ContributeT contribute;
+    contribute.layout = Hash(AsBytes(Join(LayoutOf(extras))));
+    Frames frames = PackBuffers(extras.buffers, contribute.merges);
+    GRADWIRE_TRY(
+        connection_.Run(core_.Gather(contribute, frames), [this] { return Donate(); }).status());
+    traffic_.dense_bytes_pushed += TotalBytes(frames);
+    traffic_.dense_bytes_pulled += TotalBytes(frames);
+    UnpackBuffers(frames, extras.buffers);
+    return access_.write(extras, /*whole=*/false);
+  });
+}
+
+}  // namespace gradwire

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <vector>
+
+#include "gradwire/ps_worker/connection.h"
+#include "gradwire/ps_worker/depot.h"
+
+namespace gradwire {
+
+// Keeps what the rounds do not carry equal among the workers, and with the shards for export: the
+// buffers, and in the recipe "gradient" the weights and the optimizer's state. In a job without
+// deposits it does nothing. Its errors become the connection's failure.
+class Custodian {
+ public:
+  Custodian(Connection& connection, ExtrasAccess access, std::vector<Parameter> parameters);
+
+  // Gives a new worker what the job has, or a new job what this worker has. `holding` says that
+  // the worker has trained, and has only missed a round.
+  Status Adopt(bool holding);
+
+  // Renews the deposit if shard 0 has asked for that. Only an interruption is an error.
+  Status Donate();
+
+  // Renews it for good.
+  Status Bequeath();
+
+  Status AverageBuffers();
+
+  // Only the bytes.
+  [[nodiscard]] const WorkerStats& traffic() const { return traffic_; }
+
+ private:
+  Status WithDepot(const std::function<Status(Depot&)>& work);
+  Result<Extras> Read();
+  Result<bool> TryAdopt(Depot& depot, bool& holding, std::string& obstacle);
+  Result<bool> Put(Depot& depot, std::uint64_t round);
+  Result<bool> Take(Depot& depot, const Depot::Listing& listing);
+  Status Renew(Depot& depot, std::uint64_t round);
+
+  Connection& connection_;
+  WorkerCore& core_;
+  ExtrasAccess access_;
+  bool whole_;                      // Deposits have the weights and the optimizer's state.
+  bool deposits_;                   // Someone could read them.
+  std::vector<Parameter> weights_;  // Those in a deposit.
+  WorkerStats traffic_;
+};
+
+}  // namespace gradwire

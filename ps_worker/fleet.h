@@ -1,0 +1,51 @@
+#pragma once
+
+#include <memory>
+
+#include "gradwire/ps_worker/pump.h"
+
+namespace gradwire {
+
+struct FleetOptions {
+  std::vector<Address> servers;
+  std::optional<Token> token;
+  std::string job;
+  Millis timeout{0};
+  std::function<bool()> interrupted;
+};
+
+// Connections to the shards for blocking calls, outside any worker's rounds.
+class Fleet {
+ public:
+  // With `deposit`, transfers are of the job's deposit.
+  static Result<std::unique_ptr<Fleet>> Connect(const FleetOptions& options, bool deposit = false);
+
+  [[nodiscard]] Caller& caller() { return caller_; }
+  [[nodiscard]] std::size_t shards() const { return caller_.shards(); }
+
+  template <typename T>
+  Result<T> Run(Task<T> task) {
+    return Pump{caller_, *dialer_, nullptr, interrupted_}.Run(std::move(task));
+  }
+
+  // One request. An error leaves the other shards within reach.
+  Result<Message> Call(std::size_t shard, Message request);
+
+  // Waits a little, or fails with `reason` once the timeout has passed since `since`.
+  Status Pause(Millis since, std::string_view reason);
+
+  // The error for a shard that answers Absent.
+  Status NoSuchJob(std::size_t shard) const;
+
+ private:
+  Fleet(CallerOptions options, std::unique_ptr<Dialer> dialer, std::function<bool()> interrupted)
+      : caller_(std::move(options)),
+        dialer_(std::move(dialer)),
+        interrupted_(std::move(interrupted)) {}
+
+  Caller caller_;
+  std::unique_ptr<Dialer> dialer_;
+  std::function<bool()> interrupted_;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,130 @@
+"""What a trainer has besides its parameters: buffers, tied names and the optimizer's state."""
+
+import io
+from typing import Any
+
+import torch
+
+from gradwire._replicas import Replicas
+from gradwire.errors import InvalidArgumentError, MismatchError
+
+PackedBuffer = tuple[str, str, list[int], bytes]
+Packed = tuple[list[PackedBuffer], dict[str, str], bytes]
+
+# As safetensors names them.
+_TYPES = {
+    torch.float32: "F32",
+    torch.float64: "F64",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+    torch.complex64: "C64",
+}
+
+
+def _widened(name: str, buffer: torch.Tensor) -> torch.Tensor:
+    narrow = buffer.is_floating_point() and buffer.element_size() < 4
+    wide = buffer.detach().to("cpu", torch.float32 if narrow else buffer.dtype)
+    if wide.dtype not in _TYPES or wide.layout is not torch.strided:
+        raise InvalidArgumentError(
+            f"the buffer {name!r} is {buffer.dtype} and {buffer.layout}, which gradwire cannot "
+            "share. Register it with persistent=False, or set share_buffers to False"
+        )
+    return wide
+
+
+def _pack(name: str, buffer: torch.Tensor) -> PackedBuffer:
+    wide = _widened(name, buffer)
+    data = bytearray(wide.nbytes)
+    if data:
+        torch.frombuffer(data, dtype=wide.dtype).view(wide.shape).copy_(wide)
+    return name, _TYPES[wide.dtype], list(wide.shape), bytes(data)
+
+
+class Extras:
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer,
+        replicas: Replicas,
+        share_buffers: bool,
+    ) -> None:
+        self._model = model
+        self._optimizer = optimizer
+        self._replicas = replicas
+        self._share_buffers = share_buffers
+
+    def buffers(self) -> dict[str, torch.Tensor]:
+        return self._survey()[0]
+
+    def restore_buffers(self, saved: dict[str, torch.Tensor]) -> None:
+        for name, buffer in self.buffers().items():
+            # One that is not to change keeps its version, since a graph may still refer to it.
+            if name in saved and not torch.equal(buffer, value := saved[name].to(buffer)):
+                buffer.detach().copy_(value)
+
+    def check_buffers(self, saved: dict[str, torch.Tensor]) -> None:
+        for name, buffer in self.buffers().items():
+            if name in saved and saved[name].shape != buffer.shape:
+                raise MismatchError(
+                    f"the buffer {name!r} has shape {list(saved[name].shape)} in the saved state "
+                    f"but {list(buffer.shape)} in this model"
+                )
+
+    def read(self, whole: bool) -> Packed:
+        buffers, aliases = self._survey()
+        state = io.BytesIO()
+        if whole:
+            self._replicas.stage()
+            if self._optimizer.state:
+                torch.save(self.optimizer_state(), state)
+        return [_pack(*each) for each in buffers.items()], aliases, state.getvalue()
+
+    def write(self, extras: Packed, whole: bool) -> None:
+        buffers, _, state = extras
+        dtypes = {name: dtype for dtype, name in _TYPES.items()}
+        self.restore_buffers(
+            {
+                name: torch.frombuffer(bytearray(data), dtype=dtypes[kind]).view(shape)
+                for name, kind, shape, data in buffers
+                if data
+            }
+        )
+        if not whole:
+            return
+        self._replicas.publish()
+        # The groups stay this trainer's own, since its scheduler may keep things in them.
+        theirs = torch.load(io.BytesIO(state), "cpu", weights_only=True)["state"] if state else {}
+        self.load_optimizer_state({**self.optimizer_state(), "state": theirs})
+
+    def optimizer_state(self) -> dict[str, Any]:
+        with self._replicas.lent_to(self._optimizer):
+            return self._optimizer.state_dict()
+
+    def load_optimizer_state(self, state: dict[str, Any]) -> None:
+        with self._replicas.lent_to(self._optimizer):
+            self._optimizer.load_state_dict(state)
+
+    def _survey(self) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+        """The persistent buffers, which a module may have replaced, and the names of tied tensors."""
+        first_names: dict[int, str] = {}
+        aliases = {}
+
+        def is_new(name: str, tensor: torch.Tensor) -> bool:
+            if (first := first_names.setdefault(id(tensor), name)) != name:
+                aliases[name] = first
+            return first == name
+
+        for name, parameter in self._model.named_parameters(remove_duplicate=False):
+            is_new(name, parameter)
+        buffers = {}
+        modules = self._model.named_modules(remove_duplicate=False) if self._share_buffers else []
+        for prefix, module in modules:
+            for name, buffer in module.named_buffers(prefix, recurse=False, remove_duplicate=False):
+                persistent = name.rpartition(".")[2] not in module._non_persistent_buffers_set
+                if persistent and is_new(name, buffer):
+                    buffers[name] = buffer
+        return buffers, aliases

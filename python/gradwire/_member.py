@@ -1,0 +1,114 @@
+"""One rank's place in a job: what the optimizer and the DDP hook have in common."""
+
+import atexit
+import sys
+import weakref
+from collections.abc import Mapping
+from types import TracebackType
+from typing import Self
+
+import torch
+
+from gradwire import _core
+from gradwire._extras import Extras
+from gradwire._rendezvous import StoreRendezvous
+from gradwire._replicas import as_array
+
+Scalar = float | torch.Tensor
+
+_MOST_THREADS = 256
+_open_members: "weakref.WeakSet[Member]" = weakref.WeakSet()
+_hosts: "set[Member]" = set()  # Other ranks need these, even once the trainer has dropped them.
+
+
+class Member:
+    def _join(
+        self,
+        options: _core.Options,
+        shapes: Mapping[str, torch.Size],
+        replicas: list[torch.Tensor],
+        extras: Extras | None,
+        rendezvous: StoreRendezvous | None,
+    ) -> None:
+        if options.threads is None:
+            options.threads = min(torch.get_num_threads(), _MOST_THREADS)
+        self._rendezvous = rendezvous  # Rank 0's may serve the others.
+        self._worker = _core.Worker(
+            options,
+            [(name, list(shape)) for name, shape in shapes.items()],
+            [as_array(replica) for replica in replicas],
+            extras.read if extras else None,
+            extras.write if extras else None,
+            rendezvous.publish if rendezvous else None,
+            rendezvous.fetch if rendezvous else None,
+        )
+        _open_members.add(self)
+        if self._worker.hosts_shard and self.world_size > 1:
+            _hosts.add(self)
+
+    @property
+    def rank(self) -> int:
+        return self._worker.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._worker.world_size
+
+    @property
+    def round(self) -> int:
+        """The job's next round."""
+        return int(self.stats()["round"])
+
+    @property
+    def steps(self) -> int:
+        """The steps that the job has taken. A worker that joins late sets its schedule by this."""
+        return int(self.stats()["step"])
+
+    @property
+    def closed(self) -> bool:
+        return self._worker.closed
+
+    def stats(self) -> dict[str, float]:
+        """This worker's round, bytes each way, compression ratio and timings."""
+        return self._worker.stats()
+
+    def report(self, scalars: Mapping[str, Scalar] | None = None, /, **named: Scalar) -> None:
+        """Adds values such as `loss=loss` to the shards' metrics and live pages."""
+        for name, value in {**(scalars or {}), **named}.items():
+            number = value.item() if isinstance(value, torch.Tensor) else float(value)
+            self._worker.report(name, number)
+
+    def close(self) -> None:
+        """Leaves the job. A rank that hosts the shard waits here for the others."""
+        _hosts.discard(self)
+        self._worker.close()
+
+    def abandon(self) -> None:
+        """Leaves at once, as after an error. The job stays unfinished."""
+        _hosts.discard(self)
+        self._worker.abandon()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if kind is None:
+            self.close()
+        else:
+            self.abandon()
+
+
+@atexit.register
+def _leave_at_exit() -> None:
+    """A host must outlast the other ranks. Anyone else cannot know that training is done."""
+    failed = hasattr(sys, "last_value")
+    for member in list(_open_members):
+        if member in _hosts and not failed:
+            member.close()
+        else:
+            member.abandon()

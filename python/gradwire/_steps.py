@@ -1,0 +1,185 @@
+"""What one step of the optimizer does, in each scheme."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from gradwire import _core
+from gradwire._replicas import Replicas, as_array, from_view
+from gradwire.errors import MismatchError, NotFiniteError
+
+Closure = Callable[[], Any]
+Group = tuple[float, float, float, bool, bool, float]
+
+
+class Step:
+    def __init__(
+        self, worker: _core.Worker, optimizer: torch.optim.Optimizer, replicas: Replicas
+    ) -> None:
+        self.worker = worker
+        self.optimizer = optimizer
+        self.replicas = replicas
+
+    def take(self, scale: float | None, closure: Closure | None, loss: Any) -> None:
+        """Steps from the gradients times `scale`, or with None, after their overflow, passes.
+
+        `closure` has been called once, and gave `loss`.
+        """
+        raise NotImplementedError
+
+    def _groups_of_gradients(self) -> list[int]:
+        """For each parameter its group, or -1 if the optimizer has no gradient for it."""
+        group_of = [-1] * len(self.replicas.parameters)
+        for number, group in enumerate(self.optimizer.param_groups):
+            for position in self.replicas.positions(group):
+                if self.replicas.parameters[position].grad is not None:
+                    group_of[position] = number
+        return group_of
+
+    def _push(self, scale: float | None, describe: Callable[[dict[str, Any]], Group]) -> None:
+        if scale is None:
+            return self.worker.pass_round()
+        group_of = self._groups_of_gradients()
+        gradients = [
+            as_array(p.grad)
+            for p, number in zip(self.replicas.parameters, group_of, strict=True)
+            if number >= 0 and p.grad is not None
+        ]
+        groups = [describe(group) for group in self.optimizer.param_groups]
+        return self.worker.step(gradients, group_of, groups, scale)
+
+    @contextlib.contextmanager
+    def _stepping_masters(self) -> Iterator[None]:
+        try:
+            with self.replicas.lent_to(self.optimizer):
+                yield
+        finally:
+            for master, parameter in zip(
+                self.replicas.masters, self.replicas.parameters, strict=True
+            ):
+                if master is not parameter:
+                    master.grad = None
+            self.replicas.publish_masters()
+
+
+class DgcStep(Step):
+    """The shards run SGD, with the optimizer's hyperparameters."""
+
+    def take(self, scale: float | None, closure: Closure | None, loss: Any) -> None:
+        try:
+            self._push(scale, self._describe)
+        finally:
+            self.replicas.publish()
+
+    @staticmethod
+    def _describe(group: dict[str, Any]) -> Group:
+        return (
+            float(group["lr"]),
+            float(group["momentum"]),
+            float(group["weight_decay"]),
+            bool(group["nesterov"]),
+            bool(group["maximize"]),
+            float(group["dampening"]),
+        )
+
+
+class DeltaStep(Step):
+    """The optimizer steps from this worker's gradients, and the change goes to the shards."""
+
+    def take(self, scale: float | None, closure: Closure | None, loss: Any) -> None:
+        try:
+            exchanges = self.worker.begin_local_step()
+        except MismatchError:
+            self.replicas.publish()  # The worker has put the shared weights back.
+            raise
+        if scale is not None:
+            self._step_locally(scale, closure, loss)
+        if exchanges:
+            self.replicas.stage()
+        try:
+            self.worker.pass_round() if scale is None else self.worker.end_local_step()
+        finally:
+            if exchanges:
+                self.replicas.publish()
+
+    def _step_locally(self, scale: float, closure: Closure | None, loss: Any) -> None:
+        positions = [i for i, number in enumerate(self._groups_of_gradients()) if number >= 0]
+        self._hand_over(positions, scale)
+        losses = [loss]
+
+        def evaluate() -> Any:
+            """An optimizer such as L-BFGS asks more than once."""
+            if losses or closure is None:
+                return losses.pop()
+            self.replicas.publish_masters()
+            for parameter in self.replicas.parameters:
+                parameter.grad = None
+            again = closure()
+            self._hand_over(positions, scale)
+            return again
+
+        with self._stepping_masters():
+            self.optimizer.step(evaluate) if closure else self.optimizer.step()
+
+    def _hand_over(self, positions: list[int], scale: float) -> None:
+        """Gives the masters their gradients, once all are known not to spoil the optimizer."""
+        parameters = self.replicas.parameters
+        gradients = {i: g.float() for i in positions if (g := parameters[i].grad) is not None}
+        values = {i: g.coalesce().values() if g.is_sparse else g for i, g in gradients.items()}
+        # A sum is the cheapest pass that any NaN or infinity shows in.
+        sums = [each.sum().to(parameters[0].device) for each in values.values()]
+        if sums and not torch.stack(sums).isfinite().all():
+            for i, each in values.items():
+                if not each.isfinite().all():
+                    raise NotFiniteError(
+                        f"the gradient of {self.replicas.names[i]!r} holds "
+                        f"{'NaN' if each.isnan().any() else 'infinity'}, so this step changed "
+                        "nothing. Check the batch and the loss, or lower the learning rate"
+                    )
+        for i, gradient in gradients.items():
+            self.replicas.masters[i].grad = gradient if scale == 1 else gradient.mul_(scale)
+
+
+class GradientStep(Step):
+    """The shards average the gradients, and every worker's optimizer steps from the mean."""
+
+    def take(self, scale: float | None, closure: Closure | None, loss: Any) -> None:
+        self._push(scale, lambda group: (float(group.get("lr") or 0), 0, 0, False, False, 0))
+        means = self.worker.means(len(self.replicas.masters))
+        if not any(means):
+            return
+        own_rates = []
+        for group in self.optimizer.param_groups:
+            positions = self.replicas.positions(group)
+            for i in positions:
+                self._set_gradient(self.replicas.masters[i], means[i] and means[i][0])
+            rates = [means[i][1] for i in positions if means[i]]
+            # Workers with different rates would drift apart for good.
+            if rates and isinstance(group.get("lr"), float):
+                own_rates.append((group, group["lr"]))
+                group["lr"] = rates[0]
+        try:
+            with self._stepping_masters():
+                self.optimizer.step()
+        finally:
+            for group, rate in own_rates:
+                group["lr"] = rate
+
+    def _set_gradient(self, master: torch.Tensor, view: memoryview | None) -> None:
+        if view is None:
+            master.grad = None
+        elif isinstance(self.optimizer, torch.optim.SparseAdam):
+            master.grad = from_view(view, master.shape).to_sparse(1).to(master.device)
+        else:
+            old = master.grad
+            into = torch.empty_like(master) if old is None or old.is_sparse else old
+            master.grad = into.copy_(from_view(view, master.shape))
+
+
+BY_SCHEME: dict[_core.Scheme, type[Step]] = {
+    _core.Scheme.DGC: DgcStep,
+    _core.Scheme.DELTA: DeltaStep,
+    _core.Scheme.GRADIENT: GradientStep,
+}

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "gradwire/base/status.h"
+
+namespace gradwire {
+
+// An array of the model that is not trained, such as BatchNorm's statistics.
+struct Buffer {
+  std::string name;
+  // As in safetensors: F32 or F64, which are averaged; or I64, I32, I16, I8, U8, BOOL or C64.
+  std::string type;
+  std::vector<std::int64_t> shape;
+  std::vector<std::uint8_t> bytes;
+};
+
+// What a trainer has besides its parameters.
+struct Extras {
+  std::vector<Buffer> buffers;
+  std::map<std::string, std::string> aliases;  // Other names of tied parameters and buffers.
+  std::vector<std::uint8_t> optimizer_state;   // In the trainer's own format.
+};
+
+// The size of one element of a Buffer's type, or 0 if there is no such type.
+std::size_t ElementBytes(std::string_view type);
+
+Status CheckExtras(const Extras& extras);
+
+// Extras travel as if they were floats. docs/protocol.md has the format.
+std::vector<float> PackExtras(const Extras& extras);
+Result<Extras> UnpackExtras(std::span<const float> packed);
+
+}  // namespace gradwire
