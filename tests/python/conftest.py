@@ -4,6 +4,9 @@ from contextlib import ExitStack
 import pytest
 import torch
 
+from control_plane import TOOLS, control_plane
+from pod_player import PodPlayer
+from release import Release
 from tools.processes import fleet
 
 
@@ -24,3 +27,23 @@ def start(tmp_path):
             return stack.enter_context(fleet(tmp_path / name, count, **options))
 
         yield start_fleet
+
+
+@pytest.fixture(scope="session")
+def cluster(tmp_path_factory):
+    if not (TOOLS / "helm").exists():
+        pytest.skip("the chart's tests need Helm and a control plane: run ./dev kubernetes")
+    with control_plane(tmp_path_factory.mktemp("cluster")) as running:
+        yield running
+
+
+@pytest.fixture
+def release(cluster):
+    """The chart, not yet installed, in a new namespace that enforces the restricted level."""
+    return Release(cluster, cluster.new_namespace())
+
+
+@pytest.fixture
+def player(release, tmp_path):
+    with PodPlayer(release, tmp_path) as playing:
+        yield playing

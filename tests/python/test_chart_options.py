@@ -1,0 +1,190 @@
+"""The chart's optional parts, as the API server stores them."""
+
+import json
+import textwrap
+
+import pytest
+
+from control_plane import RefusedError
+from pod_player import container_of, port_number
+from release import CHART, name_of, selects
+from support import get, wait_until
+
+OFFICE = "192.0.2.0/24"
+
+
+def define(cluster, kind):
+    """A stand-in for one of the Prometheus Operator's definitions, which takes any spec."""
+    plural, group = f"{kind.lower()}s", "monitoring.coreos.com"
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    spec = {
+        "group": group,
+        "scope": "Namespaced",
+        "names": {"kind": kind, "plural": plural},
+        "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
+    }
+    definition = {"metadata": {"name": f"{plural}.{group}"}, "spec": spec}
+    cluster.api("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", "POST", definition)
+    wait_until(lambda: cluster.answers(f"/apis/{group}/v1/{plural}"))
+
+
+def target_of(release, service):
+    """The one pod and port to which a Service leads."""
+    (pod,) = (pod for pod in release.all("pods") if selects(service["spec"]["selector"], pod))
+    (port,) = service["spec"]["ports"]
+    return pod, port["targetPort"]
+
+
+def peers_by_port(release):
+    rules = release.one("networkpolicies")["spec"]["ingress"]
+    return {port["port"]: rule["from"] for rule in rules for port in rule["ports"]}
+
+
+def test_monitoring_reaches_the_metrics_and_carries_the_files_unchanged(release, player):
+    for kind in ("ServiceMonitor", "PrometheusRule"):
+        define(release.cluster, kind)
+    grafana = release.cluster.new_namespace()
+    chosen = {"enabled": True, "labels": {"release": "stack"}}
+    release.install(
+        serviceMonitor=chosen,
+        prometheusRule=chosen,
+        dashboard={"enabled": True, "namespace": grafana},
+        external={"enabled": True, "sourceRanges": [OFFICE]},
+    )
+    pods = release.pods("shard", 2)
+    player.serve(pods)
+
+    monitor, rule = release.one("servicemonitors"), release.one("prometheusrules")
+    assert selects(chosen["labels"], monitor)
+    assert selects(chosen["labels"], rule)
+    wanted = monitor["spec"]["selector"]["matchLabels"]
+    (service,) = (each["spec"] for each in release.all("services") if selects(wanted, each))
+    (endpoint,) = monitor["spec"]["endpoints"]
+    (port,) = (p["targetPort"] for p in service["ports"] if p["name"] == endpoint["port"])
+    for index, pod in enumerate(pods):
+        assert selects(service["selector"], pod)
+        assert f'shard="{index}"' in get(player.address(pod, port), endpoint["path"])
+
+    head = (
+        "apiVersion: monitoring.coreos.com/v1\nkind: PrometheusRule\nmetadata: {name: a}\nspec:\n"
+    )
+    manifest = head + textwrap.indent((CHART / "files/alerts.yaml").read_text(), "  ")
+    parsed = release.kubectl("create", "--dry-run=client", "-ojson", "-f", "-", stdin=manifest)
+    assert rule["spec"]["groups"] == json.loads(parsed)["spec"]["groups"]
+
+    board = release.cluster.api(f"/api/v1/namespaces/{grafana}/configmaps/gw-gradwire-dashboard")
+    assert selects({"grafana_dashboard": "1"}, board)
+    assert board["data"] == {"gradwire.json": (CHART / "files/dashboard.json").read_text()}
+
+
+def test_outside_workers_get_one_service_for_each_shard_in_order(release, player):
+    release.install(external={"enabled": True, "sourceRanges": [OFFICE]})
+    pods = release.pods("shard", 2)
+    services = release.all("services", "external")
+    for service, pod, front in zip(
+        services, pods, ({"ip": "192.0.2.9"}, {"hostname": "b.test"}), strict=True
+    ):
+        assert target_of(release, service) == (pod, "workers")
+        assert service["spec"]["loadBalancerSourceRanges"] == [OFFICE]
+        release.set_status("services", service, {"loadBalancer": {"ingress": [front]}})
+    assert release.exported()["GRADWIRE_SERVERS"] == "192.0.2.9:7600,b.test:7600"
+    peers = peers_by_port(release)
+    assert {"ipBlock": {"cidr": OFFICE}} in peers[port_number(pods[0], "workers")]
+    assert {"ipBlock": {"cidr": OFFICE}} not in peers[port_number(pods[0], "http")]
+
+    release.upgrade(external={"type": "NodePort", "host": "node.test"})
+    ports = [s["spec"]["ports"][0]["nodePort"] for s in release.all("services", "external")]
+    assert release.exported()["GRADWIRE_SERVERS"] == "node.test:{},node.test:{}".format(*ports)
+
+
+def test_the_network_policy_with_no_peers_admits_only_the_charts_pods(release):
+    policy = {"workers": [], "monitoring": []}
+    release.install(networkPolicy=policy, trainer={"enabled": True, "workers": 1})
+    (trainer,) = release.pods("trainer", 1)
+    spec = release.one("networkpolicies")["spec"]
+    assert [selects(spec["podSelector"]["matchLabels"], p) for p in release.pods("shard", 2)] == [
+        True
+    ] * 2
+    assert not selects(spec["podSelector"]["matchLabels"], trainer)
+    assert (spec["policyTypes"], spec.get("egress")) == (["Ingress", "Egress"], None)
+    ((port, (peer,)),) = peers_by_port(release).items()
+    assert port == 7600
+    assert peer["podSelector"]["matchLabels"]["app.kubernetes.io/instance"] == release.name
+    assert selects(peer["podSelector"]["matchLabels"], trainer)
+
+    release.upgrade("--set=networkPolicy.enabled=false,disruptionBudget.enabled=false")
+    assert not release.all("networkpolicies") + release.all("poddisruptionbudgets")
+
+
+def test_a_drain_takes_one_shard_at_a_time(release, player):
+    def evict(pod):
+        eviction = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"name": name_of(pod)},
+        }
+        path = release.path("pods", name_of(pod)) + "/eviction"
+        release.kubectl("create", "--raw", path, "-f", "-", stdin=json.dumps(eviction))
+
+    release.install()
+    pods = release.pods("shard", 2)
+    player.serve(pods)
+    wait_until(lambda: release.one("poddisruptionbudgets")["status"]["disruptionsAllowed"])
+    evict(pods[0])
+    with pytest.raises(RefusedError, match="disruption budget"):
+        evict(pods[1])
+
+
+def test_placement_and_identity_reach_the_pods(release):
+    near = {"matchExpressions": [{"key": "disk", "operator": "Exists"}]}
+    required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [near]}}
+    given = {
+        "nodeSelector": {"pool": "1"},
+        "affinity": {"nodeAffinity": required},
+        "imagePullSecrets": [{"name": "pull"}],
+    }
+    toleration = {"key": "reserved", "operator": "Exists"}
+    note = 'a "b": {{ c }}\n$(D)'
+    release.install(
+        **given,
+        shards=1,
+        ipv6=True,
+        tolerations=[toleration],
+        podLabels={"team": "true", "app.kubernetes.io/component": "mine"},
+        podAnnotations={"note": note},
+        podSecurityContext={"runAsUser": 1000680000, "fsGroup": None},
+        image={"repository": "images.test:5000/ml/gradwire", "tag": "1.10"},
+        spread=[{"topologyKey": "rack", "whenUnsatisfiable": "DoNotSchedule"}],
+    )
+    (pod,) = release.pods("shard", 1)
+    spec = pod["spec"]
+    assert {field: spec[field] for field in given} == given
+    assert toleration in spec["tolerations"]
+    assert selects({"team": "true"}, pod)
+    assert pod["metadata"]["annotations"]["note"] == note
+    assert spec["securityContext"]["runAsUser"] == 1000680000
+    assert "fsGroup" not in spec["securityContext"]
+    assert container_of(pod)["image"] == "images.test:5000/ml/gradwire:1.10"
+    assert "--listen=[::]:7600" in container_of(pod)["args"]
+    (spread,) = spec["topologySpreadConstraints"]
+    assert (spread["topologyKey"], spread["whenUnsatisfiable"]) == ("rack", "DoNotSchedule")
+    assert selects(spread["labelSelector"]["matchLabels"], pod)
+
+    release.upgrade(updateStrategy="OnDelete")
+    assert release.one("statefulsets")["spec"]["updateStrategy"] == {"type": "OnDelete"}
+
+
+def test_a_trainers_job_is_replaced_only_under_a_new_name(release, player):
+    release.kubectl("create", "secret", "generic", "own", "--from-literal=token=for-this-job")
+    release.install(trainer={"enabled": True, "workers": 1, "tokenSecret": "own"})
+    (pod,) = release.pods("trainer", 1)
+    assert player.variables(pod)["GRADWIRE_TOKEN"] == "for-this-job"
+    first = release.one("jobs")["metadata"]["uid"]
+    release.upgrade("--set-string=image.tag=next")
+    assert release.one("jobs")["metadata"]["uid"] == first
+    with pytest.raises(RefusedError, match=r"a new trainer\.job"):
+        release.upgrade("--set=trainer.workers=3")
+    release.upgrade("--set=trainer.workers=3,trainer.job=second")
+    assert release.one("jobs")["metadata"]["uid"] != first
+    ranks = [player.variables(pod)["RANK"] for pod in release.pods("trainer", 3)]
+    assert ranks == ["0", "1", "2"]
