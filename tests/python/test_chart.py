@@ -80,13 +80,14 @@ def test_the_example_trains_and_its_job_outlives_an_upgrade_and_a_reinstall(
     token = release.secret(*TOKEN)
 
     # The controller replaces the last shard, and the one before it when that is ready again.
-    release.upgrade(durability="checkpoints")
+    release.upgrade(durability="checkpoints", log={"format": "json"})
     for index in (1, 0):
         wait_until(lambda i=index: uids(shards)[i] not in uids(release.all("pods", "shard")))
         player.stop([shards[index]])
         successor = release.pods("shard", 2)[index]
         player.serve([successor])
         assert 'durability="checkpoints"' in get(player.address(successor, "http"), "/metrics")
+    assert json.loads(wait_until(lambda: player.log(successor)).splitlines()[0])["level"] == "info"
     assert release.secret(*TOKEN) == token
     assert stored() == trained
 
