@@ -1,4 +1,17 @@
 cmake_minimum_required(VERSION 3.25)
+
+if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
+  # Users get the code that is tested and measured, not CMake's default of -O0 or -O3.
+  set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG" CACHE STRING "Flags of a Release build")
+  if(NOT GRADWIRE_SANITIZE AND NOT DEFINED ENV{CMAKE_BUILD_TYPE})
+    set(CMAKE_BUILD_TYPE Release CACHE STRING "The type of build")
+  endif()
+else()
+  # A newer compiler's warnings about this code must not fail the project that contains it.
+  set(CMAKE_COMPILE_WARNING_AS_ERROR OFF)
+endif()
+
+# The program, the Python package and the CMake package all take their version from here.
 project(gradwire VERSION 0.1.0 LANGUAGES CXX)
 
 option(GRADWIRE_PROGRAM "Build the gradwire program, which needs RocksDB" ON)
@@ -6,6 +19,7 @@ option(GRADWIRE_TORCH "Build gradwire::torch, which needs LibTorch" OFF)
 option(GRADWIRE_PYTHON "Build the Python module, which needs nanobind" OFF)
 option(GRADWIRE_TESTS "Build the tests, examples and benchmarks" OFF)
 option(GRADWIRE_FUZZ "Build the fuzz targets, which needs Clang" OFF)
+option(GRADWIRE_INSTALL "Give cmake --install something to do" ${PROJECT_IS_TOP_LEVEL})
 set(GRADWIRE_SANITIZE "" CACHE STRING "What to pass to -fsanitize=")
 
 set(CMAKE_CXX_STANDARD 20)
@@ -31,10 +45,7 @@ if(GRADWIRE_FUZZ)
   add_compile_options(-fsanitize=fuzzer-no-link -fno-sanitize=function)
 endif()
 
-find_package(Threads REQUIRED)
-find_package(PkgConfig REQUIRED)
-find_package(nlohmann_json REQUIRED)
-
+include(cmake/Dependencies.cmake)
 include(cmake/Component.cmake)
 
 # Each depends only on those above it.
@@ -60,4 +71,7 @@ if(GRADWIRE_TESTS)
 endif()
 if(GRADWIRE_FUZZ)
   add_subdirectory(tests/fuzz)
+endif()
+if(GRADWIRE_INSTALL)
+  include(cmake/Install.cmake)
 endif()

@@ -1,5 +1,3 @@
-find_package(spdlog REQUIRED)
-pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
 configure_file(version.h.in ${GRADWIRE_GENERATED_DIR}/gradwire/base/version.h)
 
 gradwire_component(base

@@ -1,5 +1,3 @@
-find_package(CLI11 REQUIRED)
-
 gradwire_component(commands
   SOURCES delete.cc fleet.cc reshard.cc safetensors.cc serve.cc status.cc token.cc weights_file.cc
   PUBLIC gradwire::worker gradwire::monitoring gradwire::storage

@@ -12,7 +12,10 @@ function(gradwire_component name)
   add_library(gradwire_${name} STATIC ${ARG_SOURCES})
   add_library(gradwire::${name} ALIAS gradwire_${name})
   target_compile_features(gradwire_${name} PUBLIC cxx_std_20)
-  target_include_directories(gradwire_${name} PUBLIC ${GRADWIRE_INCLUDE_DIR})
-  target_include_directories(gradwire_${name} SYSTEM PUBLIC ${GRADWIRE_GENERATED_DIR})
+  target_include_directories(gradwire_${name} PUBLIC $<BUILD_INTERFACE:${GRADWIRE_INCLUDE_DIR}>)
+  target_include_directories(gradwire_${name} SYSTEM PUBLIC
+    $<BUILD_INTERFACE:${GRADWIRE_GENERATED_DIR}>)
+  # It is all headers, so users of the installed libraries need not have it.
+  list(TRANSFORM ARG_PRIVATE REPLACE "^nlohmann_json::.*" "$<BUILD_INTERFACE:\\0>")
   target_link_libraries(gradwire_${name} PUBLIC ${ARG_PUBLIC} PRIVATE ${ARG_PRIVATE})
 endfunction()

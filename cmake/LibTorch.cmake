@@ -1,19 +1,43 @@
-# Sets GRADWIRE_TORCH_LIBRARIES: to the LibTorch in the torch package of Python_EXECUTABLE if that
-# is given, and otherwise to the one that find_package(Torch) finds.
-if(NOT Python_EXECUTABLE)
-  find_package(Torch REQUIRED)
-  set(GRADWIRE_TORCH_LIBRARIES ${TORCH_LIBRARIES})
-  return()
-endif()
+# The target gradwire::libtorch, for the build and for find_package(gradwire) alike.
 
-# The package's own CMake files insist on the CUDA toolkit, which its CPU library does not need.
-execute_process(
-  COMMAND ${Python_EXECUTABLE} -c
-          "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
-  OUTPUT_VARIABLE torch_root OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
-add_library(gradwire_libtorch INTERFACE)
-target_include_directories(gradwire_libtorch SYSTEM INTERFACE
-  ${torch_root}/include ${torch_root}/include/torch/csrc/api/include)
-target_link_libraries(gradwire_libtorch INTERFACE
-  ${torch_root}/lib/libtorch_cpu.so ${torch_root}/lib/libc10.so)
-set(GRADWIRE_TORCH_LIBRARIES gradwire_libtorch)
+# Makes it from the LibTorch in the folder `root`, and sets GRADWIRE_TORCH_VERSION. It is the
+# target `torch` if find_package(Torch) has made that, and otherwise only the CPU libraries: the
+# CMake files of a CUDA build insist on the CUDA toolkit, which those do not need.
+function(gradwire_add_libtorch root)
+  file(STRINGS ${root}/share/cmake/Torch/TorchConfigVersion.cmake line
+       REGEX "^set\\(PACKAGE_VERSION ")
+  string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${line}")
+  set(GRADWIRE_TORCH_VERSION ${version} PARENT_SCOPE)
+  if(TARGET gradwire::libtorch)
+    return()
+  endif()
+  add_library(gradwire::libtorch INTERFACE IMPORTED)
+  if(TARGET torch)
+    target_link_libraries(gradwire::libtorch INTERFACE ${TORCH_LIBRARIES})
+  else()
+    target_include_directories(gradwire::libtorch INTERFACE
+      ${root}/include ${root}/include/torch/csrc/api/include)
+    target_link_libraries(gradwire::libtorch INTERFACE
+      ${root}/lib/libtorch_cpu.so ${root}/lib/libc10.so)
+  endif()
+endfunction()
+
+# Takes the LibTorch of an earlier find_package(Torch), or else that in the torch package of
+# Python_EXECUTABLE if that is set, or else calls find_package(Torch). Sets GRADWIRE_TORCH_ROOT.
+macro(gradwire_find_libtorch)
+  if(Python_EXECUTABLE AND NOT TARGET torch)
+    execute_process(
+      COMMAND ${Python_EXECUTABLE} -c
+              "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
+      OUTPUT_VARIABLE GRADWIRE_TORCH_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+    if(NOT GRADWIRE_TORCH_ROOT)
+      message(FATAL_ERROR "GRADWIRE_TORCH needs LibTorch, but ${Python_EXECUTABLE} has no torch "
+                          "package. Install it there, or unset Python_EXECUTABLE and put a "
+                          "LibTorch folder in CMAKE_PREFIX_PATH.")
+    endif()
+  else()
+    find_package(Torch REQUIRED)
+    set(GRADWIRE_TORCH_ROOT ${TORCH_INSTALL_PREFIX})
+  endif()
+  gradwire_add_libtorch(${GRADWIRE_TORCH_ROOT})
+endmacro()

@@ -1,5 +1,3 @@
-pkg_check_modules(hwy REQUIRED IMPORTED_TARGET GLOBAL libhwy)
-
 gradwire_component(compression
   SOURCES block_codec.cc density.cc dgc.cc radix_select.cc residual.cc sampling.cc update.cc
           simd/kernels.cc

@@ -4,8 +4,7 @@ gradwire_component(worker
   PUBLIC gradwire::server)
 
 if(GRADWIRE_TORCH)
-  include(${PROJECT_SOURCE_DIR}/cmake/LibTorch.cmake)
   add_library(gradwire_torch STATIC torch/optimizer.cc)
   add_library(gradwire::torch ALIAS gradwire_torch)
-  target_link_libraries(gradwire_torch PUBLIC gradwire::worker ${GRADWIRE_TORCH_LIBRARIES})
+  target_link_libraries(gradwire_torch PUBLIC gradwire::worker gradwire::libtorch)
 endif()

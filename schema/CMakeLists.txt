@@ -1,6 +1,3 @@
-find_program(FLATC flatc REQUIRED)
-find_path(FLATBUFFERS_INCLUDE_DIR flatbuffers/flatbuffers.h REQUIRED)
-
 set(schemas job.fbs message.fbs record.fbs)
 set(output ${GRADWIRE_GENERATED_DIR}/gradwire/schema)
 list(TRANSFORM schemas REPLACE "(.*)\\.fbs" "${output}/\\1_generated.h" OUTPUT_VARIABLE headers)
@@ -14,4 +11,5 @@ gradwire_component(schema
   SOURCES ${headers} hyper.cc layout.cc message.cc model.cc pages.cc settings.cc status_report.cc
   PUBLIC gradwire::compression
   PRIVATE nlohmann_json::nlohmann_json)
-target_include_directories(gradwire_schema SYSTEM PUBLIC ${FLATBUFFERS_INCLUDE_DIR})
+target_include_directories(gradwire_schema SYSTEM PUBLIC
+  $<BUILD_INTERFACE:${FLATBUFFERS_INCLUDE_DIR}>)

@@ -1,5 +1,3 @@
-pkg_check_modules(rocksdb REQUIRED rocksdb)
-
 gradwire_component(storage
   SOURCES rocks_store.cc seal_file.cc
   PUBLIC gradwire::server

@@ -38,6 +38,15 @@ def spawn(
     return _parent_thread.submit(start).result()
 
 
+def output_of(*command: object, env: Mapping[str, object] | None = None, **popen: Any) -> str:
+    """Runs a command to its end and returns its standard output. A failure raises."""
+    with spawn(command, env, stdout=subprocess.PIPE, **popen) as process:
+        output = process.communicate()[0]
+    if process.returncode:
+        raise ChildProcessError(f"{command} exited with status {process.returncode}:\n{output}")
+    return output
+
+
 @contextmanager
 def reaped(processes: list[subprocess.Popen[str]]) -> Iterator[list[subprocess.Popen[str]]]:
     """Kills whichever of `processes` still run at the end."""

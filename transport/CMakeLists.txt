@@ -1,7 +1,3 @@
-pkg_check_modules(zmq REQUIRED IMPORTED_TARGET GLOBAL libzmq)
-pkg_check_modules(sodium REQUIRED IMPORTED_TARGET libsodium)
-find_path(CPPZMQ_INCLUDE_DIR zmq.hpp REQUIRED)
-
 gradwire_component(transport
   SOURCES address.cc dialer.cc listener.cc socket_io.cc token.cc
   PUBLIC gradwire::base
