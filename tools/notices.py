@@ -1,0 +1,69 @@
+"""The licence notices of other people's code in a wheel that auditwheel has repaired."""
+
+import json
+import re
+import shutil
+import subprocess
+from importlib import metadata
+from pathlib import Path
+
+# Debian packages whose headers put code into our binaries. auditwheel sees only shared libraries.
+COMPILED_IN = ("cppzmq-dev", "libcli11-dev", "libflatbuffers-dev", "nlohmann-json3-dev")
+
+COMMON_LICENSES = Path("/usr/share/common-licenses")
+
+PREFACE = """\
+This wheel contains code from the packages below, each under the licence in its folder here.
+The full texts that those refer to are in common-licenses/.
+
+The shared libraries are in gradwire.libs/, where they can be replaced. They are Debian's builds,
+changed only in their names and search paths. `apt-get source NAME=VERSION` fetches their sources.
+
+"""
+
+
+def bundled_packages(dist_info: Path) -> list[str]:
+    """The Debian package of each shared library, from auditwheel's bill of materials."""
+    bill = json.loads((dist_info / "sboms/auditwheel.cdx.json").read_text())
+    packages = [part["name"] for part in bill["components"] if part["purl"].startswith("pkg:deb/")]
+    libraries = sorted(path.name for path in (dist_info.parent / "gradwire.libs").iterdir())
+    if len(packages) != len(libraries):
+        raise LookupError(
+            "the wheel bundles a library that is from no Debian package, so its licence is "
+            f"unknown. The libraries are {libraries}, and the packages {sorted(packages)}"
+        )
+    return packages
+
+
+def add_debian_notice(package: str, folder: Path) -> str:
+    text = Path("/usr/share/doc", package, "copyright").read_text()
+    write(folder / package / "copyright", text)
+    for name in set(re.findall(rf"{COMMON_LICENSES}/([\w.+-]*\w)", text)):
+        shutil.copy(COMMON_LICENSES / name, folder / "common-licenses")
+    query = ["dpkg-query", "--show", "--showformat=${source:Package}=${source:Version}\n", package]
+    return f"{package}, from {subprocess.check_output(query, text=True).split()[0]}"
+
+
+def add_nanobind_notices(folder: Path) -> list[str]:
+    nanobind = metadata.distribution("nanobind")
+    files = {file.name: file for file in nanobind.files or ()}
+    write(folder / "nanobind/copyright", files["LICENSE"].read_text())
+    # It comes inside nanobind, with its licence as the first comment of each header.
+    comment, end, _ = files["robin_map.h"].read_text().partition("*/")
+    write(folder / "robin-map/copyright", f"{comment}{end}\n")
+    return [f"nanobind {nanobind.version}", "robin-map, as in that nanobind"]
+
+
+def write(file: Path, text: str) -> None:
+    file.parent.mkdir()
+    file.write_text(text)
+
+
+def add_notices(unpacked_wheel: Path) -> None:
+    (dist_info,) = unpacked_wheel.glob("*.dist-info")
+    folder = dist_info / "licenses/third-party"
+    (folder / "common-licenses").mkdir(parents=True)
+    packages = sorted({*bundled_packages(dist_info), *COMPILED_IN})
+    index = [add_debian_notice(package, folder) for package in packages]
+    index += add_nanobind_notices(folder)
+    (folder / "README").write_text(PREFACE + "\n".join(index) + "\n")
