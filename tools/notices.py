@@ -1,6 +1,5 @@
 """The licence notices of other people's code in a wheel that auditwheel has repaired."""
 
-import json
 import re
 import shutil
 import subprocess
@@ -22,17 +21,18 @@ changed only in their names and search paths. `apt-get source NAME=VERSION` fetc
 """
 
 
-def bundled_packages(dist_info: Path) -> list[str]:
-    """The Debian package of each shared library, from auditwheel's bill of materials."""
-    bill = json.loads((dist_info / "sboms/auditwheel.cdx.json").read_text())
-    packages = [part["name"] for part in bill["components"] if part["purl"].startswith("pkg:deb/")]
-    libraries = sorted(path.name for path in (dist_info.parent / "gradwire.libs").iterdir())
-    if len(packages) != len(libraries):
+def package_of(library: Path) -> str:
+    """auditwheel's own bill of materials will not do: it misses what dpkg files under /lib."""
+    original = re.sub(r"-[0-9a-f]{8}\.", ".", library.name)  # auditwheel has added a hash.
+    query = ["dpkg-query", "--search", f"*/{original}"]
+    owners = subprocess.run(query, capture_output=True, text=True).stdout.splitlines()
+    packages = {owner.partition(":")[0] for owner in owners}
+    if len(packages) != 1:
         raise LookupError(
-            "the wheel bundles a library that is from no Debian package, so its licence is "
-            f"unknown. The libraries are {libraries}, and the packages {sorted(packages)}"
+            f"the licence of {original} is unknown, since it should be in one Debian package but "
+            f"is in {sorted(packages)}. Build the wheel against Debian's libraries"
         )
-    return packages
+    return packages.pop()
 
 
 def add_debian_notice(package: str, folder: Path) -> str:
@@ -63,7 +63,8 @@ def add_notices(unpacked_wheel: Path) -> None:
     (dist_info,) = unpacked_wheel.glob("*.dist-info")
     folder = dist_info / "licenses/third-party"
     (folder / "common-licenses").mkdir(parents=True)
-    packages = sorted({*bundled_packages(dist_info), *COMPILED_IN})
+    libraries = (unpacked_wheel / "gradwire.libs").iterdir()
+    packages = sorted({*map(package_of, libraries), *COMPILED_IN})
     index = [add_debian_notice(package, folder) for package in packages]
     index += add_nanobind_notices(folder)
     (folder / "README").write_text(PREFACE + "\n".join(index) + "\n")

@@ -106,7 +106,7 @@ def test_the_wheel_has_a_notice_for_each_library(wheel):
     libraries = [re.sub(r"-[0-9a-f]{8}\.", ".", f.name) for f in (root / "gradwire.libs").iterdir()]
     owners = output_of("dpkg-query", "--search", *(f"*/{library}" for library in libraries))
     packages = {line.partition(":")[0] for line in owners.splitlines()}
-    assert {"libzmq5", "librocksdb7.8"} <= packages
+    assert {"libzmq5", "librocksdb7.8", "libkeyutils1"} <= packages
     for package in (*packages, "nanobind", "robin-map", "libcli11-dev"):
         text = (notices / package / "copyright").read_text()
         assert "copyright" in text.lower()
