@@ -26,8 +26,8 @@ RUN apt-get update \
 ENV PATH=/opt/venv/bin:$PATH
 # pip's default index has PyTorch with CUDA's libraries. Name one with CPU builds to do without.
 ARG TORCH_INDEX_URL
-COPY requirements-dev.txt /opt/venv/constraints.txt
-RUN pip install --no-cache-dir --constraint /opt/venv/constraints.txt \
+COPY requirements-dev.txt /opt/venv/
+RUN pip install --no-cache-dir --constraint /opt/venv/requirements-dev.txt \
       ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} numpy torch
 # After PyTorch, so that a change to gradwire leaves that large layer as it is.
 COPY --from=build /package /opt/venv/lib/python3.11/site-packages/

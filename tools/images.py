@@ -25,6 +25,9 @@ BASE_APT_CONFIG = """APT::Keep-Downloaded-Packages "false";
 Dir::Cache { pkgcache ""; srcpkgcache ""; };
 DPkg::Options { "--force-unsafe-io"; };
 """
+# Killing a command with this prefix ends all of its processes and mounts. bubblewrap alone cannot
+# end a child that has changed its user.
+CONTAINED = ("unshare", "--mount-proc", "--pid", "--fork", "--kill-child")
 
 
 @dataclass
@@ -67,11 +70,11 @@ class Image:
         self, mounts: Sequence[object], env: Mapping[str, object], setpriv: Sequence[object]
     ) -> list[str]:
         uid, gid = map(int, self.user.split(":"))
-        words = ["bwrap", *mounts, "--dev", "/dev", "--proc", "/proc", "--chdir", self.workdir]
-        words += ["--unshare-pid", "--as-pid-1", "--die-with-parent", "--clearenv"]
+        words = [*CONTAINED, "bwrap", *mounts, "--dev", "/dev", "--proc", "/proc"]
+        words += ["--chdir", self.workdir, "--unshare-pid", "--as-pid-1", "--clearenv"]
         for name, value in {**self.env, **env}.items():
             words += ["--setenv", name, value]
-        words += ["setpriv", "--reuid", uid, "--regid", gid, "--clear-groups", "--pdeathsig=keep"]
+        words += ["setpriv", "--reuid", uid, "--regid", gid, "--clear-groups"]
         return [str(word) for word in (*words, *setpriv)]
 
 
@@ -89,9 +92,8 @@ def bootstrap(root: Path) -> None:
     mirrors = output_of("apt-get", "indextargets", *query).split()
     if not mirrors:
         raise LookupError(f"apt knows no mirror of Debian {BASE_RELEASE}. Run apt-get update")
-    private = ["unshare", "--mount", "--pid", "--fork", "--kill-child"]
     command = ["debootstrap", "--variant=minbase", BASE_RELEASE, str(root), mirrors[0]]
-    subprocess.run([*private, *command], check=True, stdout=subprocess.DEVNULL)
+    subprocess.run([*CONTAINED, *command], check=True, stdout=subprocess.DEVNULL)
     for downloads in ("var/cache/apt", "var/lib/apt/lists"):
         shutil.rmtree(root / downloads)
         (root / downloads).mkdir()

@@ -72,8 +72,11 @@ def serving(image, data, token):
             line = process.stderr.readline()
             assert line, f"the shard did not start:\n{log}"
             log += line
-        pid = int(Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text())
+        pid = process.pid
+        while child := Path(f"/proc/{pid}/task/{pid}/children").read_text():
+            pid = int(child)
         yield SimpleNamespace(address=ready[1], http=ready[2], pid=pid, process=process)
+    wait_until(lambda: not Path(f"/proc/{pid}").exists())
 
 
 def shell(image, script):
@@ -99,7 +102,7 @@ def test_server_image_trains_stops_and_recovers(server, start, tmp_path, monkeyp
     with serving(server, data, token) as shard:
         status = Path(f"/proc/{shard.pid}/status").read_text()
         assert f"Uid:\t{USER}\t{USER}" in status
-        assert f"NSpid:\t{shard.pid}\t1\n" in status
+        assert re.search(r"NSpid:.*\t1\n", status)
         assert Path(f"/proc/{shard.pid}/exe").samefile(server.path("/usr/local/bin/gradwire"))
         assert train([shard], 2, until=20) == expected
         os.kill(shard.pid, signal.SIGTERM)  # Process 1 gets no signal that it does not handle.
