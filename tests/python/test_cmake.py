@@ -146,5 +146,12 @@ def test_find_package_torch_serves_the_build_and_its_consumer(tmp_path):
     assert "Found Torch" in printed
     output_of("cmake", "--build", build, "--parallel", os.cpu_count())
     places = f"{install(build, tmp_path)};{TORCH_ROOT}"
-    consumer = tmp_path / "consumer"
-    assert build_and_run(consumer, "with_torch", CMAKE_PREFIX_PATH=places, FIND_TORCH="ON") == ["5"]
+    printed = build_and_run(
+        tmp_path / "consumer",
+        "with_torch",
+        CMAKE_PREFIX_PATH=places,
+        FIND_TORCH="ON",
+        # Torch's own NCCL, ahead of an older one that may lie in the toolkit's folder.
+        CMAKE_EXE_LINKER_FLAGS=f"-Wl,-rpath,{TORCH_ROOT.parent}/nvidia/nccl/lib",
+    )
+    assert printed == ["5"]

@@ -29,7 +29,7 @@ from support import train
 from tools.processes import fleet
 
 torch.set_num_threads(1)
-with fleet(Path("fleet"), 2) as shards:
+with fleet(Path("installed-shards"), 2) as shards:
     print(gradwire.__file__, train(shards, 2, until=10))
 """
 
@@ -82,8 +82,16 @@ def check_installation(environment, start, folder):
 
 def test_the_wheel_installs_the_typed_module_and_the_program(wheel, start, tmp_path):
     environment = new_environment(tmp_path / "environment")
-    output_of(environment / "bin/pip", "install", "--no-index", wheel)
+    output_of(environment / "bin/pip", "install", wheel)
     check_installation(environment, start, tmp_path)
+
+
+def test_the_program_runs_from_outside_site_packages_and_without_torch(wheel, tmp_path):
+    venv.create(tmp_path / "bare", with_pip=True)
+    target = tmp_path / "target"
+    output_of(tmp_path / "bare/bin/pip", "install", "--no-deps", "--target", target, wheel)
+    printed = output_of(target / "bin/gradwire", "--version", env={"PYTHONPATH": target})
+    assert printed == f"gradwire {gradwire.__version__}\n"
 
 
 def test_the_wheel_is_self_contained(wheel, tmp_path):
@@ -91,7 +99,7 @@ def test_the_wheel_is_self_contained(wheel, tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(tmp_path)
     (module,) = tmp_path.glob("gradwire/_core.*.so")
-    for binary in (module, tmp_path / "gradwire.scripts/gradwire"):
+    for binary in (module, tmp_path / "gradwire/bin/gradwire"):
         binary.chmod(0o755)
         found = dict(re.findall(r"(\S+?)\.so\S* => (\S+)", output_of("ldd", binary)))
         outside = {name for name, path in found.items() if not Path(path).is_relative_to(tmp_path)}
@@ -118,5 +126,5 @@ def test_a_git_url_installs_the_typed_module_and_the_program(start, tmp_path):
     """This builds what is committed."""
     environment = new_environment(tmp_path / "environment")
     commit = output_of("git", "-C", ROOT, "rev-parse", "HEAD").strip()
-    output_of(environment / "bin/pip", "install", f"gradwire @ git+{ROOT.as_uri()}@{commit}")
+    output_of(environment / "bin/pip", "install", f"git+{ROOT.as_uri()}@{commit}")
     check_installation(environment, start, tmp_path)
