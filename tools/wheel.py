@@ -11,14 +11,16 @@ from tools.notices import add_notices
 from tools.processes import ROOT
 
 
-def run(module: str, *arguments: object, env: dict[str, str] | None = None) -> None:
-    # auditwheel looks for patchelf on PATH, and pip has put it beside this interpreter.
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    subprocess.run(
-        [sys.executable, "-P", "-m", module, *map(str, arguments)],
-        env={**os.environ, "PATH": path, **(env or {})},
-        check=True,
-    )
+def run(module: str, *arguments: object, python: str = sys.executable) -> None:
+    pins = str(ROOT / "requirements-dev.txt")
+    env = {
+        # auditwheel looks for patchelf on PATH, and pip has put it beside this interpreter.
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        # The build must take the nanobind whose notice goes in. Newer pips read the second name.
+        "PIP_CONSTRAINT": pins,
+        "PIP_BUILD_CONSTRAINT": pins,
+    }
+    subprocess.run([python, "-m", module, *map(str, arguments)], env=os.environ | env, check=True)
 
 
 def only_entry(folder: Path) -> Path:
@@ -28,9 +30,7 @@ def only_entry(folder: Path) -> Path:
 
 def build(python: str, scratch: Path, output: Path) -> None:
     plain, repaired, unpacked = scratch / "plain", scratch / "repaired", scratch / "unpacked"
-    # The build takes the pinned nanobind, which is the one whose notice goes into the wheel.
-    pinned = {"PIP_CONSTRAINT": str(ROOT / "requirements-dev.txt")}
-    run("pip", "--python", python, "wheel", "--no-deps", "--wheel-dir", plain, ROOT, env=pinned)
+    run("pip", "wheel", "--no-deps", "--wheel-dir", plain, ROOT, python=python)
     run("auditwheel", "repair", "--wheel-dir", repaired, only_entry(plain))
     run("wheel", "unpack", "--dest", unpacked, only_entry(repaired))
     add_notices(only_entry(unpacked))
@@ -40,7 +40,9 @@ def build(python: str, scratch: Path, output: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./dev wheel", description=__doc__)
-    parser.add_argument("--python", default=sys.executable, help="the interpreter to build for")
+    parser.add_argument(
+        "--python", default=sys.executable, help="the one to build for; it needs pip"
+    )
     parser.add_argument("--output", type=Path, default=ROOT / "dist", help="the wheel's folder")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
