@@ -1,5 +1,3 @@
-find_package(CLI11 REQUIRED)
-
 gradwire_component(commands
   SOURCES connect.cc delete.cc export.cc import.cc reshard.cc safetensors.cc serve.cc status.cc
           token.cc

@@ -1,6 +1,3 @@
-pkg_check_modules(prometheus REQUIRED IMPORTED_TARGET prometheus-cpp-core)
-pkg_check_modules(httplib REQUIRED IMPORTED_TARGET cpp-httplib)
-
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS live_page.html)
 file(READ live_page.html live_page)
 configure_file(live_page.h.in ${GRADWIRE_GENERATED_DIR}/gradwire/monitoring/live_page.h @ONLY)
