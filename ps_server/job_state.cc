@@ -73,6 +73,7 @@ void JobState::Reset(std::uint64_t generation, const wire::LedgerT& ledger) {
   for (const auto& seat : ledger_.seats) seats_[seat->rank] = *seat;
   ledger_.seats.clear();
   held_.clear();
+  relayed_.reset();
   held_bytes_ = 0;
 }
 
@@ -158,6 +159,7 @@ void JobState::FinishRound(const Delta& delta) {
   held_.erase(held_.begin());
   ledger_.round = delta.next;
   ledger_.trained = true;
+  if (!ShardsHoldWeights(*spec_.settings)) relayed_ = delta;
 }
 
 Result<Record> JobState::CloseRound(Delta& delta, bool& disagree) {
@@ -177,6 +179,14 @@ Status JobState::RestoreHeld(const Record& record) {
   if (held == nullptr || !spec_.settings) return Damaged("lacks a push of its checkpoint");
   GRADWIRE_LET(push, ParsePush(*held->push, held->into, record.payload));
   Insert(std::move(push));
+  return {};
+}
+
+Status JobState::RestoreRelayed(const wire::RelayedT& relayed, const Frames& payload) {
+  if (!spec_.settings) return Damaged("has a mean for a job that never trained");
+  GRADWIRE_LET(update, Update::Parse(payload, weights_.share().block_sizes, pool_));
+  relayed_ = {relayed.base, relayed.next, std::move(update), {}};
+  if (relayed.hyper) relayed_->hyper = *relayed.hyper;
   return {};
 }
 

@@ -39,6 +39,9 @@ class JobState {
 
   [[nodiscard]] std::uint64_t held_bytes() const { return held_bytes_; }
 
+  // The last round's delta, if the shard keeps no weights that could stand in for it.
+  [[nodiscard]] const std::optional<Delta>& relayed() const { return relayed_; }
+
   // Whether `push` is a resend.
   [[nodiscard]] bool HasCounted(const wire::PushT& push) const;
 
@@ -67,6 +70,7 @@ class JobState {
 
   // Restores a push from a checkpoint, whose ledger has already counted it.
   Status RestoreHeld(const Record& record);
+  Status RestoreRelayed(const wire::RelayedT& relayed, const Frames& payload);
 
  private:
   JobState(wire::JobSpecT spec, Model model, Share share, ThreadPool& pool);
@@ -83,6 +87,7 @@ class JobState {
   std::map<std::uint32_t, wire::SeatT> seats_;
   std::map<std::uint64_t, std::vector<HeldPush>> held_;
   std::uint64_t held_bytes_ = 0;
+  std::optional<Delta> relayed_;
 };
 
 }  // namespace gradwire

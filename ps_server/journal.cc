@@ -157,6 +157,15 @@ Journal::Draft& Journal::StartDraft(Log& log, const JobState& state) {
                    {push.held, push.update.frames()});
     }
   }
+  head.relayed = state.relayed().has_value();
+  if (const std::optional<Delta>& delta = state.relayed()) {
+    wire::RelayedT relayed;
+    relayed.base = delta->base;
+    relayed.next = delta->next;
+    if (delta->hyper) relayed.hyper = Box(*delta->hyper);
+    records_.Put(StreamKey(head.checkpoint, blocks + head.held),
+                 {std::move(relayed), delta->update.frames()});
+  }
   log.has_gap = false;
   log.age = {};
   log.replay_seconds = 0;

@@ -80,6 +80,14 @@ Result<RecoveredJob> RecoverJob(RecordStore& records, const wire::HeadT& head, w
     GRADWIRE_TRY(state.RestoreHeld(held));
   }
 
+  if (head.relayed) {
+    GRADWIRE_LET(mean, Require<wire::RelayedT>(
+                           records, StreamKey(head.checkpoint, block_rounds.size() + head.held),
+                           "the checkpoint's last mean"));
+    GRADWIRE_TRY(state.RestoreRelayed(*mean.As<wire::RelayedT>(), mean.payload));
+    job.history.Add(*state.relayed(), state);
+  }
+
   for (;; ++job.next_record) {
     GRADWIRE_LET(record, records.Get(StreamKey(head.log, job.next_record)));
     if (!record) break;

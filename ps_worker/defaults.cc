@@ -22,7 +22,7 @@ struct Defaults {
 constexpr std::array<Defaults, kRecipeNames.size()> kDefaults = {{
     {0.001, 4, 4, 200, 0.5, 1},
     {0.001, HUGE_VAL, 32, 0, 0, 1},
-    {0.047, 1, 2, 0, 0, 2},
+    {0.043, 1, 2, 0, 0, 2},
     {0.01, 2, 4, 200, 0.5, 1},
 }};
 constexpr std::int64_t kWarmupEpochs = 5;

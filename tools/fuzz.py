@@ -8,7 +8,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-TARGETS = ("requests", "responses", "store", "update", "safetensors", "text")
+TARGETS = ("requests", "responses", "store", "update", "safetensors", "extras", "text")
 
 
 def fuzz(build: Path, target: str, runs: int, seed: int) -> bool:

@@ -1,6 +1,7 @@
 """What a trainer has besides its parameters: buffers, tied names and the optimizer's state."""
 
 import io
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,8 +9,8 @@ import torch
 from gradwire._replicas import Replicas
 from gradwire.errors import InvalidArgumentError, MismatchError
 
-PackedBuffer = tuple[str, str, list[int], bytes]
-Packed = tuple[list[PackedBuffer], dict[str, str], bytes]
+PackedBuffer = tuple[str, str, Sequence[int], bytes]
+Packed = tuple[Sequence[PackedBuffer], Mapping[str, str], bytes]
 
 # As safetensors names them.
 _TYPES = {
@@ -74,7 +75,7 @@ class Extras:
                     f"but {list(buffer.shape)} in this model"
                 )
 
-    def read(self, whole: bool) -> Packed:
+    def read(self, whole: bool) -> tuple[list[PackedBuffer], dict[str, str], bytes]:
         buffers, aliases = self._survey()
         state = io.BytesIO()
         if whole:
@@ -109,7 +110,7 @@ class Extras:
             self._optimizer.load_state_dict(state)
 
     def _survey(self) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
-        """The persistent buffers, which a module may have replaced, and the names of tied tensors."""
+        """The persistent buffers, which a module may have replaced, and the aliases."""
         first_names: dict[int, str] = {}
         aliases = {}
 

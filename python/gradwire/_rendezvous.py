@@ -1,7 +1,9 @@
 """Passes the embedded shard's address and token from rank 0 to the others."""
 
+import contextlib
 import itertools
 import os
+import socket
 import time
 from datetime import timedelta
 from typing import Self
@@ -10,6 +12,7 @@ import torch.distributed as dist
 
 from gradwire.errors import UnavailableError
 
+_CONNECT_SECONDS = 5
 _POLL_SECONDS = 0.05
 _optimizers = itertools.count()
 
@@ -31,29 +34,29 @@ class StoreRendezvous:
         self._open(host).set(self._key(), offer)
 
     def fetch(self) -> str:
+        """Polls, since Ctrl-C cannot end the store's own waits."""
         key = self._key()
-        try:
-            store = self._open(host=False)
-            # The store's own wait cannot be interrupted.
-            deadline = time.monotonic() + self._timeout
-            while not store.check([key]) and time.monotonic() < deadline:
-                time.sleep(_POLL_SECONDS)
-            if store.check([key]):
-                return store.get(key).decode()
-        except dist.DistError as error:
-            raise self._silence() from error
-        raise self._silence()
-
-    def _silence(self) -> UnavailableError:
-        return UnavailableError(
+        deadline = time.monotonic() + self._timeout
+        while time.monotonic() < deadline:
+            with contextlib.suppress(OSError, dist.DistError):
+                if self._store is None:
+                    socket.create_connection(self._address(), _CONNECT_SECONDS).close()
+                store = self._store or self._open(host=False)
+                if store.check([key]):
+                    return store.get(key).decode()
+            time.sleep(_POLL_SECONDS)
+        raise UnavailableError(
             f"rank 0 did not announce its shard within {self._timeout:g} s. Check that it has "
             "started, and MASTER_ADDR and MASTER_PORT, or raise timeout"
         )
 
+    @staticmethod
+    def _address() -> tuple[str, int]:
+        return os.environ["MASTER_ADDR"].strip(), int(os.environ["MASTER_PORT"])
+
     def _open(self, host: bool) -> dist.Store:
         self._store = dist.TCPStore(
-            os.environ["MASTER_ADDR"].strip(),
-            int(os.environ["MASTER_PORT"]),
+            *self._address(),
             is_master=host,
             timeout=timedelta(seconds=self._timeout),
             wait_for_workers=False,

@@ -128,7 +128,7 @@ class Replicas:
 
     @contextlib.contextmanager
     def lent_to(self, optimizer: torch.optim.Optimizer) -> Iterator[None]:
-        """Meanwhile the optimizer has the masters for its parameters, and float32 state for them."""
+        """Meanwhile the optimizer has the masters for its parameters, and float32 state."""
         if not self._narrow:
             yield
             return

@@ -55,7 +55,7 @@ class HookState(Member):
             native.recipe = "gradient"
         if native.scheme() is not _core.Scheme.GRADIENT:
             raise InvalidArgumentError(
-                f'the recipe is {native.recipe!r}, but a hook sees only gradients, so it must be "gradient"'
+                f'the recipe is {native.recipe!r}, but must be "gradient": a hook sees no more'
             )
         trained = {name: p for name, p in model.module.named_parameters() if p.requires_grad}
         for name, parameter in trained.items():

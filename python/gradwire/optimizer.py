@@ -193,5 +193,5 @@ def _check_arguments(optimizer: torch.optim.Optimizer, model: torch.nn.Module) -
     if any(isinstance(m, torch.nn.parallel.DistributedDataParallel) for m in model.modules()):
         raise InvalidArgumentError(
             "the model is wrapped in DistributedDataParallel, which would send dense gradients "
-            "besides. Remove the wrapper, or keep it and use gradwire.ddp_hook with a plain optimizer"
+            "besides. Remove the wrapper, or use gradwire.ddp_hook and a plain optimizer"
         )

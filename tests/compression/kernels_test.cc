@@ -65,6 +65,23 @@ void ExpectAccumulateMatches(std::span<const float> input, bool nesterov, bool w
   EXPECT_EQ(Bits(peaks), Bits(ReferencePeaks(want_v)));
 }
 
+TEST_P(KernelTest, TakesAChange) {
+  ForEachInput([](std::span<const float> weights) {
+    std::vector<float> anchor = RandomValues(weights.size(), 1);
+    std::vector<float> pending = RandomValues(weights.size(), 2);
+    std::vector<float> want_anchor = anchor;
+    std::vector<float> want_pending = pending;
+    for (std::size_t i = 0; i < weights.size(); ++i) {
+      const float fall = anchor[i] - weights[i];
+      want_anchor[i] = pending[i] + fall + 1.5F * fall;
+      want_pending[i] = -1.5F * fall;
+    }
+    simd::TakeChange(weights, 1.5F, anchor.data(), pending.data());
+    EXPECT_EQ(Bits(anchor), Bits(want_anchor));
+    EXPECT_EQ(pending, want_pending);
+  });
+}
+
 TEST_P(KernelTest, Accumulate) {
   ForEachInput([](std::span<const float> input) {
     for (const int form : {0, 1, 2, 3}) ExpectAccumulateMatches(input, form % 2 == 1, form >= 2);

@@ -9,6 +9,7 @@
 #include "gradwire/base/environment.h"
 #include "gradwire/base/log.h"
 #include "gradwire/cli/safetensors.h"
+#include "gradwire/schema/status_report.h"
 #include "tests/support/conversation.h"
 
 namespace gradwire::testing {
@@ -53,6 +54,43 @@ void FuzzRequests(ByteView input) {
   if (!recovered.ok()) Panic(__FILE__, __LINE__, recovered.message());
 }
 
+// The recorded conversation, with the requests that it lacks put in before the worker leaves.
+Bytes RequestsSeed() {
+  const std::vector<Frames> recorded = SplitMessages(Recorded().requests);
+  Bytes seed;
+  Message hello;
+  for (const Frames& frames : std::span(recorded).first(recorded.size() - 1)) {
+    AppendMessage(frames, seed);
+    if (Message each; Decode(frames, each).ok() && each.As<wire::HelloT>() != nullptr) hello = each;
+  }
+  const wire::HelloT& greeting = *hello.As<wire::HelloT>();
+  const auto from_worker = [&](auto body) {
+    body.worker = Box(*greeting.worker);
+    return body;
+  };
+  wire::ContributeT contribute = from_worker(wire::ContributeT());
+  contribute.merges = {wire::Merge::MeanOfDoubles};
+  wire::UploadT upload;
+  upload.purpose = wire::Purpose::Replace;
+  upload.place = Box(*greeting.place);
+  upload.founders = Box(wire::Founders());
+  upload.job = Box(*greeting.job);
+  upload.job->settings.reset();
+  upload.job->run = upload.job->generation;
+  upload.job->deposit = true;
+  for (Message request :
+       {Message(contribute, {Frame(Bytes(16))}), Message(from_worker(wire::CollectT())),
+        Message(from_worker(wire::WantT())), Message(upload),
+        Message(from_worker(wire::LeaveT()))}) {
+    request.header.job = hello.header.job;
+    request.header.deposit = true;
+    request.header.report = Box(wire::ReportT());
+    request.header.report->scalars.push_back(NewScalar("loss", 1));
+    AppendMessage(Encode(std::move(request)), seed);
+  }
+  return seed;
+}
+
 void FuzzResponses(ByteView input) { Conversation(Replay(SplitMessages(input))).Run(); }
 
 // The input replaces the recorded store's values, and gets right checksums.
@@ -86,12 +124,27 @@ void FuzzSafetensors(ByteView input) {
 }
 
 Bytes SafetensorsSeed() {
-  const std::string header = R"({"a":{"dtype":"F32","shape":[1],"data_offsets":[0,4]},)"
+  const std::string header = R"({"__metadata__":{"gradwire.buffers":"[\"a\"]"},)"
+                             R"("a":{"dtype":"F32","shape":[1],"data_offsets":[0,4]},)"
                              R"("b":{"dtype":"F16","shape":[1,2],"data_offsets":[4,8]}})";
   Bytes seed(8 + header.size() + 8);
   seed[0] = header.size();
   std::copy(header.begin(), header.end(), seed.begin() + 8);
   return seed;
+}
+
+void FuzzExtras(ByteView input) {
+  std::vector<float> packed(input.size() / sizeof(float));
+  std::copy_n(input.begin(), packed.size() * sizeof(float),
+              reinterpret_cast<std::uint8_t*>(packed.data()));
+  Result<Extras> extras = UnpackExtras(packed);
+  if (extras.ok()) GRADWIRE_CHECK(UnpackExtras(PackExtras(*extras)).ok());
+}
+
+Bytes ExtrasSeed() {
+  const std::vector<float> packed = PackExtras(
+      {{{"a", "F32", {1, 2}, Bytes(8)}, {"b", "BOOL", {}, {1}}}, {{"c", "a"}}, {1, 2, 3}});
+  return {AsBytes(packed).begin(), AsBytes(packed).end()};
 }
 
 void FuzzText(ByteView input) {
@@ -114,10 +167,11 @@ struct Target {
 const Target& Chosen() {
   static const std::map<std::string, Target> targets = {
       {"update", {FuzzUpdate, UpdateSeed}},
-      {"requests", {FuzzRequests, [] { return Recorded().requests; }}},
+      {"requests", {FuzzRequests, RequestsSeed}},
       {"responses", {FuzzResponses, [] { return Recorded().responses; }}},
       {"store", {FuzzStore, StoreSeed}},
       {"safetensors", {FuzzSafetensors, SafetensorsSeed}},
+      {"extras", {FuzzExtras, ExtrasSeed}},
       {"text", {FuzzText, TextSeed}},
   };
   static const Target& chosen = targets.at(Environment("GRADWIRE_FUZZ_TARGET"));

@@ -1,8 +1,11 @@
 #include <gtest/gtest.h>
+#include <torch/nn/modules/batchnorm.h>
 #include <torch/nn/modules/linear.h>
+#include <torch/optim/adamw.h>
 #include <torch/optim/schedulers/step_lr.h>
 #include <torch/serialize.h>
 
+#include <future>
 #include <sstream>
 
 #include "gradwire/ps_worker/torch/optimizer.h"
@@ -69,6 +72,109 @@ TEST(LibTorch, ResumesFromASavedStateWithTheSameBits) {
   EXPECT_EQ(second.round(), 5);
   Fit(resumed, second, 5, 10);
   EXPECT_TRUE(resumed->weight.equal(model->weight));
+}
+
+std::unique_ptr<torch::optim::AdamW> NewAdamW(const torch::nn::Module& model) {
+  return std::make_unique<torch::optim::AdamW>(model.parameters(),
+                                               torch::optim::AdamWOptions(0.01));
+}
+
+TEST(LibTorch, MatchesAdamWWithNothingCompressed) {
+  torch::nn::Linear reference = NewLinear();
+  Fit(reference, *NewAdamW(*reference), 0, 20);
+  for (const int local_steps : {1, 3}) {
+    torch::nn::Linear model = NewLinear();
+    Optimizer optimizer(NewAdamW(*model), *model, {.density = 1, .local_steps = local_steps});
+    Fit(model, optimizer, 0, 20);
+    EXPECT_EQ(optimizer.steps(), 20);
+    optimizer.close();
+    EXPECT_TRUE(model->weight.allclose(reference->weight, 0, 1e-5)) << local_steps;
+  }
+}
+
+// The pull is lossless, since an embedded shard cannot keep its residual.
+TEST(LibTorch, ResumesAdamWWithTheSameBits) {
+  for (const char* const recipe : {"delta", "gradient"}) {
+    const WorkerOptions options{
+        .recipe = recipe, .density = 0.05, .pull_density = 1, .value_bits = 32};
+    torch::nn::Linear model = NewLinear();
+    Optimizer optimizer(NewAdamW(*model), *model, options);
+    Fit(model, optimizer, 0, 5);
+    std::stringstream file;
+    torch::save(optimizer, file);
+    Fit(model, optimizer, 5, 10);
+
+    torch::nn::Linear resumed = NewLinear();
+    Optimizer second(NewAdamW(*resumed), *resumed, options);
+    torch::load(second, file);
+    EXPECT_EQ(second.steps(), 5);
+    Fit(resumed, second, 5, 10);
+    EXPECT_TRUE(resumed->weight.equal(model->weight)) << recipe;
+  }
+}
+
+TEST(LibTorch, StepsBfloat16InFloat32) {
+  torch::nn::Linear model = NewLinear();
+  model->to(torch::kBFloat16);
+  model->bias.detach().fill_(1);
+  auto adamw = std::make_unique<torch::optim::AdamW>(
+      model->parameters(), torch::optim::AdamWOptions(1e-3).weight_decay(0));
+  Optimizer optimizer(std::move(adamw), *model, {.density = 1, .local_steps = 2});
+  for (int step = 0; step < 100; ++step) {
+    model->bias.mutable_grad() = torch::ones_like(model->bias);
+    optimizer.step();
+  }
+  EXPECT_TRUE(model->bias.equal(torch::full_like(model->bias, 0.9)));
+}
+
+TEST(LibTorch, SharesBuffersAndGivesALateWorkerTheOptimizersState) {
+  std::promise<std::string> promise;
+  WorkerOptions options{.rank = 0, .world_size = 2, .recipe = "gradient", .density = 1, .lease = 4};
+  options.rendezvous.publish = [&](const std::string& text) {
+    promise.set_value(text);
+    return Status();
+  };
+  options.rendezvous.fetch = [offer = promise.get_future().share()]() -> Result<std::string> {
+    return offer.get();
+  };
+  const auto fit = [](torch::nn::BatchNorm1d& model, Optimizer& optimizer, std::uint64_t until) {
+    while (optimizer.steps() < until) {
+      optimizer.zero_grad();
+      const torch::Tensor inputs =
+          torch::arange(12.0).view({4, 3}).sin() + static_cast<int>(optimizer.rank());
+      (model(inputs) - inputs).square().mean().backward();
+      optimizer.step();
+    }
+  };
+  torch::nn::BatchNorm1d first(3);
+  std::promise<void> rejoined;
+  auto host = std::async(std::launch::async, [&, options] {
+    Optimizer optimizer(NewAdamW(*first), *first, options);
+    fit(first, optimizer, 3);
+    // Steps, and so donations, go on for as long as the other needs.
+    for (auto back = rejoined.get_future();
+         back.wait_for(std::chrono::milliseconds(20)) != std::future_status::ready;) {
+      fit(first, optimizer, optimizer.steps() + 1);
+    }
+    fit(first, optimizer, 500);
+    optimizer.close();
+  });
+  options.rank = 1;
+  {
+    torch::nn::BatchNorm1d lost(3);
+    Optimizer optimizer(NewAdamW(*lost), *lost, options);
+    fit(lost, optimizer, 3);
+  }
+  torch::nn::BatchNorm1d second(3);
+  Optimizer optimizer(NewAdamW(*second), *second, options);
+  rejoined.set_value();
+  fit(second, optimizer, 500);
+  optimizer.close();
+  host.get();
+  EXPECT_TRUE(second->weight.equal(first->weight) && second->bias.equal(first->bias));
+  EXPECT_TRUE(second->running_mean.equal(first->running_mean));
+  EXPECT_NEAR(first->running_mean.mean().item<float>(),
+              0.5 + torch::arange(12.0).sin().mean().item<float>(), 1e-4);
 }
 
 TEST(LibTorch, ThrowsWhatTheWorkerReports) {

@@ -132,6 +132,25 @@ TEST(Worker, GoesOnAfterBadArguments) {
   EXPECT_TRUE(Fails(worker->Pass(), kInvalid, "closed"));
 }
 
+TEST(Worker, OverlapsAnExchangeWithLocalSteps) {
+  WorkerOptions options{.recipe = "delta", .density = 1, .local_steps = 2};
+  options.overlap = true;
+  options.threads = 2;
+  std::vector<float> weights(200'000);
+  const std::unique_ptr<Worker> worker = *Worker::Connect(options, {{"w", {400, 500}, weights}});
+  EXPECT_TRUE(
+      Fails(worker->Step({}, {}), StatusCode::kInvalidArgument, "not for the recipe delta"));
+  for (int step = 0; step < 9; ++step) {
+    EXPECT_EQ(*worker->BeginLocalStep(), step % 2 == 1);
+    for (float& weight : weights) weight += 1;
+    ASSERT_OK(worker->EndLocalStep());
+    EXPECT_EQ(weights.back(), step + 1);
+    EXPECT_EQ(worker->stats().step, step + 1);
+  }
+  ASSERT_OK(worker->Close());
+  EXPECT_EQ(weights, std::vector<float>(weights.size(), 9));
+}
+
 TEST(Worker, RefusesParametersThatShareMemory) {
   std::vector<float> weights(4);
   const std::span all(weights);

@@ -29,7 +29,7 @@ class Scheme:
         self.runs = 0
 
     def run(self, work, build=new_model, world_size=2, exact=False, make=None, agree=True):
-        """Calls `work(optimizer, model)` on each rank of a new job. Returns the last one's model."""
+        """Calls `work(optimizer, model)` on each rank of a new job. Returns the last model."""
         self.runs += 1
         options = {"job": f"run{self.runs}", **(self.exact if exact else self.compressed)}
         models = [build() for _ in range(world_size)]

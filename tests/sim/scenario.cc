@@ -11,7 +11,14 @@ T OneOf(Random& random, std::initializer_list<T> choices) {
 }
 
 void ChooseNumerics(Scenario& s, Random& random) {
-  s.options.recipe = OneOf(random, {"dgc", "dgc-paper"});
+  s.options.recipe = OneOf(random, {"dgc", "dgc-paper", "delta", "gradient"});
+  if (s.options.recipe == "delta") {
+    s.options.local_steps = OneOf(random, {1, 3});
+    s.options.overlap = OneOf(random, {false, true});
+    s.options.lookahead = OneOf(random, {0, 2});
+    s.options.outer_optimizer = OneOf(random, {"sgd", "nesterov", "adam"});
+    s.options.outer_lr = 0.1;
+  }
   s.options.density = OneOf(random, {0.01, 0.1, 1.0});
   s.options.value_bits = OneOf(random, {2, 4, 32});
   s.options.warmup_steps = OneOf(random, {0, 6});

@@ -1,6 +1,8 @@
 #include "tests/sim/trainer.h"
 
 #include "gradwire/base/text.h"
+#include "gradwire/compression/simd/kernels.h"
+#include "gradwire/schema/settings.h"
 #include "tests/support/values.h"
 
 namespace gradwire::sim {
@@ -48,7 +50,10 @@ Trainer::Trainer(const Scenario& scenario, std::size_t process, std::uint32_t ra
   options.world_size = std::max(scenario.workers, rank + 1);
   options.timeout = scenario.kind == Kind::kElastic ? 90 : 300;
   options.round_timeout = 300;
-  core_ = *WorkerCore::Create(*WorkerConfig::From(options), parameters_, random_.Next());
+  WorkerConfig config = *WorkerConfig::From(options);
+  // Deposits are not simulated, so under "gradient" all start from the same weights.
+  if (!ShardsHoldWeights(config.settings)) std::ranges::fill(weights, 0.5F);
+  core_ = *WorkerCore::Create(config, parameters_, random_.Next());
   Begin(Phase::kJoining, core_->Join());
 }
 
@@ -61,6 +66,7 @@ bool Trainer::Advance(bool linger) {
   if (task_) {
     if (!task_->done()) return false;
     task_.reset();
+    if (phase_ == Phase::kStepping) FinishStep();
     if (phase_ == Phase::kPinning) just_saved = std::make_shared<SavedState>(core_->Save());
     if (phase_ == Phase::kLeaving) phase_ = Phase::kFinished;
     return true;
@@ -100,9 +106,34 @@ void Trainer::Step() {
     gradients.push_back({std::span(gradient).subspan(offset, parameter.values.size())});
   }
   if (!elastic && (core_->round() + core_->config().rank) % 3 == 0) gradients[2] = {};
-  GRADWIRE_CHECK(core_->Compress(gradients, {&group, 1}, 1).ok());
+  if (core_->config().settings.recipe == wire::Recipe::Delta) {
+    StepLocally(gradients);
+  } else {
+    GRADWIRE_CHECK(core_->Compress(gradients, {&group, 1}, 1).ok());
+  }
   ++steps_taken_;
   Begin(Phase::kStepping, core_->Exchange());
+}
+
+void Trainer::StepLocally(const std::vector<Gradient>& gradients) {
+  for (bool due = false; !due; due = *core_->local().Count(/*skipped=*/false)) {
+    for (std::size_t i = 0; i < gradients.size(); ++i) {
+      simd::AddScaled(gradients[i].values, -0.01F, parameters_[i].values.data());
+    }
+  }
+  GRADWIRE_CHECK(core_->CompressChange().ok());
+  if (core_->config().settings.overlap) core_->Rebase();
+}
+
+void Trainer::FinishStep() {
+  const wire::SettingsT& settings = core_->config().settings;
+  if (settings.recipe == wire::Recipe::Delta && !settings.overlap) core_->Rebase();
+  if (ShardsHoldWeights(settings)) return;
+  if (!core_->in_step()) core_->caller().Fail(Error(StatusCode::kCorrupt, "a mean was missed"));
+  for (std::size_t i = 0; i < parameters_.size(); ++i) {
+    const auto [values, rate] = core_->mean(i);
+    simd::AddScaled(values, -rate, parameters_[i].values.data());
+  }
 }
 
 }  // namespace gradwire::sim

@@ -52,6 +52,8 @@ class Trainer {
 
   void Begin(Phase phase, Task<> task);
   void Step();
+  void StepLocally(const std::vector<Gradient>& gradients);
+  void FinishStep();
 
   const Scenario& scenario_;
   std::size_t process_;

@@ -1,0 +1,131 @@
+"""The checks of the DDP hook, which every rank runs: ddp_process.py SERVERS."""
+
+import copy
+import io
+import itertools
+import sys
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import gradwire
+from support import adamw, assert_close, cli, digest, loss_of, new_model
+
+_jobs = itertools.count()
+
+
+class Trainer:
+    """Plain DDP if `options` is None. Tiny buckets make DDP regroup them after the first step."""
+
+    def __init__(self, model, options, make=adamw, scaled=False, loss=loss_of, **ddp):
+        self.model = copy.deepcopy(model)
+        self.wrapped = DistributedDataParallel(self.model, bucket_cap_mb=0.001, **ddp)
+        self.optimizer = make(self.model.parameters())
+        self.scaler = torch.amp.GradScaler("cpu", growth_interval=3, enabled=scaled)
+        self.loss = loss
+        self.state = None
+        if options is not None:
+            options = {"job": f"job{next(_jobs)}", "servers": sys.argv[1], **options}
+            self.state = gradwire.HookState(self.wrapped, self.scaler, **options)
+            self.wrapped.register_comm_hook(self.state, gradwire.ddp_hook)
+
+    def fit(self, steps):
+        for step in steps:
+            self.optimizer.zero_grad()
+            self.scaler.scale(self.loss(self.wrapped, step, dist.get_rank())).backward()
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+        return self
+
+    def finish(self):
+        if self.state:
+            self.state.close()
+        digests = [None] * dist.get_world_size()
+        dist.all_gather_object(digests, digest(self.model))
+        assert len(set(digests)) == 1
+        return self.model
+
+
+def matches_ddp(model, **setup):
+    ours, theirs = (Trainer(model, o, **setup).fit(range(10)) for o in ({"density": 1}, None))
+    assert_close(ours.finish(), theirs.finish(), 1e-5)
+    assert ours.scaler.get_scale() == theirs.scaler.get_scale()
+
+
+def check_uncompressed():
+    matches_ddp(new_model())
+    matches_ddp(new_model(), gradient_as_bucket_view=True)
+
+
+def check_overflow():
+    def loss(model, step, rank):
+        return loss_of(model, step, rank) * (1e38 if (step, rank) == (4, 1) else 1)
+
+    matches_ddp(new_model(), scaled=True, loss=loss)
+
+
+def check_channels_last_and_sparse():
+    class Mixed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(9, 48, sparse=True)
+            self.conv = nn.Conv2d(3, 5, 3).to(memory_format=torch.channels_last)
+            self.unused = nn.Linear(2, 2)
+
+        def forward(self, rows):
+            return self.conv(self.table(rows).view(-1, 3, 4, 4))
+
+    def loss(model, step, rank):
+        return model(torch.tensor([rank, step % 9])).square().mean()
+
+    def make(parameters):
+        return torch.optim.SGD(parameters, lr=0.1)
+
+    matches_ddp(Mixed(), make=make, loss=loss, find_unused_parameters=True)
+
+
+def check_compressed_with_the_embedded_shard():
+    model, make = new_model(width=2048), partial(torch.optim.SGD, lr=0.002, momentum=0.9)
+    options = {"servers": "", "warmup_steps": 20}
+    ours, theirs = (Trainer(model, o, make).fit(range(200)) for o in (options, None))
+    assert ours.state.stats()["last_compression_ratio"] > 80
+    losses = [loss_of(each, 999, 0).item() for each in (ours.finish(), theirs.finish(), model)]
+    assert losses[0] < 1.5 * losses[1] < losses[2] / 2, losses
+
+
+def check_resuming():
+    options = {"job": "resumed", "density": 0.05, "warmup_steps": 0, "if_exists": "resume"}
+    first = Trainer(new_model(), options).fit(range(5))
+    assert first.state.checkpoint()
+    parts = (first.model, first.optimizer, first.state)
+    torch.save([part.state_dict() for part in parts], file := io.BytesIO())
+    expected = first.fit(range(5, 10)).finish()
+
+    second = Trainer(new_model(1), options)
+    saved = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    for part, state in zip((second.model, second.optimizer, second.state), saved, strict=True):
+        part.load_state_dict(state)
+    assert digest(second.fit(range(5, 10)).finish()) == digest(expected)
+    status, output = cli("export", "--servers", sys.argv[1], "--job", "resumed", "/nonexistent")
+    assert status == 1
+    assert "save its model from the trainer" in output
+
+
+def check_refusals():
+    with pytest.raises(TypeError, match="takes a DistributedDataParallel"):
+        gradwire.HookState(new_model())
+    with pytest.raises(gradwire.InvalidArgumentError, match='must be "gradient"'):
+        gradwire.HookState(DistributedDataParallel(new_model()), recipe="delta")
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    for name, check in list(globals().items()):
+        if name.startswith("check_"):
+            check()
+            print(name, flush=True)
+    dist.destroy_process_group()
