@@ -105,25 +105,22 @@ Result<std::optional<std::uint64_t>> ReadShards(Fleet& fleet, const wire::JobSpe
   return taken ? std::optional(snapshot.round()) : std::nullopt;
 }
 
+struct Found {
+  std::optional<Depot::Listing> listing;
+  bool fresh = true;
+};
+
 // Asks the workers for a fresh deposit, and settles for an older one if none comes in time.
-Result<std::optional<Depot::Listing>> AwaitDeposit(Depot& depot, const wire::JobSpecT& spec,
-                                                   Millis timeout) {
+Result<Found> AwaitDeposit(Depot& depot, const wire::JobSpecT& spec, Millis timeout) {
   const Caller& caller = depot.fleet().caller();
   for (std::uint64_t round = UINT64_MAX;;) {
     GRADWIRE_LET(offer, depot.Ask({}, /*holding=*/false, round));
     GRADWIRE_LET(listing, depot.Look());
     if (offer) round = offer->round;
-    if (offer && listing && listing->Reaches(spec.generation, round)) return listing;
+    const bool imported = !spec.settings;
+    if (imported || (listing && listing->Reaches(spec.generation, round))) return Found{listing};
     const bool hopeless = !offer || (offer->donor == wire::Donor::Nobody && !offer->finished);
-    if (hopeless || caller.now() >= timeout) {
-      if (listing) {
-        LogWarning("no worker has shared its ",
-                   ShardsHoldWeights(*spec.settings) ? "buffers" : "weights",
-                   " lately, so those of round ", listing->round, " are exported. ",
-                   "If the workers are running but busy, raise --timeout");
-      }
-      return listing;
-    }
+    if (hopeless || caller.now() >= timeout) return Found{listing, /*fresh=*/false};
     GRADWIRE_TRY(depot.fleet().Pause(caller.now(), ""));
   }
 }
@@ -132,7 +129,8 @@ Result<std::optional<Depot::Listing>> AwaitDeposit(Depot& depot, const wire::Job
 Result<std::optional<std::uint64_t>> ReadDeposit(const FleetOptions& options,
                                                  const wire::JobSpecT& spec, ModelFile& file) {
   GRADWIRE_LET(depot, Depot::Connect(options));
-  GRADWIRE_LET(listing, spec.settings ? AwaitDeposit(depot, spec, options.timeout) : depot.Look());
+  GRADWIRE_LET(found, AwaitDeposit(depot, spec, options.timeout));
+  const std::optional<Depot::Listing>& listing = found.listing;
   if (!listing && !spec.settings) return std::optional<std::uint64_t>(0);
   if (!listing) {
     return Error(StatusCode::kNotFound, "only the job's workers have all of its model, and the ",
@@ -148,6 +146,11 @@ Result<std::optional<std::uint64_t>> ReadDeposit(const FleetOptions& options,
   GRADWIRE_LET(extras, depot.Fetch(*listing, weights));
   if (!extras) return std::optional<std::uint64_t>();
   file.extras = std::move(*extras);
+  if (!found.fresh && !(weights.empty() && file.extras.buffers.empty())) {
+    LogWarning("no worker has shared its ", weights.empty() ? "buffers" : "weights",
+               " lately, so those of round ", listing->round, " are exported. ",
+               "If the workers are running but busy, raise --timeout");
+  }
   return std::optional(listing->round);
 }
 

@@ -22,12 +22,13 @@ float Flushed(float moment) { return MagnitudeOf(moment) < kSmallestMomentum ? 0
 }  // namespace
 
 OuterStep OuterStep::For(const wire::SettingsT& settings, std::uint64_t round, std::size_t pushes) {
-  OuterStep step{settings.outer_optimizer, static_cast<float>(settings.outer_lr),
+  const double rate = settings.outer_lr + settings.outer_growth * (std::sqrt(static_cast<double>(pushes)) - 1);
+ OuterStep step{settings.outer_optimizer, static_cast<float>(rate),
                  static_cast<float>(settings.outer_momentum)};
-  if (settings.outer_lr_grows) step.rate *= std::sqrt(static_cast<float>(pushes));
+  
   if (step.kind != wire::OuterOptimizer::Adam) return step;
   step.rate =
-      static_cast<float>(settings.outer_lr / (1 - Power(settings.outer_momentum, round + 1)));
+      static_cast<float>(rate / (1 - Power(settings.outer_momentum, round + 1)));
   step.beta2 = static_cast<float>(settings.outer_beta2);
   step.second_correction = static_cast<float>(1 / (1 - Power(settings.outer_beta2, round + 1)));
   step.eps = static_cast<float>(settings.outer_eps);

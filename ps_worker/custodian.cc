@@ -125,7 +125,7 @@ Result<bool> Custodian::TryAdopt(Depot& depot, bool& holding, std::string& obsta
     return false;
   }
   const bool keeps_own = !current && (!listing || offer.donor == wire::Donor::Yourself);
-  if (keeps_own && !holding && first.welcome()->untrained && core_.config().rank != 0) {
+  if (keeps_own && !holding && offer.round == 0 && core_.config().rank != 0) {
     obstacle = "rank 0 has not shared its model";
     return false;
   }

@@ -91,24 +91,36 @@ Status SetWarmup(const WorkerOptions& options, const Defaults& defaults, wire::S
   return {};
 }
 
-// Momentum m will repeat a step m / (1 - m) more times. Part of that can safely be sent early.
-double DefaultLookahead(const OptimizerTraits& optimizer) {
+// Lookahead and a higher outer rate make up for what arrives late. In full they suit these
+// settings, and would make training unstable with many more local steps or much less compression.
+constexpr double kTunedLocalSteps = 2;
+constexpr double kTunedDensity = 0.05;
+
+double ShareForLocalSteps(const wire::SettingsT& s) {
+  return kTunedLocalSteps / std::max<double>(s.local_steps, kTunedLocalSteps);
+}
+
+// Momentum m will repeat a step m / (1 - m) more times. Part of that can be sent early.
+double DefaultLookahead(const OptimizerTraits& optimizer, const wire::SettingsT& s) {
   constexpr double kPart = 0.45;
-  constexpr double kMostSteps = 4;
   const double momentum = std::clamp(optimizer.momentum, 0.0, 0.99);
   // Rounded, so that workers agree on it though a scheduler has nudged their momentum.
-  return std::min(std::round(kPart * momentum / (1 - momentum)), kMostSteps);
+  const double steps = std::round(kPart * momentum / (1 - momentum));
+  return steps * ShareForLocalSteps(s) * std::min(1.0, (1 - s.density) / (1 - kTunedDensity));
+}
+
+double DefaultOuterGrowth(const wire::SettingsT& s) {
+  return ShareForLocalSteps(s) * std::min(1.0, std::abs(std::log(s.density) / std::log(kTunedDensity)));
 }
 
 Status SetDelta(const WorkerOptions& options, const Defaults& defaults, wire::SettingsT& s) {
-  // With nothing compressed, nothing arrives late, and the recipe is plain local training.
   const bool delta = s.recipe == wire::Recipe::Delta;
-  const bool tuned = delta && !CompressesNothing(options);
   GRADWIRE_TRY(
       SetCount("local_steps", options.local_steps.value_or(defaults.local_steps), s.local_steps));
   s.overlap = options.overlap;
-  s.lookahead = options.lookahead.value_or(tuned ? DefaultLookahead(options.optimizer) : 0);
-  s.residual_share = options.residual_share.value_or(tuned ? kResidualShare : delta ? 1 : 0);
+  s.lookahead = options.lookahead.value_or(delta ? DefaultLookahead(options.optimizer, s) : 0);
+  const double share = CompressesNothing(options) ? 1 : kResidualShare;
+ s.residual_share = options.residual_share.value_or(delta ? share : 0);
   GRADWIRE_LET(outer, Choose("outer_optimizer", options.outer_optimizer.value_or("sgd"),
                              {kOuterOptimizerNames.begin(), kOuterOptimizerNames.end()}));
   s.outer_optimizer = static_cast<wire::OuterOptimizer>(outer);
@@ -118,8 +130,8 @@ Status SetDelta(const WorkerOptions& options, const Defaults& defaults, wire::Se
                  "a weight moves in a round, so it has no default. Set it");
   }
   s.outer_lr = options.outer_lr.value_or(1);
-  s.outer_lr_grows = tuned && options.optimizer.adaptive && !options.outer_lr &&
-                     !options.outer_optimizer && !options.outer_momentum;
+  const bool outer_given = options.outer_lr || options.outer_optimizer || options.outer_momentum;
+  if (delta && options.optimizer.adaptive && !outer_given) s.outer_growth = DefaultOuterGrowth(s);
   s.outer_momentum = options.outer_momentum.value_or(
       s.outer_optimizer == wire::OuterOptimizer::Sgd ? 0 : kOuterMomentum);
   s.outer_beta2 = options.outer_beta2.value_or(s.outer_beta2);

@@ -360,6 +360,7 @@ Task<> WorkerCore::Sync() {
 Task<> WorkerCore::Pin(ShardLink& link) {
   const std::string obstacle = co_await link.Pin(round_);
   if (obstacle.empty()) co_return true;
+  if (config_.embedded && std::exchange(warned_of_pins_, true)) co_return false;
   LogWarning(caller_.Name(link.shard()), " cannot pin round ", round_, ": ", obstacle,
              ". A run resumed from there will start without the shard's residual");
   co_return false;

@@ -131,6 +131,7 @@ class WorkerCore {
   std::vector<std::array<std::uint64_t, 2>> progress_;  // As of that round.
   std::uint64_t gatherings_ = 0;
   bool has_pushed_ = false;
+  bool warned_of_pins_ = false;  // The embedded shard never can.
   WorkerStats stats_;
 };
 

@@ -88,7 +88,7 @@ std::vector<Setting> DeltaList(const wire::SettingsT& s) {
       {"overlap", s.overlap},
       Choice("outer_optimizer", s.outer_optimizer, kOuterOptimizerNames),
       {"outer_lr", s.outer_lr, s.outer_lr > 0 && s.outer_lr <= 100, "above 0 and at most 100"},
-      {"leaving outer_lr to grow with the workers", s.outer_lr_grows},
+      {"the growth of the default outer_lr", s.outer_growth, s.outer_growth >= 0 && s.outer_growth <= 1, "from 0 to 1"},
       {"outer_momentum", s.outer_momentum, IsMomentum(s.outer_momentum), "at least 0 and below 1"},
       {"outer_beta2", s.outer_beta2, IsMomentum(s.outer_beta2), "at least 0 and below 1"},
       {"outer_eps", s.outer_eps, s.outer_eps >= 1e-30 && s.outer_eps <= 1, "from 1e-30 to 1"},

@@ -11,6 +11,18 @@ from gradwire.errors import MismatchError
 VERSION = 1
 
 
+def _copies(views: dict[str, memoryview], shape: list[int]) -> dict[str, torch.Tensor]:
+    """Arrays with the same bits, as the three sets of weights often are, become one tensor."""
+    copies: dict[str, torch.Tensor] = {}
+    for key, view in views.items():
+        array = from_view(view, shape)
+        bits = array.view(torch.int32)
+        twins = (each for each in copies.values() if torch.equal(each.view(torch.int32), bits))
+        twin = next(twins, None)
+        copies[key] = array.clone() if twin is None else twin
+    return copies or {"residual": torch.empty(shape)}  # With no elements, it still has a shape.
+
+
 def save(worker: _core.Worker) -> dict[str, Any]:
     (run, round_, rank, incarnation, local_steps, skipped_steps), tensors = worker.save()
     return {
@@ -21,11 +33,7 @@ def save(worker: _core.Worker) -> dict[str, Any]:
         "incarnation": f"{incarnation:016x}",
         "local_steps": local_steps,
         "skipped_steps": skipped_steps,
-        "tensors": {
-            name: {key: from_view(view, shape).clone() for key, view in views.items()}
-            or {"residual": torch.empty(shape)}  # It has no elements, but it has a shape.
-            for name, shape, views in tensors
-        },
+        "tensors": {name: _copies(views, shape) for name, shape, views in tensors},
     }
 
 

@@ -197,3 +197,17 @@ def test_what_format_1_stored_still_opens(start, tmp_path):
         assert optimizer.round == 4
         make_fixture.advance(optimizer, model, 8)
     assert digest(model) == digest(weights)
+
+
+@pytest.mark.parametrize("job", make_fixture.OTHERS)
+def test_what_format_1_stored_of_other_recipes_still_opens(start, tmp_path, job):
+    shutil.unpack_archive(FIXTURE / job / "store.tar.gz", tmp_path / "fleet")
+    shards = start(2)
+    expected = digest(safetensors.torch.load_file(FIXTURE / job / "round8.safetensors"))
+    assert cli("export", "--servers", servers(shards), "--job", job, tmp_path / "out")[0] == 0
+    assert digest(safetensors.torch.load_file(tmp_path / "out")) == expected
+    optimizer, model = make_fixture.join_other(shards, job, if_exists="resume")
+    with optimizer:
+        optimizer.load_state_dict(torch.load(FIXTURE / job / "round4.pt", weights_only=True))
+        make_fixture.advance(optimizer, model, 8)
+    assert digest(model.state_dict()) == expected

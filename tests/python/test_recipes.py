@@ -241,3 +241,29 @@ def test_a_setting_that_cannot_work_is_named(options, message):
     model = new_model()
     with pytest.raises(gradwire.InvalidArgumentError, match=message):
         gradwire.Optimizer(adamw(model.parameters()), model, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "lookahead", "rate"),
+    [
+        ({}, 4, 2),
+        ({"local_steps": 8}, 1, 1.25),
+        ({"density": 0.05**0.5}, 3.269, 1.5),
+        ({"outer_lr": 0.5}, 4, 0.5),
+        ({"density": 1, "local_steps": 2}, 0, 1),
+    ],
+)
+def test_the_default_lookahead_and_outer_rate(start, options, lookahead, rate):
+    shards = start()
+    local_steps = options.get("local_steps", 2)
+
+    def work(rank):
+        model = torch.nn.ParameterList([torch.zeros(1)])
+        adam = torch.optim.Adam(model.parameters(), lr=1)
+        with attach(shards, adam, model, rank, 4, value_bits=32, **options) as optimizer:
+            for _ in range(local_steps):
+                model[0].grad = torch.ones(1)
+                optimizer.step()
+        return model[0].item()
+
+    assert on_ranks(4, work) == pytest.approx([-rate * (local_steps + lookahead)] * 4, rel=1e-3)
