@@ -1,0 +1,203 @@
+"""Hugging Face's `Trainer`, with gradwire in place of DDP. docs/frameworks.md is its manual."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from gradwire._framework import FrameworkJob, missing_extra, unsupported
+from gradwire.errors import InvalidArgumentError
+from gradwire.optimizer import Optimizer
+from gradwire.options import Options
+
+try:
+    import accelerate
+    import transformers
+    from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+except ModuleNotFoundError as error:
+    raise missing_extra("huggingface", error) from error
+
+if TYPE_CHECKING:
+    _Base = transformers.Trainer
+else:
+    _Base = object
+
+__all__ = ["Trainer", "TrainerMixin"]
+
+_SHARDED = "every rank must hold the whole model"
+
+
+class TrainerMixin(_Base):
+    """Gives gradwire to a subclass of `transformers.Trainer`. It must come first among the bases:
+
+        class Seq2SeqTrainer(TrainerMixin, transformers.Seq2SeqTrainer): ...
+
+    Args:
+        gradwire: The keywords of `gradwire.Optimizer`, but for `rank` and `world_size`.
+    """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if transformers.Trainer in cls.__mro__[: cls.__mro__.index(TrainerMixin)]:
+            raise TypeError(f"TrainerMixin must come before Trainer in the bases of {cls.__name__}")
+
+    def __init__(self, *args: Any, gradwire: Options | None = None, **kwargs: Any) -> None:
+        self._job = FrameworkJob(gradwire or {})
+        self._joined: Optimizer | None = None
+        super().__init__(*args, **kwargs)
+        self._job.rank, self._job.world_size = self.args.process_index, self.args.world_size
+
+    @property
+    def gradwire_optimizer(self) -> Optimizer | None:
+        """For `stats()` and `report()`. It is None outside training."""
+        return self._job.optimizer
+
+    def create_accelerator_and_postprocess(self) -> None:
+        _check_arguments(self.args)
+        super().create_accelerator_and_postprocess()
+        _check_accelerator(self.accelerator)
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().train(*args, **kwargs)
+        finally:
+            self._job.abandon()  # After a run that ended well there is nothing to abandon.
+            self._unwrap_optimizer()
+
+    def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        share = super().training_step(*args, **kwargs)
+        self._job.report_loss(share.item() * self.current_gradient_accumulation_steps)
+        return share
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        self._job.sync()
+        return super().evaluation_loop(*args, **kwargs)
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        self._job.sync()
+        super().save_model(*args, **kwargs)
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if self._joined is not None and ("loss" in logs or "train_loss" in logs):
+            logs["compression_ratio"] = self._joined.stats()["compression_ratio"]
+        super().log(logs, *args, **kwargs)
+
+    def _wrap_model(
+        self, model: torch.nn.Module, training: bool = True, dataloader: Any = None
+    ) -> torch.nn.Module:
+        model = super()._wrap_model(model, training, dataloader)
+        if training and model is self.model:
+            # This does all but the wrapping in DDP, and Accelerate prepares no model twice.
+            model = self.accelerator.prepare_model(model, evaluation_mode=True)
+        return model
+
+    def _prepare_for_training(
+        self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None
+    ) -> Any:
+        if self.is_distributed_loading_by_transformers:
+            raise unsupported("a model loaded with distributed_config", _SHARDED)
+        prepared = super()._prepare_for_training(
+            max_steps, train_dataloader, resume_from_checkpoint
+        )
+        assert self.model is not None
+        # Left in place, Accelerate's mark would keep a later stock Trainer from using DDP.
+        vars(self.model).pop("_is_accelerate_prepared", None)
+        self._plain = self._accelerated.optimizer
+        stem = resume_from_checkpoint and os.path.join(resume_from_checkpoint, "")
+        self._joined = self._job.join(self._plain, self.model, self.accelerator.scaler, stem)
+        self._step_with(self._joined)
+        return prepared
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        self._job.close()  # It writes to the model, so it must precede loading the best one.
+        self._step_with(self._plain)
+        return super()._finalize_training(*args, **kwargs)
+
+    def _save(self, *args: Any, **kwargs: Any) -> None:
+        # save_pretrained() writes on rank 0 alone, in spite of save_on_each_node, which would
+        # leave the other nodes with no weights to resume from.
+        overrides = vars(self.accelerator.unwrap_model(self.model, keep_torch_compile=False))
+        overrides["should_save_on_this_rank"] = lambda is_main_process: is_main_process
+        try:
+            super()._save(*args, **kwargs)
+        finally:
+            del overrides["should_save_on_this_rank"]
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if self._job.optimizer is not None:
+            self._job.save(os.path.join(output_dir, ""), self.accelerator.scaler)
+        with self._plain_optimizer():  # So that the stock Trainer can resume from it too.
+            super()._save_optimizer_and_scheduler(output_dir)
+
+    def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
+        super()._save_checkpoint(model, trial)
+        if self.args.save_total_limit and not self.args.save_on_each_node:
+            self._follow_rotation(Path(self._get_output_dir(trial)))
+
+    def _follow_rotation(self, run: Path) -> None:
+        """Rank 0 cannot delete the old states on other machines' disks, and they are large."""
+        folders = list(run.glob(f"{PREFIX_CHECKPOINT_DIR}-*"))
+        kept = self._job.gather([folder.name for folder in folders])[0]
+        for folder in folders:
+            if folder.name not in kept:
+                Path(self._job.rank_file(os.path.join(folder, ""))).unlink(missing_ok=True)
+
+    @property
+    def _accelerated(self) -> Any:
+        """Accelerate's wrapper, which the scheduler and the callbacks hold on to."""
+        return self.optimizer
+
+    def _step_with(self, optimizer: torch.optim.Optimizer) -> None:
+        # Unlike an assignment, this also rebinds the step() that it keeps for GradScaler.
+        self._accelerated.__setstate__({"optimizer": optimizer})
+
+    def _unwrap_optimizer(self) -> None:
+        if self._joined is not None:
+            self._step_with(self._plain)
+            self._joined = None
+
+    @contextlib.contextmanager
+    def _plain_optimizer(self) -> Iterator[None]:
+        if (joined := self._job.optimizer) is None:
+            yield
+            return
+        self._step_with(self._plain)
+        try:
+            yield
+        finally:
+            self._step_with(joined)
+
+
+class Trainer(TrainerMixin, transformers.Trainer):
+    """`transformers.Trainer` with one more keyword, `gradwire`: a dict of gradwire's options."""
+
+
+def _check_arguments(args: transformers.TrainingArguments) -> None:
+    if args.fsdp:
+        raise unsupported("FSDP", _SHARDED)
+    if args.deepspeed:
+        raise unsupported("DeepSpeed", "it exchanges the gradients itself")
+    optim = getattr(args.optim, "value", str(args.optim))
+    if optim.endswith(("lomo", "layerwise")):
+        raise unsupported(f"optim={optim!r}", "it steps during the backward pass")
+    for name in ("auto_find_batch_size", "enable_jit_checkpoint"):
+        if getattr(args, name) and args.world_size > 1:
+            raise unsupported(f"{name} with several ranks", "each would act at a step of its own")
+    launched = int(os.environ.get("WORLD_SIZE") or 1)
+    if launched > 1 and args.world_size == 1:
+        raise InvalidArgumentError(
+            f"WORLD_SIZE is {launched}, but Trainer sees one process, so each would train alone. "
+            "Without a GPU, set use_cpu=True in TrainingArguments"
+        )
+
+
+def _check_accelerator(accelerator: accelerate.Accelerator) -> None:
+    """`accelerate launch` can choose these without a sign in the arguments."""
+    kind = accelerator.distributed_type.value
+    if kind != "NO" and not kind.startswith("MULTI_"):
+        raise unsupported(f"Accelerate's distributed type {kind}", "it only takes the place of DDP")
+    if accelerator.parallelism_config is not None:
+        raise unsupported("parallelism_config", _SHARDED)

@@ -1,0 +1,273 @@
+"""A Lightning strategy with gradwire in place of DDP. docs/frameworks.md is its manual."""
+
+import contextlib
+import hashlib
+import os
+import re
+import secrets
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from typing import Any, Literal, Unpack
+
+import fsspec
+import torch
+
+from gradwire._framework import FrameworkJob, missing_extra, unsupported
+from gradwire.errors import InvalidArgumentError
+from gradwire.optimizer import Optimizer
+from gradwire.options import Options
+
+try:
+    import lightning.pytorch as pl
+    from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
+    from lightning.pytorch.overrides.distributed import _sync_module_states
+    from lightning.pytorch.strategies import DDPStrategy, ParallelStrategy
+    from lightning.pytorch.trainer.states import TrainerFn
+except ModuleNotFoundError as error:
+    raise missing_extra("lightning", error) from error
+
+__all__ = ["Strategy"]
+
+_STAMP_BYTES = 4
+
+
+class Strategy(DDPStrategy):
+    """Launches, shards data and logs as `DDPStrategy` does, and trains through gradwire.
+
+    `trainer.optimizers` stays the module's own. Only its steps go through `gradwire.Optimizer`.
+
+    Args:
+        save_on_each_node: Every node writes and deletes checkpoints, for lack of a shared disk.
+        process_group_backend: As in `DDPStrategy`, for Lightning's own small messages.
+        process_group_timeout: `DDPStrategy`'s `timeout`.
+        start_method: As in `DDPStrategy`.
+        **options: The keywords of `gradwire.Optimizer`, but for `rank` and `world_size`.
+    """
+
+    strategy_name = "gradwire"
+
+    def __init__(
+        self,
+        *,
+        save_on_each_node: bool = False,
+        process_group_backend: str | None = None,
+        process_group_timeout: timedelta = default_pg_timeout,
+        start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(
+            process_group_backend=process_group_backend,
+            timeout=process_group_timeout,
+            start_method=start_method,
+        )
+        self._job = FrameworkJob(options)
+        self._hooks = _Hooks(self._job)
+        self._save_on_each_node = save_on_each_node
+        self._loaded_path = ""
+        self._resume_from: str | None = None
+        self._steps: _Steps | None = None
+
+    @property
+    def gradwire_optimizer(self) -> Optimizer | None:
+        """For `stats()` and `report()`. It is None outside training."""
+        return self._job.optimizer
+
+    def setup(self, trainer: pl.Trainer) -> None:
+        assert self.model is not None
+        self._job.rank, self._job.world_size = self.global_rank, self.world_size
+        fitting = trainer.state.fn == TrainerFn.FITTING
+        if fitting and self._layer_sync:
+            self.model = self._layer_sync.apply(self.model)
+        ParallelStrategy.setup(self, trainer)
+        # DDPStrategy broadcasts the model before every fit, test and prediction, needed or not.
+        if self.world_size > 1 and len(set(self._job.gather(_digest(self.model)))) > 1:
+            _sync_module_states(self.model)
+        if fitting:
+            _callbacks(trainer).insert(0, self._hooks)
+
+    def _setup_model(self, model: torch.nn.Module) -> Any:
+        return model
+
+    def setup_optimizers(self, trainer: pl.Trainer) -> None:
+        super().setup_optimizers(trainer)
+        if len(self.optimizers) > 1:
+            raise unsupported(
+                "several optimizers",
+                f"configure_optimizers returned {len(self.optimizers)}. Use one, with a "
+                "parameter group for each part",
+            )
+
+    def on_train_start(self) -> None:
+        """The checkpoint is loaded by now, and callbacks have had their turn at the weights."""
+        assert self.lightning_module is not None
+        (plain,) = self.optimizers
+        resume_from, self._resume_from = self._resume_from, None
+        joined = self._job.join(plain, self.lightning_module, self._scaler, resume_from)
+        self._steps = _Steps(plain, joined)
+
+    def on_train_end(self) -> None:
+        self._leave()
+
+    def optimizer_step(
+        self,
+        optimizer: torch.optim.Optimizer,
+        closure: Callable[[], Any],
+        model: torch.nn.Module | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        if self._steps is None or optimizer is not self._steps.plain:
+            raise unsupported(
+                "stepping this optimizer", "it only knows the one that training started with"
+            )
+        step = super().optimizer_step
+        return self._steps.take(lambda joined: step(joined, closure, model, **kwargs))
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        self._job.sync()
+        return super().lightning_module_state_dict()
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
+    ) -> None:
+        stem = None
+        if self._job.optimizer is not None and "optimizer_states" in checkpoint:
+            # New names keep the checkpoint that this overwrites whole until the last moment.
+            stem = f"{filepath}.{self.broadcast(secrets.token_hex(_STAMP_BYTES))}."
+            self._job.save(stem, self._scaler)
+            checkpoint = {**checkpoint, "gradwire": os.path.basename(stem)}
+        if self._writes_checkpoints:
+            self.checkpoint_io.save_checkpoint(checkpoint, filepath, storage_options)
+        if stem is not None:
+            self.barrier()
+        self._remove_rank_files(filepath, keep=stem)
+
+    def remove_checkpoint(self, filepath: Any) -> None:
+        if self._writes_checkpoints:
+            self.checkpoint_io.remove_checkpoint(filepath)
+        self._remove_rank_files(filepath, keep=None)
+
+    def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        self._loaded_path = str(checkpoint_path)
+        return super().load_checkpoint(checkpoint_path, *args, **kwargs)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        if self._job.optimizer is not None:
+            raise unsupported("loading a checkpoint during training", "pass it to fit()")
+        super().load_optimizer_state_dict(checkpoint)
+        folder, name = os.path.split(self._loaded_path)
+        self._resume_from = os.path.join(folder, checkpoint.get("gradwire", f"{name}."))
+
+    def teardown(self) -> None:
+        self._leave()
+        self._resume_from = None
+        module = self.lightning_module
+        if module is not None and module._trainer is not None:
+            with contextlib.suppress(ValueError):
+                _callbacks(module.trainer).remove(self._hooks)
+        super().teardown()
+
+    def _leave(self) -> None:
+        self._job.abandon()  # After a run that ended well there is nothing to abandon.
+        if self._steps is not None:
+            self._steps.release()
+            self._steps = None
+
+    @property
+    def _scaler(self) -> Any:
+        return getattr(self.precision_plugin, "scaler", None)
+
+    @property
+    def _writes_checkpoints(self) -> bool:
+        return self.local_rank == 0 if self._save_on_each_node else self.is_global_zero
+
+    def _remove_rank_files(self, filepath: Any, keep: str | None) -> None:
+        files, path = fsspec.url_to_fs(str(filepath))
+        folder, name = os.path.split(path)
+        ours = re.compile(
+            rf"{re.escape(name)}\.[0-9a-f]{{{2 * _STAMP_BYTES}}}\.{re.escape(self._job.rank_file(''))}"
+        )
+        kept = keep and os.path.basename(self._job.rank_file(keep))
+        for each in files.ls(folder, detail=False) if files.isdir(folder) else []:
+            if ours.fullmatch(found := os.path.basename(each)) and found != kept:
+                files.rm_file(each)
+
+
+class _Steps:
+    """Sees to it that each of Lightning's steps is one of gradwire's, and that no other is taken."""
+
+    def __init__(self, plain: torch.optim.Optimizer, joined: Optimizer) -> None:
+        self.plain = plain
+        self._joined = joined
+        self._open = self._taken = False
+        # Lightning would neither unscale nor clip for an optimizer that claims this.
+        joined._step_supports_amp_scaling = False
+        joined.register_step_pre_hook(self._note)
+        self._guard = plain.register_step_pre_hook(self._refuse_bypass)
+
+    def take(self, step: Callable[[Optimizer], Any]) -> Any:
+        self._open, self._taken = True, False
+        try:
+            result = step(self._joined)
+            if not self._taken:
+                self._pass()
+        finally:
+            self._open = False
+        return result
+
+    def release(self) -> None:
+        self._guard.remove()
+
+    def _pass(self) -> None:
+        """GradScaler skipped the step. The other ranks are waiting for it."""
+        vars(self._joined)["found_inf"] = True
+        try:
+            self._joined.step()
+        finally:
+            del vars(self._joined)["found_inf"]
+
+    def _note(self, *_: Any) -> None:
+        self._taken = True
+
+    def _refuse_bypass(self, *_: Any) -> None:
+        if not self._open:
+            raise InvalidArgumentError(
+                "the optimizer was stepped behind Lightning's back, so the other ranks would not "
+                "see the step. Use self.optimizers(), without use_pl_optimizer=False"
+            )
+
+
+class _Hooks(pl.Callback):
+    """What must precede the other callbacks. A strategy's own hooks come after them."""
+
+    def __init__(self, job: FrameworkJob) -> None:
+        self._job = job
+
+    def on_train_batch_end(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, *_: Any
+    ) -> None:
+        assert self._job.optimizer is not None
+        if isinstance(outputs, Mapping) and outputs.get("loss") is not None:
+            self._job.report_loss(outputs["loss"].item() * trainer.accumulate_grad_batches)
+        pl_module.log("compression_ratio", self._job.optimizer.stats()["compression_ratio"])
+
+    def on_validation_start(self, *_: Any) -> None:
+        self._job.sync()
+
+    def on_train_end(self, *_: Any) -> None:
+        self._job.close()
+
+    def on_exception(self, *_: Any) -> None:
+        self._job.abandon()
+
+
+def _callbacks(trainer: Any) -> list[pl.Callback]:
+    callbacks: list[pl.Callback] = trainer.callbacks
+    return callbacks
+
+
+def _digest(model: torch.nn.Module) -> bytes:
+    digest = hashlib.sha256()
+    for tensor in (*model.parameters(), *model.buffers()):
+        dense = tensor.detach().to_dense().cpu().contiguous()
+        digest.update(dense.flatten().view(torch.uint8).numpy().data)
+    return digest.digest()

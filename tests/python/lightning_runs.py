@@ -1,0 +1,160 @@
+"""What each rank does in test_lightning.py."""
+
+import os
+
+import lightning.pytorch as pl
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.plugins import MixedPrecision
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import gradwire
+from forked_ranks import copy_of
+from gradwire.lightning import Strategy
+
+
+def rank():
+    return int(os.environ.get("RANK", 0))
+
+
+def loader(count, seed):
+    x = torch.randn(count, 20, generator=torch.Generator().manual_seed(seed))
+    return DataLoader(TensorDataset(x, x[:, :5].sin()), 8)
+
+
+class Regression(pl.LightningModule):
+    """`mishaps` says what goes wrong on rank 1, by step."""
+
+    def __init__(self, seed=0, norm=False, optimizer="adamw", manual=None, mishaps=None):
+        super().__init__()
+        torch.manual_seed(seed)
+        middle = nn.BatchNorm1d(64) if norm else nn.Identity()
+        self.net = nn.Sequential(nn.Linear(20, 64), middle, nn.Tanh(), nn.Linear(64, 5))
+        self.kind, self.manual = optimizer, manual
+        self.automatic_optimization = manual is None
+        self.mishaps = (rank() == 1 and mishaps) or {}
+        self.losses, self.rates, self.norms, self.validated, self.stepped = [], [], [], {}, {}
+
+    def training_step(self, batch, _):
+        loss = nn.functional.mse_loss(self.net(batch[0]), batch[1])
+        self.losses.append(loss.item())
+        mishap = self.mishaps.get(str(self.global_step))
+        if mishap == "error":
+            raise RuntimeError("a bad batch")
+        if self.manual:
+            optimizer = self.optimizers(use_pl_optimizer=self.manual != "raw")
+            optimizer.zero_grad()
+            self.manual_backward(loss)
+            optimizer.step()
+            self.lr_schedulers().step()
+        return loss * torch.inf if mishap == "overflow" else loss
+
+    def configure_gradient_clipping(self, *args, **kwargs):
+        before = nn.utils.get_total_norm([p.grad for p in self.parameters() if p.grad is not None])
+        super().configure_gradient_clipping(*args, **kwargs)
+        after = nn.utils.get_total_norm([p.grad for p in self.parameters() if p.grad is not None])
+        self.norms.append((before.item(), after.item()))
+
+    def on_train_batch_end(self, *_):
+        self.rates.append(self.trainer.optimizers[0].param_groups[0]["lr"])
+        self.stepped[self.global_step] = copy_of(self)
+
+    def on_validation_start(self):
+        self.validated[self.global_step] = copy_of(self)
+
+    def validation_step(self, batch, _):
+        self.log("val_loss", nn.functional.mse_loss(self.net(batch[0]), batch[1]), sync_dist=True)
+
+    def on_train_end(self):
+        self.ended = copy_of(self)
+
+    def configure_optimizers(self):
+        if self.kind == "two":
+            return [torch.optim.AdamW(layer.parameters()) for layer in self.net[::3]]
+        if self.kind == "sgd":
+            optimizer = torch.optim.SGD(self.parameters(), lr=0.05, momentum=0.9)
+        else:
+            optimizer = torch.optim.AdamW(self.parameters(), lr=0.01, eps=1e-4)
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.97)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+
+class Notebook(Logger):
+    name = version = "notebook"
+
+    def __init__(self):
+        super().__init__()
+        self.entries = []
+
+    def log_metrics(self, metrics, step=None):
+        self.entries.append(metrics)
+
+    def log_hyperparams(self, params):
+        pass
+
+
+class SaveToOwnDisk(pl.Callback):
+    """ModelCheckpoint would give every rank the same folder."""
+
+    def __init__(self, folder):
+        self.folder = folder.format(rank=rank())
+
+    def on_train_epoch_end(self, trainer, _):
+        trainer.save_checkpoint(f"{self.folder}/{trainer.global_step}.ckpt")
+
+
+def fit(
+    options=None,
+    stock=False,
+    module=None,
+    own_seed=False,
+    scaler=False,
+    checkpoints=None,
+    own_disk=None,
+    resume=None,
+    runs=1,
+    **arguments,
+):
+    """An epoch has 5 batches on each of two ranks, so it ends between two exchanges."""
+    reported, broadcasts = [], []
+    report, broadcast = gradwire.Optimizer.report, torch.distributed._broadcast_coalesced
+    gradwire.Optimizer.report = lambda self, loss: (reported.append(loss), report(self, loss=loss))
+    torch.distributed._broadcast_coalesced = lambda *a: (broadcasts.append(1), broadcast(*a))
+
+    model = Regression(rank() if own_seed else 0, **(module or {}))
+    callbacks = [ModelCheckpoint(**checkpoints)] if checkpoints else []
+    plugins = [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 1024))] * scaler
+    trainer = pl.Trainer(
+        accelerator="cpu",
+        devices=1,
+        num_nodes=int(os.environ.get("WORLD_SIZE", 1)),
+        strategy="ddp" if stock else Strategy(**(options or {})),
+        callbacks=callbacks + ([SaveToOwnDisk(own_disk)] if own_disk else []),
+        plugins=plugins,
+        logger=Notebook(),
+        log_every_n_steps=1,
+        enable_checkpointing=bool(checkpoints),
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        **{"max_epochs": 3, **arguments},
+    )
+    for _ in range(runs):
+        trainer.fit(
+            model, loader(80, 0), loader(16, 1), ckpt_path=resume and resume.format(rank=rank())
+        )
+        trainer.fit_loop.max_epochs *= 2
+    (scores,) = trainer.validate(model, loader(16, 1), verbose=False)
+    return {
+        "weights": copy_of(model),
+        "logs": trainer.logger.entries,
+        "reported": reported,
+        "broadcasts": len(broadcasts),
+        "scale": scaler and trainer.precision_plugin.scaler.get_scale(),
+        **scores,
+        **{
+            name: getattr(model, name)
+            for name in ("losses", "rates", "norms", "validated", "stepped", "ended")
+        },
+    }

@@ -1,0 +1,147 @@
+"""gradwire.lightning beside DDPStrategy, on a small regression."""
+
+import pytest
+import torch
+
+from forked_ranks import agreed, difference, forked_ranks
+from support import job_status
+from tools.processes import servers
+
+
+@pytest.fixture(scope="module")
+def run():
+    with forked_ranks("lightning_runs") as runner:
+        yield runner
+
+
+def on(shards, **options):
+    return {"servers": servers(shards), "job": "j", "timeout": 60, **options}
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"accumulate_grad_batches": 2, "own_seed": True},
+        {"module": {"optimizer": "sgd"}, "runs": 2, "max_epochs": 1},
+        {"module": {"manual": "wrapped"}},
+    ],
+    ids=["adamw-accumulating", "sgd-twice", "manual"],
+)
+def test_with_nothing_compressed_it_is_ddp(run, arguments):
+    stock = run("fit", stock=True, **arguments)
+    ours = run("fit", options={"density": 1}, **arguments)
+    assert difference(agreed(ours), agreed(stock)) < 1e-5
+    for one, other in zip(ours, stock, strict=True):
+        assert one["losses"] == pytest.approx(other["losses"], abs=1e-5)
+        assert one["rates"] == other["rates"]
+        assert "lr_scheduler.step()" not in one["warnings"]
+    assert stock[0]["broadcasts"] >= 2
+    assert ours[0]["broadcasts"] == arguments.get("own_seed", False)
+
+
+def test_validation_checkpoints_and_the_end_have_the_shared_weights_and_buffers(run, tmp_path):
+    checkpoints = {"dirpath": tmp_path, "filename": "{step}", "every_n_train_steps": 7}
+    results = run("fit", module={"norm": True}, checkpoints=checkpoints)
+    assert difference(results[0]["stepped"][5], results[1]["stepped"][5]) > 0
+    agreed([each["validated"] for each in results], 5)
+    saved = torch.load(tmp_path / "step=14.ckpt", weights_only=True)["state_dict"]
+    (own_file,) = tmp_path.glob("*rank1-of-2.gradwire")
+    ours = torch.load(own_file, weights_only=True)["optimizer"]["gradwire"]
+    shared = {name: arrays["weights"] for name, arrays in ours["tensors"].items()}
+    assert difference(saved, {**shared, **ours["buffers"]}) == 0
+    assert difference(agreed(results, "ended"), agreed(results)) == 0
+    assert results[0]["broadcasts"] == 0
+
+
+def test_one_process_logs_the_ratio_and_reports_the_loss(run):
+    (result,) = run("fit", ranks=None, accumulate_grad_batches=2)
+    ratios = [each["compression_ratio"] for each in result["logs"] if "compression_ratio" in each]
+    assert len(ratios) == 15
+    assert ratios[-1] > 1
+    assert result["reported"] == pytest.approx(result["losses"])
+
+
+@pytest.mark.parametrize(
+    ("recipe", "arguments"),
+    [
+        ("delta", {"scaler": True, "module": {"norm": True, "mishaps": {2: "overflow"}}}),
+        ("dgc", {"module": {"optimizer": "sgd"}}),
+        ("gradient", {}),
+    ],
+)
+def test_resuming_on_durable_shards_gives_the_same_bits_without_a_shared_disk(
+    run, start, tmp_path, recipe, arguments
+):
+    options = on(start(), recipe=recipe, density=0.05, warmup_steps=0, save_on_each_node=True)
+    common = {"options": options, "own_disk": tmp_path / "node{rank}", "max_epochs": 2, **arguments}
+    whole = run("fit", **common)
+    resumed = run("fit", resume=tmp_path / "node{rank}/5.ckpt", **common)
+    assert list(resumed[0]["stepped"]) == [6, 7, 8, 9, 10]
+    assert difference(agreed(resumed), agreed(whole)) == 0
+    assert [each["scale"] for each in resumed] == [each["scale"] for each in whole]
+
+
+@pytest.mark.parametrize("save_last", [True, "link"])
+def test_states_follow_their_checkpoints_and_resume_with_the_embedded_shard(
+    run, tmp_path, save_last
+):
+    checkpoints = {"dirpath": tmp_path, "filename": "{step}", "save_last": save_last}
+    first = run("fit", checkpoints=checkpoints)
+    owners = sorted(each.name.split(".")[0] for each in tmp_path.glob("*.gradwire"))
+    assert owners == ["last"] * (2 if save_last is True else 0) + ["step=15"] * 2
+    resumed = run("fit", resume=tmp_path / "last.ckpt", max_epochs=6)
+    assert "no gradwire state" not in resumed[0]["warnings"]
+    assert min(resumed[0]["stepped"]) == 16
+    assert resumed[0]["val_loss"] < first[0]["val_loss"]
+    agreed(resumed)
+
+
+@pytest.mark.parametrize("from_stock", [True, False])
+def test_checkpoints_pass_to_and_from_ddp(run, tmp_path, from_stock):
+    options = {"density": 1}
+    checkpoints = {"dirpath": tmp_path, "filename": "{step}", "save_top_k": -1}
+    whole = run("fit", stock=from_stock, options=options, checkpoints=checkpoints)
+    resumed = run("fit", stock=not from_stock, options=options, resume=tmp_path / "step=5.ckpt")
+    assert difference(agreed(resumed), agreed(whole)) < 1e-5
+    assert ("no gradwire state" in resumed[0]["warnings"]) == from_stock
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
+def test_overflow_on_one_rank_keeps_the_schedules_together_and_clipping_works(run, optimizer):
+    module = {"optimizer": optimizer, "mishaps": {2: "overflow", 5: "overflow"}}
+    results = run("fit", module=module, scaler=True, gradient_clip_val=0.05)
+    assert [each["scale"] for each in results] == [1024, 256]
+    assert results[0]["rates"] == results[1]["rates"]
+    assert all(each.isfinite().all() for each in agreed(results).values())
+    for before, after in results[0]["norms"]:
+        assert before < 10, "the gradient was still scaled"
+        assert after == pytest.approx(0.05, rel=1e-3)
+
+
+def test_a_second_fit_goes_on_from_the_first(run, start):
+    shards = start()
+    results = run("fit", options=on(shards), runs=2)
+    agreed(results)
+    assert sum(results[0]["losses"][15:]) < 0.7 * sum(results[0]["losses"][:15])
+    assert job_status(shards[0])["state"] == "finished"
+
+
+def test_an_error_leaves_the_job(run, start):
+    shards = start()
+    # With so long a lease, only leaving lets the other rank go on, to find Gloo broken.
+    options = on(shards, lease=3600)
+    results = run("fit", options=options, module={"mishaps": {3: "error"}}, raises=True)
+    assert "a bad batch" in results[1]["error"]
+    assert "error" in results[0]
+    assert job_status(shards[0])["state"] == "idle"
+
+
+@pytest.mark.parametrize(
+    ("module", "message"),
+    [
+        ({"optimizer": "two", "manual": "wrapped"}, "does not support several optimizers"),
+        ({"manual": "raw"}, "stepped behind Lightning's back"),
+    ],
+)
+def test_what_cannot_work_is_refused_by_name(run, module, message):
+    assert message in run("fit", ranks=None, module=module, raises=True)[0]["error"]
