@@ -41,6 +41,7 @@ class FrameworkJob:
                 raise InvalidArgumentError(f"{name} comes from the framework, so do not set it")
         self._options = options
         self._has_run = False
+        self._first_stats: dict[str, float] = {}
         self.rank = 0
         self.world_size = 1
         self.optimizer: Optimizer | None = None
@@ -80,6 +81,7 @@ class FrameworkJob:
                 'set if_exists to "replace" to discard it or to "resume" to take its weights'
             )
         self._has_run = True
+        self._first_stats = joined.stats()
         return joined
 
     def sync(self) -> None:
@@ -89,6 +91,17 @@ class FrameworkJob:
     def report_loss(self, loss: float) -> None:
         if self.optimizer is not None and math.isfinite(loss):  # Overflows are routine in float16.
             self.optimizer.report(loss=loss)
+
+    def logs(self, optimizer: Optimizer) -> dict[str, float]:
+        """Entries for the framework's logs, once there has been an exchange.
+
+        They leave out the first transfer of the weights. The logs are rank 0's, and it often
+        uploads those to its own process.
+        """
+        grown = {name: now - self._first_stats[name] for name, now in optimizer.stats().items()}
+        dense = grown["dense_bytes_pushed"] + grown["dense_bytes_pulled"]
+        real = grown["bytes_pushed"] + grown["bytes_pulled"]
+        return {"compression_ratio": dense / real} if dense and real else {}
 
     def save(self, stem: str, scaler: Any) -> None:
         """Pins the shards' state and writes this rank's. Returns once every rank has."""

@@ -82,7 +82,7 @@ class TrainerMixin(_Base):
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if self._joined is not None and ("loss" in logs or "train_loss" in logs):
-            logs["compression_ratio"] = self._joined.stats()["compression_ratio"]
+            logs.update(self._job.logs(self._joined))
         super().log(logs, *args, **kwargs)
 
     def _wrap_model(

@@ -19,7 +19,6 @@ from gradwire.options import Options
 
 try:
     import lightning.pytorch as pl
-    from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
     from lightning.pytorch.overrides.distributed import _sync_module_states
     from lightning.pytorch.strategies import DDPStrategy, ParallelStrategy
     from lightning.pytorch.trainer.states import TrainerFn
@@ -51,7 +50,7 @@ class Strategy(DDPStrategy):
         *,
         save_on_each_node: bool = False,
         process_group_backend: str | None = None,
-        process_group_timeout: timedelta = default_pg_timeout,
+        process_group_timeout: timedelta = timedelta(minutes=30),
         start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
         **options: Unpack[Options],
     ) -> None:
@@ -100,12 +99,14 @@ class Strategy(DDPStrategy):
     def on_train_start(self) -> None:
         """The checkpoint is loaded by now, and callbacks have had their turn at the weights."""
         assert self.lightning_module is not None
+        self._leave()  # The tuner starts over after running out of memory.
         (plain,) = self.optimizers
         resume_from, self._resume_from = self._resume_from, None
         joined = self._job.join(plain, self.lightning_module, self._scaler, resume_from)
         self._steps = _Steps(plain, joined)
 
     def on_train_end(self) -> None:
+        self._job.close()  # The tuner sets all callbacks aside, ours too.
         self._leave()
 
     def optimizer_step(
@@ -151,8 +152,7 @@ class Strategy(DDPStrategy):
         return super().load_checkpoint(checkpoint_path, *args, **kwargs)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        if self._job.optimizer is not None:
-            raise unsupported("loading a checkpoint during training", "pass it to fit()")
+        self._leave()
         super().load_optimizer_state_dict(checkpoint)
         folder, name = os.path.split(self._loaded_path)
         self._resume_from = os.path.join(folder, checkpoint.get("gradwire", f"{name}."))
@@ -183,9 +183,8 @@ class Strategy(DDPStrategy):
     def _remove_rank_files(self, filepath: Any, keep: str | None) -> None:
         files, path = fsspec.url_to_fs(str(filepath))
         folder, name = os.path.split(path)
-        ours = re.compile(
-            rf"{re.escape(name)}\.[0-9a-f]{{{2 * _STAMP_BYTES}}}\.{re.escape(self._job.rank_file(''))}"
-        )
+        stamp = "[0-9a-f]" * (2 * _STAMP_BYTES)
+        ours = re.compile(re.escape(f"{name}.") + stamp + re.escape(self._job.rank_file(".")))
         kept = keep and os.path.basename(self._job.rank_file(keep))
         for each in files.ls(folder, detail=False) if files.isdir(folder) else []:
             if ours.fullmatch(found := os.path.basename(each)) and found != kept:
@@ -193,7 +192,7 @@ class Strategy(DDPStrategy):
 
 
 class _Steps:
-    """Sees to it that each of Lightning's steps is one of gradwire's, and that no other is taken."""
+    """Makes each of Lightning's steps one of gradwire's, and refuses any other."""
 
     def __init__(self, plain: torch.optim.Optimizer, joined: Optimizer) -> None:
         self.plain = plain
@@ -248,7 +247,7 @@ class _Hooks(pl.Callback):
         assert self._job.optimizer is not None
         if isinstance(outputs, Mapping) and outputs.get("loss") is not None:
             self._job.report_loss(outputs["loss"].item() * trainer.accumulate_grad_batches)
-        pl_module.log("compression_ratio", self._job.optimizer.stats()["compression_ratio"])
+        pl_module.log_dict(self._job.logs(self._job.optimizer))
 
     def on_validation_start(self, *_: Any) -> None:
         self._job.sync()

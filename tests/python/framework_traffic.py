@@ -41,6 +41,7 @@ def huggingface(stock, folder, steps, source):
         model, arguments, train_dataset=training, eval_dataset=held_out, callbacks=[Meter()]
     )
     before = trainer.evaluate()["eval_loss"]
+    del model._is_accelerate_prepared  # After evaluate(), the stock Trainer would leave DDP out.
     trainer.train()
     return model, counters, before, trainer.evaluate()["eval_loss"]
 

@@ -7,6 +7,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.tuner import Tuner
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -115,6 +116,7 @@ def fit(
     own_disk=None,
     resume=None,
     runs=1,
+    tune=False,
     **arguments,
 ):
     """An epoch has 5 batches on each of two ranks, so it ends between two exchanges."""
@@ -140,6 +142,9 @@ def fit(
         enable_model_summary=False,
         **{"max_epochs": 3, **arguments},
     )
+    if tune:
+        Tuner(trainer).lr_find(model, loader(80, 0), num_training=12, update_attr=False)
+        model.losses.clear()
     for _ in range(runs):
         trainer.fit(
             model, loader(80, 0), loader(16, 1), ckpt_path=resume and resume.format(rank=rank())

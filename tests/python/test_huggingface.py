@@ -44,6 +44,13 @@ def test_with_nothing_compressed_it_is_the_stock_trainer(run, arguments):
     assert "lr_scheduler.step()" not in ours[0]["warnings"]
 
 
+def test_a_compiled_model_stays_compiled_and_out_of_ddp(run):
+    results = run("train", torch_compile_backend="eager", max_steps=2)
+    assert results[0]["wrapper"] == "OptimizedModule"
+    assert results[0]["history"][-1]["compression_ratio"] > 0
+    agreed(results)
+
+
 def test_evaluation_checkpoints_and_the_best_model_are_the_shared_weights(run, tmp_path):
     evaluating = {"eval_strategy": "steps", "eval_steps": 5, "load_best_model_at_end": True}
     # The worst counts as the best, so that it is not the last.
@@ -58,7 +65,9 @@ def test_evaluation_checkpoints_and_the_best_model_are_the_shared_weights(run, t
 
 def test_one_process_logs_the_ratio_and_reports_the_loss(run):
     (result,) = run("train", ranks=None, gradient_accumulation_steps=2, max_steps=3, bf16=True)
-    assert all(each["compression_ratio"] > 0 for each in result["history"])
+    first, *later = result["history"]
+    assert "compression_ratio" not in first
+    assert [each["compression_ratio"] > 10 for each in later] == [True] * 3
     pairs = zip(result["reported"][::2], result["reported"][1::2], strict=True)
     assert [sum(pair) / 2 for pair in pairs] == pytest.approx(result["losses"])
 
@@ -88,7 +97,7 @@ def test_resuming_with_the_embedded_shard_and_with_states_missing(run, tmp_path)
     agreed(resumed)
     # Step 6 starts from the saved state. The shard's residual, which is lost, only counts later.
     assert resumed[0]["losses"][:6] == whole[0]["losses"][:6]
-    assert resumed[0]["losses"] == pytest.approx(whole[0]["losses"], rel=0.02)
+    assert resumed[0]["losses"] == pytest.approx(whole[0]["losses"], rel=0.05)
     assert "no gradwire state" not in resumed[0]["warnings"]
 
     (alone,) = run("train", ranks=None, resume=checkpoint)

@@ -56,8 +56,8 @@ def test_validation_checkpoints_and_the_end_have_the_shared_weights_and_buffers(
 def test_one_process_logs_the_ratio_and_reports_the_loss(run):
     (result,) = run("fit", ranks=None, accumulate_grad_batches=2)
     ratios = [each["compression_ratio"] for each in result["logs"] if "compression_ratio" in each]
-    assert len(ratios) == 15
-    assert ratios[-1] > 1
+    assert len(ratios) == 14  # The first step is local.
+    assert min(ratios) > 10
     assert result["reported"] == pytest.approx(result["losses"])
 
 
@@ -124,6 +124,12 @@ def test_a_second_fit_goes_on_from_the_first(run, start):
     agreed(results)
     assert sum(results[0]["losses"][15:]) < 0.7 * sum(results[0]["losses"][:15])
     assert job_status(shards[0])["state"] == "finished"
+
+
+def test_the_learning_rate_finder_leaves_no_trace(run, start):
+    (plain,) = run("fit", ranks=None)
+    (tuned,) = run("fit", ranks=None, options=on(start()), tune=True)
+    assert tuned["losses"] == plain["losses"]
 
 
 def test_an_error_leaves_the_job(run, start):
