@@ -99,7 +99,7 @@ class TrainerMixin(_Base):
     ) -> Any:
         if self.is_distributed_loading_by_transformers:
             raise unsupported("a model loaded with distributed_config", _SHARDED)
-        prepared = super()._prepare_for_training(
+        prepared = super()._prepare_for_training(  # type: ignore[no-untyped-call]
             max_steps, train_dataloader, resume_from_checkpoint
         )
         assert self.model is not None
@@ -114,7 +114,7 @@ class TrainerMixin(_Base):
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         self._job.close()  # It writes to the model, so it must precede loading the best one.
         self._step_with(self._plain)
-        return super()._finalize_training(*args, **kwargs)
+        return super()._finalize_training(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     def _save(self, *args: Any, **kwargs: Any) -> None:
         # save_pretrained() writes on rank 0 alone, in spite of save_on_each_node, which would
