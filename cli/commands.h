@@ -41,7 +41,7 @@ struct ReshardArguments {
 Status Serve(const ServeArguments& arguments);
 Status PrintStatus(const FleetArguments& arguments, bool json);
 Status Delete(const FleetArguments& arguments);
-Status Export(const FleetArguments& arguments, const std::string& path);
+Status Export(const FleetArguments& arguments, const std::string& path, bool allow_stale);
 Status Import(const FleetArguments& arguments, const std::string& path);
 Status Reshard(const ReshardArguments& arguments);
 

@@ -127,7 +127,8 @@ Result<Found> AwaitDeposit(Depot& depot, const wire::JobSpecT& spec, Millis time
 
 // Puts the extras into `file`, and the weights if the workers hold them. Returns as ReadShards.
 Result<std::optional<std::uint64_t>> ReadDeposit(const FleetOptions& options,
-                                                 const wire::JobSpecT& spec, ModelFile& file) {
+                                                 const wire::JobSpecT& spec, bool allow_stale,
+                                                 ModelFile& file) {
   GRADWIRE_LET(depot, Depot::Connect(options));
   GRADWIRE_LET(found, AwaitDeposit(depot, spec, options.timeout));
   const std::optional<Depot::Listing>& listing = found.listing;
@@ -147,15 +148,20 @@ Result<std::optional<std::uint64_t>> ReadDeposit(const FleetOptions& options,
   if (!extras) return std::optional<std::uint64_t>();
   file.extras = std::move(*extras);
   if (!found.fresh && !(weights.empty() && file.extras.buffers.empty())) {
-    LogWarning("no worker has shared its ", weights.empty() ? "buffers" : "weights",
-               " lately, so those of round ", listing->round, " are exported. ",
-               "If the workers are running but busy, raise --timeout");
+    const std::string age =
+        Cat("no worker has shared its ", weights.empty() ? "buffers" : "weights", " since round ",
+            listing->round, ", and the job has moved on");
+    if (!allow_stale) {
+      return Error(StatusCode::kUnavailable, age, ". If its workers are busy, raise --timeout. To ",
+                   "export the old ones, add --allow-stale");
+    }
+    LogWarning(age);
   }
   return std::optional(listing->round);
 }
 
 // False if the job moved on in a way that calls for another attempt.
-Result<bool> TryExport(const FleetOptions& options, const std::string& path) {
+Result<bool> TryExport(const FleetOptions& options, const std::string& path, bool allow_stale) {
   GRADWIRE_LET(fleet, Fleet::Connect(options));
   std::vector<std::uint64_t> epochs;
   GRADWIRE_LET(spec, Survey(*fleet, epochs));
@@ -168,14 +174,15 @@ Result<bool> TryExport(const FleetOptions& options, const std::string& path) {
   GRADWIRE_LET(model, Model::FromWire(*spec.model));
   ModelFile file{model, FloatBuffer(model.elements())};
   using Round = Result<std::optional<std::uint64_t>>;
-  GRADWIRE_LET(deposited, deposits ? ReadDeposit(options, spec, file)
+  GRADWIRE_LET(deposited, deposits ? ReadDeposit(options, spec, allow_stale, file)
                                    : Round(std::optional<std::uint64_t>(0)));
   if (!deposited) return false;
   GRADWIRE_LET(round, on_shards ? ReadShards(*fleet, spec, epochs, file) : Round(deposited));
   if (!round) return false;
 
-  const std::map<std::string, std::string> metadata = {
+  std::map<std::string, std::string> metadata = {
       {"format", "pt"}, {"gradwire.job", options.job}, {"gradwire.round", Cat(*round)}};
+  if (!file.extras.buffers.empty()) metadata["gradwire.buffers_round"] = Cat(*deposited);
   GRADWIRE_TRY(WriteSafetensors(path, file, metadata).Within(Quote(path)));
   std::cout << "wrote round " << *round << " of job " << Quote(options.job) << " to " << Quote(path)
             << '\n';
@@ -184,10 +191,10 @@ Result<bool> TryExport(const FleetOptions& options, const std::string& path) {
 
 }  // namespace
 
-Status Export(const FleetArguments& arguments, const std::string& path) {
+Status Export(const FleetArguments& arguments, const std::string& path, bool allow_stale) {
   GRADWIRE_LET(options, OptionsOf(arguments));
   for (int attempt = 0; attempt < kAttempts; ++attempt) {
-    GRADWIRE_LET(exported, TryExport(options, path));
+    GRADWIRE_LET(exported, TryExport(options, path, allow_stale));
     if (exported) return {};
   }
   return Error(StatusCode::kUnavailable, "the shards restarted or moved on during each of ",

@@ -155,10 +155,13 @@ int Main(int argc, char** argv) {
                   [&](const FleetArguments& a) { return PrintStatus(a, json); })
       ->add_flag("--json", json, "Print JSON instead of a table");
   std::string path;
-  AddFleetCommand(app, "export", "Write a job's model from one round to a file", status,
-                  [&](const FleetArguments& a) { return Export(a, path); })
-      ->add_option("file", path, "A .safetensors file")
-      ->required();
+  bool allow_stale = false;
+  CLI::App* const exporter =
+      AddFleetCommand(app, "export", "Write a job's model from one round to a file", status,
+                      [&](const FleetArguments& a) { return Export(a, path, allow_stale); });
+  exporter->add_option("file", path, "A .safetensors file")->required();
+  exporter->add_flag("--allow-stale", allow_stale,
+                     "Take old buffers or weights if no worker gives fresh ones");
   AddFleetCommand(app, "import", "Create a job from a file's weights", status,
                   [&](const FleetArguments& a) { return Import(a, path); })
       ->add_option("file", path,

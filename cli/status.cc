@@ -31,7 +31,7 @@ void AddJobRows(const wire::ShardStatusT& status, const std::string& server,
     rows.push_back(
         {shard, server, job->state, Cat(job->round), Cat(job->members.size()), Cat(job->elements),
          Megabytes(job->bytes_pushed), Megabytes(job->bytes_pulled),
-         Fixed(CompressionRatio(*job), 1, "x"),
+         CompressionRatio(*job) == 0 ? "-" : Fixed(CompressionRatio(*job), 1, "x"),
          status.durability == "memory" ? "never" : Fixed(job->checkpoint_age, 0, " s ago"),
          job->name});
   }

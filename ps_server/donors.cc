@@ -7,17 +7,27 @@ constexpr Millis kWantLifetime{2000};
 
 }  // namespace
 
-// A process that has pushed is training, so it soon sees the request. If all of those have missed
-// a round, the lowest of them sets the weights for the others.
+// A process that has pushed is training, so it soon sees the request, and soonest if it is waiting
+// for a round. If all of those have missed one, the lowest of them sets the weights for the others.
 std::optional<std::uint32_t> Donors::Choose() const {
-  std::optional<std::uint32_t> best_asker;
+  enum Fitness { kUnfit, kAskerWithWeights, kTraining, kWaiting, kAlreadyChosen };
+  const auto fitness_of = [this](const wire::SeatT& seat) {
+    if (!seat.member || !roster_.IsLive(seat)) return kUnfit;
+    const auto asker = askers_.find(seat.rank);
+    if (asker != askers_.end()) return asker->second ? kAskerWithWeights : kUnfit;
+    if (seat.pushed_until == 0) return kUnfit;
+    if (WantedFrom({seat.incarnation, seat.rank}) != 0) return kAlreadyChosen;
+    return seat.pushed_until > state_.round() ? kWaiting : kTraining;
+  };
+  std::optional<std::uint32_t> chosen;
+  Fitness best = kUnfit;
   for (const auto& [rank, seat] : state_.seats()) {
-    if (!seat.member || !roster_.IsLive(seat)) continue;
-    const auto asker = askers_.find(rank);
-    if (asker == askers_.end() && seat.pushed_until > 0) return rank;
-    if (asker != askers_.end() && asker->second && !best_asker) best_asker = rank;
+    if (const Fitness fitness = fitness_of(seat); fitness > best) {
+      best = fitness;
+      chosen = rank;
+    }
   }
-  return best_asker;
+  return chosen;
 }
 
 wire::OfferT Donors::Ask(const wire::WantT& want) {

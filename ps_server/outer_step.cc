@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "gradwire/compression/simd/kernels.h"
+#include "gradwire/schema/settings.h"
 
 namespace gradwire {
 namespace {
@@ -22,13 +23,12 @@ float Flushed(float moment) { return MagnitudeOf(moment) < kSmallestMomentum ? 0
 }  // namespace
 
 OuterStep OuterStep::For(const wire::SettingsT& settings, std::uint64_t round, std::size_t pushes) {
-  const double rate = settings.outer_lr + settings.outer_growth * (std::sqrt(static_cast<double>(pushes)) - 1);
- OuterStep step{settings.outer_optimizer, static_cast<float>(rate),
+  const double rate = OuterRate(settings, pushes);
+  OuterStep step{settings.outer_optimizer, static_cast<float>(rate),
                  static_cast<float>(settings.outer_momentum)};
-  
+
   if (step.kind != wire::OuterOptimizer::Adam) return step;
-  step.rate =
-      static_cast<float>(rate / (1 - Power(settings.outer_momentum, round + 1)));
+  step.rate = static_cast<float>(rate / (1 - Power(settings.outer_momentum, round + 1)));
   step.beta2 = static_cast<float>(settings.outer_beta2);
   step.second_correction = static_cast<float>(1 / (1 - Power(settings.outer_beta2, round + 1)));
   step.eps = static_cast<float>(settings.outer_eps);

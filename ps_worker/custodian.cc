@@ -101,44 +101,56 @@ Result<bool> Custodian::Take(Depot& depot, const Depot::Listing& listing) {
   return true;
 }
 
-Result<bool> Custodian::TryAdopt(Depot& depot, bool& holding, std::string& obstacle) {
-  // Buffers of any age will do to start from, but weights must be those of the open round.
-  wire::OfferT offer;
-  offer.round = core_.round();
-  if (whole_) {
-    // A worker that is waiting for this one stands at the lowest of the shards' rounds.
-    for (const ShardLink& link : core_.links())
-      offer.round = std::min(offer.round, link.replica().round());
-    GRADWIRE_LET(answer, depot.Ask(core_.caller().options().worker, holding, offer.round));
+// Makes the deposit of a job that has none.
+Result<bool> Custodian::Found(Depot& depot, std::uint64_t round, std::string& obstacle) {
+  if (round > 0 || core_.config().rank == 0) return Put(depot, round);
+  obstacle = "rank 0 has not shared its model";
+  return false;
+}
+
+// Buffers of any age will do to start from.
+Result<bool> Custodian::AdoptBuffers(Depot& depot, std::string& obstacle) {
+  GRADWIRE_LET(listing, depot.Look());
+  if (!listing) return Found(depot, core_.round(), obstacle);
+  GRADWIRE_LET(taken, Take(depot, *listing));
+  if (taken && listing->round < core_.round()) {
+    LogInfo("rank ", core_.config().rank, " starts with any buffers as they were at round ",
+            listing->round);
+  }
+  return taken;
+}
+
+Result<bool> Custodian::AdoptWeights(Depot& depot, bool& holding, std::string& obstacle) {
+  // A worker that is waiting for this one stands at the lowest of the shards' rounds.
+  std::uint64_t lowest = core_.round();
+  for (const ShardLink& link : core_.links()) lowest = std::min(lowest, link.replica().round());
+  GRADWIRE_LET(offer, depot.Ask(core_.caller().options().worker, holding, lowest));
+  if (!offer) {
     obstacle = "shard 0 keeps losing the job";
-    if (!answer) {
-      GRADWIRE_TRY(connection_.Run(core_.Sync()).status());  // Which re-seeds it.
-      return false;
-    }
-    offer = *answer;
+    GRADWIRE_TRY(connection_.Run(core_.Sync()).status());  // Which re-seeds it.
+    return false;
   }
   GRADWIRE_LET(listing, depot.Look());
-  const ShardLink& first = core_.links()[0];
-  const bool current = listing && listing->Reaches(first.generation(), offer.round);
-  if (!current && offer.donor == wire::Donor::Another) {
+  const auto align = [this](Result<bool> done, std::uint64_t round) {
+    if (done.ok() && *done) core_.Align(round);
+    return done;
+  };
+  if (listing && listing->Reaches(core_.links()[0].generation(), offer->round)) {
+    holding = false;  // A download that is cut short leaves no weights worth having.
+    return align(Take(depot, *listing), listing->round);
+  }
+  if (offer->donor == wire::Donor::Yourself) return align(Put(depot, offer->round), offer->round);
+  if (offer->donor == wire::Donor::Another) {
     obstacle = "no other worker has shared its weights. One does so at its next step";
     return false;
   }
-  const bool keeps_own = !current && (!listing || offer.donor == wire::Donor::Yourself);
-  if (keeps_own && !holding && offer.round == 0 && core_.config().rank != 0) {
-    obstacle = "rank 0 has not shared its model";
-    return false;
+  if (offer->round > 0) {
+    LogError("job ", Quote(core_.config().job), " is at round ", offer->round,
+             ", but no running worker has its weights. Unless a saved state is loaded, it goes on ",
+             "from ", listing ? Cat("those of round ", listing->round) : "this model's");
   }
-  obstacle = "the job's deposit keeps changing";
-  if (whole_ && !current && !holding && offer.round > 0) {
-    LogError("job ", Quote(core_.config().job), " is at round ", offer.round,
-             ", but no running worker has its weights. Unless a saved state is loaded, ",
-             "it goes on from ", listing ? Cat("those of round ", listing->round) : "this model's");
-  }
-  holding = holding && keeps_own;
-  GRADWIRE_LET(done, keeps_own ? Put(depot, offer.round) : Take(depot, *listing));
-  if (done) core_.Align(current ? listing->round : offer.round);
-  return done;
+  return align(listing ? Take(depot, *listing) : Found(depot, offer->round, obstacle),
+               offer->round);
 }
 
 Status Custodian::Adopt(bool holding) {
@@ -147,8 +159,10 @@ Status Custodian::Adopt(bool holding) {
     return {};
   }
   return WithDepot([&](Depot& depot) {
-    for (std::string obstacle;;) {
-      GRADWIRE_LET(done, TryAdopt(depot, holding, obstacle));
+    while (true) {
+      std::string obstacle = "the job's deposit keeps changing";
+      GRADWIRE_LET(done,
+                   whole_ ? AdoptWeights(depot, holding, obstacle) : AdoptBuffers(depot, obstacle));
       if (done) return Status();
       GRADWIRE_TRY(depot.fleet().Pause({}, obstacle));
     }
@@ -171,11 +185,19 @@ Status Custodian::Donate() {
   const std::uint64_t until = connection_.heartbeat().TakeRequest();
   if (until == 0) return {};
   GRADWIRE_TRY(connection_.Settle());
-  if (core_.round() + 1 < until) return {};
+  return core_.round() + 1 < until ? Status() : TryToRenew(until - 1);
+}
+
+Status Custodian::Refresh() {
+  const bool wanted = deposits_ && !core_.config().embedded && core_.config().rank == 0;
+  return wanted ? TryToRenew(UINT64_MAX) : Status();
+}
+
+Status Custodian::TryToRenew(std::uint64_t round) {
   return WithDepot([&](Depot& depot) {
-    Status status = Renew(depot, until - 1);
+    Status status = Renew(depot, round);
     if (status.ok() || status.code() == StatusCode::kCancelled) return status;
-    LogWarning("this worker could not share its model with a newcomer or an export: ",
+    LogWarning("this worker could not leave its model with the shards, for newcomers and exports: ",
                status.message());
     return Status();
   });

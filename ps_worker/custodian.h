@@ -21,10 +21,15 @@ class Custodian {
   // Renews the deposit if shard 0 has asked for that. Only an interruption is an error.
   Status Donate();
 
+  // The same unasked, if this is rank 0, so that a job whose workers die leaves a recent one.
+  Status Refresh();
+
   // Renews it for good.
   Status Bequeath();
 
   Status AverageBuffers();
+
+  [[nodiscard]] bool has_deposits() const { return deposits_; }
 
   // Only the bytes.
   [[nodiscard]] const WorkerStats& traffic() const { return traffic_; }
@@ -32,10 +37,14 @@ class Custodian {
  private:
   Status WithDepot(const std::function<Status(Depot&)>& work);
   Result<Extras> Read();
-  Result<bool> TryAdopt(Depot& depot, bool& holding, std::string& obstacle);
+  // Each is false, with an `obstacle`, if it must be tried again.
+  Result<bool> AdoptBuffers(Depot& depot, std::string& obstacle);
+  Result<bool> AdoptWeights(Depot& depot, bool& holding, std::string& obstacle);
+  Result<bool> Found(Depot& depot, std::uint64_t round, std::string& obstacle);
   Result<bool> Put(Depot& depot, std::uint64_t round);
   Result<bool> Take(Depot& depot, const Depot::Listing& listing);
   Status Renew(Depot& depot, std::uint64_t round);
+  Status TryToRenew(std::uint64_t round);
 
   Connection& connection_;
   WorkerCore& core_;

@@ -32,7 +32,7 @@ constexpr double kOuterMomentum = 0.9;
 
 bool AsksForDelta(const WorkerOptions& o) {
   return o.local_steps.value_or(1) != 1 || o.overlap || o.lookahead || o.residual_share ||
-         o.outer_optimizer || o.outer_lr || o.outer_momentum;
+         o.outer_optimizer || o.outer_lr || o.outer_momentum || o.outer_beta2 || o.outer_eps;
 }
 
 bool CompressesNothing(const WorkerOptions& o) {
@@ -110,7 +110,8 @@ double DefaultLookahead(const OptimizerTraits& optimizer, const wire::SettingsT&
 }
 
 double DefaultOuterGrowth(const wire::SettingsT& s) {
-  return ShareForLocalSteps(s) * std::min(1.0, std::abs(std::log(s.density) / std::log(kTunedDensity)));
+  return ShareForLocalSteps(s) *
+         std::min(1.0, std::abs(std::log(s.density) / std::log(kTunedDensity)));
 }
 
 Status SetDelta(const WorkerOptions& options, const Defaults& defaults, wire::SettingsT& s) {
@@ -120,7 +121,7 @@ Status SetDelta(const WorkerOptions& options, const Defaults& defaults, wire::Se
   s.overlap = options.overlap;
   s.lookahead = options.lookahead.value_or(delta ? DefaultLookahead(options.optimizer, s) : 0);
   const double share = CompressesNothing(options) ? 1 : kResidualShare;
- s.residual_share = options.residual_share.value_or(delta ? share : 0);
+  s.residual_share = options.residual_share.value_or(delta ? share : 0);
   GRADWIRE_LET(outer, Choose("outer_optimizer", options.outer_optimizer.value_or("sgd"),
                              {kOuterOptimizerNames.begin(), kOuterOptimizerNames.end()}));
   s.outer_optimizer = static_cast<wire::OuterOptimizer>(outer);

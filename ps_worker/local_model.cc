@@ -26,6 +26,7 @@ LocalModel::LocalModel(const wire::SettingsT& settings, const Model& model, Slic
       pending_buffer_(model.elements(), /*stagger=*/2),
       anchor_(model.Split(anchor_buffer_.span())),
       pending_(model.Split(pending_buffer_.span())),
+      active_(parameters_.size()),
       pool_(threads) {
   for (std::size_t t = 0; t < parameters_.size(); ++t) {
     CopyFloats(parameters_[t], replica_[t]);
@@ -42,18 +43,18 @@ void LocalModel::SetSteps(std::uint32_t steps, std::uint32_t skipped) {
 
 Result<bool> LocalModel::Count(bool skipped) {
   const bool due = exchanges_next();
-  if (due) GRADWIRE_TRY(CheckFinite());
+  if (due) GRADWIRE_TRY(CheckFinite(pieces_));
   SetSteps(steps_ + 1, skipped_ + (skipped ? 1 : 0));
   return due;
 }
 
 // A frozen tensor may hold infinities, so only what has moved is checked.
-Status LocalModel::CheckFinite() {
+Status LocalModel::CheckFinite(std::span<const Piece> pieces) {
   std::atomic<std::size_t> bad = SIZE_MAX;
-  pool_.ForEach(pieces_.size(), [&](std::size_t p, std::size_t /*lane*/) {
-    const std::span<const float> weights = pieces_[p].Of(parameters_);
-    if (simd::MaxMagnitude(weights) >= kInfinity && !SameBits(weights, pieces_[p].Of(anchor_))) {
-      bad = pieces_[p].tensor;
+  pool_.ForEach(pieces.size(), [&](std::size_t p, std::size_t /*lane*/) {
+    const std::span<const float> weights = pieces[p].Of(parameters_);
+    if (simd::MaxMagnitude(weights) >= kInfinity && !SameBits(weights, pieces[p].Of(anchor_))) {
+      bad = pieces[p].tensor;
     }
   });
   if (bad == SIZE_MAX) return {};
@@ -63,40 +64,67 @@ Status LocalModel::CheckFinite() {
 }
 
 Status LocalModel::Mark() {
-  GRADWIRE_TRY(CheckFinite());
-  pool_.ForEach(pieces_.size(), [&](std::size_t p, std::size_t /*lane*/) {
-    const std::span<const float> weights = pieces_[p].Of(parameters_);
-    const std::span<float> anchor = pieces_[p].Of(anchor_);
-    if (SameBits(weights, anchor)) return;
-    simd::AddScaled(weights, -1, anchor.data());
-    simd::AddScaled(anchor, 1, pieces_[p].Of(pending_).data());
-    CopyFloats(weights, anchor);
-  });
+  GRADWIRE_TRY(CheckFinite(pieces_));
+  pool_.ForEach(pieces_.size(),
+                [&](std::size_t p, std::size_t /*lane*/) { SetAside(pieces_[p], 1); });
   return {};
+}
+
+Status LocalModel::SetAside(std::span<const std::size_t> tensors, float scale) {
+  std::vector<Piece> pieces;
+  for (const std::size_t t : tensors) {
+    const auto some = std::ranges::equal_range(pieces_, t, {}, &Piece::tensor);
+    pieces.insert(pieces.end(), some.begin(), some.end());
+  }
+  GRADWIRE_TRY(CheckFinite(pieces));
+  pool_.ForEach(pieces.size(),
+                [&](std::size_t p, std::size_t /*lane*/) { SetAside(pieces[p], scale); });
+  return {};
+}
+
+// Such a tensor is usually set from others. What is still on its way would then be sent again at
+// each assignment, and it would swing ever wider.
+Status LocalModel::CheckStill(std::span<const std::size_t> tensors) const {
+  for (const std::size_t t : tensors) {
+    if (anchor_[t].empty() || SameBits(parameters_[t], anchor_[t])) continue;
+    return Error(StatusCode::kMismatch, Quote(model_.tensors()[t].name),
+                 " has changed, though the ",
+                 "optimizer does not train it. If it follows other weights, as a moving average ",
+                 "does, freeze it and set share_frozen to false, so that each rank keeps its own");
+  }
+  return {};
+}
+
+void LocalModel::SetAside(const Piece& piece, float scale) {
+  const std::span<const float> weights = piece.Of(parameters_);
+  const std::span<float> anchor = piece.Of(anchor_);
+  if (SameBits(weights, anchor)) return;
+  simd::AddScaled(weights, -1, anchor.data());
+  simd::AddScaled(anchor, scale, piece.Of(pending_).data());
+  CopyFloats(weights, anchor);
 }
 
 Result<std::vector<Gradient>> LocalModel::TakeChange() {
   // Fewer steps than usual are the last ones: nothing lies ahead, and nothing can wait.
   const bool whole = steps_ == settings_.local_steps;
-  if (!whole) GRADWIRE_TRY(CheckFinite());
+  if (!whole) GRADWIRE_TRY(CheckFinite(pieces_));
   const float ahead = whole ? static_cast<float>(settings_.lookahead / steps_) : 0;
 
-  std::vector<std::atomic<bool>> active(parameters_.size());
   pool_.ForEach(pieces_.size(), [&](std::size_t p, std::size_t /*lane*/) {
     const Piece& piece = pieces_[p];
     const bool set_aside = !whole && simd::MaxMagnitude(piece.Of(pending_)) > 0;
     if (set_aside || !SameBits(piece.Of(parameters_), piece.Of(anchor_)))
-      active[piece.tensor] = true;
+      active_[piece.tensor] = true;
   });
   pool_.ForEach(pieces_.size(), [&](std::size_t p, std::size_t /*lane*/) {
     const Piece& piece = pieces_[p];
-    if (!active[piece.tensor]) return;
+    if (!active_[piece.tensor]) return;
     simd::TakeChange(piece.Of(parameters_), ahead, piece.Of(anchor_).data(),
                      piece.Of(pending_).data());
   });
   std::vector<Gradient> changes(parameters_.size());
   for (std::size_t t = 0; t < changes.size(); ++t) {
-    if (active[t]) changes[t].values = anchor_[t];
+    if (active_[t]) changes[t].values = anchor_[t];
   }
   return changes;
 }
@@ -108,11 +136,13 @@ void LocalModel::Rebase(const Dgc& memory, bool in_flight) {
     const std::span<float> anchor = piece.Of(anchor_);
     CopyFloats(piece.Of(replica_), anchor);
     const std::span<const float> residual = memory.accumulator(piece.tensor);
-    if (share > 0)
+    // The residual of a tensor that has stopped must not hold it apart from the other workers'.
+    if (share > 0 && active_[piece.tensor])
       simd::AddScaled(residual.subspan(piece.start, piece.size), -share, anchor.data());
     if (!in_flight) CopyFloats(anchor, piece.Of(parameters_));
   });
   SetSteps(0, 0);
+  for (std::atomic<bool>& each : active_) each = false;
   if (!in_flight) return;
   // This worker's push stands in for the mean that has yet to come.
   std::vector<Entries> scratch(pool_.threads());
@@ -126,12 +156,6 @@ void LocalModel::Restart() {
   pool_.ForEach(pieces_.size(), [&](std::size_t p, std::size_t /*lane*/) {
     CopyFloats(pieces_[p].Of(replica_), pieces_[p].Of(anchor_));
     CopyFloats(pieces_[p].Of(replica_), pieces_[p].Of(parameters_));
-  });
-}
-
-bool LocalModel::HasMoved() const {
-  return std::any_of(pieces_.begin(), pieces_.end(), [this](const Piece& piece) {
-    return !SameBits(piece.Of(parameters_), piece.Of(anchor_));
   });
 }
 

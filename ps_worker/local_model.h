@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <vector>
 
@@ -34,6 +35,12 @@ class LocalModel {
   // Sets aside the progress so far, for the next push.
   Status Mark();
 
+  // The same for some tensors, whose progress is then pushed times `scale`, with no lookahead.
+  Status SetAside(std::span<const std::size_t> tensors, float scale);
+
+  // Fails if one of these has moved.
+  Status CheckStill(std::span<const std::size_t> tensors) const;
+
   // What is to be pushed, for each tensor that has moved. The views hold until Rebase, which must
   // follow.
   Result<std::vector<Gradient>> TakeChange();
@@ -44,7 +51,6 @@ class LocalModel {
   // Makes the parameters the replica, and drops any progress since the last Mark.
   void Restart();
 
-  [[nodiscard]] bool HasMoved() const;
   void Show(std::size_t tensor, TensorState& state) const;
 
  private:
@@ -58,7 +64,8 @@ class LocalModel {
     }
   };
 
-  Status CheckFinite();
+  Status CheckFinite(std::span<const Piece> pieces);
+  void SetAside(const Piece& piece, float scale);
 
   const wire::SettingsT& settings_;
   const Model& model_;
@@ -69,7 +76,8 @@ class LocalModel {
   Slices anchor_;
   Slices pending_;
   std::vector<Piece> pieces_;
-  ThreadPool pool_;  // Its own, since an exchange may be using the worker's.
+  std::vector<std::atomic<bool>> active_;  // By tensor: whether it is in the last push.
+  ThreadPool pool_;                        // Its own, since an exchange may be using the worker's.
   std::uint32_t steps_ = 0;
   std::uint32_t skipped_ = 0;
 };

@@ -92,6 +92,7 @@ struct WorkerOptions {
   std::optional<double> outer_eps;
   bool overlap = false;
   bool share_buffers = true;
+  bool share_frozen = true;  // For the faces that list a model's parameters themselves.
   OptimizerTraits optimizer;
   ExtrasAccess extras;
 };

@@ -69,7 +69,10 @@ Task<> ShardLink::Reseed(std::uint64_t boot_nonce) {
   LogWarning(caller_.Name(shard_), " has lost the job's state. Re-seeding it from this worker's ",
              "weights at round ", replica().round());
   wire::UploadT upload = NewUpload(wire::Purpose::Restore, welcome_->run, generation());
-  upload.founders = Box(wire::Founders());
+  // Rounds wait a lease for the other ranks. A worker that ran ahead alone would take their steps,
+  // and a trainer that counts its own would then never meet the others at a barrier.
+  upload.founders =
+      Box(wire::Founders(leaving_ ? 0 : hello_.founders->world_size(), hello_.lease_ms));
   upload.round = replica().round();
   upload.boot_nonce = boot_nonce;
   const bool staged = co_await transfer_.Stage(std::move(upload));
@@ -235,6 +238,7 @@ Task<> ShardLink::Enter(std::uint64_t generation) {
 }
 
 Task<> ShardLink::Leave(bool finished) {
+  leaving_ = true;
   wire::LeaveT leave;
   leave.worker = Box(*hello_.worker);
   leave.finished = finished;

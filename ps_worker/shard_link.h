@@ -86,6 +86,7 @@ class ShardLink {
   std::uint64_t answered_until_ = 0;
   std::uint64_t counted_until_ = 0;
   bool was_current_ = false;
+  bool leaving_ = false;
 };
 
 }  // namespace gradwire

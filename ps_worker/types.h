@@ -47,7 +47,7 @@ struct MeanGradient {
 
 struct WorkerStats {
   std::uint64_t round = 0;
-  std::uint64_t step = 0;  // How many steps the job has taken, by this worker's count.
+  std::uint64_t steps = 0;  // How many the job has taken, by this worker's count.
 
   // All that was written to and read from TCP, and what float32 would have taken for the same
   // rounds and copies of the weights.

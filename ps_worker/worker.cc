@@ -1,6 +1,7 @@
 #include "gradwire/ps_worker/worker.h"
 
 #include "gradwire/base/environment.h"
+#include "gradwire/base/hash.h"
 #include "gradwire/base/log.h"
 #include "gradwire/ps_worker/custodian.h"
 #include "gradwire/ps_worker/defaults.h"
@@ -18,7 +19,15 @@ Status Overwritten() {
   return Error(StatusCode::kMismatch,
                "the parameters were changed outside the optimizer, which would set this worker "
                "apart from the others, so they are the shared weights again and no step was "
-               "taken. Load weights before creating the optimizer, and do not edit them after");
+               "taken. Load weights before creating the optimizer, and give each optimizer a "
+               "module of its own");
+}
+
+std::vector<std::uint64_t> HashesOf(const std::vector<Parameter>& parameters) {
+  std::vector<std::uint64_t> hashes;
+  hashes.reserve(parameters.size());
+  for (const Parameter& parameter : parameters) hashes.push_back(Hash(AsBytes(parameter.values)));
+  return hashes;
 }
 
 }  // namespace
@@ -31,7 +40,15 @@ class Worker::Impl {
       : connection(std::move(opened)),
         core(connection->core()),
         scheme(SchemeFor(core.config().settings)),
-        custodian(*connection, options.extras, parameters) {}
+        custodian(*connection, options.extras, parameters),
+        parameters(parameters) {}
+
+  Status Join() {
+    GRADWIRE_TRY(connection->Run(core.Join()).status());
+    GRADWIRE_TRY(custodian.Adopt(/*holding=*/false));
+    if (scheme != Scheme::kDgc) first_hashes = HashesOf(parameters);
+    return {};
+  }
 
   Status Require(bool fits, std::string_view call) const {
     if (fits) return {};
@@ -42,14 +59,28 @@ class Worker::Impl {
   Status CheckWeights() {
     GRADWIRE_TRY(connection->CheckOpen());
     const bool expected = std::exchange(just_loaded, false);
-    if (!std::exchange(written, false) || scheme == Scheme::kGradient) return {};
+    if (!std::exchange(written, false)) return {};
     if (scheme == Scheme::kDgc) {
       GRADWIRE_LET(untouched, connection->Run(core.Sync()));
       return untouched || expected ? Status() : Overwritten();
     }
-    if (has_stepped || !core.local().HasMoved()) return {};
-    core.local().Restart();
+    if (has_stepped || !MostlyChanged()) return {};
+    if (scheme == Scheme::kDelta) {
+      core.local().Restart();
+    } else if (custodian.has_deposits()) {
+      GRADWIRE_TRY(custodian.Adopt(/*holding=*/false));
+    } else {
+      return {};  // There is nobody to differ from.
+    }
     return Overwritten();
+  }
+
+  // Tells the loading of a model from an edit that training makes anyway.
+  [[nodiscard]] bool MostlyChanged() const {
+    const std::vector<std::uint64_t> hashes = HashesOf(parameters);
+    std::size_t changed = 0;
+    for (std::size_t i = 0; i < hashes.size(); ++i) changed += hashes[i] == first_hashes[i] ? 0 : 1;
+    return 2 * changed > hashes.size();
   }
 
   Status BeginStep() {
@@ -58,6 +89,7 @@ class Worker::Impl {
   }
 
   Status Exchange() {
+    has_stepped = true;
     GRADWIRE_TRY(connection->Exchange(donate));
     if (scheme != Scheme::kGradient) return {};
     missed = !core.in_step();
@@ -105,7 +137,11 @@ class Worker::Impl {
   Status Close() {
     GRADWIRE_TRY(connection->CheckOpen());
     GRADWIRE_TRY(connection->Settle());
-    if (scheme == Scheme::kDelta && core.local().steps() > 0)
+    if (written && scheme != Scheme::kGradient && !just_loaded) {
+      LogWarning("the parameters were written to after the last step, and closing makes them the ",
+                 "shared weights again. To keep other weights, load them after closing");
+    }
+    if (scheme == Scheme::kDelta && core.local().steps() > 0 && (!written || just_loaded))
       GRADWIRE_TRY(ExchangeChange(/*overlap=*/false));
     if (written && scheme == Scheme::kDgc) GRADWIRE_TRY(Sync());
     GRADWIRE_TRY(connection->Run(core.Drain()).status());
@@ -120,6 +156,8 @@ class Worker::Impl {
   WorkerCore& core;
   const Scheme scheme;
   Custodian custodian;
+  const std::vector<Parameter> parameters;
+  std::vector<std::uint64_t> first_hashes;
   const std::function<Status()> donate = [this] { return custodian.Donate(); };
   bool written = false;
   bool just_loaded = false;
@@ -146,9 +184,8 @@ Result<std::unique_ptr<Worker>> Worker::Connect(const WorkerOptions& options,
   GRADWIRE_LET(connection, Connection::Open(config, options, parameters));
   std::unique_ptr<Worker> worker(
       new Worker(std::make_unique<Impl>(std::move(connection), options, parameters)));
-  Impl& impl = *worker->impl_;
-  GRADWIRE_TRY(impl.connection->Run(impl.core.Join()).status());
-  GRADWIRE_TRY(impl.custodian.Adopt(/*holding=*/false));
+  GRADWIRE_TRY(worker->impl_->Join());
+
   return worker;
 }
 
@@ -161,8 +198,8 @@ bool Worker::missed() const { return impl_->missed; }
 
 WorkerStats Worker::stats() const {
   WorkerStats stats = impl_->connection->stats(impl_->custodian.traffic());
-  stats.step = stats.round * impl_->core.config().settings.local_steps;
-  if (scheme() == Scheme::kDelta) stats.step += impl_->core.local().steps();
+  stats.steps = stats.round * impl_->core.config().settings.local_steps;
+  if (scheme() == Scheme::kDelta) stats.steps += impl_->core.local().steps();
   return stats;
 }
 
@@ -186,9 +223,16 @@ Result<bool> Worker::BeginLocalStep() {
   return impl_->core.local().exchanges_next();
 }
 
-Status Worker::EndLocalStep() {
+Status Worker::EndLocalStep(std::span<const std::size_t> untrained) {
   GRADWIRE_TRY(impl_->Require(scheme() == Scheme::kDelta, "EndLocalStep"));
+  if (impl_->core.local().exchanges_next()) GRADWIRE_TRY(impl_->core.CheckUntrained(untrained));
   return impl_->CountLocalStep(/*skipped=*/false);
+}
+
+Status Worker::NoteEdits(std::span<const std::size_t> parameters) {
+  GRADWIRE_TRY(impl_->Require(scheme() == Scheme::kDelta, "NoteEdits"));
+  GRADWIRE_TRY(impl_->connection->CheckOpen());
+  return impl_->core.NoteEdits(parameters);
 }
 
 Status Worker::Pass() {
@@ -209,7 +253,9 @@ void Worker::NoteWrite() {
 Status Worker::Sync() {
   GRADWIRE_TRY(impl_->connection->CheckOpen());
   GRADWIRE_TRY(impl_->Sync());
-  return impl_->custodian.AverageBuffers();
+  GRADWIRE_TRY(impl_->custodian.AverageBuffers());
+  // Under kGradient that would be too dear for every evaluation.
+  return scheme() == Scheme::kGradient ? Status() : impl_->custodian.Refresh();
 }
 
 Result<bool> Worker::Checkpoint() {
@@ -217,6 +263,7 @@ Result<bool> Worker::Checkpoint() {
   GRADWIRE_TRY(impl_->connection->Settle());
   GRADWIRE_LET(pinned, impl_->connection->Run(impl_->core.Checkpoint(), impl_->donate));
   GRADWIRE_TRY(impl_->Realign());
+  GRADWIRE_TRY(impl_->custodian.Refresh());
   return pinned;
 }
 

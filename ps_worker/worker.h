@@ -48,8 +48,13 @@ class Worker {
   // kDelta: call these before and after the trainer's optimizer steps the parameters. Every
   // `local_steps` steps the second exchanges the change and overwrites them. A trainer whose
   // weights live elsewhere must copy them to the parameters and back only if the first says true.
+  // The exchange is refused if one of the `untrained` parameters has changed.
   Result<bool> BeginLocalStep();
-  Status EndLocalStep();
+  Status EndLocalStep(std::span<const std::size_t> untrained = {});
+
+  // kDelta: says that something other than the optimizer has changed these trained parameters, as
+  // clamping does. The default lookahead and outer rate would amplify such changes.
+  Status NoteEdits(std::span<const std::size_t> parameters);
 
   // A step without a contribution, as after an overflow in mixed precision. Under kDelta it takes
   // the place of EndLocalStep.
@@ -66,8 +71,8 @@ class Worker {
   Status Report(std::string_view name, double value);
 
   // Says that the trainer has written to the parameters. Under kDgc the next step then fails, and
-  // puts the shared weights back, unless they are unchanged or a state was just loaded. Under
-  // kDelta that goes for the first step only; later writes are pushed like the optimizer's own.
+  // puts the shared weights back, unless they are unchanged or a state was just loaded. In the
+  // other schemes that goes only for a write to most of them before the first step.
   void NoteWrite();
 
   // Makes the parameters the shared weights. If there are buffers, it waits until each other rank

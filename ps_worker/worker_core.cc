@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "gradwire/base/log.h"
 #include "gradwire/schema/hyper.h"
@@ -216,6 +217,30 @@ Status WorkerCore::Compress(std::span<const Gradient> gradients, std::span<const
   for (std::size_t i = 0; i < gradients.size(); ++i)
     by_tensor[tensor_of_parameter_[i]] = gradients[i];
   return Prepare(by_tensor, groups, scale);
+}
+
+// Every rank tends to make the same edit. So it is not noise that the mean shortens, and the growth
+// of the outer rate would make it overshoot, again and again.
+Status WorkerCore::NoteEdits(std::span<const std::size_t> parameters) {
+  GRADWIRE_LET(tensors, TensorsAt(parameters));
+  const double scale = config_.settings.outer_lr / OuterRate(config_.settings, config_.world_size);
+  return local_->SetAside(tensors, static_cast<float>(scale));
+}
+
+Status WorkerCore::CheckUntrained(std::span<const std::size_t> parameters) const {
+  GRADWIRE_LET(tensors, TensorsAt(parameters));
+  return local_->CheckStill(tensors);
+}
+
+Result<std::vector<std::size_t>> WorkerCore::TensorsAt(
+    std::span<const std::size_t> parameters) const {
+  std::set<std::size_t> tensors;
+  for (const std::size_t i : parameters) {
+    if (i >= parameters_.size())
+      return Error(StatusCode::kInvalidArgument, "there is no parameter ", i);
+    tensors.insert(tensor_of_parameter_[i]);
+  }
+  return std::vector(tensors.begin(), tensors.end());
 }
 
 Status WorkerCore::CompressChange() {

@@ -39,6 +39,8 @@ class WorkerCore {
   // In the recipe "delta" only. CompressChange prepares the next push from the local steps, and
   // Rebase starts the next ones from the replica: before the exchange, if that is to overlap them.
   [[nodiscard]] LocalModel& local() { return *local_; }
+  Status NoteEdits(std::span<const std::size_t> parameters);
+  Status CheckUntrained(std::span<const std::size_t> parameters) const;
   Status CompressChange();
   void Rebase();
 
@@ -91,6 +93,8 @@ class WorkerCore {
 
   Status Prepare(std::span<const Gradient> by_tensor, std::span<const SgdGroup> groups,
                  float scale);
+  [[nodiscard]] Result<std::vector<std::size_t>> TensorsAt(
+      std::span<const std::size_t> parameters) const;
   Task<> Replace();
   Task<> Seed(wire::Purpose purpose, std::vector<std::uint64_t> replaces);
   Task<> WarnOfLaggards();

@@ -270,6 +270,7 @@ void BindOptions(nb::module_& module) {
   GRADWIRE_OPTION(outer_eps);
   GRADWIRE_OPTION(overlap);
   GRADWIRE_OPTION(share_buffers);
+  GRADWIRE_OPTION(share_frozen);
 #undef GRADWIRE_OPTION
   nb::enum_<Scheme>(module, "Scheme")
       .value("DGC", Scheme::kDgc)
@@ -288,7 +289,7 @@ nb::typed<nb::dict, std::string, double> StatsOf(const BoundWorker& worker) {
   const WorkerStats stats = worker->stats();
   nb::dict dict;
   dict["round"] = stats.round;
-  dict["step"] = stats.step;
+  dict["steps"] = stats.steps;
   dict["bytes_pushed"] = stats.bytes_pushed;
   dict["bytes_pulled"] = stats.bytes_pulled;
   dict["dense_bytes_pushed"] = stats.dense_bytes_pushed;
@@ -325,7 +326,14 @@ void BindWorker(nb::module_& module) {
       .def("note_write", [](W w) { w->NoteWrite(); })
       .def("sync", [](W w) { w.Call(&Worker::Sync); })
       .def("begin_local_step", [](W w) { return w.Ask(&Worker::BeginLocalStep); })
-      .def("end_local_step", [](W w) { w.Call(&Worker::EndLocalStep); })
+      .def("note_edits",
+           [](W w, const std::vector<std::size_t>& parameters) {
+             Raise(WithoutGil([&] { return w->NoteEdits(parameters); }));
+           })
+      .def("end_local_step",
+           [](W w, const std::vector<std::size_t>& untrained) {
+             Raise(WithoutGil([&] { return w->EndLocalStep(untrained); }));
+           })
       .def("means", &BoundWorker::Means)
       .def("checkpoint", [](W w) { return w.Ask(&Worker::Checkpoint); })
       .def("save", &BoundWorker::Save)

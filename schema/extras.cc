@@ -12,6 +12,7 @@ namespace gradwire {
 namespace {
 
 constexpr int kIndexDepth = 4;
+constexpr int kIndexVersion = 1;
 
 Status CheckBuffer(const Buffer& buffer) {
   GRADWIRE_TRY(CheckTensor({buffer.name, buffer.shape}));
@@ -54,7 +55,8 @@ std::vector<float> PackExtras(const Extras& extras) {
   for (const Buffer& buffer : extras.buffers) {
     buffers.push_back({{"name", buffer.name}, {"type", buffer.type}, {"shape", buffer.shape}});
   }
-  const std::string index = nlohmann::json({{"buffers", buffers},
+  const std::string index = nlohmann::json({{"version", kIndexVersion},
+                                            {"buffers", buffers},
                                             {"aliases", extras.aliases},
                                             {"optimizer_bytes", extras.optimizer_state.size()}})
                                 .dump();
@@ -90,6 +92,10 @@ Result<Extras> UnpackExtras(std::span<const float> packed) {
       return depth <= kIndexDepth;
     };
     const nlohmann::json index = nlohmann::json::parse(take(length), shallow);
+    if (const int version = index.at("version"); version != kIndexVersion) {
+      return Error(StatusCode::kMismatch, "the job's deposit has format version ", version,
+                   ". Use the release that made it, or a later one");
+    }
     for (const nlohmann::json& entry : index.at("buffers")) {
       Buffer& buffer = extras.buffers.emplace_back();
       entry.at("name").get_to(buffer.name);

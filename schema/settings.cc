@@ -88,7 +88,8 @@ std::vector<Setting> DeltaList(const wire::SettingsT& s) {
       {"overlap", s.overlap},
       Choice("outer_optimizer", s.outer_optimizer, kOuterOptimizerNames),
       {"outer_lr", s.outer_lr, s.outer_lr > 0 && s.outer_lr <= 100, "above 0 and at most 100"},
-      {"the growth of the default outer_lr", s.outer_growth, s.outer_growth >= 0 && s.outer_growth <= 1, "from 0 to 1"},
+      {"the growth of the default outer_lr", s.outer_growth,
+       s.outer_growth >= 0 && s.outer_growth <= 1, "from 0 to 1"},
       {"outer_momentum", s.outer_momentum, IsMomentum(s.outer_momentum), "at least 0 and below 1"},
       {"outer_beta2", s.outer_beta2, IsMomentum(s.outer_beta2), "at least 0 and below 1"},
       {"outer_eps", s.outer_eps, s.outer_eps >= 1e-30 && s.outer_eps <= 1, "from 1e-30 to 1"},
@@ -152,6 +153,10 @@ Status CheckSameSettings(const wire::SettingsT& worker, const wire::SettingsT& j
                  " in this worker but ", held[i].value, " in the job");
   }
   return {};
+}
+
+double OuterRate(const wire::SettingsT& settings, std::size_t pushes) {
+  return settings.outer_lr + settings.outer_growth * (std::sqrt(static_cast<double>(pushes)) - 1);
 }
 
 double DensityAt(const wire::SettingsT& settings, std::uint64_t round, double target) {

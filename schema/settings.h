@@ -24,6 +24,9 @@ Status CheckSameSettings(const wire::SettingsT& worker, const wire::SettingsT& j
 // What the warm-up makes of the density `target` in a round.
 double DensityAt(const wire::SettingsT& settings, std::uint64_t round, double target);
 
+// The outer learning rate of a round with this many pushes.
+double OuterRate(const wire::SettingsT& settings, std::size_t pushes);
+
 inline bool IsDgc(const wire::SettingsT& settings) {
   return settings.recipe == wire::Recipe::Dgc || settings.recipe == wire::Recipe::DgcPaper;
 }

@@ -39,11 +39,11 @@ std::span<float> SpanOf(const torch::Tensor& plain) {
   return {plain.data_ptr<float>(), static_cast<std::size_t>(plain.numel())};
 }
 
-Result<Mirror> Mirror::Of(const torch::nn::Module& model, bool stepped_here) {
+Result<Mirror> Mirror::Of(const torch::nn::Module& model, bool stepped_here, bool with_frozen) {
   Mirror mirror(model);
   for (const auto& item : model.named_parameters()) {
     const torch::Tensor& parameter = item.value();
-    if (!parameter.defined()) continue;
+    if (!parameter.defined() || !(with_frozen || parameter.requires_grad())) continue;
     const auto [position, is_new] =
         mirror.positions_.emplace(parameter.unsafeGetTensorImpl(), mirror.slots_.size());
     if (!is_new) {
@@ -59,8 +59,8 @@ Result<Mirror> Mirror::Of(const torch::nn::Module& model, bool stepped_here) {
     if (parameter.dtype() != torch::kFloat32) {
       master = stepped_here ? parameter.detach().to(torch::kFloat32) : Plain(parameter);
     }
-    mirror.slots_.push_back(
-        {item.key(), parameter, master, Plain(master), parameter.data_ptr(), parameter._version()});
+    mirror.slots_.push_back({item.key(), parameter, master, Plain(master), parameter.data_ptr(),
+                             parameter._version(), !parameter.requires_grad()});
   }
   return mirror;
 }
@@ -104,6 +104,29 @@ bool Mirror::CollectWrites() {
   return written;
 }
 
+torch::Tensor Mirror::Sums() const {
+  std::vector<torch::Tensor> sums;
+  sums.reserve(watched_.size());
+  for (const std::size_t i : watched_)
+    sums.push_back(slots_[i].master.detach().sum().to(slots_[0].master.device()));
+  return sums.empty() ? torch::Tensor() : torch::stack(sums);
+}
+
+void Mirror::Watch(std::vector<std::size_t> positions) {
+  watched_ = std::move(positions);
+  sums_ = Sums();
+}
+
+std::vector<std::size_t> Mirror::Edited() const {
+  std::vector<std::size_t> edited;
+  if (watched_.empty()) return edited;
+  const torch::Tensor differs = Sums().ne(sums_).cpu();
+  for (std::size_t w = 0; w < watched_.size(); ++w) {
+    if (differs.data_ptr<bool>()[w]) edited.push_back(watched_[w]);
+  }
+  return edited;
+}
+
 void Mirror::Stage() {
   const torch::NoGradGuard no_grad;
   for (const Slot& slot : slots_) {
@@ -125,6 +148,7 @@ void Mirror::PublishMasters() {
     if (Apart(slot.parameter, slot.master)) slot.parameter.copy_(slot.master);
     slot.parameter.unsafeGetTensorImpl()->bump_version();
     slot.version = slot.parameter._version();
+    slot.always_frozen = slot.always_frozen && !slot.parameter.requires_grad();
   }
 }
 

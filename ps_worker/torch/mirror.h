@@ -26,10 +26,11 @@ class Mirror {
     torch::Tensor replica;  // The worker's: also contiguous and on the CPU.
     const void* memory = nullptr;
     std::int64_t version = 0;
+    bool always_frozen = false;
   };
 
   // With `stepped_here` an optimizer needs the masters, so they stay on their devices.
-  static Result<Mirror> Of(const torch::nn::Module& model, bool stepped_here);
+  static Result<Mirror> Of(const torch::nn::Module& model, bool stepped_here, bool with_frozen);
 
   [[nodiscard]] const std::vector<Slot>& slots() const { return slots_; }
   [[nodiscard]] std::vector<Parameter> parameters() const;
@@ -40,6 +41,12 @@ class Mirror {
 
   // Whether the trainer has written to the parameters. Stages what it wrote.
   bool CollectWrites();
+
+  // Remembers the masters at these positions, by their sums. Edited then tells which of them have
+  // changed since, even through a view that has no version.
+  void Watch(std::vector<std::size_t> positions);
+  [[nodiscard]] const std::vector<std::size_t>& watched() const { return watched_; }
+  [[nodiscard]] std::vector<std::size_t> Edited() const;
 
   // From the masters to the replicas; from the replicas to the model; from the masters to it.
   void Stage();
@@ -53,7 +60,11 @@ class Mirror {
  private:
   explicit Mirror(const torch::nn::Module& model) : model_(&model) {}
 
+  [[nodiscard]] torch::Tensor Sums() const;
+
   const torch::nn::Module* model_;
+  std::vector<std::size_t> watched_;
+  torch::Tensor sums_;
   std::vector<Slot> slots_;
   std::unordered_map<const void*, std::size_t> positions_;
   std::map<std::string, std::string> aliases_;

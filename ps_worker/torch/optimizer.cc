@@ -58,14 +58,30 @@ std::unique_ptr<optim::SGD> CopyOf(const optim::SGD& sgd) {
   return copy;
 }
 
-// Gives the masters their gradients, once all are known not to spoil the optimizer.
-void HandOver(const Mirror& mirror, const Groups& groups) {
+std::vector<std::size_t> Untrained(const Mirror& mirror, const Groups& groups) {
+  std::vector<bool> grouped(mirror.slots().size());
+  for (const std::vector<std::size_t>& group : groups) {
+    for (const std::size_t i : group) grouped[i] = true;
+  }
+  std::vector<std::size_t> positions;
+  for (std::size_t i = 0; i < grouped.size(); ++i) {
+    const Mirror::Slot& slot = mirror.slots()[i];
+    if (!grouped[i] || slot.always_frozen) positions.push_back(i);
+  }
+  return positions;
+}
+
+// Gives the masters their gradients, once all are known not to spoil the optimizer. Returns the
+// ascending positions of those that have one.
+std::vector<std::size_t> HandOver(const Mirror& mirror, const Groups& groups) {
+  std::vector<std::size_t> positions;
   for (const std::vector<std::size_t>& group : groups) {
     for (const std::size_t i : group) {
       const Mirror::Slot& slot = mirror.slots()[i];
       const torch::Tensor& gradient = slot.parameter.grad();
       slot.master.mutable_grad() = gradient.defined() ? gradient.to(torch::kFloat32) : gradient;
       if (!gradient.defined()) continue;
+      positions.push_back(i);
       const torch::Tensor values = gradient.is_sparse() ? gradient._values() : gradient;
       // A sum is the cheapest pass that any NaN or infinity shows in.
       if (values.sum().isfinite().item<bool>() || values.isfinite().all().item<bool>()) continue;
@@ -74,6 +90,8 @@ void HandOver(const Mirror& mirror, const Groups& groups) {
                   "the learning rate"));
     }
   }
+  std::ranges::sort(positions);
+  return positions;
 }
 
 }  // namespace
@@ -89,7 +107,7 @@ Optimizer::Optimizer(std::unique_ptr<optim::Optimizer> inner, const torch::nn::M
   CopyGroups(*inner_, *this);
   options.optimizer = TraitsOf(param_groups_.empty() ? defaults() : param_groups_[0].options());
   const bool stepped_here = Throw(Worker::SchemeOf(options)) != Scheme::kDgc;
-  mirror_ = std::make_unique<Mirror>(Throw(Mirror::Of(model, stepped_here)));
+  mirror_ = std::make_unique<Mirror>(Throw(Mirror::Of(model, stepped_here, options.share_frozen)));
   for (const Mirror::Slot& slot : mirror_->slots()) {
     if (slot.master.is_same(slot.parameter) ||
         inner_->state().count(slot.parameter.unsafeGetTensorImpl()) == 0)
@@ -150,12 +168,22 @@ void Optimizer::NoteWrites() {
   if (mirror_->CollectWrites()) worker_->NoteWrite();
 }
 
+void Optimizer::NoteEdits() const {
+  if (worker_->closed()) return;
+  const std::vector<std::size_t> edited = mirror_->Edited();
+  if (edited.empty()) return;
+  mirror_->Stage();
+  Throw(worker_->NoteEdits(edited));
+  mirror_->Watch(mirror_->watched());
+}
+
 template <typename Call>
 auto Optimizer::Update(const Call& call) {
   NoteWrites();
   if (worker_->scheme() != Scheme::kDgc) mirror_->Stage();
   auto result = call();
   mirror_->Publish();
+  mirror_->Watch(mirror_->watched());
   return Throw(std::move(result));
 }
 
@@ -196,7 +224,8 @@ void Optimizer::StepLocally(const Groups& groups, const LossClosure& closure, to
   Result<bool> exchanges = worker_->BeginLocalStep();
   if (exchanges.status().code() == StatusCode::kMismatch) mirror_->Publish();
   Throw(exchanges.status());
-  HandOver(*mirror_, groups);
+  NoteEdits();
+  std::vector<std::size_t> stepped = HandOver(*mirror_, groups);
   // An optimizer such as L-BFGS asks more than once.
   const auto evaluate = [&, first = true]() mutable {
     if (std::exchange(first, false)) return loss;
@@ -207,7 +236,11 @@ void Optimizer::StepLocally(const Groups& groups, const LossClosure& closure, to
   };
   inner_->step(closure ? LossClosure(evaluate) : nullptr);
   mirror_->PublishMasters();
-  *exchanges ? Update([&] { return worker_->EndLocalStep(); }) : Throw(worker_->EndLocalStep());
+  mirror_->Watch(std::move(stepped));
+  const std::vector<std::size_t> untrained =
+      *exchanges ? Untrained(*mirror_, groups) : std::vector<std::size_t>();
+  *exchanges ? Update([&] { return worker_->EndLocalStep(untrained); })
+             : Throw(worker_->EndLocalStep());
 }
 
 void Optimizer::StepFromMeans(const Groups& groups) {
@@ -252,10 +285,14 @@ torch::Tensor Optimizer::step(LossClosure closure) {
 void Optimizer::report(std::string_view name, double value) { Throw(worker_->Report(name, value)); }
 
 void Optimizer::sync() {
+  NoteWrites();
+  NoteEdits();
   Update([&] { return worker_->Sync(); });
 }
 
 bool Optimizer::checkpoint() {
+  NoteWrites();
+  NoteEdits();
   return Update([&] { return worker_->Checkpoint(); });
 }
 
@@ -266,6 +303,7 @@ void Optimizer::close() {
 }
 
 void Optimizer::save(torch::serialize::OutputArchive& archive) const {
+  NoteEdits();
   if (worker_->scheme() != Scheme::kDgc && !worker_->closed()) mirror_->Stage();
   WriteArchive({Throw(worker_->State()), Throw(mirror_->ReadBuffers(share_buffers_)).buffers,
                 param_groups_.size()},

@@ -52,11 +52,15 @@ class Optimizer : public torch::optim::Optimizer {
   [[nodiscard]] std::uint32_t rank() const { return worker_->rank(); }
   [[nodiscard]] std::uint32_t world_size() const { return worker_->world_size(); }
   [[nodiscard]] std::uint64_t round() const { return stats().round; }
-  [[nodiscard]] std::uint64_t steps() const { return stats().step; }
+  [[nodiscard]] std::uint64_t steps() const { return stats().steps; }
   [[nodiscard]] WorkerStats stats() const { return worker_->stats(); }
 
  private:
   void NoteWrites();
+
+  // Under kDelta, tells the worker which parameters have changed since the optimizer last stepped
+  // them.
+  void NoteEdits() const;
 
   // Runs a call that may read and change the replicas, and then shows them to the model.
   template <typename Call>

@@ -45,6 +45,15 @@ def _pack(name: str, buffer: torch.Tensor) -> PackedBuffer:
     return name, _TYPES[wide.dtype], list(wide.shape), bytes(data)
 
 
+def with_rates_of(ours: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:
+    """Another worker's optimizer state, with the learning rates that our scheduler expects."""
+    pairs = zip(state["param_groups"], ours["param_groups"], strict=True)
+    groups = [
+        theirs | {k: own[k] for k in ("lr", "initial_lr") if k in own} for theirs, own in pairs
+    ]
+    return {**state, "param_groups": groups}
+
+
 class Extras:
     def __init__(
         self,
@@ -97,9 +106,13 @@ class Extras:
         if not whole:
             return
         self._replicas.publish()
-        # The groups stay this trainer's own, since its scheduler may keep things in them.
-        theirs = torch.load(io.BytesIO(state), "cpu", weights_only=True)["state"] if state else {}
-        self.load_optimizer_state({**self.optimizer_state(), "state": theirs})
+        own = self.optimizer_state()
+        theirs = (
+            torch.load(io.BytesIO(state), "cpu", weights_only=True)
+            if state
+            else {**own, "state": {}}
+        )
+        self.load_optimizer_state(with_rates_of(own, theirs))
 
     def optimizer_state(self) -> dict[str, Any]:
         with self._replicas.lent_to(self._optimizer):
@@ -119,8 +132,10 @@ class Extras:
                 aliases[name] = first
             return first == name
 
+        shared = {id(parameter) for parameter in self._replicas.parameters}
         for name, parameter in self._model.named_parameters(remove_duplicate=False):
-            is_new(name, parameter)
+            if id(parameter) in shared:
+                is_new(name, parameter)
         buffers = {}
         modules = self._model.named_modules(remove_duplicate=False) if self._share_buffers else []
         for prefix, module in modules:

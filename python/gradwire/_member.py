@@ -62,7 +62,7 @@ class Member:
     @property
     def steps(self) -> int:
         """The steps that the job has taken. A worker that joins late sets its schedule by this."""
-        return int(self.stats()["step"])
+        return int(self.stats()["steps"])
 
     @property
     def closed(self) -> bool:

@@ -44,7 +44,8 @@ def check_trainable(name: str, parameter: torch.Tensor) -> None:
     if parameter.dtype not in _TRAINABLE:
         raise InvalidArgumentError(
             f"{name!r} is {parameter.dtype}, but gradwire trains in float32. "
-            "Convert the model to that or a narrower float"
+            "Convert the model to that or a narrower float. If this parameter is frozen, set "
+            "share_frozen to False"
         )
 
 
@@ -64,9 +65,9 @@ class Replicas:
     steps away. The worker library has the *replica*, which is also contiguous and on the CPU.
     """
 
-    def __init__(self, model: torch.nn.Module, stepped_here: bool) -> None:
+    def __init__(self, model: torch.nn.Module, stepped_here: bool, with_frozen: bool) -> None:
         """With `stepped_here`, an optimizer needs the masters, so they stay on their devices."""
-        named = dict(model.named_parameters())
+        named = {name: p for name, p in model.named_parameters() if with_frozen or p.requires_grad}
         for name, parameter in named.items():
             check_trainable(name, parameter)
         self.names = list(named)
@@ -85,8 +86,8 @@ class Replicas:
             return [self._position[id(parameter)] for parameter in group["params"]]
         except KeyError:
             raise InvalidArgumentError(
-                "the optimizer has a parameter that is not the model's. Give gradwire a module "
-                "that holds them all, such as a ModuleList"
+                "the optimizer has a parameter that is not the model's, or that share_frozen "
+                "leaves out. Give gradwire a module that holds them all, such as a ModuleList"
             ) from None
 
     def moved(self) -> list[str]:

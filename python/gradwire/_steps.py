@@ -1,6 +1,7 @@
 """What one step of the optimizer does, in each scheme."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,6 +13,11 @@ from gradwire.errors import MismatchError, NotFiniteError
 
 Closure = Callable[[], Any]
 Group = tuple[float, float, float, bool, bool, float]
+
+
+def _sums_of(tensors: list[torch.Tensor]) -> torch.Tensor:
+    sums = [tensor.detach().sum().to(tensors[0].device) for tensor in tensors]
+    return torch.stack(sums) if sums else torch.empty(0)
 
 
 class Step:
@@ -28,6 +34,12 @@ class Step:
         `closure` has been called once, and gave `loss`.
         """
         raise NotImplementedError
+
+    def note_edits(self) -> None:
+        """Tells the worker what has changed since the last step, if its scheme needs to know."""
+
+    def watch(self) -> None:
+        """Takes the weights as they are now for unedited."""
 
     def _groups_of_gradients(self) -> list[int]:
         """For each parameter its group, or -1 if the optimizer has no gradient for it."""
@@ -88,24 +100,58 @@ class DgcStep(Step):
 class DeltaStep(Step):
     """The optimizer steps from this worker's gradients, and the change goes to the shards."""
 
+    def __init__(
+        self, worker: _core.Worker, optimizer: torch.optim.Optimizer, replicas: Replicas
+    ) -> None:
+        super().__init__(worker, optimizer, replicas)
+        self._stepped: list[int] = []
+        self._sums = torch.empty(0)
+        self._always_frozen = {i for i, p in enumerate(replicas.parameters) if not p.requires_grad}
+
+    def watch(self) -> None:
+        # A sum shows an edit through `.data` too, which leaves the version alone.
+        self._sums = _sums_of([self.replicas.masters[i] for i in self._stepped])
+
+    def note_edits(self) -> None:
+        before = self._sums
+        self.watch()
+        if edited := list(itertools.compress(self._stepped, (before != self._sums).tolist())):
+            self.replicas.stage()
+            self.worker.note_edits(edited)
+
+    def _untrained(self) -> list[int]:
+        grouped = {
+            i for group in self.optimizer.param_groups for i in self.replicas.positions(group)
+        }
+        return list(set(range(len(self.replicas.masters))) - grouped | self._always_frozen)
+
     def take(self, scale: float | None, closure: Closure | None, loss: Any) -> None:
         try:
             exchanges = self.worker.begin_local_step()
         except MismatchError:
             self.replicas.publish()  # The worker has put the shared weights back.
             raise
+        self.note_edits()
+        positions = [i for i, number in enumerate(self._groups_of_gradients()) if number >= 0]
         if scale is not None:
-            self._step_locally(scale, closure, loss)
+            self._step_locally(positions, scale, closure, loss)
+        self._stepped = positions
+        self._always_frozen.difference_update(positions)
         if exchanges:
             self.replicas.stage()
         try:
-            self.worker.pass_round() if scale is None else self.worker.end_local_step()
+            if scale is None:
+                self.worker.pass_round()
+            else:
+                self.worker.end_local_step(self._untrained() if exchanges else [])
         finally:
             if exchanges:
                 self.replicas.publish()
+            self.watch()
 
-    def _step_locally(self, scale: float, closure: Closure | None, loss: Any) -> None:
-        positions = [i for i, number in enumerate(self._groups_of_gradients()) if number >= 0]
+    def _step_locally(
+        self, positions: list[int], scale: float, closure: Closure | None, loss: Any
+    ) -> None:
         self._hand_over(positions, scale)
         losses = [loss]
 
@@ -129,8 +175,7 @@ class DeltaStep(Step):
         gradients = {i: g.float() for i in positions if (g := parameters[i].grad) is not None}
         values = {i: g.coalesce().values() if g.is_sparse else g for i, g in gradients.items()}
         # A sum is the cheapest pass that any NaN or infinity shows in.
-        sums = [each.sum().to(parameters[0].device) for each in values.values()]
-        if sums and not torch.stack(sums).isfinite().all():
+        if not _sums_of(list(values.values())).isfinite().all():
             for i, each in values.items():
                 if not each.isfinite().all():
                     raise NotFiniteError(

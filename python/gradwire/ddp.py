@@ -1,6 +1,6 @@
 """A communication hook that compresses the gradients of DistributedDataParallel."""
 
-import logging
+import warnings
 from dataclasses import dataclass
 from typing import Any, Unpack
 
@@ -13,8 +13,6 @@ from gradwire._rendezvous import StoreRendezvous
 from gradwire._replicas import as_array, check_trainable, from_view
 from gradwire.errors import InvalidArgumentError, NotFiniteError
 from gradwire.options import Options, to_native
-
-_log = logging.getLogger("gradwire")
 
 
 @dataclass
@@ -65,6 +63,14 @@ class HookState(Member):
         shapes = {name: parameter.shape for name, parameter in trained.items()}
         self._join(native, shapes, [], None, StoreRendezvous.find(native.timeout))
 
+    def close(self) -> None:
+        if not self.closed and not self._waiting:
+            warnings.warn(
+                "this HookState has seen no gradients. Was it given to register_comm_hook?",
+                stacklevel=2,
+            )
+        super().close()
+
     def checkpoint(self) -> bool:
         """As `Optimizer.checkpoint`."""
         return self._worker.checkpoint()
@@ -101,22 +107,20 @@ class HookState(Member):
         gradients = {i: view for bucket in buckets for i, view in bucket.gradients.items()}
         group_of = [0 if i in gradients else -1 for i in range(len(self._position))]
         arrays = [as_array(gradients[i]) for i in sorted(gradients)]
+        # Under a scaler overflows are routine, and finding out first leaves all residuals alone.
+        if self._scaler and self._scaler.is_enabled():
+            finite = all(bucket.buffer.sum().isfinite() for bucket in buckets)
+            if self._on_any_rank(buckets, not finite) == [True]:
+                return self._give_up(buckets, overflowed=True)
         overflowed = False
         try:
             self._worker.step(arrays, group_of, [(0, 0, 0, False, False, 0)], 1 / scale)
         except NotFiniteError:
             overflowed = True
             self._worker.pass_round()
-
-        # DDP's ranks must all get the same, so each has to know of the others' trouble.
-        trouble = torch.tensor(
-            [overflowed, self._worker.missed], device=buckets[0].buffer.device
-        ).byte()
-        dist.all_reduce(trouble, dist.ReduceOp.MAX, self._group)
-        if trouble.any():
-            if trouble[1]:
-                _log.warning("a rank has missed the mean gradient, so this step goes dense")
-            return self._give_up(buckets, overflowed=bool(trouble[0]))
+        overflowed, missed = self._on_any_rank(buckets, overflowed, self._worker.missed)
+        if overflowed or missed:
+            return self._give_up(buckets, overflowed)
         means = self._worker.means(len(self._position))
         for bucket in buckets:
             result = bucket.buffer
@@ -132,6 +136,12 @@ class HookState(Member):
                     gradient.copy_(mean if scale == 1 else mean * scale)
             bucket.result.set_result(result)
         return None
+
+    def _on_any_rank(self, buckets: list[_Bucket], *troubles: bool) -> list[bool]:
+        """DDP's ranks must all get the same, so each has to know of the others' trouble."""
+        flags = torch.tensor(troubles, dtype=torch.uint8, device=buckets[0].buffer.device)
+        dist.all_reduce(flags, dist.ReduceOp.MAX, self._group)
+        return [bool(flag) for flag in flags.tolist()]
 
     def _give_up(self, buckets: list[_Bucket], overflowed: bool) -> None:
         """After an overflow all ranks get NaN, as under plain DDP, so that all scalers skip."""

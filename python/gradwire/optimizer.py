@@ -9,7 +9,8 @@ from typing import Any, Unpack
 import torch
 
 from gradwire import _core, _state, _steps
-from gradwire._extras import Extras
+from gradwire._ddp_guard import DdpGuard, refusal
+from gradwire._extras import Extras, with_rates_of
 from gradwire._member import Member
 from gradwire._rendezvous import StoreRendezvous
 from gradwire._replicas import Replicas
@@ -60,7 +61,7 @@ class Optimizer(Member, torch.optim.Optimizer):
             raise InvalidArgumentError(
                 'LBFGS needs many gradients for a step, so use it with recipe="delta"'
             )
-        self._replicas = Replicas(model, stepped_here=self._scheme is not _core.Scheme.DGC)
+        self._replicas = Replicas(model, self._scheme is not _core.Scheme.DGC, native.share_frozen)
         # The base class sets up its hooks, and its groups are thrown away.
         self._wrapped: Any = SimpleNamespace(add_param_group=lambda group: None)
         super().__init__([{"params": []}], {})
@@ -69,10 +70,12 @@ class Optimizer(Member, torch.optim.Optimizer):
             self._replicas.positions(group)
 
         self._extras = Extras(model, optimizer, self._replicas, native.share_buffers)
-        shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+        named = zip(self._replicas.names, self._replicas.parameters, strict=True)
+        shapes = {name: parameter.shape for name, parameter in named}
         rendezvous = StoreRendezvous.find(native.timeout)
         self._join(native, shapes, self._replicas.tensors, self._extras, rendezvous)
         self._replicas.publish()
+        self._ddp_guard = DdpGuard(self, self._replicas.parameters)
         self._step = _steps.BY_SCHEME[self._scheme](self._worker, optimizer, self._replicas)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -93,6 +96,7 @@ class Optimizer(Member, torch.optim.Optimizer):
         # A scheduler that was made for the wrapped optimizer looks for this.
         self._wrapped._opt_called = True
         self._note_writes()
+        self._ddp_guard.look_once()
         overflowed = getattr(self, "found_inf", False)
         scale = None if overflowed else 1 / float(getattr(self, "grad_scale", None) or 1)
         self._step.take(scale, closure, loss)
@@ -101,6 +105,7 @@ class Optimizer(Member, torch.optim.Optimizer):
     def sync(self) -> None:
         """Makes the model's parameters the shared weights, and averages its buffers."""
         with self._updating():
+            self._step.note_edits()
             self._worker.sync()
 
     def checkpoint(self) -> bool:
@@ -109,10 +114,13 @@ class Optimizer(Member, torch.optim.Optimizer):
         Returns whether all shards could, which a run needs to resume with the same bits.
         """
         with self._updating():
+            self._step.note_edits()
             return self._worker.checkpoint()
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of this rank's state. The other ranks need not call it."""
+        if not self.closed:
+            self._step.note_edits()
         self._stage()
         buffers = {name: each.detach().clone() for name, each in self._extras.buffers().items()}
         ours = {**_state.save(self._worker), "buffers": buffers}
@@ -135,7 +143,7 @@ class Optimizer(Member, torch.optim.Optimizer):
             self._extras.restore_buffers(ours.get("buffers", {}))
         theirs = copy.deepcopy({k: v for k, v in state_dict.items() if k != "gradwire"})
         if not restored and self._scheme is _core.Scheme.GRADIENT:
-            theirs["state"] = self._extras.optimizer_state()["state"]  # Another worker's.
+            theirs = with_rates_of(theirs, self._extras.optimizer_state())
         self._extras.load_optimizer_state(theirs)
 
     def close(self) -> None:
@@ -166,6 +174,7 @@ class Optimizer(Member, torch.optim.Optimizer):
             yield
         finally:
             self._replicas.publish()
+            self._step.watch()
 
 
 def _describe(optimizer: torch.optim.Optimizer, options: _core.Options) -> None:
@@ -191,7 +200,4 @@ def _check_arguments(optimizer: torch.optim.Optimizer, model: torch.nn.Module) -
             "the optimizer is already gradwire's. Give the one that it wraps"
         )
     if any(isinstance(m, torch.nn.parallel.DistributedDataParallel) for m in model.modules()):
-        raise InvalidArgumentError(
-            "the model is wrapped in DistributedDataParallel, which would send dense gradients "
-            "besides. Remove the wrapper, or use gradwire.ddp_hook and a plain optimizer"
-        )
+        raise refusal()

@@ -37,6 +37,7 @@ class Options(TypedDict, total=False):
     outer_eps: float | None
     overlap: bool | None
     share_buffers: bool | None
+    share_frozen: bool | None
 
     warmup_epochs: int | None
     warmup_coeff: float | Sequence[float] | None

@@ -145,7 +145,7 @@ TEST(Worker, OverlapsAnExchangeWithLocalSteps) {
     for (float& weight : weights) weight += 1;
     ASSERT_OK(worker->EndLocalStep());
     EXPECT_EQ(weights.back(), step + 1);
-    EXPECT_EQ(worker->stats().step, step + 1);
+    EXPECT_EQ(worker->stats().steps, step + 1);
   }
   ASSERT_OK(worker->Close());
   EXPECT_EQ(weights, std::vector<float>(weights.size(), 9));

@@ -120,6 +120,20 @@ def check_refusals():
         gradwire.HookState(new_model())
     with pytest.raises(gradwire.InvalidArgumentError, match='must be "gradient"'):
         gradwire.HookState(DistributedDataParallel(new_model()), recipe="delta")
+    with pytest.warns(UserWarning, match="register_comm_hook"):
+        Trainer(new_model(), {}).finish()
+
+
+def check_a_wrapper_beside_the_optimizer():
+    model = new_model()
+    wrapped = DistributedDataParallel(model)
+    with gradwire.Optimizer(
+        adamw(model.parameters()), model, servers=sys.argv[1], job="both"
+    ) as optimizer:
+        loss_of(wrapped, 0, 0).backward()
+        optimizer.step()
+        with pytest.raises(gradwire.InvalidArgumentError, match="Remove the wrapper"):
+            loss_of(wrapped, 1, 0)
 
 
 if __name__ == "__main__":

@@ -282,19 +282,99 @@ def test_uneven_data(scheme):
     assert loss_of(model, 999, 0) < 0.7 * loss_of(new_model(), 999, 0)
 
 
-def test_loading_weights_after_the_start_is_refused(start):
-    model = new_model(0)
-    with attach(start(), adamw(model.parameters()), model) as optimizer:
+def test_a_layer_that_is_frozen_in_mid_run_stays_as_it_is(scheme):
+    def work(optimizer, model):
+        plain_run(optimizer, model, 10)
+        optimizer.sync()
+        frozen = digest(model[0].requires_grad_(False))
+        plain_run(optimizer, model, 10)
+        assert digest(model[0]) == frozen
+
+    scheme.run(work)
+
+
+def test_frozen_parameters_can_be_left_out(scheme):
+    model = new_model()
+    model[0].requires_grad_(False)
+    model.packed = nn.Parameter(torch.ones(9, dtype=torch.uint8), requires_grad=False)
+    inner = scheme.make(model[2].parameters())
+    with attach(scheme.shards, inner, model, share_frozen=False, **scheme.compressed) as optimizer:
+        plain_run(optimizer, model, 30)
+        assert set(optimizer.state_dict()["gradwire"]["tensors"]) == {"2.weight", "2.bias"}
+    assert loss_of(model, 999, 0) < loss_of(new_model(), 999, 0)
+
+
+def test_loading_weights_after_the_start_is_refused(scheme):
+    def work(optimizer, model):
         model.load_state_dict(new_model(1).state_dict())
         with pytest.raises(gradwire.MismatchError, match="Load weights before"):
             plain_run(optimizer, model, 1)
         assert digest(model) == digest(new_model(0))
 
+    scheme.run(work)
 
-def test_a_later_edit_is_pushed_like_a_step(start):
-    model = new_model(0)
-    with attach(start(), adamw(model.parameters()), model, density=1, local_steps=2) as optimizer:
-        plain_run(optimizer, model, 1)
-        model[0].bias.detach().fill_(5)
-        plain_run(optimizer, model, 3)
-    assert model[0].bias.min() > 4.9
+
+def test_weights_loaded_before_close_do_not_reach_the_job(start, capfd):
+    def run(job, steps, load):
+        model = new_model(0)
+        with attach(shards, adamw(model.parameters()), model, job=job) as optimizer:
+            plain_run(optimizer, model, steps)
+            if load:
+                model.load_state_dict(new_model(1).state_dict())
+        return digest(model)
+
+    shards = start()
+    assert run("loaded", 5, load=True) == run("plain", 4, load=False)
+    assert capfd.readouterr().err.count("load them after closing") == 1
+
+
+@pytest.fixture
+def delta(start):
+    return Scheme("delta", start)
+
+
+@pytest.mark.parametrize("view", [torch.Tensor.detach, lambda parameter: parameter.data])
+def test_clamping_is_not_amplified(delta, view):
+    def work(optimizer, model):
+        for step in range(200):
+            optimizer.zero_grad()
+            loss_of(model, step, optimizer.rank).backward()
+            optimizer.step()
+            for parameter in model.parameters():
+                view(parameter).clamp_(-0.1, 0.1)
+
+    model = delta.run(work, world_size=4)
+    assert max(parameter.abs().max() for parameter in model.parameters()) < 0.25
+    assert loss_of(model, 999, 0) < loss_of(new_model(), 999, 0) / 2
+
+
+def test_a_teacher_that_follows_the_model_must_stay_local(delta):
+    def build():
+        return nn.ModuleList([new_model(), new_model().requires_grad_(False)])
+
+    def work(optimizer, pair):
+        for step in range(200):
+            optimizer.zero_grad()
+            loss_of(pair[0], step, optimizer.rank).backward()
+            optimizer.step()
+            for student, teacher in zip(*(each.parameters() for each in pair), strict=True):
+                teacher.data.lerp_(student.data, 0.1)
+
+    with pytest.raises(gradwire.MismatchError, match=r'"1\.0\.bias" has changed.* share_frozen'):
+        delta.run(work, build, world_size=1)
+    delta.compressed = {"share_frozen": False}
+    pair = delta.run(
+        work, build, make=lambda every: adamw([p for p in every if p.requires_grad]), agree=False
+    )
+    assert loss_of(pair[1], 999, 0) < loss_of(new_model(), 999, 0) / 2
+
+
+def test_an_embedding_that_renormalizes_itself_trains(delta):
+    first = nn.Sequential(nn.Embedding(9, 4, max_norm=0.5), nn.Linear(4, 1))
+
+    def loss(model, step, rank):
+        return (model(torch.arange(9)) - 1).square().mean()
+
+    delta.compressed = {"density": 0.3}  # The model has 41 weights.
+    model = delta.run(partial(plain_run, steps=200, loss=loss), lambda: copy.deepcopy(first))
+    assert loss(model, 0, 0) < 0.05

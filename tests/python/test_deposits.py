@@ -153,6 +153,36 @@ def test_an_export_during_training_is_fresh(start, tmp_path, recipe):
     assert recipe == "delta" or digest(exported) in seen.values()
 
 
+@pytest.mark.parametrize("recipe", ["delta", "gradient"])
+def test_an_export_after_the_workers_died_is_not_stale_unasked(start, tmp_path, recipe):
+    shards = start(2)
+    model = normed()
+    optimizer = enter(shards, recipe, model)
+    fit(optimizer, model, 4)
+    optimizer.checkpoint()
+    assert export(shards, tmp_path)[0]["1.num_batches_tracked"] == 4
+    fit(optimizer, model, 8)
+    optimizer.abandon()
+    status, output = cli("export", "--servers", servers(shards), "--job", "j", tmp_path / "none")
+    assert (status, "--allow-stale" in output, (tmp_path / "none").exists()) == (1, True, False)
+    assert export(shards, tmp_path, "--allow-stale")[0]["1.num_batches_tracked"] == 4
+
+
+def test_an_export_need_not_wait_for_a_rank_that_is_busy(start, tmp_path):
+    shards = start()
+    models = [new_model(), new_model()]
+    pair = [enter(shards, "gradient", models[rank], rank, 2, lease=4) for rank in (0, 1)]
+    with pair[0], pair[1], ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(fit, pair[1], models[1], 4)
+        fit(pair[0], models[0], 3)
+        wait_until(
+            lambda: (job := job_status(shards[0]))["waiting_for"] == [0] and job["round"] == 3
+        )
+        assert digest(export(shards, tmp_path)[0]) == digest(models[0])
+        fit(pair[0], models[0], 4)
+        waiting.result()
+
+
 def test_an_export_is_imported_resharded_and_deleted_whole(start, tmp_path):
     shards = start(2)
     model = normed()
@@ -236,24 +266,22 @@ def test_one_worker_restarts(start, recipe, with_old_state):
 
 
 @pytest.mark.parametrize("victim", [0, 1])
-def test_gradient_workers_stay_equal_when_a_shard_loses_its_state(start, victim):
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_workers_stay_equal_and_in_step_when_a_shard_loses_its_state(start, recipe, victim):
     shards = start(2, flags=["--durability", "checkpoints"])
 
     def work(rank):
-        def crash(step):
-            if rank == 0 and step == 5 and job_status(shards[victim])["reseeds"] == 0:
-                shards[victim].kill()
-                shards[victim].start()
-
         model = new_model(rank)
-        with enter(shards, "gradient", model, rank, 3, lease=4) as optimizer:
-            fit(optimizer, model, 8, crash)
-            # After a loss a worker is a member only from its next push, so give all time to return.
-            while len(job_status(shards[victim])["members"]) < 3 and optimizer.steps < 200:
-                fit(optimizer, model, optimizer.steps + 1)
-            digests = {}
-            fit(optimizer, model, 300, lambda step: digests.update({step: digest(model)}))
-        return digests[290]
+        with enter(shards, recipe, model, rank, 3, lease=10) as optimizer:
+            for step in range(30):
+                if (rank, step) == (0, 5):
+                    shards[victim].kill()
+                    shards[victim].start()
+                optimizer.zero_grad()
+                loss_of(model, step, rank).backward()
+                optimizer.step()
+            assert optimizer.steps == 30
+        return digest(model)
 
     assert len(set(on_ranks(3, work))) == 1
     assert job_status(shards[victim])["reseeds"] == 1

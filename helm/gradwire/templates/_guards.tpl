@@ -10,6 +10,7 @@ Refuses values that do not fit what the cluster holds. Each guard gets this as i
 */}}
 {{- define "gradwire.guard" -}}
 {{- $name := include "gradwire.name" . -}}
+{{- include "gradwire.guardSizes" . -}}
 {{- $claims := dict -}}
 {{- range (lookup "v1" "PersistentVolumeClaim" .Release.Namespace "").items -}}
   {{- if regexMatch (printf "^data-of-[0-9]+-%s-[0-9]+$" $name) .metadata.name -}}

@@ -1,9 +1,27 @@
-{{/* A Kubernetes quantity, in bytes. */}}
-{{- define "gradwire.bytes" -}}
+{{/* A Kubernetes quantity, as a plain number. */}}
+{{- define "gradwire.quantity" -}}
 {{- $units := dict "" 1 "k" 1e3 "M" 1e6 "G" 1e9 "T" 1e12 "P" 1e15 -}}
 {{- $units = merge $units (dict "Ki" 0x1p10 "Mi" 0x1p20 "Gi" 0x1p30 "Ti" 0x1p40 "Pi" 0x1p50 "m" 1e-3) -}}
 {{- $unit := regexFind "[A-Za-z]*$" (toString .) -}}
-{{- mulf (trimSuffix $unit (toString .)) (get $units $unit) | ceil | int64 -}}
+{{- mulf (trimSuffix $unit (toString .)) (get $units $unit) -}}
+{{- end -}}
+
+{{- define "gradwire.bytes" -}}
+{{- include "gradwire.quantity" . | float64 | ceil | int64 -}}
+{{- end -}}
+
+{{/* Sizes that would render, and fail only once a pod or a volume is made. */}}
+{{- define "gradwire.guardSizes" -}}
+{{- $requests := .Values.resources.requests | default dict -}}
+{{- range $name, $limit := .Values.resources.limits -}}
+{{- $request := get $requests $name | default 0 -}}
+{{- if gt (include "gradwire.quantity" $request | float64) (include "gradwire.quantity" $limit | float64) -}}
+{{- fail (printf "resources.requests.%s is %v, but must be within its limit, %v" $name $request $limit) -}}
+{{- end -}}
+{{- end -}}
+{{- if lt (include "gradwire.bytes" .Values.persistence.size | int64) 1000000 -}}
+{{- fail (printf "persistence.size is %v, which counts bytes. Add a unit, as in 20Gi" .Values.persistence.size) -}}
+{{- end -}}
 {{- end -}}
 
 {{/*

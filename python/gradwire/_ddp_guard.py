@@ -1,0 +1,39 @@
+"""Notices a DDP wrapper that would send the model's dense gradients behind gradwire's back."""
+
+import gc
+import weakref
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from gradwire._member import Member
+from gradwire.errors import InvalidArgumentError
+
+
+def refusal() -> InvalidArgumentError:
+    return InvalidArgumentError(
+        "the model is wrapped in DistributedDataParallel, which would send dense gradients "
+        "besides. Remove the wrapper, or use gradwire.ddp_hook and a plain optimizer"
+    )
+
+
+class DdpGuard:
+    """A module does not know its wrappers, so they are looked for among all objects."""
+
+    def __init__(self, member: Member, parameters: list[torch.Tensor]) -> None:
+        self._member = weakref.ref(member)
+        self._unchecked = {id(parameter) for parameter in parameters}
+
+    def look_once(self) -> None:
+        """Call it at each step. A wrapper that it finds fails at its next forward pass."""
+        ours, self._unchecked = self._unchecked, set()
+        if not (ours and torch.distributed.is_initialized()):
+            return
+        for each in gc.get_objects():
+            wrapper = issubclass(type(each), DistributedDataParallel)
+            if wrapper and any(id(parameter) in ours for parameter in each.parameters()):
+                each.register_forward_pre_hook(self._refuse)
+
+    def _refuse(self, *_: object) -> None:
+        if (member := self._member()) is not None and not member.closed:
+            raise refusal()
