@@ -185,7 +185,6 @@ Result<std::unique_ptr<Worker>> Worker::Connect(const WorkerOptions& options,
   std::unique_ptr<Worker> worker(
       new Worker(std::make_unique<Impl>(std::move(connection), options, parameters)));
   GRADWIRE_TRY(worker->impl_->Join());
-
   return worker;
 }
 

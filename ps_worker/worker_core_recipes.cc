@@ -1,0 +1,98 @@
+// What WorkerCore does for each recipe around a round: preparing the push, and taking up the reply.
+
+#include <set>
+
+#include "gradwire/base/text.h"
+#include "gradwire/ps_worker/worker_core.h"
+#include "gradwire/schema/hyper.h"
+#include "gradwire/schema/settings.h"
+
+namespace gradwire {
+
+Status WorkerCore::Compress(std::span<const Gradient> gradients, std::span<const SgdGroup> groups,
+                            float scale) {
+  if (gradients.size() != parameters_.size()) {
+    return Error(StatusCode::kInvalidArgument, "there are ", gradients.size(), " gradients for ",
+                 parameters_.size(), " parameters. Give an empty one where there is none");
+  }
+  std::vector<Gradient> by_tensor(gradients.size());
+  for (std::size_t i = 0; i < gradients.size(); ++i)
+    by_tensor[tensor_of_parameter_[i]] = gradients[i];
+  return Prepare(by_tensor, groups, scale);
+}
+
+// Every rank tends to make the same edit. So it is not noise that the mean shortens, and the growth
+// of the outer rate would make it overshoot, again and again.
+Status WorkerCore::NoteEdits(std::span<const std::size_t> parameters) {
+  GRADWIRE_LET(tensors, TensorsAt(parameters));
+  const double scale = config_.settings.outer_lr / OuterRate(config_.settings, config_.world_size);
+  return local_->SetAside(tensors, static_cast<float>(scale));
+}
+
+Status WorkerCore::CheckUntrained(std::span<const std::size_t> parameters) const {
+  GRADWIRE_LET(tensors, TensorsAt(parameters));
+  return local_->CheckStill(tensors);
+}
+
+Result<std::vector<std::size_t>> WorkerCore::TensorsAt(
+    std::span<const std::size_t> parameters) const {
+  std::set<std::size_t> tensors;
+  for (const std::size_t i : parameters) {
+    if (i >= parameters_.size())
+      return Error(StatusCode::kInvalidArgument, "there is no parameter ", i);
+    tensors.insert(tensor_of_parameter_[i]);
+  }
+  return std::vector(tensors.begin(), tensors.end());
+}
+
+Status WorkerCore::CompressChange() {
+  prepared_.steps = local_->steps() - local_->skipped();
+  if (prepared_.steps == 0) return local_->Mark();
+  GRADWIRE_LET(changes, local_->TakeChange());
+  const SgdGroup whole{.learning_rate = 1};
+  return Prepare(changes, {&whole, 1}, 1);
+}
+
+void WorkerCore::Rebase() {
+  local_->Rebase(recipe_.memory(), /*in_flight=*/prepared_.hyper != nullptr);
+}
+
+Status WorkerCore::Prepare(std::span<const Gradient> by_tensor, std::span<const SgdGroup> groups,
+                           float scale) {
+  const Random random = Random(config_.seed).Fork(config_.rank).Fork(round_);
+  GRADWIRE_LET(hyper, recipe_.Compress(by_tensor, groups, scale, round_, random));
+  prepared_.hyper = Box(std::move(hyper));
+  prepared_elements_ = 0;
+  for (const Gradient& gradient : by_tensor) prepared_elements_ += gradient.values.size();
+  stats_.density = recipe_.DensityAt(round_);
+  return {};
+}
+
+// For each shard, its epoch and how many of its deltas have been applied.
+std::vector<std::array<std::uint64_t, 2>> WorkerCore::Progress() const {
+  std::vector<std::array<std::uint64_t, 2>> progress;
+  progress.reserve(links_.size());
+  for (const ShardLink& link : links_)
+    progress.push_back({link.welcome()->epoch, link.replica().applied()});
+  return progress;
+}
+
+void WorkerCore::Align(std::uint64_t round) {
+  if (ShardsHoldWeights(config_.settings)) return;
+  for (ShardLink& link : links_) link.transfer().replica().set_round(round);
+  in_step_at_ = round_ = round;
+  progress_ = Progress();
+}
+
+MeanGradient WorkerCore::mean(std::size_t parameter) const {
+  const std::size_t t = tensor_of_parameter_.at(parameter);
+  for (const ShardLink& link : links_) {
+    const std::optional<wire::HyperT>& hyper = link.replica().hyper();
+    if (const wire::Group* const group = hyper ? GroupOf(*hyper, t) : nullptr) {
+      return {replica_[t], group->learning_rate()};
+    }
+  }
+  return {};
+}
+
+}  // namespace gradwire
