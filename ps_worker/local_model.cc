@@ -73,8 +73,8 @@ Status LocalModel::Mark() {
 Status LocalModel::SetAside(std::span<const std::size_t> tensors, float scale) {
   std::vector<Piece> pieces;
   for (const std::size_t t : tensors) {
-    const auto some = std::ranges::equal_range(pieces_, t, {}, &Piece::tensor);
-    pieces.insert(pieces.end(), some.begin(), some.end());
+    pieces.insert(pieces.end(), std::ranges::lower_bound(pieces_, t, {}, &Piece::tensor),
+                  std::ranges::upper_bound(pieces_, t, {}, &Piece::tensor));
   }
   GRADWIRE_TRY(CheckFinite(pieces));
   pool_.ForEach(pieces.size(),

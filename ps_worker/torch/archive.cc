@@ -25,7 +25,8 @@ enum Field {
 
 template <typename Number>
 torch::Tensor TensorOf(std::span<const Number> values) {
-  torch::Tensor tensor = torch::empty({std::ssize(values)}, c10::CppTypeToScalarType<Number>::value);
+  torch::Tensor tensor =
+      torch::empty({std::ssize(values)}, c10::CppTypeToScalarType<Number>::value);
   std::copy(values.begin(), values.end(), tensor.data_ptr<Number>());
   return tensor;
 }
