@@ -109,7 +109,7 @@ class HookState(Member):
         arrays = [as_array(gradients[i]) for i in sorted(gradients)]
         # Under a scaler overflows are routine, and finding out first leaves all residuals alone.
         if self._scaler and self._scaler.is_enabled():
-            finite = all(bucket.buffer.sum().isfinite() for bucket in buckets)
+            finite = all(bucket.buffer.sum(dtype=torch.float32).isfinite() for bucket in buckets)
             if self._on_any_rank(buckets, not finite) == [True]:
                 return self._give_up(buckets, overflowed=True)
         overflowed = False

@@ -85,7 +85,7 @@ def check_channels_last_and_sparse():
     def make(parameters):
         return torch.optim.SGD(parameters, lr=0.1)
 
-    matches_ddp(Mixed(), make=make, loss=loss, find_unused_parameters=True)
+    matches_ddp(Mixed(), make=make, scaled=True, loss=loss, find_unused_parameters=True)
 
 
 def check_compressed_with_the_embedded_shard():

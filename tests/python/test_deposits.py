@@ -32,7 +32,8 @@ RECIPES = ["dgc", "delta", "gradient"]
 def normed(seed=0):
     model = new_model(seed)
     model.insert(1, nn.BatchNorm1d(64))
-    model.extend([nn.Linear(5, 5, bias=False), nn.Linear(5, 5, bias=False)])
+    # Drawing their weights would disturb the seed of a model that another thread is making.
+    model.extend(nn.utils.skip_init(nn.Linear, 5, 5, bias=False) for _ in range(2))
     model[5].weight = model[4].weight
     nn.init.eye_(model[4].weight)
     model.register_buffer("features", torch.full([3], 0.1 + seed, dtype=torch.float64))
