@@ -51,8 +51,13 @@ def fit(optimizer, model, until, before_step=None, rate=0.05):
         optimizer.step()
 
 
+def on(shards, **options):
+    """The options of a job on these shards."""
+    return {"servers": servers(shards), "job": "j", "timeout": 60, **options}
+
+
 def attach(shards, inner, model, rank=0, world_size=1, **options):
-    defaults = {"servers": servers(shards), "job": "j", "timeout": 60, "round_timeout": 120}
+    defaults = on(shards, round_timeout=120)
     return gradwire.Optimizer(
         inner, model, rank=rank, world_size=world_size, **{**defaults, **options}
     )

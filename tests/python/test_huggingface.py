@@ -7,8 +7,8 @@ import pytest
 from safetensors.torch import load_file
 
 from forked_ranks import agreed, difference, forked_ranks
-from support import job_status
-from tools.processes import output_of, servers
+from support import job_status, on
+from tools.processes import output_of
 
 SAVING = {"save_strategy": "steps", "save_steps": 5}
 # Adam magnifies the rounding in gradients that are all but zero. Clipping is local.
@@ -19,10 +19,6 @@ COMPARABLE = {"max_grad_norm": 0, "adam_epsilon": 1e-4}
 def run():
     with forked_ranks("huggingface_runs") as runner:
         yield runner
-
-
-def on(shards, **options):
-    return {"servers": servers(shards), "job": "j", "timeout": 60, **options}
 
 
 @pytest.mark.parametrize(

@@ -4,18 +4,13 @@ import pytest
 import torch
 
 from forked_ranks import agreed, difference, forked_ranks
-from support import job_status
-from tools.processes import servers
+from support import job_status, on
 
 
 @pytest.fixture(scope="module")
 def run():
     with forked_ranks("lightning_runs") as runner:
         yield runner
-
-
-def on(shards, **options):
-    return {"servers": servers(shards), "job": "j", "timeout": 60, **options}
 
 
 @pytest.mark.parametrize(
