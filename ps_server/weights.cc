@@ -113,9 +113,11 @@ std::size_t Weights::Absorb(const RoundInput& input, std::size_t block, std::siz
   }
   std::size_t entries = 0;
   const auto add_mean = [&](std::span<float> target, float scale) {
-    for (const Update* const push : input.pushes) {
-      push->Read(block, target.size(), scratch_[lane]);
-      scratch_[lane].AddTo(target, scale / static_cast<float>(input.pushes.size()));
+    for (std::size_t p = 0; p < input.pushes.size(); ++p) {
+      input.pushes[p]->Read(block, target.size(), scratch_[lane]);
+      scratch_[lane].AddTo(target, input.shares.empty()
+                                       ? scale / static_cast<float>(input.pushes.size())
+                                       : scale * input.shares[p]);
       entries += scratch_[lane].values.size();
     }
   };

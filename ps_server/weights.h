@@ -17,6 +17,7 @@ namespace gradwire {
 // What a round adds to the residual.
 struct RoundInput {
   std::vector<const Update*> pushes;  // In the order to add them.
+  std::vector<float> shares;          // Each one's part of the mean. Empty: equal parts.
   wire::HyperT hyper;                 // Tensors without a group are left alone.
   bool apply_rate = false;            // The pushes are gradients, not yet steps.
   bool apply_decay = false;
