@@ -1,7 +1,9 @@
+file(GLOB_RECURSE codecs CONFIGURE_DEPENDS codecs/*.cc)
 gradwire_component(compression
   SOURCES block_codec.cc density.cc dgc.cc radix_select.cc residual.cc sampling.cc update.cc
-          simd/kernels.cc
+          simd/kernels.cc simd/codec_kernels.cc ${codecs}
   PUBLIC gradwire::base
   PRIVATE PkgConfig::hwy)
-# It includes itself once for each instruction set.
-set_source_files_properties(simd/kernels.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+# Each includes itself once for each instruction set.
+set_source_files_properties(simd/kernels.cc simd/codec_kernels.cc
+                            PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

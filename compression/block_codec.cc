@@ -4,6 +4,7 @@
 
 #include "gradwire/base/text.h"
 #include "gradwire/compression/bit_stream.h"
+#include "gradwire/compression/codecs/registry.h"
 #include "gradwire/compression/simd/kernels.h"
 #include "gradwire/compression/value_grid.h"
 
@@ -144,9 +145,8 @@ Status DecodeBlock(ByteView bytes, std::size_t size, Entries& entries) {
   if (bytes.empty()) return Corrupt("is truncated");
   const int value_bits = 1 << (bytes[0] >> 5);
   const int order = bytes[0] & 31;
-  if (!IsValueWidth(value_bits) || (order > kMaxGapOrder && order != kNoGaps)) {
-    return Corrupt("has an unknown form");
-  }
+  if (!IsValueWidth(value_bits)) return DecodeCodecBlock(bytes, size, entries);
+  if (order > kMaxGapOrder && order != kNoGaps) return Corrupt("has an unknown form");
   const ByteView body = bytes.subspan(1);
   if (value_bits == kExactBits && order == kNoGaps) {
     if (body.size() != size * sizeof(float)) return Corrupt("is truncated or too long");

@@ -4,12 +4,20 @@
 #include <cmath>
 
 namespace gradwire {
+namespace {
+
+double Snapped(double value) {
+  const double nearest = std::round(value);
+  return std::abs(value - nearest) <= 1e-9 * nearest ? nearest : value;
+}
+
+}  // namespace
 
 std::uint64_t SnappedCeil(double value) {
-  const double nearest = std::round(value);
-  return static_cast<std::uint64_t>(std::abs(value - nearest) <= 1e-9 * nearest ? nearest
-                                                                                : std::ceil(value));
+  return static_cast<std::uint64_t>(std::ceil(Snapped(value)));
 }
+
+std::uint64_t SnappedFloor(double value) { return static_cast<std::uint64_t>(Snapped(value)); }
 
 std::uint64_t KeepCount(double density, std::uint64_t elements) {
   return std::min(SnappedCeil(density * static_cast<double>(elements)), elements);

@@ -8,6 +8,7 @@ namespace gradwire {
 // Rounding that first snaps a value within a relative 1e-9 of an integer to it. In plain doubles
 // 0.07 * 100 would round up to 8.
 std::uint64_t SnappedCeil(double value);
+std::uint64_t SnappedFloor(double value);
 
 // How many of `elements` a density in (0, 1] keeps: at least one, unless there are none.
 std::uint64_t KeepCount(double density, std::uint64_t elements);

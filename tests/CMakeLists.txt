@@ -18,6 +18,10 @@ gradwire_test(compression_test
   SOURCES compression/block_codec_test.cc compression/dgc_test.cc compression/kernels_test.cc
           compression/residual_test.cc compression/schedule_test.cc
   LIBRARIES gradwire::compression PkgConfig::hwy)
+gradwire_test(codecs_test
+  SOURCES compression/codecs/block_format_test.cc compression/codecs/every_codec_test.cc
+          compression/codecs/examples_test.cc compression/codecs/method_test.cc
+  LIBRARIES gradwire::compression PkgConfig::hwy)
 gradwire_test(protocol_test
   SOURCES ps_server/gathering_test.cc
           ps_server/rounds_test.cc ps_server/store_test.cc ps_worker/worker_test.cc

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <string_view>
+
+#include "gradwire/base/text.h"
+#include "gradwire/compression/element.h"
+
+namespace gradwire {
+
+// Refuses the gradient of the tensor `name` if its `largest` magnitude is infinity or NaN.
+inline Status CheckGradient(std::string_view name, Magnitude largest) {
+  if (largest < kInfinity) return {};
+  return Error(StatusCode::kNotFinite, "the gradient of ", Quote(name), " holds ",
+               largest == kInfinity ? "infinity" : "NaN",
+               ", so this step changed nothing. Check the batch and the loss, or lower the "
+               "learning rate");
+}
+
+}  // namespace gradwire
