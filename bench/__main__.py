@@ -1,9 +1,9 @@
 import argparse
 import sys
 
-from bench import quality, recovery, speed
+from bench import federated, quality, recovery, speed
 
-BENCHMARKS = {"speed": speed.main, "quality": quality.main, "recovery": recovery.main}
+BENCHMARKS = {"speed": speed.main, "quality": quality.main, "recovery": recovery.main, "federated": federated.main}
 
 parser = argparse.ArgumentParser(prog="./dev bench")
 parser.add_argument("name", choices=BENCHMARKS)

@@ -69,14 +69,16 @@ class Snapshot {
   std::uint64_t round_ = 0;
 };
 
-// The job, and its epoch on each shard.
-Result<wire::JobSpecT> Survey(Fleet& fleet, std::vector<std::uint64_t>& epochs) {
+// The job, its epoch on each shard, and the round of shard 0.
+Result<wire::JobSpecT> Survey(Fleet& fleet, std::vector<std::uint64_t>& epochs,
+                              std::uint64_t& first_round) {
   wire::JobSpecT spec;
   for (std::size_t shard = 0; shard < fleet.shards(); ++shard) {
     GRADWIRE_LET(response, fleet.Run(Describe(fleet.caller(), shard)));
     const auto* const description = response.As<wire::DescriptionT>();
     if (description == nullptr) return fleet.NoSuchJob(shard);
     if (shard == 0) spec = *description->job;
+    if (shard == 0) first_round = description->round;
     if (description->job->generation != spec.generation) {
       return Error(StatusCode::kMismatch, fleet.caller().Name(shard), " and ",
                    fleet.caller().Name(0),
@@ -164,7 +166,8 @@ Result<std::optional<std::uint64_t>> ReadDeposit(const FleetOptions& options,
 Result<bool> TryExport(const FleetOptions& options, const std::string& path, bool allow_stale) {
   GRADWIRE_LET(fleet, Fleet::Connect(options));
   std::vector<std::uint64_t> epochs;
-  GRADWIRE_LET(spec, Survey(*fleet, epochs));
+  std::uint64_t first_round = 0;
+  GRADWIRE_LET(spec, Survey(*fleet, epochs, first_round));
   const bool on_shards = !spec.settings || ShardsHoldWeights(*spec.settings);
   const bool deposits = !spec.settings || spec.settings->deposits;
   if (!on_shards && !deposits) {
@@ -175,8 +178,12 @@ Result<bool> TryExport(const FleetOptions& options, const std::string& path, boo
   ModelFile file{model, FloatBuffer(model.elements())};
   using Round = Result<std::optional<std::uint64_t>>;
   GRADWIRE_LET(deposited, deposits ? ReadDeposit(options, spec, allow_stale, file)
-                                   : Round(std::optional<std::uint64_t>(0)));
+                                   : Round(std::optional(first_round)));
   if (!deposited) return false;
+  if (!spec.extras.empty()) {
+    GRADWIRE_LET(extras, UnpackExtras(spec.extras));
+    file.extras = std::move(extras);
+  }
   GRADWIRE_LET(round, on_shards ? ReadShards(*fleet, spec, epochs, file) : Round(deposited));
   if (!round) return false;
 

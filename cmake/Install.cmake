@@ -39,7 +39,8 @@ endfunction()
 # beneath the worker are there only to be linked.
 gradwire_install_library(worker
   LIBRARIES worker server transport schema compression base
-  HEADERS base/status.h ps_worker/options.h ps_worker/types.h ps_worker/worker.h schema/extras.h)
+  HEADERS base/status.h ps_worker/options.h ps_worker/types.h ps_worker/worker.h schema/extras.h
+          ps_worker/federated/federation.h)
 install(FILES ${GRADWIRE_GENERATED_DIR}/gradwire/base/version.h
         DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/gradwire/base COMPONENT worker)
 if(GRADWIRE_TORCH)

@@ -127,8 +127,12 @@ Message Catalog::OnUpload(const std::string& name, const wire::UploadT& upload) 
   if (std::optional<Message> refusal = Refusal(name, upload)) return std::move(*refusal);
   if (const auto other = staged_.find(name); other != staged_.end()) {
     if (other->second.upload.uploader == upload.uploader) return wire::DoneT();
-    // Replicas that race to re-seed must let the first finish. Anyone else starts over.
-    if (upload.purpose == wire::Purpose::Restore) return WaitMessage("another upload to end");
+    // Replicas that race to re-seed, and hosts that race to create, must let the first finish.
+    // Anyone else starts over.
+    const bool federated = upload.job->settings && upload.job->settings->federated;
+    const bool queues = upload.purpose == wire::Purpose::Restore ||
+                        (federated && upload.purpose == wire::Purpose::Create);
+    if (queues) return WaitMessage("another upload to end");
     staged_.erase(other);
   }
   if (!IsDeposit(name) && !entries_.contains(name) && CountJobs() >= kMaxJobs) {

@@ -1,34 +1,12 @@
 #include "gradwire/ps_server/gathering.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "gradwire/base/text.h"
 #include "gradwire/ps_server/roster.h"
+#include "gradwire/schema/buffers.h"
 
 namespace gradwire {
-namespace {
-
-// An element on which all agree keeps its bits, so that constants stay constant.
-template <typename Number>
-Frame MeanOf(const std::vector<ByteView>& parts) {
-  Bytes mean(parts[0].begin(), parts[0].end());
-  for (std::size_t at = 0; at + sizeof(Number) <= mean.size(); at += sizeof(Number)) {
-    double sum = 0;
-    bool agreed = true;
-    for (const ByteView part : parts) {
-      Number value = 0;
-      std::memcpy(&value, &part[at], sizeof value);
-      sum += value;
-      agreed = agreed && std::memcmp(&part[at], &mean[at], sizeof value) == 0;
-    }
-    const auto value = static_cast<Number>(sum / static_cast<double>(parts.size()));
-    if (!agreed) std::memcpy(&mean[at], &value, sizeof value);
-  }
-  return Frame(std::move(mean));
-}
-
-}  // namespace
 
 bool Gathering::Fits(const wire::ContributeT& request, const Frames& frames) const {
   const Frames& others = open_.begin()->second.frames;
@@ -96,8 +74,7 @@ void Gathering::Finish() {
     std::vector<ByteView> parts;
     parts.reserve(open_.size());
     for (const auto& [rank, share] : open_) parts.push_back(share.frames[f].view());
-    if (first_.merges[f] == wire::Merge::MeanOfFloats) merged[f] = MeanOf<float>(parts);
-    if (first_.merges[f] == wire::Merge::MeanOfDoubles) merged[f] = MeanOf<double>(parts);
+    merged[f] = Frame(Merged(first_.merges[f], parts));
   }
   for (const auto& [rank, share] : open_) merged_[rank] = {share.incarnation, share.number, merged};
   open_.clear();

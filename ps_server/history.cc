@@ -14,16 +14,25 @@ std::uint64_t HyperBytes(const Delta& delta) {
   return AsBytes(delta.hyper->groups).size() + AsBytes(delta.hyper->tensor_groups).size();
 }
 
+// With what it adds to an Outcome's header.
+std::uint64_t BytesToSend(const Delta& delta) {
+  constexpr std::uint64_t kEntryBytes = 32;
+  return TotalBytes(delta.update.frames()) + kEntryBytes;
+}
+
 }  // namespace
 
 void History::Add(Delta delta, const JobState& state) {
-  bytes_ += TotalBytes(delta.update.frames());
+  bytes_ += BytesToSend(delta);
   deltas_.push_back(std::move(delta));
-  // A byte for each element is a quarter of a full pull.
-  const std::uint64_t budget = std::max(state.weights().share().elements, kMinBytes);
+  // A byte for each element is a quarter of a full pull. Federated clients stay away for long, so
+  // they get every delta that beats one.
+  const std::uint64_t elements = state.weights().share().elements;
+  const std::uint64_t budget =
+      state.federated() == nullptr ? std::max(elements, kMinBytes) : elements * sizeof(float);
   const std::size_t needed = state.spec().settings->max_staleness + 1;
   while (deltas_.size() > kMaxDeltas || (deltas_.size() > needed && bytes_ > budget)) {
-    bytes_ -= TotalBytes(deltas_.front().update.frames());
+    bytes_ -= BytesToSend(deltas_.front());
     deltas_.pop_front();
   }
 }

@@ -18,7 +18,8 @@ Job::Job(std::string_view name, std::unique_ptr<JobState> state, History history
       roster_(label_, *state_),
       snapshots_(*state_, pool),
       gathering_(*state_),
-      donors_(*state_, roster_) {}
+      donors_(*state_, roster_),
+      cohort_(*state_) {}
 
 void Job::OnRequest(const Origin& origin, Message& request, Effects& effects) {
   if (Response response = Dispatch(origin, request, effects)) {
@@ -36,6 +37,7 @@ void Job::OnTick(Millis elapsed, Effects& effects) {
   if (lost_) orphaned_for_ += elapsed;
   snapshots_.Tick(elapsed);
   donors_.Tick(elapsed);
+  if (federated()) cohort_.Tick(elapsed);
   counters_.evictions += roster_.Tick(elapsed, effects);
   if (!state_->held().empty()) {
     const auto& [round, pushes] = *state_->held().begin();
@@ -46,6 +48,7 @@ void Job::OnTick(Millis elapsed, Effects& effects) {
 }
 
 Job::Response Job::Dispatch(const Origin& origin, Message& request, Effects& effects) {
+  if (federated() && IsFromHost(request)) return OnHostRequest(origin, request, effects);
   if (const auto* push = request.As<wire::PushT>()) {
     Listen(*push->worker, request);
     return OnPush(origin, *push, std::move(request.payload), effects);
@@ -97,15 +100,21 @@ Job::Response Job::OnHello(const wire::HelloT& hello, Effects& effects) {
                                 "the model instead, and choose another job name"));
   }
   if (same.ok() && spec.settings) same = CheckSameSettings(*hello.job->settings, *spec.settings);
+  if (same.ok() && federated()) same = state_->clientele().CheckSameExtras(hello.job->extras);
   if (!same.ok()) {
     return FailureMessage(Error(same.code(), label_, " differs: ", same.message(),
                                 ". Run the same model and settings on every worker, choose another "
                                 R"(job name, or set if_exists to "replace")"));
   }
-  if (Response refusal = roster_.Admit(hello, effects)) return refusal;
+  const bool seated = !hello.job->settings->federated;
+  if (Response refusal = seated ? roster_.Admit(hello, effects) : Response()) return refusal;
   if (!spec.settings) {
-    effects.journal.push_back(state_->Claim(*hello.job->settings));
+    Result<Record> claimed =
+        state_->Claim(*hello.job->settings, seated ? std::vector<float>() : hello.job->extras);
+    if (!claimed.ok()) return FailureMessage(claimed.status());
+    effects.journal.push_back(std::move(*claimed));
     snapshots_.Detach();  // The settings decide what a replica holds.
+    cohort_.Open();
   }
 
   wire::WelcomeT welcome;
@@ -114,7 +123,8 @@ Job::Response Job::OnHello(const wire::HelloT& hello, Effects& effects) {
   welcome.epoch = state_->ledger().epoch;
   welcome.round = state_->round();
   welcome.untrained = !state_->ledger().trained;
-  welcome.rank_pushed_until = state_->seats().at(hello.worker->rank()).rank_pushed_until;
+  if (seated)
+    welcome.rank_pushed_until = state_->seats().at(hello.worker->rank()).rank_pushed_until;
   return welcome;
 }
 
@@ -129,9 +139,18 @@ Job::Response Job::CheckReplica(std::uint64_t epoch, std::uint64_t base,
     waiters_.clear();
     return wire::StaleT();
   }
-  if (roster_.Renew(worker) == nullptr) return FailureMessage(Roster::Fenced(worker));
+  if (!federated() && roster_.Renew(worker) == nullptr)
+    return FailureMessage(Roster::Fenced(worker));
   if (!failure_.ok()) return FailureMessage(failure_);
   return {};
+}
+
+Result<HeldPush> Job::ParsePush(const wire::PushT& push, std::uint64_t into, Frames payload) const {
+  Result<HeldPush> parsed = state_->ParsePush(push, into, std::move(payload));
+  if (parsed.ok()) return parsed;
+  return Error(parsed.status().code(),
+               "a push was refused and changed nothing: ", parsed.status().message(),
+               ". Check the network path, and that both sides run one release");
 }
 
 Job::Response Job::OnPush(const Origin& origin, const wire::PushT& push, Frames payload,
@@ -144,13 +163,8 @@ Job::Response Job::OnPush(const Origin& origin, const wire::PushT& push, Frames 
   if (!state_->HasCounted(push)) {
     const auto& held = state_->held();
     const std::uint64_t open = held.empty() ? state_->round() : held.begin()->first;
-    Result<HeldPush> parsed = state_->ParsePush(push, late ? open : push.round, std::move(payload));
-    if (!parsed.ok()) {
-      return FailureMessage(
-          Error(parsed.status().code(),
-                "a push was refused and changed nothing: ", parsed.status().message(),
-                ". Check the network path, and that both sides run one release"));
-    }
+    Result<HeldPush> parsed = ParsePush(push, late ? open : push.round, std::move(payload));
+    if (!parsed.ok()) return FailureMessage(parsed.status());
     if (seat.pushed_until > state_->round() + settings.max_staleness) {
       return WaitMessage("this worker's earlier rounds to close");
     }
@@ -248,7 +262,9 @@ void Job::Listen(const wire::Identity& worker, const Message& request) {
 }
 
 bool Job::CanClose() const {
-  if (state_->held().empty() || paused_ || lost_ || !failure_.ok()) return false;
+  if (paused_ || lost_ || !failure_.ok()) return false;
+  if (federated()) return cohort_.IsOver();
+  if (state_->held().empty()) return false;
   const std::uint64_t round = state_->held().begin()->first;
   const wire::SettingsT& settings = *state_->spec().settings;
   if (settings.round_deadline > 0 && deadline_age_ >= FromSeconds(settings.round_deadline)) {
@@ -267,18 +283,31 @@ bool Job::CanClose() const {
 
 void Job::Advance(Effects& effects) {
   if (!CanClose()) return;
-  while (CanClose()) CloseRound(effects);
-  for (auto waiter = waiters_.begin(); waiter != waiters_.end();) {
-    const auto& [origin, incarnation, base, until] = waiter->second;
-    if (failure_.ok() && until > state_->round()) {
-      ++waiter;
+  while (CanClose()) federated() ? EndFederatedRound(effects) : CloseRound(effects);
+  Answer(effects);
+}
+
+void Job::Answer(Effects& effects) {
+  for (auto each = waiters_.begin(); each != waiters_.end();) {
+    const Waiter& waiter = each->second;
+    if (failure_.ok() && waiter.until > state_->round()) {
+      ++each;
       continue;
     }
     effects.replies.push_back(
-        {origin, failure_.ok() ? history_.Outcome(base, state_->round(), /*handed_back=*/false)
-                               : FailureMessage(failure_)});
-    waiter = waiters_.erase(waiter);
+        {waiter.origin, failure_.ok() ? OutcomeFor(waiter) : FailureMessage(failure_)});
+    each = waiters_.erase(each);
   }
+}
+
+Message Job::OutcomeFor(const Waiter& waiter) {
+  Message response = history_.Outcome(waiter.base, state_->round(), /*handed_back=*/false);
+  if (!federated()) return response;
+  wire::OutcomeT& outcome = *response.As<wire::OutcomeT>();
+  outcome.contributors = state_->ledger().contributors;
+  if (!outcome.deltas.empty()) meter_.CountDownload();
+  if (waiter.buffers) response.payload.push_back(state_->clientele().buffers());
+  return response;
 }
 
 void Job::CloseRound(Effects& effects) {
@@ -307,6 +336,7 @@ void Job::Report(wire::JobStatusT& status) const {
   status.members = roster_.Members();
   if (!state_->held().empty()) status.waiting_for = roster_.Missing(state_->held().begin()->first);
   status.state = status.members.empty() ? "idle" : "training";
+  if (federated()) ReportFederated(status);
   if (state_->ledger().finished) status.state = "finished";
   if (lost_) status.state = "lost";
   if (!failure_.ok()) status.state = "diverged";

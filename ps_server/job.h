@@ -9,6 +9,7 @@
 #include "gradwire/base/clock.h"
 
 #include "gradwire/ps_server/ballot.h"
+#include "gradwire/ps_server/cohort.h"
 #include "gradwire/ps_server/donors.h"
 #include "gradwire/ps_server/gathering.h"
 #include "gradwire/ps_server/history.h"
@@ -64,6 +65,7 @@ class Job {
     std::uint64_t incarnation = 0;
     std::uint64_t base = 0;
     std::uint64_t until = 0;
+    bool buffers = false;
   };
 
   // Each returns the response, or nothing if a waiter will get it.
@@ -80,10 +82,26 @@ class Job {
 
   Response CheckReplica(std::uint64_t epoch, std::uint64_t base, const wire::Identity& worker,
                         Effects& effects);
+  Result<HeldPush> ParsePush(const wire::PushT& push, std::uint64_t into, Frames payload) const;
   void Listen(const wire::Identity& worker, const Message& request);
   [[nodiscard]] bool CanClose() const;
   void Advance(Effects& effects);
+  void Answer(Effects& effects);
   void CloseRound(Effects& effects);
+  [[nodiscard]] Message OutcomeFor(const Waiter& waiter);
+
+  // For a federated job, whose hosts hold no seats.
+  [[nodiscard]] bool federated() const { return state_->federated() != nullptr; }
+  static bool IsFromHost(const Message& request);
+  Response OnHostRequest(const Origin& origin, Message& request, Effects& effects);
+  Response OnClientPush(const wire::PushT& push, Frames payload, Effects& effects);
+  Response OnHostCatchUp(const Origin& origin, const wire::CatchUpT& catch_up, Effects& effects);
+  Response OnHostPing(const Origin& origin, const wire::PingT& ping);
+  Response OnRoll(const wire::RollT& roll);
+  void JumpTo(std::uint64_t round, Effects& effects);
+  void SkipTo(std::uint64_t round, Effects& effects);
+  void EndFederatedRound(Effects& effects);
+  void ReportFederated(wire::JobStatusT& status) const;
 
   std::string label_;
   std::unique_ptr<JobState> state_;
@@ -95,7 +113,8 @@ class Job {
   Ballot ballot_;
   Gathering gathering_;
   Donors donors_;
-  std::map<std::uint32_t, Waiter> waiters_;
+  Cohort cohort_;
+  std::map<std::uint64_t, Waiter> waiters_;  // By rank, or by a host's incarnation.
 
   Millis deadline_age_{0};  // Since the lowest round got its first on-time push.
   std::set<std::uint64_t> newcomers_;

@@ -13,7 +13,24 @@ namespace {
 std::uint64_t ReservedBytesPerElement(const wire::JobSpecT& spec) {
   const bool adam = spec.settings && spec.settings->outer_optimizer == wire::OuterOptimizer::Adam;
   const std::uint64_t planes = adam ? Weights::kPlanes : Weights::kPlanes - 1;
-  return (spec.deposit ? 1 : planes + 1) * sizeof(float);
+  const bool federated = spec.settings && spec.settings->federated;  // It keeps more deltas.
+  return (spec.deposit ? 1 : planes + (federated ? 2 : 1)) * sizeof(float);
+}
+
+std::uint64_t BytesOf(const HeldPush& push) {
+  return TotalBytes(push.update.frames()) + push.held.push->buffers.size();
+}
+
+// Each push's part of a mean that is weighted by samples.
+std::vector<float> SharesOf(const std::vector<HeldPush>& pushes) {
+  double total = 0;
+  for (const HeldPush& push : pushes) total += push.held.push->hyper ? push.held.push->samples : 0;
+  std::vector<float> shares;
+  for (const HeldPush& push : pushes) {
+    if (push.held.push->hyper)
+      shares.push_back(static_cast<float>(push.held.push->samples / total));
+  }
+  return shares;
 }
 
 Status Damaged(std::string_view what) { return Error(StatusCode::kCorrupt, "the journal ", what); }
@@ -30,15 +47,18 @@ Result<std::unique_ptr<JobState>> JobState::Create(const wire::JobSpecT& spec, w
                                                    std::uint64_t free_bytes, ThreadPool& pool) {
   if (spec.settings) GRADWIRE_TRY(CheckSettings(*spec.settings));
   GRADWIRE_LET(model, Model::FromWire(*spec.model));
-  const std::uint64_t needed = model.elements() / place.shards() * ReservedBytesPerElement(spec);
+  const std::uint64_t needed = model.elements() / place.shards() * ReservedBytesPerElement(spec) +
+                               Clientele::ReservedBytes(spec);
   if (needed > free_bytes) {
     return Error(StatusCode::kLimit, "the job needs ", needed, " bytes on each shard, but only ",
                  free_bytes, " of --max-memory are free. Add shards or memory, or delete a job");
   }
   GRADWIRE_LET(shares, LayOut(model, place.shards()));
   try {
-    return std::unique_ptr<JobState>(
+    std::unique_ptr<JobState> state(
         new JobState(spec, std::move(model), std::move(shares[place.shard()]), pool));
+    GRADWIRE_TRY(state->clientele_.SetExtras(spec.extras));
+    return state;
   } catch (const std::bad_alloc&) {
     return Error(StatusCode::kLimit, "the system refused the ", needed,
                  " bytes that the job needs on each shard. Add shards or memory");
@@ -51,10 +71,12 @@ Slices JobState::ReplicaSlices() const {
 }
 
 std::uint64_t JobState::ReservedBytes() const {
-  return weights_.share().elements * ReservedBytesPerElement(spec_);
+  return weights_.share().elements * ReservedBytesPerElement(spec_) +
+         Clientele::ReservedBytes(spec_);
 }
 
 bool JobState::HasCounted(const wire::PushT& push) const {
+  if (federated() != nullptr) return clientele_.HasCounted(push);
   const auto seat = seats_.find(push.worker->rank());
   return seat != seats_.end() && push.round < seat->second.pushed_until;
 }
@@ -63,6 +85,7 @@ wire::LedgerT JobState::SaveLedger() const {
   wire::LedgerT ledger = ledger_;
   for (const auto& [rank, seat] : seats_)
     ledger.seats.push_back(std::make_unique<wire::SeatT>(seat));
+  ledger.receipts = clientele_.SaveReceipts();
   return ledger;
 }
 
@@ -72,16 +95,20 @@ void JobState::Reset(std::uint64_t generation, const wire::LedgerT& ledger) {
   seats_.clear();
   for (const auto& seat : ledger_.seats) seats_[seat->rank] = *seat;
   ledger_.seats.clear();
+  clientele_.LoadReceipts(std::exchange(ledger_.receipts, {}));
   held_.clear();
   relayed_.reset();
   held_bytes_ = 0;
 }
 
-Record JobState::Claim(const wire::SettingsT& settings) {
+Result<Record> JobState::Claim(const wire::SettingsT& settings, const std::vector<float>& extras) {
+  GRADWIRE_TRY(clientele_.SetExtras(extras));
+  spec_.extras = extras;
   spec_.settings = std::make_unique<wire::SettingsT>(settings);
   wire::ClaimedT claimed;
   claimed.settings = std::make_unique<wire::SettingsT>(settings);
-  return claimed;
+  claimed.extras = extras;
+  return Record(std::move(claimed));
 }
 
 Record JobState::PutSeat(const wire::SeatT& seat) {
@@ -99,6 +126,7 @@ Result<HeldPush> JobState::ParsePush(const wire::PushT& push, std::uint64_t into
                                      Frames payload) const {
   if (push.hyper) GRADWIRE_TRY(CheckHyper(*push.hyper, model_.tensors().size()));
   if (!push.hyper && !payload.empty()) return Error(StatusCode::kCorrupt, "a pass has a payload");
+  if (federated() != nullptr) GRADWIRE_TRY(clientele_.Check(push, *federated()));
   GRADWIRE_LET(update, Update::Parse(std::move(payload), weights_.share().block_sizes, pool_));
   HeldPush parsed{{}, std::move(update)};
   parsed.held.push = std::make_unique<wire::PushT>(push);
@@ -107,16 +135,21 @@ Result<HeldPush> JobState::ParsePush(const wire::PushT& push, std::uint64_t into
 }
 
 Record JobState::Hold(HeldPush push) {
-  wire::SeatT& seat = seats_.at(push.held.push->worker->rank());
-  seat.pushed_until = push.held.push->round + 1;
-  seat.rank_pushed_until = std::max(seat.rank_pushed_until, seat.pushed_until);
+  if (federated() != nullptr) {
+    clientele_.Count(*push.held.push);
+    ledger_.finished = false;
+  } else {
+    wire::SeatT& seat = seats_.at(push.held.push->worker->rank());
+    seat.pushed_until = push.held.push->round + 1;
+    seat.rank_pushed_until = std::max(seat.rank_pushed_until, seat.pushed_until);
+  }
   Record record(push.held, push.update.frames());
   Insert(std::move(push));
   return record;
 }
 
 void JobState::Insert(HeldPush push) {
-  held_bytes_ += TotalBytes(push.update.frames());
+  held_bytes_ += BytesOf(push);
   std::vector<HeldPush>& pushes = held_[push.held.into];
   // On-time pushes first, so that their hyperparameters are the ones that count.
   const auto order = [](const HeldPush& each) {
@@ -145,6 +178,10 @@ RoundInput JobState::OpenRound(Delta& delta, bool& disagree) {
   input.apply_decay = ledger_.decaying && !ReplicasDecay(settings);
   input.relay = !ShardsHoldWeights(settings);
   input.outer = OuterStep::For(settings, round, input.pushes.size());
+  if (federated() != nullptr) {
+    if (federated()->weighted) input.shares = SharesOf(pushes);
+    if (!input.hyper.groups.empty()) input.outer.rate *= input.hyper.groups[0].learning_rate();
+  }
 
   delta.base = ledger_.round;
   delta.next = round + 1;
@@ -153,9 +190,19 @@ RoundInput JobState::OpenRound(Delta& delta, bool& disagree) {
   return input;
 }
 
+void JobState::AverageBuffers() {
+  std::vector<const wire::PushT*> contributions;
+  for (const HeldPush& push : held_.begin()->second) {
+    if (push.held.push->hyper) contributions.push_back(push.held.push.get());
+  }
+  ledger_.contributors = static_cast<std::uint32_t>(contributions.size());
+  if (clientele_.Average(contributions, *federated()))
+    spec_.extras = PackExtras(clientele_.extras());
+}
+
 void JobState::FinishRound(const Delta& delta) {
-  for (const HeldPush& push : held_.begin()->second)
-    held_bytes_ -= TotalBytes(push.update.frames());
+  if (federated() != nullptr) AverageBuffers();
+  for (const HeldPush& push : held_.begin()->second) held_bytes_ -= BytesOf(push);
   held_.erase(held_.begin());
   ledger_.round = delta.next;
   ledger_.trained = true;
@@ -172,6 +219,27 @@ Result<Record> JobState::CloseRound(Delta& delta, bool& disagree) {
   closed.checksum = checksum;
   FinishRound(delta);
   return Record(closed, delta.update.frames());
+}
+
+Record JobState::Skip(std::uint64_t next, Delta& delta) {
+  held_bytes_ = 0;
+  for (auto& [round, pushes] : std::exchange(held_, {})) {
+    for (HeldPush& push : pushes) {
+      push.held.into = next;
+      if (push.held.push->hyper) Insert(std::move(push));
+    }
+  }
+  delta.base = std::exchange(ledger_.round, next);
+  delta.next = next;
+  ledger_.contributors = 0;
+  wire::SkippedT skipped;
+  skipped.next = next;
+  return skipped;
+}
+
+Record JobState::Finish() {
+  ledger_.finished = true;
+  return wire::FinishedT();
 }
 
 Status JobState::RestoreHeld(const Record& record) {
@@ -198,11 +266,20 @@ Status JobState::Replay(const Record& record, std::span<const std::uint64_t> blo
   }
   if (const auto* const claimed = record.As<wire::ClaimedT>()) {
     GRADWIRE_TRY(CheckSettings(*claimed->settings));
-    Claim(*claimed->settings);
+    return Claim(*claimed->settings, claimed->extras).status();
+  }
+  if (const auto* const skipped = record.As<wire::SkippedT>()) {
+    if (federated() == nullptr || skipped->next <= round()) return Damaged("skips no round");
+    Skip(skipped->next, deltas.emplace_back());
+    return {};
+  }
+  if (record.As<wire::FinishedT>() != nullptr) {
+    Finish();
     return {};
   }
   if (const auto* const held = record.As<wire::HeldT>()) {
-    if (!spec_.settings || !seats_.contains(held->push->worker->rank())) {
+    if (federated() == nullptr &&
+        (!spec_.settings || !seats_.contains(held->push->worker->rank()))) {
       return Damaged("has a push from a rank that never joined");
     }
     GRADWIRE_LET(push, ParsePush(*held->push, held->into, record.payload));

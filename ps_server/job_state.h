@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "gradwire/ps_server/clientele.h"
 #include "gradwire/ps_server/weights.h"
 #include "gradwire/schema/record.h"
 
@@ -29,10 +30,16 @@ class JobState {
   [[nodiscard]] const Weights& weights() const { return weights_; }
   [[nodiscard]] Slices ReplicaSlices() const;
 
-  // Without its seats, which are in seats().
+  // Without its seats and receipts, which are in seats() and clientele().
   [[nodiscard]] const wire::LedgerT& ledger() const { return ledger_; }
   [[nodiscard]] std::uint64_t round() const { return ledger_.round; }
   [[nodiscard]] const std::map<std::uint32_t, wire::SeatT>& seats() const { return seats_; }
+
+  // Null unless the job is federated.
+  [[nodiscard]] const wire::FederatedT* federated() const {
+    return spec_.settings ? spec_.settings->federated.get() : nullptr;
+  }
+  [[nodiscard]] const Clientele& clientele() const { return clientele_; }
 
   // By the round that they join, and in each by rank.
   [[nodiscard]] const std::map<std::uint64_t, std::vector<HeldPush>>& held() const { return held_; }
@@ -53,7 +60,8 @@ class JobState {
   // Keeps only the arrays. This is not journaled: a checkpoint must follow, or be the source.
   void Reset(std::uint64_t generation, const wire::LedgerT& ledger);
 
-  Record Claim(const wire::SettingsT& settings);
+  // Checks the untrusted `extras`.
+  Result<Record> Claim(const wire::SettingsT& settings, const std::vector<float>& extras);
   Record PutSeat(const wire::SeatT& seat);
 
   // Checks an untrusted push against the model.
@@ -63,6 +71,10 @@ class JobState {
   // Closes the lowest round that holds a push. `disagree` tells whether the workers'
   // hyperparameters differed. After an error the job cannot go on.
   Result<Record> CloseRound(Delta& delta, bool& disagree);
+
+  // For a federated job. Skip opens the later round `next`, and moves the held pushes there.
+  Record Skip(std::uint64_t next, Delta& delta);
+  Record Finish();
 
   // Applies a record from the journal. Appends to `deltas` if it closes a round.
   Status Replay(const Record& record, std::span<const std::uint64_t> block_rounds,
@@ -77,6 +89,7 @@ class JobState {
 
   void Insert(HeldPush push);
   RoundInput OpenRound(Delta& delta, bool& disagree);
+  void AverageBuffers();
   void FinishRound(const Delta& delta);
 
   wire::JobSpecT spec_;
@@ -85,6 +98,7 @@ class JobState {
   Weights weights_;
   wire::LedgerT ledger_;
   std::map<std::uint32_t, wire::SeatT> seats_;
+  Clientele clientele_;
   std::map<std::uint64_t, std::vector<HeldPush>> held_;
   std::uint64_t held_bytes_ = 0;
   std::optional<Delta> relayed_;

@@ -22,8 +22,19 @@ void Meter::CountPush(const wire::PushT& push, bool late) {
     if (GroupOf(*push.hyper, block.tensor) == nullptr) continue;
     const std::uint64_t bytes = std::uint64_t{push.steps} * block.size * sizeof(float);
     counters_.dense_bytes_pushed += bytes;
-    counters_.dense_bytes_pulled += bytes;
+    // A host takes one model for all of its clients, which CountDownload counts.
+    if (state_.federated() == nullptr) counters_.dense_bytes_pulled += bytes;
   }
+  counters_.dense_bytes_pushed += push.buffers.size();
+}
+
+void Meter::CountDownload() {
+  counters_.dense_bytes_pulled += state_.weights().share().elements * sizeof(float);
+}
+
+void Meter::CountSkip() {
+  waited_ = {};
+  ++counters_.rounds_skipped;
 }
 
 void Meter::CountWait(Millis elapsed) {
@@ -63,6 +74,16 @@ void Meter::Hear(std::uint32_t rank, const wire::ReportT& report) {
   }
 }
 
+void Meter::HearHost(const wire::ReportT& report) {
+  for (const auto& scalar : report.scalars) {
+    if (!AdmitScalar(scalar->name)) continue;
+    Tally& tally = tallies_[scalar->name];
+    if (tally.round != state_.round()) tally = {state_.round()};
+    tally.sum += scalar->value;
+    ++tally.count;
+  }
+}
+
 void Meter::Report(wire::JobStatusT& status) const {
   state_.weights().Report(status);
   status.reserved_bytes = state_.ReservedBytes();
@@ -90,6 +111,10 @@ void Meter::Report(wire::JobStatusT& status) const {
 // The last value of a worker that has gone counts only if no member has one.
 void Meter::ReportScalars(wire::JobStatusT& status) const {
   for (const std::string& name : scalar_names_) {
+    if (const auto tally = tallies_.find(name); tally != tallies_.end()) {
+      status.scalars.push_back(NewScalar(name, tally->second.sum / tally->second.count));
+      continue;
+    }
     std::array<double, 2> sums{};  // Of former members, and of present ones.
     std::array<double, 2> counts{};
     for (const auto& [rank, worker] : workers_) {

@@ -27,6 +27,12 @@ class Meter {
   // Takes a checked report from the process that holds `rank`.
   void Hear(std::uint32_t rank, const wire::ReportT& report);
 
+  // For a federated job: deltas that stand for a copy of the model, a round that is skipped, and a
+  // checked report.
+  void CountDownload();
+  void CountSkip();
+  void HearHost(const wire::ReportT& report);
+
   void Report(wire::JobStatusT& status) const;
 
  private:
@@ -34,6 +40,13 @@ class Meter {
     Millis lag{0};
     std::optional<wire::ReportT> report;  // Without its scalars.
     std::map<std::string, double> scalars;
+  };
+
+  // The hosts' values of a scalar, from the last round that had any.
+  struct Tally {
+    std::uint64_t round = 0;
+    double sum = 0;
+    double count = 0;
   };
 
   bool AdmitScalar(const std::string& name);
@@ -44,6 +57,7 @@ class Meter {
   wire::JobStatusT& counters_;
   Millis waited_{0};  // By the open round.
   std::map<std::uint32_t, Worker> workers_;
+  std::map<std::string, Tally> tallies_;
   std::set<std::string> scalar_names_;
   bool warned_of_scalars_ = false;
 };

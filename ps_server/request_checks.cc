@@ -59,10 +59,12 @@ Status CheckRequest(const Message& request, wire::Place place) {
   if (const auto* hello = request.As<wire::HelloT>()) {
     GRADWIRE_TRY(CheckPlace(*hello->place, place));
     GRADWIRE_TRY(CheckWorldSize(hello->founders->world_size()));
-    GRADWIRE_TRY(Require(hello->worker->rank() < hello->founders->world_size(), "too high a rank"));
     GRADWIRE_TRY(Require(hello->worker->incarnation() != 0, "no incarnation"));
     GRADWIRE_TRY(Require(hello->if_exists <= wire::IfExists::MAX, "an unknown if_exists"));
     GRADWIRE_TRY(Require(hello->job->settings != nullptr, "no settings"));
+    GRADWIRE_TRY(Require(
+        hello->job->settings->federated || hello->worker->rank() < hello->founders->world_size(),
+        "too high a rank"));
     return CheckSettings(*hello->job->settings);
   }
   if (const auto* upload = request.As<wire::UploadT>()) {
@@ -87,6 +89,9 @@ Status CheckRequest(const Message& request, wire::Place place) {
     return CheckMerges(*contribute, request.payload);
 
   if (const auto* vote = request.As<wire::VoteT>()) return CheckWorldSize(vote->world_size);
+  if (const auto* catch_up = request.As<wire::CatchUpT>()) return CheckRound(catch_up->until);
+  if (const auto* roll = request.As<wire::RollT>())
+    return Require(roll->clients.size() <= kMaxDrawnClients, "too many clients");
   if (const auto* pin = request.As<wire::PinT>()) return CheckRound(pin->round);
   if (const auto* describe = request.As<wire::DescribeT>())
     return CheckPlace(*describe->place, place);

@@ -160,7 +160,7 @@ void Caller::OnPong(std::size_t shard, std::uint64_t id, const wire::PongT& pong
     ++resends_;
     return SendRequest(shard);
   }
-  line.waiting_for = Cat("ranks [", Join(pong.missing), "] to push");
+  line.waiting_for = Cat(options_.peers, " [", Join(pong.missing), "] to push");
 }
 
 void Caller::OnTick(Millis elapsed) {

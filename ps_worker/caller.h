@@ -22,6 +22,7 @@ struct CallerOptions {
   bool encrypted = false;
   bool deposit = false;  // Transfers are of the job's deposit.
   wire::Identity worker;
+  std::string peers = "ranks";      // What messages call those that a round waits for.
   Millis timeout{300'000};          // For a silent shard, or one that keeps saying Wait.
   Millis round_timeout{7'200'000};  // For a round that live workers do not push to.
 };

@@ -4,35 +4,11 @@
 
 #include "gradwire/base/hash.h"
 #include "gradwire/base/log.h"
+#include "gradwire/schema/buffers.h"
 #include "gradwire/schema/settings.h"
 
 namespace gradwire {
 namespace {
-
-wire::Merge MergeOf(const Buffer& buffer) {
-  if (buffer.type == "F32") return wire::Merge::MeanOfFloats;
-  return buffer.type == "F64" ? wire::Merge::MeanOfDoubles : wire::Merge::First;
-}
-
-std::vector<std::string> LayoutOf(const Extras& extras) {
-  std::vector<std::string> lines;
-  lines.reserve(extras.buffers.size());
-  for (const Buffer& buffer : extras.buffers) {
-    lines.push_back(
-        Cat(Quote(buffer.name), " of type ", buffer.type, " and shape ", ShapeText(buffer.shape)));
-  }
-  return lines;
-}
-
-Status CheckSameBuffers(const Extras& own, const Extras& job) {
-  const std::vector<std::string> ours = LayoutOf(own);
-  const std::vector<std::string> theirs = LayoutOf(job);
-  const auto [a, b] = std::ranges::mismatch(ours, theirs);
-  if (a == ours.end() && b == theirs.end()) return {};
-  return Error(StatusCode::kMismatch, "this worker has the buffer ", a == ours.end() ? "none" : *a,
-               " where the job has ", b == theirs.end() ? "none" : *b,
-               ". Run the same model on every worker, or set share_buffers to false");
-}
 
 // All buffers with one rule go end to end, since a model may have hundreds of tiny ones.
 Frames PackBuffers(const std::vector<Buffer>& buffers, std::vector<wire::Merge>& merges) {

@@ -17,10 +17,14 @@ Task<> PauseOnce(Caller& caller, Millis since, std::string_view reason) {
 }  // namespace
 
 Result<std::unique_ptr<Fleet>> Fleet::Connect(const FleetOptions& options, bool deposit) {
-  GRADWIRE_LET(dialer, Dialer::Create(options.servers, options.token));
   CallerOptions calls = CallerOptions::For(options.servers, options.job, options.token);
   calls.timeout = options.timeout;
   calls.deposit = deposit;
+  return Connect(options, std::move(calls));
+}
+
+Result<std::unique_ptr<Fleet>> Fleet::Connect(const FleetOptions& options, CallerOptions calls) {
+  GRADWIRE_LET(dialer, Dialer::Create(options.servers, options.token));
   return std::unique_ptr<Fleet>(
       new Fleet(std::move(calls), std::move(dialer), options.interrupted));
 }

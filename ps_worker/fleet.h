@@ -19,6 +19,7 @@ class Fleet {
  public:
   // With `deposit`, transfers are of the job's deposit.
   static Result<std::unique_ptr<Fleet>> Connect(const FleetOptions& options, bool deposit = false);
+  static Result<std::unique_ptr<Fleet>> Connect(const FleetOptions& options, CallerOptions calls);
 
   [[nodiscard]] Caller& caller() { return caller_; }
   [[nodiscard]] std::size_t shards() const { return caller_.shards(); }

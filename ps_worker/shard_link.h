@@ -25,6 +25,7 @@ class ShardLink {
 
   // It goes with the next push or leave.
   void Enclose(const wire::ReportT& report) { report_ = Box(report); }
+  std::unique_ptr<wire::ReportT> TakeReport() { return std::move(report_); }
 
   // Asks for this rank's seat as a new process.
   Task<> Greet(wire::IfExists if_exists);
@@ -63,16 +64,19 @@ class ShardLink {
   [[nodiscard]] wire::UploadT NewUpload(wire::Purpose purpose, std::uint64_t run,
                                         std::uint64_t generation) const;
 
- private:
   // Calls until the shard gives a real answer, recovering in between.
   Task<Message> Ask(Message request);
+
+  // Applies an Outcome, pulling what its deltas do not reach, or recovers from Stale or Absent.
+  Task<> Absorb(Message response);
+
+ private:
   Task<Message> Hello(std::uint64_t generation, wire::IfExists if_exists);
   Task<> Recover(Message cause);
   Task<> Reseed(std::uint64_t boot_nonce);
   Task<> TryDownload(bool same_epoch);
   Task<Message> Push(wire::PushT push, Frames update);
   Task<> CatchUp(std::uint64_t until);
-  Task<> Absorb(Message response);
 
   Caller& caller_;
   std::size_t shard_;

@@ -16,10 +16,14 @@ Task<Message> Describe(Caller& caller, std::size_t shard) {
   co_return co_await caller.Call(shard, std::move(describe));
 }
 
-Task<> Transfer::Stage(wire::UploadT upload) {
+Task<> Transfer::Announce(wire::UploadT upload) {
   upload.uploader = id_;
   upload.place = Box(wire::Place(shard_, caller_.shards()));
-  bool accepted = co_await Acknowledged(std::move(upload));
+  return Acknowledged(std::move(upload));
+}
+
+Task<> Transfer::Stage(wire::UploadT upload) {
+  bool accepted = co_await Announce(std::move(upload));
   const std::span slices(replica_.slices());
   for (std::size_t first = 0; accepted && first < slices.size();) {
     wire::UploadPageT page;
@@ -83,7 +87,8 @@ Task<Message> Transfer::PullPage(std::size_t first) {
   co_return co_await caller_.Call(shard_, pull_);
 }
 
-Task<> Transfer::Fetch() {
+Task<> Transfer::Fetch(std::string codec) {
+  pull_.codec = std::move(codec);
   const std::span slices(replica_.slices());
   for (std::size_t first = 0; !same_ && first < slices.size();) {
     const Message response = co_await PullPage(first);

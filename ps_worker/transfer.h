@@ -26,6 +26,7 @@ class Transfer {
   // Copies the replica to the shard, where it has no effect until Commit. Fills in the uploader
   // and the place.
   Task<> Stage(wire::UploadT upload);
+  Task<> Announce(wire::UploadT upload);  // Just its first request, which may be repeated.
   Task<> Commit(std::uint64_t generation);
 
   // Pins the shard's current round, unless the replica already holds just those weights.
@@ -36,12 +37,16 @@ class Transfer {
   // Tries to reach the pinned round by deltas, from a replica of the same epoch.
   Task<> Approach();
 
-  // Makes the replica the pinned round.
-  Task<> Fetch();
+  // Makes the replica the pinned round or, with the name of a quantization, nearly so.
+  Task<> Fetch(std::string codec = {});
 
   // Whether the replica is weights that the shard published: a Fetch has ended, and no later one
   // has stopped halfway.
   [[nodiscard]] bool intact() const { return intact_; }
+  void Assume(std::uint64_t round, bool intact) {
+    replica_.set_round(round);
+    intact_ = intact;
+  }
   void Disown() { intact_ = false; }
 
   // The deltas since `base`, as an Outcome, or another response if there are none to be had.

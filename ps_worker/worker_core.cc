@@ -1,9 +1,9 @@
 #include "gradwire/ps_worker/worker_core.h"
 
 #include <algorithm>
-#include <map>
 
 #include "gradwire/base/log.h"
+#include "gradwire/ps_worker/parameters.h"
 #include "gradwire/schema/settings.h"
 
 namespace gradwire {
@@ -17,24 +17,6 @@ CallerOptions CallerOptionsOf(const WorkerConfig& config, std::uint64_t incarnat
   return options;
 }
 
-// Memory under two names would get each update twice.
-Status CheckDisjoint(const std::vector<Parameter>& parameters) {
-  std::map<const float*, const Parameter*> by_start;
-  for (const Parameter& parameter : parameters) {
-    if (parameter.values.empty()) continue;
-    const float* const start = parameter.values.data();
-    const auto after = by_start.lower_bound(start + parameter.values.size());
-    const Parameter* const before = after == by_start.begin() ? nullptr : std::prev(after)->second;
-    if (before != nullptr && std::less<>()(start, before->values.data() + before->values.size())) {
-      return Error(StatusCode::kInvalidArgument, Quote(before->name), " and ",
-                   Quote(parameter.name),
-                   " share memory. Tie weights by making them one parameter");
-    }
-    by_start[start] = &parameter;
-  }
-  return {};
-}
-
 std::uint32_t WireMillis(Millis duration) { return static_cast<std::uint32_t>(duration.count()); }
 
 }  // namespace
@@ -42,17 +24,8 @@ std::uint32_t WireMillis(Millis duration) { return static_cast<std::uint32_t>(du
 Result<std::unique_ptr<WorkerCore>> WorkerCore::Create(WorkerConfig config,
                                                        const std::vector<Parameter>& parameters,
                                                        std::uint64_t seed) {
-  std::vector<TensorSpec> specs;
-  specs.reserve(parameters.size());
-  for (const Parameter& parameter : parameters) specs.push_back({parameter.name, parameter.shape});
-  GRADWIRE_LET(model, Model::Create(specs));
   const bool needs_values = ShardsHoldWeights(config.settings) || config.settings.deposits;
-  for (std::size_t i = 0; needs_values && i < specs.size(); ++i) {
-    if (parameters[i].values.size() == specs[i].elements()) continue;
-    return Error(StatusCode::kInvalidArgument, Quote(specs[i].name), " has shape ",
-                 ShapeText(specs[i].shape), " but ", parameters[i].values.size(), " values");
-  }
-  GRADWIRE_TRY(CheckDisjoint(parameters));
+  GRADWIRE_LET(model, ModelOf(parameters, needs_values));
   GRADWIRE_LET(shares, LayOut(model, static_cast<std::uint32_t>(config.servers.size())));
   return std::unique_ptr<WorkerCore>(
       new WorkerCore(std::move(config), std::move(model), std::move(shares), parameters, seed));

@@ -1,120 +1,22 @@
 // gradwire._core: the worker library, over DLPack arrays. It links neither LibTorch nor RocksDB.
 
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/function.h>
-#include <nanobind/stl/map.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
-
-#include <array>
-
+#include "glue.h"
 #include "gradwire/base/version.h"
 #include "gradwire/ps_worker/worker.h"
 
 namespace gradwire {
 namespace {
 
-namespace nb = nanobind;
-using namespace nb::literals;
-
-using Array = nb::ndarray<float, nb::c_contig, nb::device::cpu>;
-using Input = nb::ndarray<const float, nb::c_contig, nb::device::cpu>;
-using Shape = std::vector<std::int64_t>;
 using Group = std::tuple<double, double, double, bool, bool, double>;
 using Stamp = std::tuple<std::uint64_t, std::uint64_t, std::uint32_t, std::uint64_t, std::uint32_t,
                          std::uint32_t>;
 using SavedTensor = std::tuple<std::string, Shape, std::map<std::string, Input>>;
-using PackedBuffer = std::tuple<std::string, std::string, Shape, nb::bytes>;
-using PackedExtras =
-    std::tuple<std::vector<PackedBuffer>, std::map<std::string, std::string>, nb::bytes>;
-using Reader = nb::typed<nb::callable, PackedExtras(bool)>;
-using Writer = nb::typed<nb::callable, void(PackedExtras, bool)>;
-
-// By StatusCode. They are in gradwire.errors.
-constexpr std::array kErrorClasses = {"Error",         "InvalidArgumentError",
-                                      "MismatchError", "NotFiniteError",
-                                      "Error",         "UnavailableError",
-                                      "LimitError",    "DeniedError",
-                                      "FencedError",   "Error",
-                                      "Error"};
-
-void Raise(const Status& status) {
-  if (status.ok()) return;
-  if (PyErr_Occurred() == nullptr) {  // Otherwise a signal's handler has raised.
-    const char* const name = kErrorClasses.at(static_cast<std::size_t>(status.code()));
-    const nb::object type = nb::module_::import_("gradwire.errors").attr(name);
-    const std::string& text = status.message();
-    const nb::object message =
-        nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
-    PyErr_SetObject(type.ptr(), message.ptr());
-  }
-  throw nb::python_error();
-}
-
-template <typename Call>
-auto WithoutGil(const Call& call) {
-  const nb::gil_scoped_release released;
-  return call();
-}
-
-template <typename NdArray>
-auto SpanOf(const NdArray& array) {
-  return std::span(array.data(), array.size());
-}
-
-template <typename T>
-T ValueOf(Result<T> result) {
-  Raise(result.status());
-  return std::move(*result);
-}
 
 // Flat, and valid only until the worker's next call.
 nb::object ViewOf(std::span<const float> values) {
   return nb::steal(
       PyMemoryView_FromMemory(const_cast<char*>(reinterpret_cast<const char*>(values.data())),
                               static_cast<Py_ssize_t>(values.size_bytes()), PyBUF_WRITE));
-}
-
-std::vector<std::uint8_t> BytesOf(const nb::bytes& bytes) {
-  const auto* const data = static_cast<const std::uint8_t*>(bytes.data());
-  return {data, data + bytes.size()};
-}
-
-// An exception must not unwind the worker. It stays pending, and Raise passes it on.
-template <typename Call>
-auto CallPython(const Call& call) -> decltype(call()) {
-  const nb::gil_scoped_acquire acquired;
-  try {
-    return call();
-  } catch (nb::python_error& error) {
-    error.restore();
-    return Status(StatusCode::kCancelled, "the trainer's buffers or optimizer raised an error");
-  }
-}
-
-ExtrasAccess AccessThrough(nb::handle reader, nb::handle writer) {
-  const auto read = [reader](bool whole) -> Result<Extras> {
-    const auto [buffers, aliases, optimizer_state] = nb::cast<PackedExtras>(reader(whole));
-    Extras extras{{}, aliases, BytesOf(optimizer_state)};
-    for (const auto& [name, type, shape, bytes] : buffers)
-      extras.buffers.push_back({name, type, shape, BytesOf(bytes)});
-    return extras;
-  };
-  const auto write = [writer](const Extras& extras, bool whole) {
-    const auto pack = [](const auto& bytes) { return nb::bytes(bytes.data(), bytes.size()); };
-    std::vector<PackedBuffer> buffers;
-    for (const Buffer& b : extras.buffers)
-      buffers.emplace_back(b.name, b.type, b.shape, pack(b.bytes));
-    writer(PackedExtras(buffers, extras.aliases, pack(extras.optimizer_state)), whole);
-    return Status();
-  };
-  return {[read](bool whole) { return CallPython([&] { return read(whole); }); },
-          [write](const Extras& extras, bool whole) {
-            return CallPython([&] { return write(extras, whole); });
-          }};
 }
 
 // A worker, with the arrays that it writes to and the functions that it calls.
@@ -134,10 +36,7 @@ class BoundWorker {
            arrays_.empty() ? std::span<float>() : SpanOf(arrays_.at(parameters.size()))});
     }
     if (read_ && write_) options.extras = AccessThrough(*read_, *write_);
-    options.interrupted = [] {
-      const nb::gil_scoped_acquire acquired;
-      return PyErr_CheckSignals() != 0;
-    };
+    options.interrupted = SignalRaised;
     if (publish && fetch) {
       options.rendezvous.publish = [&](const std::string& offer) {
         publish(offer);
@@ -351,4 +250,5 @@ NB_MODULE(_core, module) {
   module.attr("VERSION") = gradwire::kVersion;
   gradwire::BindOptions(module);
   gradwire::BindWorker(module);
+  gradwire::BindFederation(module);
 }

@@ -1,4 +1,4 @@
-set(schemas job.fbs message.fbs record.fbs)
+set(schemas job.fbs message.fbs record.fbs shelf.fbs)
 set(output ${GRADWIRE_GENERATED_DIR}/gradwire/schema)
 list(TRANSFORM schemas REPLACE "(.*)\\.fbs" "${output}/\\1_generated.h" OUTPUT_VARIABLE headers)
 add_custom_command(
@@ -9,6 +9,7 @@ add_custom_command(
 
 gradwire_component(schema
   SOURCES ${headers} extras.cc hyper.cc layout.cc message.cc model.cc pages.cc settings.cc status_report.cc
+          buffers.cc draw.cc
   PUBLIC gradwire::compression
   PRIVATE nlohmann_json::nlohmann_json)
 target_include_directories(gradwire_schema SYSTEM PUBLIC

@@ -7,6 +7,7 @@
 #include "gradwire/base/limits.h"
 #include "gradwire/base/text.h"
 #include "gradwire/compression/value_grid.h"
+#include "gradwire/schema/draw.h"
 
 namespace gradwire {
 namespace {
@@ -108,6 +109,26 @@ std::vector<Setting> RoundList(const wire::SettingsT& s) {
   };
 }
 
+std::vector<Setting> FederatedList(const wire::SettingsT& s) {
+  const bool plain = !s.federated;
+  const wire::FederatedT f = plain ? wire::FederatedT() : *s.federated;
+  const std::uint32_t drawn = IsFraction(f.frac) ? DrawnPerRound(f) : 0;
+  return {
+      {"being federated", !plain,
+       plain || (s.recipe == wire::Recipe::Delta && s.round_deadline > 0 && !s.deposits),
+       R"(false without the recipe "delta" and a round_deadline)"},
+      {"num_users", f.num_users, plain || (f.num_users >= 1 && f.num_users <= kMaxClients),
+       Cat("from 1 to ", kMaxClients)},
+      {"frac", f.frac, plain || (drawn >= 1 && drawn <= kMaxDrawnClients),
+       Cat("above 0 and at most 1, and draw at most ", kMaxDrawnClients, " clients")},
+      {"min_clients", f.min_clients, plain || (f.min_clients >= 1 && f.min_clients <= drawn),
+       Cat("from 1 to the ", drawn, " clients that a round draws")},
+      {"seed", f.seed},
+      {"weighted", f.weighted},
+      {"the clients' recipe", f.gradients ? "gradient" : "delta"},
+  };
+}
+
 // Refuses settings that are not as in a job that leaves them alone.
 Status CheckUnused(const std::vector<Setting>& given, const std::vector<Setting>& plain,
                    std::string_view reason) {
@@ -120,8 +141,8 @@ Status CheckUnused(const std::vector<Setting>& given, const std::vector<Setting>
 }
 
 std::vector<Setting> List(const wire::SettingsT& s) {
-  std::vector<Setting> all = CompressionList(s);
-  for (const auto& more : {DeltaList(s), RoundList(s)})
+  std::vector<Setting> all = FederatedList(s);
+  for (const auto& more : {CompressionList(s), DeltaList(s), RoundList(s)})
     all.insert(all.end(), more.begin(), more.end());
   all.emplace_back("having shared buffers or tied weights", s.deposits);
   return all;

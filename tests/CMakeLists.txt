@@ -26,6 +26,9 @@ gradwire_test(protocol_test
           transport/door_test.cc
   LIBRARIES gradwire::worker gradwire::storage gradwire::monitoring nlohmann_json::nlohmann_json
             PkgConfig::zmq)
+gradwire_test(federated_test
+  SOURCES federated/rounds_test.cc federated/storm_test.cc federated/world.cc
+  LIBRARIES gradwire::worker)
 if(GRADWIRE_TORCH)
   gradwire_test(torch_test SOURCES ps_worker/torch_test.cc LIBRARIES gradwire::torch)
 endif()

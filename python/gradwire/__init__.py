@@ -12,12 +12,14 @@ from gradwire.errors import (
     NotFiniteError,
     UnavailableError,
 )
+from gradwire.federation import Federation
 from gradwire.optimizer import Optimizer
 from gradwire.options import Options
 
 __all__ = [
     "DeniedError",
     "Error",
+    "Federation",
     "FencedError",
     "HookState",
     "InvalidArgumentError",

@@ -54,16 +54,11 @@ def with_rates_of(ours: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]
     return {**state, "param_groups": groups}
 
 
-class Extras:
-    def __init__(
-        self,
-        model: torch.nn.Module,
-        optimizer: torch.optim.Optimizer,
-        replicas: Replicas,
-        share_buffers: bool,
-    ) -> None:
+class Buffers:
+    """A model's buffers and tied names, as the worker library reads and writes them."""
+
+    def __init__(self, model: torch.nn.Module, replicas: Replicas, share_buffers: bool) -> None:
         self._model = model
-        self._optimizer = optimizer
         self._replicas = replicas
         self._share_buffers = share_buffers
 
@@ -86,41 +81,17 @@ class Extras:
 
     def read(self, whole: bool) -> tuple[list[PackedBuffer], dict[str, str], bytes]:
         buffers, aliases = self._survey()
-        state = io.BytesIO()
-        if whole:
-            self._replicas.stage()
-            if self._optimizer.state:
-                torch.save(self.optimizer_state(), state)
-        return [_pack(*each) for each in buffers.items()], aliases, state.getvalue()
+        return [_pack(*each) for each in buffers.items()], aliases, b""
 
     def write(self, extras: Packed, whole: bool) -> None:
-        buffers, _, state = extras
         dtypes = {name: dtype for dtype, name in _TYPES.items()}
         self.restore_buffers(
             {
                 name: torch.frombuffer(bytearray(data), dtype=dtypes[kind]).view(shape)
-                for name, kind, shape, data in buffers
+                for name, kind, shape, data in extras[0]
                 if data
             }
         )
-        if not whole:
-            return
-        self._replicas.publish()
-        own = self.optimizer_state()
-        theirs = (
-            torch.load(io.BytesIO(state), "cpu", weights_only=True)
-            if state
-            else {**own, "state": {}}
-        )
-        self.load_optimizer_state(with_rates_of(own, theirs))
-
-    def optimizer_state(self) -> dict[str, Any]:
-        with self._replicas.lent_to(self._optimizer):
-            return self._optimizer.state_dict()
-
-    def load_optimizer_state(self, state: dict[str, Any]) -> None:
-        with self._replicas.lent_to(self._optimizer):
-            self._optimizer.load_state_dict(state)
 
     def _survey(self) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
         """The persistent buffers, which a module may have replaced, and the aliases."""
@@ -144,3 +115,49 @@ class Extras:
                 if persistent and is_new(name, buffer):
                     buffers[name] = buffer
         return buffers, aliases
+
+
+class Extras(Buffers):
+    """With `whole`, they include the optimizer's state."""
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer,
+        replicas: Replicas,
+        share_buffers: bool,
+    ) -> None:
+        super().__init__(model, replicas, share_buffers)
+        self._optimizer = optimizer
+
+    def read(self, whole: bool) -> tuple[list[PackedBuffer], dict[str, str], bytes]:
+        buffers, aliases, _ = super().read(whole)
+        state = io.BytesIO()
+        if whole:
+            self._replicas.stage()
+            if self._optimizer.state:
+                torch.save(self.optimizer_state(), state)
+        return buffers, aliases, state.getvalue()
+
+    def write(self, extras: Packed, whole: bool) -> None:
+        super().write(extras, whole)
+        if not whole:
+            return
+        state = extras[2]
+        self._replicas.publish()
+        own = self.optimizer_state()
+        theirs = (
+            torch.load(io.BytesIO(state), "cpu", weights_only=True)
+            if state
+            else {**own, "state": {}}
+        )
+        self.load_optimizer_state(with_rates_of(own, theirs))
+
+    def optimizer_state(self) -> dict[str, Any]:
+        with self._replicas.lent_to(self._optimizer):
+            return self._optimizer.state_dict()
+
+    def load_optimizer_state(self, state: dict[str, Any]) -> None:
+        with self._replicas.lent_to(self._optimizer):
+            self._optimizer.load_state_dict(state)
+

@@ -21,6 +21,15 @@ _open_members: "weakref.WeakSet[Member]" = weakref.WeakSet()
 _hosts: "set[Member]" = set()  # Other ranks need these, even once the trainer has dropped them.
 
 
+def choose_threads(options: _core.Options) -> None:
+    if options.threads is None:
+        options.threads = min(torch.get_num_threads(), _MOST_THREADS)
+
+
+def number_of(value: Scalar) -> float:
+    return value.item() if isinstance(value, torch.Tensor) else float(value)
+
+
 class Member:
     def _join(
         self,
@@ -30,8 +39,7 @@ class Member:
         extras: Extras | None,
         rendezvous: StoreRendezvous | None,
     ) -> None:
-        if options.threads is None:
-            options.threads = min(torch.get_num_threads(), _MOST_THREADS)
+        choose_threads(options)
         self._rendezvous = rendezvous  # Rank 0's may serve the others.
         self._worker = _core.Worker(
             options,
@@ -75,8 +83,7 @@ class Member:
     def report(self, scalars: Mapping[str, Scalar] | None = None, /, **named: Scalar) -> None:
         """Adds values such as `loss=loss` to the shards' metrics and live pages."""
         for name, value in {**(scalars or {}), **named}.items():
-            number = value.item() if isinstance(value, torch.Tensor) else float(value)
-            self._worker.report(name, number)
+            self._worker.report(name, number_of(value))
 
     def close(self) -> None:
         """Leaves the job. A rank that hosts the shard waits here for the others."""

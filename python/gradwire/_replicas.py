@@ -95,14 +95,14 @@ class Replicas:
         places = zip(self.names, self.parameters, self._addresses, strict=True)
         return [name for name, parameter, address in places if parameter.data_ptr() != address]
 
-    def collect_writes(self) -> bool:
+    def collect_writes(self, surely: bool = False) -> bool:
         """Whether the trainer has written to the parameters. Stages what it wrote."""
         if moved := self.moved():
             raise InvalidArgumentError(
                 f"{moved[0]!r} has moved to other memory. Move and convert the model before "
                 "creating the optimizer"
             )
-        if self._versions == self._current_versions():
+        if not surely and self._versions == self._current_versions():
             return False
         for parameter, master in self._narrow:
             master.copy_(master.where(parameter == master.to(parameter), parameter.to(master)))

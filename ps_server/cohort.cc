@@ -1,0 +1,37 @@
+#include "gradwire/ps_server/cohort.h"
+
+#include "gradwire/schema/draw.h"
+
+namespace gradwire {
+
+void Cohort::Open() {
+  if (state_.federated() == nullptr) return;
+  const std::vector<std::uint32_t> drawn = Draw(*state_.federated(), state_.round());
+  missing_ = {drawn.begin(), drawn.end()};
+  contributors_ = 0;
+  for (const auto& [round, pushes] : state_.held()) {
+    for (const HeldPush& push : pushes) NotePush(*push.held.push);
+  }
+  started_ = wanted_ = false;
+  age_ = {};
+}
+
+void Cohort::NotePush(const wire::PushT& push) {
+  missing_.erase(push.worker->rank());
+  contributors_ += push.hyper ? 1 : 0;
+  started_ = true;
+}
+
+void Cohort::Tick(Millis elapsed) {
+  if (started_) age_ += elapsed;
+  if (silent_) *silent_ += elapsed;
+}
+
+bool Cohort::IsOver() const { return missing_.empty() || (wanted_ && age_ >= deadline()); }
+
+bool Cohort::IsActive() const {
+  constexpr Millis kLeastPatience{30'000};
+  return silent_ && *silent_ < std::max(deadline(), kLeastPatience);
+}
+
+}  // namespace gradwire

@@ -1,0 +1,356 @@
+#include "gradwire/ps_worker/federated/host.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "gradwire/base/limits.h"
+#include "gradwire/base/log.h"
+#include "gradwire/ps_worker/defaults.h"
+#include "gradwire/ps_worker/parameters.h"
+#include "gradwire/schema/buffers.h"
+#include "gradwire/schema/draw.h"
+#include "gradwire/schema/status_report.h"
+
+namespace gradwire {
+namespace {
+
+// A mask may hold infinities from the start.
+template <typename Number>
+bool BecameNonFinite(const Buffer& before, const Buffer& after) {
+  for (std::size_t at = 0; at < after.bytes.size(); at += sizeof(Number)) {
+    Number value = 0;
+    std::memcpy(&value, &after.bytes[at], sizeof value);
+    if (!std::isfinite(value) &&
+        std::memcmp(&after.bytes[at], &before.bytes[at], sizeof value) != 0)
+      return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+Result<std::unique_ptr<Host>> Host::Create(HostConfig config,
+                                           const std::vector<Parameter>& parameters, Extras extras,
+                                           Caller& caller, Shelf& shelf) {
+  GRADWIRE_LET(model, ModelOf(parameters, /*needs_values=*/true));
+  if (const std::size_t bytes = AsBytes(PackExtras(extras)).size();
+      bytes > kMaxFederatedBufferBytes) {
+    return Error(StatusCode::kLimit, "the model's buffers take ", bytes, " bytes, and every push ",
+                 "carries them whole; the limit is ", kMaxFederatedBufferBytes,
+                 ". Make constant ones non-persistent, or set share_buffers to false");
+  }
+  GRADWIRE_LET(shares, LayOut(model, static_cast<std::uint32_t>(caller.shards())));
+  return std::unique_ptr<Host>(new Host(std::move(config), std::move(model), std::move(shares),
+                                        parameters, std::move(extras), caller, shelf));
+}
+
+Host::Host(HostConfig config, Model model, std::vector<Share> shares,
+           const std::vector<Parameter>& parameters, Extras extras, Caller& caller, Shelf& shelf)
+    : config_(std::move(config)),
+      model_(std::move(model)),
+      caller_(caller),
+      pool_(config_.threads),
+      store_(shelf),
+      extras_(std::move(extras)),
+      replica_buffer_(model_.elements()),
+      change_buffer_(model_.elements(), /*stagger=*/1),
+      parameters_(parameters.size()),
+      replica_(model_.Split(replica_buffer_.span())),
+      change_(model_.Split(change_buffer_.span())),
+      recipe_(config_.settings, model_, shares, pool_) {
+  hello_.worker = Box(caller_.options().worker);
+  hello_.job = Box(wire::JobSpecT());
+  hello_.job->model = Box(model_.ToWire());
+  hello_.job->settings = Box(config_.settings);
+  if (!extras_.buffers.empty() || !extras_.aliases.empty())
+    hello_.job->extras = PackExtras(extras_);
+  hello_.founders = Box(wire::Founders());
+  hello_.lease_ms = static_cast<std::uint32_t>(config_.lease.count());
+
+  for (const Parameter& parameter : parameters) {
+    const std::size_t t = tensor_of_parameter_.emplace_back(model_.Find(parameter.name));
+    parameters_[t] = parameter.values;
+    CopyFloats(parameters_[t], replica_[t]);
+  }
+  for (std::size_t t = 0; t < parameters_.size(); ++t) {
+    memory_.push_back(recipe_.memory().accumulator(t));
+  }
+  links_.reserve(shares.size());
+  for (Share& share : shares) {
+    links_.emplace_back(caller_, links_.size(), Replica(std::move(share), replica_, {}, pool_),
+                        hello_);
+  }
+}
+
+Task<> Host::Require(Status status) {
+  if (!status.ok()) co_await caller_.Fail(std::move(status));
+  co_return true;
+}
+
+void Host::ResetParameters() {
+  pool_.ForEach(replica_.size(), [&](std::size_t t, std::size_t /*lane*/) {
+    CopyFloats(replica_[t], parameters_[t]);
+  });
+}
+
+Task<> Host::EnterRound() {
+  wire::RollT roll;
+  roll.round = round_;
+  for (const std::uint32_t client : Draw(config_.federated(), round_)) {
+    if (std::ranges::binary_search(config_.clients, client)) roll.clients.push_back(client);
+  }
+  std::vector<Task<Message>> calls;
+  for (std::size_t s = 0; s < links_.size() && !roll.clients.empty(); ++s) {
+    calls.push_back(links_[s].Ask(roll));
+  }
+  std::vector<bool> awaited(roll.clients.size());
+  counted_until_.clear();
+  for (std::size_t s = 0; s < calls.size(); ++s) {
+    Task<Message>& call = calls[s];
+    const Message response = co_await call;
+    const auto* const standing = response.As<wire::StandingT>();
+    if (standing == nullptr || standing->awaited.size() != awaited.size() ||
+        standing->pushed_until.size() != awaited.size()) {
+      co_await caller_.Unexpected(s, response);
+    }
+    for (std::size_t i = 0; i < awaited.size(); ++i) {
+      awaited[i] = awaited[i] || standing->awaited[i];
+      std::uint64_t& until = counted_until_[roll.clients[i]];
+      until = std::max(until, standing->pushed_until[i]);
+    }
+  }
+  drawn_.clear();
+  for (std::size_t i = 0; i < awaited.size(); ++i) {
+    const bool in_this_round = co_await Resume(roll.clients[i]);
+    if (awaited[i] && !in_this_round) drawn_.push_back(roll.clients[i]);
+  }
+  ResetParameters();
+  co_return true;
+}
+
+// Completes a push that an earlier process began. True if it was for this round.
+Task<> Host::Resume(std::uint32_t client) {
+  Result<bool> unsettled = store_.IsUnsettled(client);
+  co_await Require(unsettled.status());
+  if (!*unsettled) co_return false;
+  Result<Client> woken = Wake(client);
+  co_await Require(woken.status());
+  const bool in_this_round = woken->dispatch && woken->dispatch->push.round == round_;
+  if (!woken->dispatch) co_await Require(store_.Save(*woken, memory_));
+  co_await Deliver(std::move(*woken));
+  co_return in_this_round;
+}
+
+// Locks the client and gives it the recipe's memory.
+Result<Client> Host::Wake(std::uint32_t client) {
+  lock_.reset();
+  GRADWIRE_LET(lock, store_.Lock(client));
+  GRADWIRE_LET(woken, store_.Load(client, memory_));
+  lock_ = std::move(lock);
+  const std::uint64_t counted = counted_until_.at(client);
+  if (counted <= woken.pushed_until) return std::move(woken);
+  // A later push came from another memory, and may have sent what this one still holds.
+  for (const std::span<float> array : memory_) ClearFloats(array);
+  const bool lossless = config_.settings.density == 1 && config_.settings.value_bits == 32;
+  if (!lossless && std::has_single_bit(++memories_lost_)) {
+    LogWarning("client ", client, " starts without the residual of its push in round ", counted - 1,
+               " (", memories_lost_, " such so far). To keep residuals, give each client the same ",
+               "state_dir every time");
+  }
+  return Client{client, counted};
+}
+
+Status Host::CheckDue(std::int64_t client) const {
+  if (std::ranges::binary_search(drawn_, client)) return {};
+  return Error(StatusCode::kInvalidArgument, "client ", client,
+               !std::ranges::binary_search(config_.clients, client)
+                   ? " is not in this host's client_id"
+               : counted_until_.contains(client) ? " has had its turn in this round"
+                                                 : " is not drawn in this round",
+               ". Train those that drawn lists");
+}
+
+Result<std::vector<Gradient>> Host::InputOf(const Contribution& contribution) {
+  const auto& gradients = contribution.gradients;
+  std::vector<Gradient> input(parameters_.size());
+  if (!config_.federated().gradients) {
+    if (!gradients.empty()) {
+      return Error(StatusCode::kInvalidArgument, R"(gradients are for the recipe "gradient")");
+    }
+    pool_.ForEach(input.size(), [&](std::size_t t, std::size_t /*lane*/) {
+      if (std::ranges::equal(AsBytes(parameters_[t]), AsBytes(replica_[t]))) return;
+      std::ranges::transform(replica_[t], parameters_[t], change_[t].begin(), std::minus<>());
+      input[t].values = change_[t];
+    });
+    return input;
+  }
+  if (gradients.size() != input.size() ||
+      std::ranges::all_of(gradients, [](auto values) { return values.empty(); })) {
+    return Error(StatusCode::kInvalidArgument, R"(in the recipe "gradient" a push needs the )",
+                 "gradients of the ", input.size(), " parameters. Run the backward pass first");
+  }
+  for (std::size_t i = 0; i < input.size(); ++i)
+    input[tensor_of_parameter_[i]].values = gradients[i];
+  return input;
+}
+
+Result<Bytes> Host::BuffersOf(const Extras& extras) const {
+  GRADWIRE_TRY(CheckSameBuffers(extras, extras_));
+  for (std::size_t i = 0; i < extras.buffers.size(); ++i) {
+    const Buffer& buffer = extras.buffers[i];
+    if ((buffer.type == "F32" && BecameNonFinite<float>(extras_.buffers[i], buffer)) ||
+        (buffer.type == "F64" && BecameNonFinite<double>(extras_.buffers[i], buffer))) {
+      return Error(StatusCode::kNotFinite, "the buffer ", Quote(buffer.name), " has become NaN or ",
+                   "infinite, so nothing was pushed. Check the client's data, or skip it");
+    }
+  }
+  return ValuesOf(extras.buffers);
+}
+
+Status Host::PreparePass(std::int64_t client) {
+  GRADWIRE_TRY(CheckDue(client));
+  prepared_ = {static_cast<std::uint32_t>(client)};
+  Dispatch& dispatch = prepared_.dispatch.emplace();
+  dispatch.push.worker = Box(wire::Identity(hello_.worker->incarnation(), prepared_.id));
+  dispatch.push.round = round_;
+  dispatch.epochs = DescribeCopy().epochs;
+  dispatch.updates.resize(links_.size());
+  return {};
+}
+
+Status Host::Prepare(std::int64_t client, const Contribution& contribution, const Extras& extras) {
+  GRADWIRE_TRY(PreparePass(client));
+  Dispatch& dispatch = *prepared_.dispatch;
+  if (config_.federated().weighted) {
+    if (!contribution.samples) {
+      return Error(StatusCode::kInvalidArgument, "the job is weighted, so a push needs samples");
+    }
+    GRADWIRE_TRY(SetCount("samples", *contribution.samples, dispatch.push.samples, 1));
+  }
+  if (!(contribution.lr_factor >= 0 && contribution.lr_factor <= 100)) {
+    return Error(StatusCode::kInvalidArgument, "lr_factor is ", contribution.lr_factor,
+                 ", but must be from 0 to 100");
+  }
+  GRADWIRE_LET(buffers, BuffersOf(extras));
+  dispatch.push.buffers = std::move(buffers);
+  GRADWIRE_LET(input, InputOf(contribution));
+
+  GRADWIRE_LET(woken, Wake(prepared_.id));
+  std::shared_ptr<void> lock = std::move(lock_);
+  if (woken.dispatch) {
+    return Error(StatusCode::kMismatch, "state_dir holds a push of client ", client, " that ",
+                 "another process began, or whose saving failed. Give each client one host, and ",
+                 "connect again to complete it");
+  }
+  const SgdGroup group{.learning_rate = contribution.lr_factor};
+  const Random random = Random(config_.seed).Fork(prepared_.id).Fork(round_);
+  Result<wire::HyperT> hyper = recipe_.Compress(input, {&group, 1}, 1, round_, random);
+  GRADWIRE_TRY(hyper.status().Within(Cat("client ", client)));
+  dispatch.push.hyper = Box(std::move(*hyper));
+  for (ShardLink& link : links_) {
+    dispatch.updates[link.shard()] = recipe_.UpdateFor(link.replica().share());
+  }
+  prepared_.pushed_until = round_ + 1;
+  GRADWIRE_TRY(store_.Save(prepared_, memory_));
+  lock_ = std::move(lock);
+
+  ++stats_.pushes;
+  stats_.dense_bytes_pushed += dispatch.push.buffers.size();
+  for (const Gradient& each : input) stats_.dense_bytes_pushed += each.values.size_bytes();
+  return {};
+}
+
+// False if the shard does not count it.
+Task<> Host::DeliverTo(ShardLink& link, const Dispatch& dispatch, bool& handed_back) {
+  const std::size_t s = link.shard();
+  if (dispatch.epochs.size() == links_.size() && dispatch.epochs[s] == link.welcome()->epoch) {
+    Message request(dispatch.push, dispatch.updates[s]);
+    wire::PushT& push = *request.As<wire::PushT>();
+    push.epoch = dispatch.epochs[s];
+    push.base = std::min(link.replica().round(), push.round);
+    if (s != 0) push.buffers.clear();
+    request.header.report = link.TakeReport();
+    Message response = co_await caller_.Call(s, std::move(request));
+    if (const auto* const verdict = response.As<wire::OutcomeT>()) {
+      if (!verdict->handed_back || !dispatch.push.hyper) co_return !verdict->handed_back;
+      const Share& share = link.replica().share();
+      Result<Update> update = Update::Parse(dispatch.updates[s], share.block_sizes, pool_);
+      co_await Require(update.status());
+      Entries entries;
+      for (std::size_t b = 0; b < share.blocks.size(); ++b) {
+        const Block& block = share.blocks[b];
+        update->Read(b, block.size, entries);
+        entries.AddTo(recipe_.memory().accumulator(block.tensor).subspan(block.start, block.size),
+                      1);
+      }
+      handed_back = true;
+      co_return false;
+    }
+    co_await link.Absorb(std::move(response));
+  }
+  if (dispatch.push.hyper) {
+    LogWarning(caller_.Name(s), " has been re-seeded or resharded since client ",
+               dispatch.push.worker->rank(), " pushed for round ", dispatch.push.round,
+               ". That push may have counted, so it is not sent again");
+  }
+  co_return false;
+}
+
+Task<> Host::Deliver(Client client) {
+  bool counted = true;
+  bool handed_back = false;
+  const std::optional<Dispatch> dispatch = std::exchange(client.dispatch, {});
+  if (dispatch) {
+    const auto deliver = [&](ShardLink& link) { return DeliverTo(link, *dispatch, handed_back); };
+    counted = co_await ForAll(links_, deliver);
+    reporting_ = false;
+    if (!dispatch->push.hyper) co_return counted;
+  }
+  if (handed_back) {
+    ++stats_.pushes_handed_back;
+    co_await Require(store_.Save(client, memory_));
+  }
+  co_await Require(store_.Settle(client.id));
+  lock_.reset();
+  co_return counted;
+}
+
+Task<> Host::Send() {
+  std::erase(drawn_, prepared_.id);
+  pushed_in_round_ = true;
+  const bool counted = co_await Deliver(std::move(prepared_));
+  ResetParameters();
+  co_return counted;
+}
+
+void Host::Enclose(const wire::ReportT& report) {
+  if (report.scalars.empty()) return;
+  reporting_ = true;
+  for (ShardLink& link : links_) link.Enclose(report);
+}
+
+Task<> Host::Leave(bool finished) {
+  if (finished) ResetParameters();
+  if (!finished && !reporting_) co_return true;
+  const auto leave = [finished](ShardLink& link) { return link.Leave(finished); };
+  co_await ForAll(links_, leave);
+  reporting_ = false;
+  co_return true;
+}
+
+FederationStats Host::stats() const {
+  FederationStats stats = stats_;
+  stats.resends = caller_.resends();
+  stats.bytes_pushed = caller_.bytes_sent();
+  stats.bytes_pulled = caller_.bytes_received();
+  for (const ShardLink& link : links_) {
+    stats.dense_bytes_pushed += link.transfer().dense_bytes_sent();
+    stats.dense_bytes_pulled += link.transfer().dense_bytes_received();
+  }
+  stats.compression_ratio = CompressionRatio(stats.dense_bytes_pushed + stats.dense_bytes_pulled,
+                                             stats.bytes_pushed + stats.bytes_pulled);
+  return stats;
+}
+
+}  // namespace gradwire

@@ -1,0 +1,116 @@
+#include "gradwire/ps_worker/federated/host_config.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "gradwire/base/environment.h"
+#include "gradwire/base/limits.h"
+#include "gradwire/ps_worker/defaults.h"
+#include "gradwire/schema/settings.h"
+
+namespace gradwire {
+namespace {
+
+// docs/federated.md has their results.
+constexpr double kClientDensity = 0.05;
+constexpr std::int64_t kClientValueBits = 4;
+constexpr double kPullsPerClientPush = 4;
+
+constexpr double kRoundDeadline = 600;
+constexpr double kGradientRate = 0.01;
+constexpr double kGradientMomentum = 0.5;
+
+Status CheckApplicable(const WorkerOptions& o) {
+  const std::array<std::pair<std::string_view, bool>, 8> options = {{
+      {"rank", o.rank.has_value()},
+      {"world_size", o.world_size.has_value()},
+      {"quorum", o.quorum != 0},
+      {"max_staleness", o.max_staleness != 0},
+      {"local_steps", o.local_steps.has_value()},
+      {"overlap", o.overlap},
+      {"lookahead", o.lookahead.has_value()},
+      {"residual_share", o.residual_share.has_value()},
+  }};
+  for (const auto& [name, given] : options) {
+    if (!given) continue;
+    return Error(StatusCode::kInvalidArgument, name,
+                 " is not an option of federated rounds, where ",
+                 "client_id, frac and min_clients say who trains, each for as long as it likes");
+  }
+  return {};
+}
+
+// To the shards both recipes are "delta": they hold the weights, and step them by the mean push.
+WorkerOptions AsDelta(WorkerOptions o, bool gradients) {
+  o.recipe = "delta";
+  o.rank = 0;
+  o.world_size = o.local_steps = 1;
+  o.lookahead = o.residual_share = 0;
+  o.optimizer = {};
+  o.extras = {};
+  if (o.round_deadline == 0) o.round_deadline = kRoundDeadline;
+  o.density = o.density.value_or(kClientDensity);
+  o.pull_density = o.pull_density.value_or(std::min(kPullsPerClientPush * *o.density, 1.0));
+  if (*o.density < 1 || *o.pull_density < 1) o.value_bits = o.value_bits.value_or(kClientValueBits);
+  if (gradients && !o.outer_optimizer) {
+    o.outer_lr = o.outer_lr.value_or(kGradientRate);
+    o.outer_momentum = o.outer_momentum.value_or(kGradientMomentum);
+  }
+  return o;
+}
+
+Result<std::vector<std::uint32_t>> HostedClients(const FederationOptions& options) {
+  std::vector<std::uint32_t> clients(options.client_id ? options.client_id->size()
+                                                       : options.num_users);
+  std::iota(clients.begin(), clients.end(), 0);
+  for (std::size_t i = 0; options.client_id && i < clients.size(); ++i) {
+    GRADWIRE_TRY(
+        SetCount("client_id", (*options.client_id)[i], clients[i], 0, options.num_users - 1)
+            .Within(Cat("with num_users ", options.num_users)));
+  }
+  std::sort(clients.begin(), clients.end());
+  const auto twice = std::adjacent_find(clients.begin(), clients.end());
+  if (twice == clients.end()) return clients;
+  return Error(StatusCode::kInvalidArgument, "client_id lists ", *twice, " twice");
+}
+
+}  // namespace
+
+Result<HostConfig> HostConfig::From(const FederationOptions& options) {
+  GRADWIRE_TRY(CheckApplicable(options.common));
+  GRADWIRE_LET(recipe, Choose("recipe", options.common.recipe, {"delta", "gradient", "auto"}));
+  wire::FederatedT federated;
+  federated.gradients = recipe == 1;
+  GRADWIRE_TRY(SetCount("num_users", options.num_users, federated.num_users, 1, kMaxClients));
+  GRADWIRE_TRY(SetCount("min_clients", options.min_clients, federated.min_clients));
+  federated.frac = options.frac;
+  federated.seed = static_cast<std::uint64_t>(options.common.seed);
+  federated.weighted = options.weighted;
+
+  GRADWIRE_LET(worker, WorkerConfig::From(AsDelta(options.common, federated.gradients)));
+  HostConfig config{std::move(worker)};
+  config.settings.federated = Box(federated);
+  GRADWIRE_TRY(CheckSettings(config.settings));
+  if (const std::string processes = Environment("WORLD_SIZE");
+      config.embedded && !processes.empty() && processes != "1") {
+    return Error(StatusCode::kInvalidArgument, "no servers are named, so each of these processes ",
+                 "would train a job of its own. Start `gradwire serve` and set GRADWIRE_SERVERS");
+  }
+  GRADWIRE_LET(clients, HostedClients(options));
+  config.clients = std::move(clients);
+  config.state_dir = options.state_dir;
+  config.first_download = options.first_download;
+  return config;
+}
+
+CallerOptions HostConfig::CallsAs(std::uint64_t incarnation) const {
+  CallerOptions calls = CallerOptions::For(servers, job, token);
+  calls.worker = {incarnation, 0};
+  calls.peers = "clients";
+  calls.timeout = timeout;
+  // A shard that restarts begins the deadline anew.
+  calls.round_timeout = std::max(round_timeout, 2 * FromSeconds(settings.round_deadline) + timeout);
+  return calls;
+}
+
+}  // namespace gradwire

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "gradwire/ps_worker/caller.h"
+#include "gradwire/ps_worker/config.h"
+#include "gradwire/ps_worker/federated/federation.h"
+
+namespace gradwire {
+
+// A host's options, complete and valid.
+struct HostConfig : WorkerConfig {
+  static Result<HostConfig> From(const FederationOptions& options);
+
+  [[nodiscard]] const wire::FederatedT& federated() const { return *settings.federated; }
+  [[nodiscard]] CallerOptions CallsAs(std::uint64_t incarnation) const;
+
+  std::vector<std::uint32_t> clients;  // Ascending.
+  std::string state_dir;
+  std::string first_download;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,222 @@
+// How a Host finds its job and follows the published weights.
+
+#include <algorithm>
+
+#include "gradwire/base/log.h"
+#include "gradwire/base/random.h"
+#include "gradwire/ps_worker/federated/host.h"
+#include "gradwire/schema/buffers.h"
+
+namespace gradwire {
+
+// Any host may create the job. An open upload on shard 0 keeps the others out, and that shard
+// commits last, so a job that it has is on all shards.
+Task<> Host::Seed(wire::Purpose purpose, std::uint64_t run) {
+  const auto upload_for = [&](const ShardLink& link, std::uint64_t replaces) {
+    wire::UploadT upload = link.NewUpload(purpose, run, run);
+    upload.replaces = replaces;
+    return upload;
+  };
+  std::vector<std::uint64_t> replaces(links_.size());
+  for (ShardLink& link : links_) {
+    if (link.shard() == 0 && purpose == wire::Purpose::Create) {
+      const bool first = co_await link.transfer().Announce(upload_for(link, 0));
+      if (!first) co_return false;
+      continue;
+    }
+    const Message response = co_await Describe(caller_, link.shard());
+    const auto* const description = response.As<wire::DescriptionT>();
+    if (description != nullptr) replaces[link.shard()] = description->job->generation;
+  }
+  const auto stage = [&](ShardLink& link) {
+    if (replaces[link.shard()] == run) return Require({});  // An earlier attempt got this far.
+    return link.transfer().Stage(upload_for(link, replaces[link.shard()]));
+  };
+  const auto commit = [&](ShardLink& link) { return link.transfer().Commit(run); };
+  const bool staged = co_await ForAll(links_, stage);
+  if (!staged) co_return false;
+  auto others = std::span(links_).subspan(1);
+  const bool committed = co_await ForAll(others, commit);
+  if (!committed) co_return false;
+  co_return co_await commit(links_[0]);
+}
+
+Task<> Host::Find() {
+  const std::uint64_t run = Random(hello_.worker->incarnation()).NextId();
+  wire::IfExists if_exists = config_.if_exists;
+  for (const Millis since = caller_.now(); if_exists == wire::IfExists::Replace;) {
+    const bool replaced = co_await Seed(wire::Purpose::Replace, run);
+    if (replaced) if_exists = wire::IfExists::Join;
+    if (!replaced) co_await caller_.Retry(0, since, "another process keeps replacing the job");
+  }
+  const auto greet = [&](ShardLink& link) { return link.Greet(if_exists); };
+  for (const Millis since = caller_.now();;) {
+    co_await ForAll(links_, greet);
+    const auto odd = std::find_if(links_.begin(), links_.end(), [&](const ShardLink& link) {
+      return !link.welcome() || link.welcome()->run != links_[0].welcome()->run;
+    });
+    if (odd == links_.end()) co_return true;
+    const bool trained = std::any_of(links_.begin(), links_.end(), [](const ShardLink& link) {
+      return link.welcome() && !link.welcome()->untrained;
+    });
+    if (!links_[0].welcome() && !trained) {
+      if (if_exists == wire::IfExists::Resume) {
+        LogWarning("the shards have no job ", Quote(config_.job), " to resume, so it is created");
+      }
+      co_await Seed(wire::Purpose::Create, run);
+    }
+    const std::string reason =
+        Cat("job ", Quote(config_.job), " is missing or is another run on ",
+            caller_.Name(odd->shard()), ", and no running host has re-seeded it. Give that shard ",
+            R"(its data back, or set if_exists to "replace")");
+    co_await caller_.Retry(0, since, reason);
+  }
+}
+
+Task<> Host::Join() {
+  co_await Find();
+  co_await Require(store_.Open(links_[0].welcome()->run));
+  const std::vector<bool> copied = LoadCopy();
+  const auto download = [&](ShardLink& link) {
+    return copied[link.shard()] ? Require({}) : DownloadFirst(link);
+  };
+  co_await ForAll(links_, download);
+  co_await FollowAll(0);
+  joined_ = true;
+  SaveCopy();
+  co_return co_await EnterRound();
+}
+
+wire::CopyT Host::DescribeCopy() const {
+  wire::CopyT copy;
+  for (const ShardLink& link : links_) {
+    copy.epochs.push_back(link.welcome()->epoch);
+    copy.rounds.push_back(link.replica().round());
+    copy.exact.push_back(link.transfer().intact());
+  }
+  return copy;
+}
+
+void Host::SaveCopy() {
+  if (!joined_ || config_.state_dir.empty() || config_.clients.empty()) return;
+  wire::CopyT copy = DescribeCopy();
+  if (copy.epochs == saved_copy_.epochs && copy.rounds == saved_copy_.rounds &&
+      copy.exact == saved_copy_.exact) {
+    return;
+  }
+  if (const Status saved = store_.SaveCopy(config_.clients[0], copy, replica_); !saved.ok()) {
+    return LogWarning("the weights are not saved for this host's return: ", saved.message());
+  }
+  saved_copy_ = std::move(copy);
+}
+
+// Tells for each shard whether deltas can follow from what was loaded.
+std::vector<bool> Host::LoadCopy() {
+  std::vector<bool> usable(links_.size());
+  if (config_.state_dir.empty() || config_.clients.empty()) return usable;
+  Result<std::optional<wire::CopyT>> copy = store_.LoadCopy(config_.clients[0], replica_);
+  if (!copy.ok()) LogWarning("the weights are downloaded anew: ", copy.status().message());
+  if (!copy.ok() || !*copy || (*copy)->epochs.size() != links_.size()) return usable;
+  saved_copy_ = **copy;
+  for (ShardLink& link : links_) {
+    const std::size_t s = link.shard();
+    usable[s] = saved_copy_.epochs[s] == link.welcome()->epoch &&
+                (saved_copy_.exact[s] || !config_.first_download.empty());
+    if (usable[s]) link.transfer().Assume(saved_copy_.rounds[s], saved_copy_.exact[s]);
+  }
+  return usable;
+}
+
+Task<> Host::DownloadFirst(ShardLink& link) {
+  for (const Millis since = caller_.now(); !config_.first_download.empty();) {
+    const bool opened = co_await link.transfer().Open(link.welcome()->epoch, /*observer=*/false);
+    if (!opened) break;
+    const bool fetched = co_await link.transfer().Fetch(config_.first_download);
+    if (fetched) co_return true;
+    co_await caller_.Retry(link.shard(), since, "a shard keeps dropping the download");
+  }
+  co_return co_await link.Download();
+}
+
+Task<> Host::TakeBuffers(const Message& outcome) {
+  if (outcome.payload.empty() ||
+      outcome.payload.back().size() != ValuesOf(extras_.buffers).size()) {
+    co_await caller_.Unexpected(0, outcome);
+  }
+  SetValues(outcome.payload.back().view(), extras_.buffers);
+  hello_.job->extras = PackExtras(extras_);  // In case shard 0 must be re-seeded.
+  stats_.dense_bytes_pulled += outcome.payload.back().size();
+  co_return true;
+}
+
+Task<> Host::Follow(ShardLink& link, std::uint64_t until) {
+  for (const Millis since = caller_.now();;) {
+    wire::CatchUpT catch_up;
+    catch_up.worker = Box(*hello_.worker);
+    catch_up.epoch = link.welcome()->epoch;
+    catch_up.base = link.replica().round();
+    catch_up.until = until;
+    catch_up.buffers = link.shard() == 0 && !ValuesOf(extras_.buffers).empty();
+    Message request(catch_up);
+    request.header.report = link.TakeReport();
+    Message response = co_await caller_.Call(link.shard(), std::move(request));
+
+    const auto* const outcome = response.As<wire::OutcomeT>();
+    if (outcome == nullptr) {
+      co_await link.Absorb(std::move(response));
+      co_await caller_.Retry(link.shard(), since, "a shard keeps losing the job",
+                             caller_.options().round_timeout);
+      continue;
+    }
+    if (catch_up.buffers) co_await TakeBuffers(response);
+    if (link.shard() == 0) contributors_ = outcome->contributors;
+    if (!outcome->deltas.empty()) {
+      stats_.dense_bytes_pulled += link.replica().share().elements * sizeof(float);
+    } else if (!joined_ && outcome->round != catch_up.base) {
+      co_return co_await DownloadFirst(link);
+    }
+    co_return co_await link.Absorb(std::move(response));
+  }
+}
+
+// A shard that is behind another is about to end the same round. If they are uneven again after
+// that, the others are too quick for this host, and its pushes will come back.
+Task<> Host::FollowAll(std::uint64_t until) {
+  const auto round_of = [](const ShardLink& link) { return link.replica().round(); };
+  const auto follow = [&](ShardLink& link) { return Follow(link, until); };
+  co_await ForAll(links_, follow);
+  reporting_ = false;
+  for (const ShardLink& link : links_) until = std::max(until, round_of(link));
+  round_ = round_of(*std::ranges::min_element(links_, {}, round_of));
+  // What the laggard lacks may be a push that this host's last process did not complete.
+  if (!joined_ && round_ < until) co_await EnterRound();
+  const auto level = [&](ShardLink& link) {
+    return round_of(link) < until ? Follow(link, until) : Require({});
+  };
+  co_await ForAll(links_, level);
+  round_ = round_of(*std::ranges::min_element(links_, {}, round_of));
+  co_return true;
+}
+
+Task<> Host::NextRound() {
+  co_await FollowAll(round_ + 1);
+  if (std::exchange(pushed_in_round_, false)) SaveCopy();
+  co_return co_await EnterRound();
+}
+
+Task<> Host::Sync() {
+  const auto download = [&](ShardLink& link) {
+    return link.transfer().intact() ? Require({}) : link.Download();
+  };
+  co_await ForAll(links_, download);
+  SaveCopy();
+  ResetParameters();
+  co_return true;
+}
+
+bool Host::exact() const {
+  return std::all_of(links_.begin(), links_.end(),
+                     [](const ShardLink& link) { return link.transfer().intact(); });
+}
+
+}  // namespace gradwire

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <vector>
+
+#include "gradwire/ps_worker/types.h"
+#include "gradwire/schema/model.h"
+
+namespace gradwire {
+
+// Checks a trainer's parameters. Without `needs_values` their arrays may be empty.
+Result<Model> ModelOf(const std::vector<Parameter>& parameters, bool needs_values);
+
+}  // namespace gradwire

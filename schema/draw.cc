@@ -1,0 +1,29 @@
+#include "gradwire/schema/draw.h"
+
+#include <algorithm>
+#include <set>
+
+#include "gradwire/base/random.h"
+
+namespace gradwire {
+
+std::uint32_t DrawnPerRound(const wire::FederatedT& federated) {
+  // In plain doubles 0.29 * 100 would round down to 28.
+  const double count = federated.frac * federated.num_users * (1 + 1e-9);
+  return static_cast<std::uint32_t>(std::max(1.0, std::min<double>(count, federated.num_users)));
+}
+
+// Floyd's algorithm, whose cost does not depend on how many clients there are.
+std::vector<std::uint32_t> Draw(const wire::FederatedT& federated, std::uint64_t round) {
+  constexpr std::uint64_t kDraws = UINT64_MAX;  // No client has this key.
+  Random random = Random(federated.seed).Fork(kDraws).Fork(round);
+  std::set<std::uint32_t> drawn;
+  const std::uint32_t clients = federated.num_users;
+  for (std::uint32_t last = clients - DrawnPerRound(federated); last < clients; ++last) {
+    if (!drawn.insert(static_cast<std::uint32_t>(random.Below(last + 1))).second)
+      drawn.insert(last);
+  }
+  return {drawn.begin(), drawn.end()};
+}
+
+}  // namespace gradwire
