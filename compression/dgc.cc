@@ -5,6 +5,7 @@
 
 #include "gradwire/base/text.h"
 #include "gradwire/compression/density.h"
+#include "gradwire/compression/finite.h"
 #include "gradwire/compression/simd/kernels.h"
 
 namespace gradwire {
@@ -126,12 +127,7 @@ Result<std::vector<MomentumStep>> Dgc::Inspect(std::span<const DgcGradient> grad
   for (std::size_t t = 0; t < tensors_.size(); ++t) {
     double sum = 0;
     for (const std::uint32_t b : extents_[t].blocks) {
-      if (largest[b] >= kInfinity) {
-        return Error(StatusCode::kNotFinite, "the gradient of ", Quote(tensors_[t].name), " holds ",
-                     largest[b] == kInfinity ? "infinity" : "NaN",
-                     ", so this step changed nothing. Check the batch and the loss, or lower the "
-                     "learning rate");
-      }
+      GRADWIRE_TRY(CheckGradient(tensors_[t].name, largest[b]));
       sum += squares[b];
     }
     steps[t] = gradients[t].step;

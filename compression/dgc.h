@@ -8,6 +8,7 @@
 #include "gradwire/base/status.h"
 #include "gradwire/compression/residual.h"
 #include "gradwire/compression/sampling.h"
+#include "gradwire/compression/sender.h"
 
 namespace gradwire {
 
@@ -36,7 +37,7 @@ struct DgcGradient {
 
 // The worker's side of Deep Gradient Compression (Lin et al., 2018): momentum and an accumulator
 // for each element, from which each step sends the largest. Blocks are numbered across tensors.
-class Dgc {
+class Dgc final : public Sender {
  public:
   Dgc(const DgcOptions& options, std::vector<DgcTensor> tensors, ThreadPool& pool);
 
@@ -44,18 +45,13 @@ class Dgc {
   // fails with kNotFinite before anything changes. `random` is drawn from only for sampling.
   Status Compress(std::span<const DgcGradient> gradients, double density, const Random& random);
 
-  // The last step's output for a block. Empty if nothing was sent from it.
-  [[nodiscard]] ByteView encoded(std::size_t block) const { return encoded_[block]; }
-
-  // Returns the last step's output for a block to the accumulator.
-  void HandBack(std::size_t block, Entries& scratch);
-
-  // Adds `scale` times the last step's output for a tensor to `target`.
-  void AddSent(std::size_t tensor, float scale, std::span<float> target, Entries& scratch) const;
-
-  [[nodiscard]] double RecentNorm() const { return accumulator_.RecentNorm(); }
-  [[nodiscard]] std::span<float> momentum(std::size_t tensor) const;  // Empty without any.
-  [[nodiscard]] std::span<float> accumulator(std::size_t tensor) const;
+  [[nodiscard]] ByteView encoded(std::size_t block) const override { return encoded_[block]; }
+  void HandBack(std::size_t block, Entries& scratch) override;
+  void AddSent(std::size_t tensor, float scale, std::span<float> target,
+               Entries& scratch) const override;
+  [[nodiscard]] double RecentNorm() const override { return accumulator_.RecentNorm(); }
+  [[nodiscard]] std::span<float> accumulator(std::size_t tensor) const override;
+  [[nodiscard]] std::span<float> momentum(std::size_t tensor) const override;
 
  private:
   struct Extent {

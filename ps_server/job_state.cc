@@ -4,6 +4,7 @@
 
 #include "gradwire/base/limits.h"
 #include "gradwire/base/text.h"
+#include "gradwire/schema/codec_settings.h"
 #include "gradwire/schema/settings.h"
 
 namespace gradwire {
@@ -177,6 +178,8 @@ RoundInput JobState::OpenRound(Delta& delta, bool& disagree) {
   input.apply_rate = settings.recipe == wire::Recipe::DgcPaper;
   input.apply_decay = ledger_.decaying && !ReplicasDecay(settings);
   input.relay = !ShardsHoldWeights(settings);
+  if (!method_) method_ = MethodOf(settings);
+  if (method_) input.codecs.emplace(*method_, model_, weights_.share(), round);
   input.outer = OuterStep::For(settings, round, input.pushes.size());
   if (federated() != nullptr) {
     if (federated()->weighted) input.shares = SharesOf(pushes);

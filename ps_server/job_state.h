@@ -96,6 +96,7 @@ class JobState {
   Model model_;
   ThreadPool& pool_;
   Weights weights_;
+  std::optional<Method> method_;  // From the first round on, if the settings name codecs.
   wire::LedgerT ledger_;
   std::map<std::uint32_t, wire::SeatT> seats_;
   Clientele clientele_;

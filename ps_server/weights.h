@@ -2,11 +2,13 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "gradwire/compression/residual.h"
 #include "gradwire/ps_server/outer_step.h"
+#include "gradwire/ps_server/round_codecs.h"
 #include "gradwire/schema/delta.h"
 #include "gradwire/schema/layout.h"
 #include "gradwire/schema/message_generated.h"
@@ -23,6 +25,7 @@ struct RoundInput {
   bool apply_decay = false;
   bool relay = false;  // The pushes' mean is what goes out, and there are no weights to publish.
   OuterStep outer;
+  std::optional<RoundCodecs> codecs;
 };
 
 // One job's numbers on one shard: the published weights, which replicas hold too; the residual,
@@ -74,6 +77,7 @@ class Weights {
   std::vector<Bytes> encoded_;
   std::vector<Entries> scratch_;  // For each lane of the pool, as is the next.
   std::vector<std::vector<float>> means_;
+  std::vector<Reduction> reductions_;
 };
 
 }  // namespace gradwire

@@ -1,5 +1,5 @@
 gradwire_component(worker
-  SOURCES caller.cc config.cc connection.cc custodian.cc defaults.cc depot.cc embedded.cc fleet.cc
+  SOURCES caller.cc codec_options.cc config.cc connection.cc custodian.cc defaults.cc depot.cc embedded.cc fleet.cc
           heartbeat.cc local_model.cc pump.cc recipe.cc replica.cc reporter.cc shard_link.cc
           transfer.cc worker.cc worker_core.cc worker_core_recipes.cc worker_core_state.cc
           federated/client_store.cc federated/federation.cc federated/host.cc

@@ -69,11 +69,11 @@ Result<bool> Connection::Run(Task<> task, const std::function<Status()>& chores)
 }
 
 Status Connection::TimeExchange(Pump pump) {
-  const WorkerStats before = core_->stats();
+  if (!core_->mid_step()) before_step_ = core_->stats();
   GRADWIRE_TRY(pump.Run(core_->Exchange()).status());
   const WorkerStats after = core_->stats();
   measured_.last_compression_ratio =
-      CompressionRatio(Dense(after) - Dense(before), Real(after) - Real(before));
+      CompressionRatio(Dense(after) - Dense(before_step_), Real(after) - Real(before_step_));
   return {};
 }
 

@@ -77,6 +77,7 @@ class Connection {
   Reporter reporter_;
   WorkerStats measured_;         // What the core cannot know.
   WorkerStats before_exchange_;  // Stands in for the core's while it is on another thread.
+  WorkerStats before_step_;
   Status failure_;
   bool busy_ = false;  // `interrupted_` can call back into the worker.
   std::atomic<bool> cancelled_ = false;

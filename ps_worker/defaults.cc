@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "gradwire/ps_worker/codec_options.h"
+#include "gradwire/schema/codec_settings.h"
 #include "gradwire/schema/settings.h"
 
 namespace gradwire {
@@ -45,6 +47,7 @@ Result<wire::Recipe> ChooseRecipe(const WorkerOptions& options) {
   GRADWIRE_LET(chosen, Choose("recipe", options.recipe, names));
   if (chosen < kRecipeNames.size()) return static_cast<wire::Recipe>(chosen);
   if (AsksForDelta(options)) return wire::Recipe::Delta;
+  if (NamesPushCodec(options) || !options.pull_codec.empty()) return wire::Recipe::Gradient;
   if (options.optimizer.sgd) return wire::Recipe::Dgc;
   return CompressesNothing(options) ? wire::Recipe::Gradient : wire::Recipe::Delta;
 }
@@ -140,11 +143,29 @@ Status SetDelta(const WorkerOptions& options, const Defaults& defaults, wire::Se
   return {};
 }
 
+// Leaves the recipe's own selection, and the defaults that were tuned for it, with nothing to do.
+WorkerOptions BesideCodecs(WorkerOptions o, const Method& method) {
+  const Knobs& knobs = method.spec().knobs;
+  o.pull_density = Knob{"pull_density", 1}.In(knobs);
+  o.pull_overshoot = 0;
+  if (method.codec() == nullptr) return o;
+  o.density = Knob{"density", 1}.In(knobs);
+  o.value_bits = 32;
+  o.warmup_steps = 0;
+  o.gradient_clipping = 0;
+  o.residual_share = o.residual_share.value_or(0);
+  o.optimizer = {.sgd = o.optimizer.sgd};
+  return o;
+}
+
 }  // namespace
 
-Result<wire::SettingsT> SettingsFrom(const WorkerOptions& options) {
+Result<wire::SettingsT> SettingsFrom(const WorkerOptions& given) {
   wire::SettingsT s;
-  GRADWIRE_LET(recipe, ChooseRecipe(options));
+  GRADWIRE_LET(method, ChooseMethod(given));
+  if (method) s.codecs = std::make_unique<wire::CodecsT>(CodecsOf(*method));
+  const WorkerOptions options = method ? BesideCodecs(given, *method) : given;
+  GRADWIRE_LET(recipe, ChooseRecipe(given));
   s.recipe = recipe;
   if (IsDgc(s) && !options.optimizer.sgd) {
     return Error(StatusCode::kInvalidArgument, "the recipes dgc and dgc-paper are for SGD. With ",

@@ -10,7 +10,7 @@ namespace gradwire {
 
 // The job's settings as a worker with these options wants them: its recipe chosen, the recipe's
 // defaults filled in, and all checked.
-Result<wire::SettingsT> SettingsFrom(const WorkerOptions& options);
+Result<wire::SettingsT> SettingsFrom(const WorkerOptions& given);
 
 // Narrows a whole number that the user gave.
 template <typename Field>

@@ -129,7 +129,7 @@ Result<std::vector<Gradient>> LocalModel::TakeChange() {
   return changes;
 }
 
-void LocalModel::Rebase(const Dgc& memory, bool in_flight) {
+void LocalModel::Rebase(const Sender& memory, bool in_flight) {
   const auto share = static_cast<float>(settings_.residual_share);
   pool_.ForEach(pieces_.size(), [&](std::size_t p, std::size_t /*lane*/) {
     const Piece& piece = pieces_[p];

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "gradwire/compression/dgc.h"
+#include "gradwire/compression/sender.h"
 #include "gradwire/ps_worker/types.h"
 #include "gradwire/schema/job_generated.h"
 #include "gradwire/schema/model.h"
@@ -46,7 +46,7 @@ class LocalModel {
   Result<std::vector<Gradient>> TakeChange();
 
   // Starts the next steps from the replica and a share of what it has yet to get from this worker.
-  void Rebase(const Dgc& memory, bool in_flight);
+  void Rebase(const Sender& memory, bool in_flight);
 
   // Makes the parameters the replica, and drops any progress since the last Mark.
   void Restart();

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -95,6 +96,13 @@ struct WorkerOptions {
   bool share_frozen = true;  // For the faces that list a model's parameters themselves.
   OptimizerTraits optimizer;
   ExtrasAccess extras;
+
+  // docs/codecs.md explains these.
+  std::string codec;
+  std::string memory;
+  std::string pull_codec;
+  std::map<std::string, double> knobs;  // Such as {{"quantum_num", 15}}. A flag is 0 or 1.
+  std::vector<std::int64_t> full_update_layers;
 };
 
 }  // namespace gradwire

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "gradwire/base/text.h"
+#include "gradwire/schema/codec_settings.h"
 #include "gradwire/schema/hyper.h"
 #include "gradwire/schema/settings.h"
 
@@ -24,15 +25,14 @@ DgcOptions OptionsOf(const wire::SettingsT& s) {
   };
 }
 
-std::vector<DgcTensor> TensorsOf(const Model& model, const std::vector<Share>& shares) {
+std::vector<CodecTensor> TensorsOf(const Model& model, const std::vector<Share>& shares) {
   std::vector<Block> blocks;
   for (const Share& share : shares) {
     blocks.insert(blocks.end(), share.blocks.begin(), share.blocks.end());
   }
   std::sort(blocks.begin(), blocks.end(), [](Block a, Block b) { return a.index < b.index; });
-  std::vector<DgcTensor> tensors;
-  for (const TensorSpec& spec : model.tensors())
-    tensors.push_back({spec.name, spec.shape.size(), {}});
+  std::vector<CodecTensor> tensors;
+  for (const TensorSpec& spec : model.tensors()) tensors.push_back({spec.name, spec.shape, {}});
   for (const Block& block : blocks) tensors[block.tensor].block_sizes.push_back(block.size);
   return tensors;
 }
@@ -40,10 +40,21 @@ std::vector<DgcTensor> TensorsOf(const Model& model, const std::vector<Share>& s
 }  // namespace
 
 Recipe::Recipe(const wire::SettingsT& settings, const Model& model,
-               const std::vector<Share>& shares, ThreadPool& pool)
-    : settings_(settings),
-      model_(model),
-      dgc_(OptionsOf(settings), TensorsOf(model, shares), pool) {}
+               const std::vector<Share>& shares, std::uint64_t seed, ThreadPool& pool)
+    : settings_(settings), model_(model), shared_(Random(seed).Fork(UINT64_MAX)) {
+  std::vector<CodecTensor> tensors = TensorsOf(model, shares);
+  if (std::optional<Method> method = MethodOf(settings); method && method->codec() != nullptr) {
+    compressor_ = std::make_unique<Compressor>(std::move(*method), std::move(tensors), pool);
+    sender_ = compressor_.get();
+    return;
+  }
+  std::vector<DgcTensor> own;
+  own.reserve(tensors.size());
+  for (const CodecTensor& each : tensors)
+    own.push_back({each.name, each.shape.size(), each.block_sizes});
+  dgc_ = std::make_unique<Dgc>(OptionsOf(settings), std::move(own), pool);
+  sender_ = dgc_.get();
+}
 
 double Recipe::DensityAt(std::uint64_t round) const {
   return gradwire::DensityAt(settings_, round, settings_.density);
@@ -87,18 +98,37 @@ Result<wire::HyperT> Recipe::Compress(std::span<const Gradient> gradients,
          settings_.recipe == wire::Recipe::Dgc ? group.learning_rate() : 1, group.nesterov()}};
   }
   Abbreviate(hyper);
-  GRADWIRE_TRY(dgc_.Compress(inputs, DensityAt(round), random));
+  if (dgc_) {
+    GRADWIRE_TRY(dgc_->Compress(inputs, DensityAt(round), random));
+    return hyper;
+  }
+  std::vector<ScaledGradient> scaled;
+  scaled.reserve(inputs.size());
+  for (const DgcGradient& input : inputs) scaled.push_back({input.values, input.step.scale});
+  GRADWIRE_TRY(compressor_->Compress(scaled, random, shared_.Fork(round)));
   return hyper;
 }
 
+std::uint32_t Recipe::rounds_per_step() const {
+  return compressor_ ? compressor_->method().exchanges() : 1;
+}
+
+Status Recipe::Answer(Compressor::Means means, bool passed) {
+  const std::vector<ScaledGradient> none(means.size());
+  if (passed) GRADWIRE_TRY(compressor_->Compress(none, shared_, shared_));
+  return compressor_->Answer(means);
+}
+
+void Recipe::Conclude(Compressor::Means means) { compressor_->Conclude(means); }
+
 Frames Recipe::UpdateFor(const Share& share) const {
-  const auto encoded = [&](std::size_t b) { return dgc_.encoded(share.blocks[b].index); };
+  const auto encoded = [&](std::size_t b) { return sender_->encoded(share.blocks[b].index); };
   return Update::Pack(share.blocks.size(), encoded).frames();
 }
 
 void Recipe::HandBack(const Share& share) {
   Entries scratch;
-  for (const Block& block : share.blocks) dgc_.HandBack(block.index, scratch);
+  for (const Block& block : share.blocks) sender_->HandBack(block.index, scratch);
 }
 
 }  // namespace gradwire

@@ -76,20 +76,22 @@ struct TensorState {
   std::span<const float> momentum;
   std::span<const float> residual;
   std::span<const float> decay_momentum;
-  std::span<const float> local;    // The trainer's own weights, between exchanges.
-  std::span<const float> anchor;   // What its progress is measured from.
-  std::span<const float> pending;  // What the next push takes besides that progress.
+  std::span<const float> local;        // The trainer's own weights, between exchanges.
+  std::span<const float> anchor;       // What its progress is measured from.
+  std::span<const float> pending;      // What the next push takes besides that progress.
+  std::span<const float> codec_state;  // Unlike the others, of any size.
 };
 
 // The arrays of a TensorState, with the names that saved states give them.
-inline constexpr std::array<std::pair<std::string_view, std::span<const float> TensorState::*>, 7>
+inline constexpr std::array<std::pair<std::string_view, std::span<const float> TensorState::*>, 8>
     kStateArrays = {{{"weights", &TensorState::weights},
                      {"momentum", &TensorState::momentum},
                      {"residual", &TensorState::residual},
                      {"decay_momentum", &TensorState::decay_momentum},
                      {"local", &TensorState::local},
                      {"anchor", &TensorState::anchor},
-                     {"pending", &TensorState::pending}}};
+                     {"pending", &TensorState::pending},
+                     {"codec_state", &TensorState::codec_state}}};
 
 // All that one worker needs to go on from a round.
 struct WorkerState {

@@ -90,9 +90,16 @@ class Worker::Impl {
 
   Status Exchange() {
     has_stepped = true;
+    const bool joined_mid_step = core.mid_step();
     GRADWIRE_TRY(connection->Exchange(donate));
     if (scheme != Scheme::kGradient) return {};
-    missed = !core.in_step();
+    // Even a worker that has missed a mean passes the rest of the step, which the others wait for.
+    while (core.mid_step()) {
+      if (core.in_step()) GRADWIRE_TRY(connection->Guard([this] { return core.Answer(); }));
+      GRADWIRE_TRY(connection->Exchange(donate));
+      if (core.in_step()) core.Conclude();
+    }
+    missed = joined_mid_step || !core.in_step();
     if (!missed) return {};
     LogWarning("rank ", core.config().rank,
                " has missed a round's mean gradient, so it skips this step");
@@ -197,7 +204,8 @@ bool Worker::missed() const { return impl_->missed; }
 
 WorkerStats Worker::stats() const {
   WorkerStats stats = impl_->connection->stats(impl_->custodian.traffic());
-  stats.steps = stats.round * impl_->core.config().settings.local_steps;
+  stats.steps =
+      stats.round * impl_->core.config().settings.local_steps / impl_->core.rounds_per_step();
   if (scheme() == Scheme::kDelta) stats.steps += impl_->core.local().steps();
   return stats;
 }
@@ -211,7 +219,7 @@ Status Worker::Step(std::span<const Gradient> gradients, std::span<const SgdGrou
   GRADWIRE_TRY(impl_->Require(scheme() != Scheme::kDelta, "Step"));
   GRADWIRE_TRY(impl_->BeginStep());
   const Stopwatch stopwatch;
-  GRADWIRE_TRY(impl_->core.Compress(gradients, groups, scale));
+  if (!impl_->core.mid_step()) GRADWIRE_TRY(impl_->core.Compress(gradients, groups, scale));
   impl_->connection->reporter().CountStep(stopwatch());
   return impl_->Exchange();
 }

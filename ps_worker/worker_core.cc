@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "gradwire/base/log.h"
+#include "gradwire/ps_worker/codec_options.h"
 #include "gradwire/ps_worker/parameters.h"
 #include "gradwire/schema/settings.h"
 
@@ -26,6 +27,7 @@ Result<std::unique_ptr<WorkerCore>> WorkerCore::Create(WorkerConfig config,
                                                        std::uint64_t seed) {
   const bool needs_values = ShardsHoldWeights(config.settings) || config.settings.deposits;
   GRADWIRE_LET(model, ModelOf(parameters, needs_values));
+  GRADWIRE_TRY(BindLayers(parameters, model, config.settings));
   GRADWIRE_LET(shares, LayOut(model, static_cast<std::uint32_t>(config.servers.size())));
   return std::unique_ptr<WorkerCore>(
       new WorkerCore(std::move(config), std::move(model), std::move(shares), parameters, seed));
@@ -41,7 +43,7 @@ WorkerCore::WorkerCore(WorkerConfig config, Model model, std::vector<Share> shar
       parameters_(parameters.size()),
       replica_buffer_(IsDgc(config_.settings) ? 0 : model_.elements()),
       decay_buffer_(ReplicasDecay(config_.settings) ? model_.elements() : 0),
-      recipe_(config_.settings, model_, shares, pool_) {
+      recipe_(config_.settings, model_, shares, config_.seed, pool_) {
   hello_.worker = Box(caller_.options().worker);
   hello_.job = Box(wire::JobSpecT());
   hello_.job->model = Box(model_.ToWire());

@@ -50,6 +50,13 @@ class WorkerCore {
   [[nodiscard]] bool in_step() const { return in_step_at_ == round_; }
   void Align(std::uint64_t round);
 
+  // A codec may take two rounds for each step, of which the first is even. A worker that is in step
+  // after the first prepares the second with Answer, and Conclude then makes the means.
+  [[nodiscard]] std::uint32_t rounds_per_step() const { return recipe_.rounds_per_step(); }
+  [[nodiscard]] bool mid_step() const { return round_ % rounds_per_step() != 0; }
+  Status Answer();
+  void Conclude();
+
   // One round: with what Compress has prepared, or as a pass if it has not been called.
   Task<> Exchange();
 
@@ -95,6 +102,8 @@ class WorkerCore {
                  float scale);
   [[nodiscard]] Result<std::vector<std::size_t>> TensorsAt(
       std::span<const std::size_t> parameters) const;
+  [[nodiscard]] const wire::Group* GroupOfMean(std::size_t tensor) const;
+  [[nodiscard]] Slices Means() const;
   Task<> Replace();
   Task<> Seed(wire::Purpose purpose, std::vector<std::uint64_t> replaces);
   Task<> WarnOfLaggards();
@@ -130,6 +139,7 @@ class WorkerCore {
   std::vector<ShardLink> links_;
   std::uint64_t round_ = 0;
   wire::PushT prepared_;
+  std::unique_ptr<wire::HyperT> second_hyper_;  // For the second push of a step.
   std::uint64_t prepared_elements_ = 0;
   std::optional<std::uint64_t> in_step_at_;
   std::vector<std::array<std::uint64_t, 2>> progress_;  // As of that round.

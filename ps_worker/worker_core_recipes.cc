@@ -61,12 +61,24 @@ Status WorkerCore::Prepare(std::span<const Gradient> by_tensor, std::span<const 
                            float scale) {
   const Random random = Random(config_.seed).Fork(config_.rank).Fork(round_);
   GRADWIRE_LET(hyper, recipe_.Compress(by_tensor, groups, scale, round_, random));
+  if (rounds_per_step() > 1) {
+    second_hyper_ = Box(hyper);
+    prepared_.steps = 0;  // The step counts once, in its second round.
+  }
   prepared_.hyper = Box(std::move(hyper));
   prepared_elements_ = 0;
   for (const Gradient& gradient : by_tensor) prepared_elements_ += gradient.values.size();
   stats_.density = recipe_.DensityAt(round_);
   return {};
 }
+
+Status WorkerCore::Answer() {
+  GRADWIRE_TRY(recipe_.Answer(Means(), /*passed=*/!second_hyper_));
+  prepared_.hyper = std::move(second_hyper_);
+  return {};
+}
+
+void WorkerCore::Conclude() { recipe_.Conclude(Means()); }
 
 // For each shard, its epoch and how many of its deltas have been applied.
 std::vector<std::array<std::uint64_t, 2>> WorkerCore::Progress() const {
@@ -82,17 +94,29 @@ void WorkerCore::Align(std::uint64_t round) {
   for (ShardLink& link : links_) link.transfer().replica().set_round(round);
   in_step_at_ = round_ = round;
   progress_ = Progress();
+  second_hyper_.reset();
+}
+
+const wire::Group* WorkerCore::GroupOfMean(std::size_t tensor) const {
+  for (const ShardLink& link : links_) {
+    const std::optional<wire::HyperT>& hyper = link.replica().hyper();
+    if (const wire::Group* const group = hyper ? GroupOf(*hyper, tensor) : nullptr) return group;
+  }
+  return nullptr;
+}
+
+Slices WorkerCore::Means() const {
+  Slices means = replica_;
+  for (std::size_t t = 0; t < means.size(); ++t) {
+    if (GroupOfMean(t) == nullptr) means[t] = {};
+  }
+  return means;
 }
 
 MeanGradient WorkerCore::mean(std::size_t parameter) const {
   const std::size_t t = tensor_of_parameter_.at(parameter);
-  for (const ShardLink& link : links_) {
-    const std::optional<wire::HyperT>& hyper = link.replica().hyper();
-    if (const wire::Group* const group = hyper ? GroupOf(*hyper, t) : nullptr) {
-      return {replica_[t], group->learning_rate()};
-    }
-  }
-  return {};
+  const wire::Group* const group = GroupOfMean(t);
+  return group == nullptr ? MeanGradient() : MeanGradient{replica_[t], group->learning_rate()};
 }
 
 }  // namespace gradwire

@@ -23,6 +23,7 @@ TensorState WorkerCore::StateOf(std::size_t t) const {
   TensorState state{spec.name, spec.shape,
                     ShardsHoldWeights(config_.settings) ? replica_[t] : parameters_[t],
                     recipe_.memory().momentum(t), recipe_.memory().accumulator(t)};
+  state.codec_state = recipe_.memory().codec_state(t);
   if (!decay_momentum_.empty()) state.decay_momentum = decay_momentum_[t];
   if (local_) local_->Show(t, state);
   return state;
@@ -45,6 +46,10 @@ Status WorkerCore::CheckState(const WorkerState& state) const {
   if (state.round > kMaxRound || state.skipped_steps > state.local_steps) {
     return Error(StatusCode::kInvalidArgument, "the saved state has an impossible round");
   }
+  if (state.round % rounds_per_step() != 0) {
+    return Error(StatusCode::kMismatch, "the state was saved at round ", state.round, ", which is ",
+                 "in the middle of a step of this codec. Load it with the codec that saved it");
+  }
   if (state.local_steps >= config_.settings.local_steps) {
     return Error(StatusCode::kMismatch, "the state was saved ", state.local_steps, " steps after ",
                  "an exchange. Load it with the recipe and local_steps that saved it");
@@ -54,10 +59,12 @@ Status WorkerCore::CheckState(const WorkerState& state) const {
     for (const auto& [name, array] : kStateArrays) {
       if ((tensor.*array).size() != (own.*array).size()) {
         return Error(StatusCode::kMismatch, "the saved arrays of ", Quote(tensor.name),
-                     " do not fit its shape or this recipe. Load it with the recipe that saved it");
+                     " do not fit its shape or this recipe. Load it with the recipe that saved it, "
+                     "and the same codec and memory");
       }
     }
-    for (const std::span<const float> unsent : {tensor.momentum, tensor.residual, tensor.pending}) {
+    for (const std::span<const float> unsent :
+         {tensor.momentum, tensor.residual, tensor.pending, tensor.codec_state}) {
       if (simd::MaxMagnitude(unsent) < kInfinity) continue;
       return Error(StatusCode::kNotFinite, "the saved state of ", Quote(tensor.name),
                    " holds NaN or infinity. Load an earlier one");
@@ -77,7 +84,7 @@ void WorkerCore::Restore(const WorkerState& state,
 // All that this rank has done and the shards have not seen.
 void WorkerCore::RestoreUnsent(const WorkerState& state) {
   Restore(state, {&TensorState::momentum, &TensorState::residual, &TensorState::local,
-                  &TensorState::anchor, &TensorState::pending});
+                  &TensorState::anchor, &TensorState::pending, &TensorState::codec_state});
   if (local_) local_->SetSteps(state.local_steps, state.skipped_steps);
 }
 
@@ -102,7 +109,7 @@ Task<> WorkerCore::Load(const WorkerState& state) {
                       });
   const bool same_rank = state.rank == config_.rank;
   if (local_) local_->Restart();
-  if (same_rank) Restore(state, {&TensorState::momentum});
+  if (same_rank) Restore(state, {&TensorState::momentum, &TensorState::codec_state});
   if (same_rank && unsent) RestoreUnsent(state);
   if (!same_rank || !unsent) {
     LogWarning("the other workers are training on, so rank ", config_.rank, " joins them at round ",
@@ -120,7 +127,7 @@ Task<> WorkerCore::Rewind(const WorkerState& state, std::uint64_t generation) {
   } else {
     for (std::size_t t = 0; t < parameters_.size(); ++t) {
       const TensorState own = StateOf(t);
-      for (const auto array : {own.momentum, own.residual, own.pending})
+      for (const auto array : {own.momentum, own.residual, own.pending, own.codec_state})
         ClearFloats(Writable(array));
     }
     if (local_) {

@@ -170,6 +170,11 @@ void BindOptions(nb::module_& module) {
   GRADWIRE_OPTION(overlap);
   GRADWIRE_OPTION(share_buffers);
   GRADWIRE_OPTION(share_frozen);
+  GRADWIRE_OPTION(codec);
+  GRADWIRE_OPTION(memory);
+  GRADWIRE_OPTION(pull_codec);
+  GRADWIRE_OPTION(knobs);
+  GRADWIRE_OPTION(full_update_layers);
 #undef GRADWIRE_OPTION
   nb::enum_<Scheme>(module, "Scheme")
       .value("DGC", Scheme::kDgc)
@@ -250,5 +255,6 @@ NB_MODULE(_core, module) {
   module.attr("VERSION") = gradwire::kVersion;
   gradwire::BindOptions(module);
   gradwire::BindWorker(module);
+  gradwire::BindCodecs(module);
   gradwire::BindFederation(module);
 }

@@ -112,6 +112,7 @@ inline bool SignalRaised() {
   return PyErr_CheckSignals() != 0;
 }
 
+void BindCodecs(nb::module_& module);
 void BindFederation(nb::module_& module);
 
 }  // namespace gradwire

@@ -7,6 +7,7 @@
 #include "gradwire/base/limits.h"
 #include "gradwire/base/text.h"
 #include "gradwire/compression/value_grid.h"
+#include "gradwire/schema/codec_settings.h"
 #include "gradwire/schema/draw.h"
 
 namespace gradwire {
@@ -129,6 +130,41 @@ std::vector<Setting> FederatedList(const wire::SettingsT& s) {
   };
 }
 
+std::vector<Setting> CodecList(const wire::SettingsT& s) {
+  const std::optional<Method> method = MethodOf(s);
+  const MethodSpec spec = method ? method->spec() : MethodSpec();
+  const auto shown = [](const std::string& name) { return name.empty() ? "unset" : name; };
+  std::vector<std::string> knobs;
+  for (const auto& [name, value] : spec.knobs) knobs.push_back(Cat(name, "=", value));
+  return {
+      {"codec", shown(spec.codec)},
+      {"memory", shown(spec.memory)},
+      {"pull_codec", shown(spec.pull_codec)},
+      {"the list of knobs", Join(knobs)},
+      {"full_update_layers, counted in the order of the parameters' names,",
+       Cat("[", Join(spec.full_update_layers), "]")},
+  };
+}
+
+Status CheckCodecs(const wire::SettingsT& s) {
+  GRADWIRE_LET(method, MethodOf(*s.codecs));
+  if (IsDgc(s)) {
+    return Error(StatusCode::kInvalidArgument, "the recipes dgc and dgc-paper take no codec. ",
+                 R"(Use the recipe "gradient" or "delta")");
+  }
+  if (method.exchanges() > 1 && ShardsHoldWeights(s)) {
+    return Error(StatusCode::kInvalidArgument,
+                 method.clips() ? "gradient_clipping" : "the codec " + method.spec().codec,
+                 " needs two exchanges for each step, which only workers in the recipe ",
+                 R"("gradient" make, and no federated clients. Use that, or do without it)");
+  }
+  if (method.codec() != nullptr && method.memory().update == nullptr && s.residual_share != 0) {
+    return Error(StatusCode::kInvalidArgument, "residual_share is ", s.residual_share,
+                 ", but must be 0 with the memory none");
+  }
+  return {};
+}
+
 // Refuses settings that are not as in a job that leaves them alone.
 Status CheckUnused(const std::vector<Setting>& given, const std::vector<Setting>& plain,
                    std::string_view reason) {
@@ -142,7 +178,7 @@ Status CheckUnused(const std::vector<Setting>& given, const std::vector<Setting>
 
 std::vector<Setting> List(const wire::SettingsT& s) {
   std::vector<Setting> all = FederatedList(s);
-  for (const auto& more : {CompressionList(s), DeltaList(s), RoundList(s)})
+  for (const auto& more : {CodecList(s), CompressionList(s), DeltaList(s), RoundList(s)})
     all.insert(all.end(), more.begin(), more.end());
   all.emplace_back("having shared buffers or tied weights", s.deposits);
   return all;
@@ -151,6 +187,7 @@ std::vector<Setting> List(const wire::SettingsT& s) {
 }  // namespace
 
 Status CheckSettings(const wire::SettingsT& settings) {
+  if (settings.codecs) GRADWIRE_TRY(CheckCodecs(settings));
   for (const Setting& setting : List(settings)) {
     if (setting.valid) continue;
     return Error(StatusCode::kInvalidArgument, setting.name, " is ", setting.value,

@@ -212,7 +212,7 @@ void Compressor::HandBack(std::size_t block, Entries& scratch) {
   const auto [t, start, size] = places_[block];
   if (slots_[t].returnable && !encoded_[block].empty()) {
     GRADWIRE_CHECK(DecodeBlock(encoded_[block], size, scratch).ok());
-    scratch.AddTo(residual(t).subspan(start, size), 1);
+    scratch.AddTo(accumulator(t).subspan(start, size), 1);
   }
   encoded_[block].clear();
 }

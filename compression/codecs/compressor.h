@@ -7,6 +7,7 @@
 
 #include "gradwire/base/float_buffer.h"
 #include "gradwire/compression/codecs/method.h"
+#include "gradwire/compression/sender.h"
 
 namespace gradwire {
 
@@ -22,12 +23,12 @@ struct ScaledGradient {
 };
 
 // One sender's side of a method: its memory and its codec, for all of a model's tensors. It does no
-// I/O. Blocks are numbered across tensors.
+// I/O.
 //
 // A step is Compress, an exchange of encoded(), and no more unless the method has two exchanges.
 // Then come Answer with the first's means, a second exchange, and Conclude with its means. A sender
 // that has no gradient at all takes those steps too. One that misses a mean just starts a new step.
-class Compressor {
+class Compressor final : public Sender {
  public:
   // A span for each tensor. It is empty if no sender had a gradient for that one.
   using Means = std::span<const std::span<float>>;
@@ -45,22 +46,20 @@ class Compressor {
   Status Answer(Means means);
   void Conclude(Means means);  // Replaces them with the step's result.
 
-  // The last output for a block. Empty if nothing was sent from it.
-  [[nodiscard]] ByteView encoded(std::size_t block) const { return encoded_[block]; }
-
-  // Returns the last output for a block to the residual. With the memory "none" it is lost.
-  void HandBack(std::size_t block, Entries& scratch);
-
-  // Adds `scale` times the last output for a tensor to `target`. For methods of one exchange.
-  void AddSent(std::size_t tensor, float scale, std::span<float> target, Entries& scratch) const;
-
-  // All that it keeps from step to step. Each is empty if the method has no use for it.
-  [[nodiscard]] std::span<float> residual(std::size_t t) const { return slots_[t].slice.residual; }
-  [[nodiscard]] std::span<float> momentum(std::size_t t) const { return slots_[t].slice.momentum; }
-  [[nodiscard]] std::span<float> codec_state(std::size_t t) const { return slots_[t].state; }
-
-  // The residual's L2 norm, for monitoring. It is measured only every few steps.
-  [[nodiscard]] double RecentNorm() const;
+  [[nodiscard]] ByteView encoded(std::size_t block) const override { return encoded_[block]; }
+  void HandBack(std::size_t block, Entries& scratch) override;
+  void AddSent(std::size_t tensor, float scale, std::span<float> target,
+               Entries& scratch) const override;
+  [[nodiscard]] double RecentNorm() const override;
+  [[nodiscard]] std::span<float> accumulator(std::size_t t) const override {
+    return slots_[t].slice.residual;
+  }
+  [[nodiscard]] std::span<float> momentum(std::size_t t) const override {
+    return slots_[t].slice.momentum;
+  }
+  [[nodiscard]] std::span<float> codec_state(std::size_t t) const override {
+    return slots_[t].state;
+  }
 
  private:
   struct Slot {

@@ -1,4 +1,5 @@
 #include "gradwire/ps_worker/federated/host.h"
+#include "gradwire/ps_worker/codec_options.h"
 
 #include <algorithm>
 #include <cmath>
@@ -40,6 +41,7 @@ Result<std::unique_ptr<Host>> Host::Create(HostConfig config,
                  "carries them whole; the limit is ", kMaxFederatedBufferBytes,
                  ". Make constant ones non-persistent, or set share_buffers to false");
   }
+  GRADWIRE_TRY(BindLayers(parameters, model, config.settings));
   GRADWIRE_LET(shares, LayOut(model, static_cast<std::uint32_t>(caller.shards())));
   return std::unique_ptr<Host>(new Host(std::move(config), std::move(model), std::move(shares),
                                         parameters, std::move(extras), caller, shelf));
@@ -58,7 +60,7 @@ Host::Host(HostConfig config, Model model, std::vector<Share> shares,
       parameters_(parameters.size()),
       replica_(model_.Split(replica_buffer_.span())),
       change_(model_.Split(change_buffer_.span())),
-      recipe_(config_.settings, model_, shares, pool_) {
+      recipe_(config_.settings, model_, shares, config_.seed, pool_) {
   hello_.worker = Box(caller_.options().worker);
   hello_.job = Box(wire::JobSpecT());
   hello_.job->model = Box(model_.ToWire());

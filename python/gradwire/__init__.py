@@ -15,6 +15,7 @@ from gradwire.errors import (
 from gradwire.federation import Federation
 from gradwire.optimizer import Optimizer
 from gradwire.options import Options
+from gradwire.quantization import dequantize, quantization_report, quantize
 
 __all__ = [
     "DeniedError",
@@ -31,4 +32,7 @@ __all__ = [
     "UnavailableError",
     "__version__",
     "ddp_hook",
+    "dequantize",
+    "quantization_report",
+    "quantize",
 ]

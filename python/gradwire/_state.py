@@ -15,12 +15,12 @@ def _copies(views: dict[str, memoryview], shape: list[int]) -> dict[str, torch.T
     """Arrays with the same bits, as the three sets of weights often are, become one tensor."""
     copies: dict[str, torch.Tensor] = {}
     for key, view in views.items():
-        array = from_view(view, shape)
+        array = from_view(view, [-1] if key == "codec_state" else shape)
         bits = array.view(torch.int32)
         twins = (each for each in copies.values() if torch.equal(each.view(torch.int32), bits))
         twin = next(twins, None)
         copies[key] = array.clone() if twin is None else twin
-    return copies or {"residual": torch.empty(shape)}  # With no elements, it still has a shape.
+    return copies
 
 
 def save(worker: _core.Worker) -> dict[str, Any]:
@@ -34,6 +34,7 @@ def save(worker: _core.Worker) -> dict[str, Any]:
         "local_steps": local_steps,
         "skipped_steps": skipped_steps,
         "tensors": {name: _copies(views, shape) for name, shape, views in tensors},
+        "shapes": {name: shape for name, shape, _ in tensors},
     }
 
 
@@ -53,8 +54,12 @@ def check(state: dict[str, Any] | None) -> dict[str, Any]:
 
 def load(worker: _core.Worker, state: dict[str, Any]) -> bool:
     """False if the other ranks train on, so that this one has joined them."""
+    # A state without shapes has an array of its shape for each tensor.
+    shapes = state.get("shapes") or {
+        name: list(next(iter(arrays.values())).shape) for name, arrays in state["tensors"].items()
+    }
     tensors: list[Any] = [
-        (name, list(next(iter(arrays.values())).shape), {k: as_array(v) for k, v in arrays.items()})
+        (name, shapes[name], {k: as_array(v) for k, v in arrays.items()})
         for name, arrays in state["tensors"].items()
     ]
     stamp = (

@@ -27,6 +27,24 @@ class Options(TypedDict, total=False):
     warmup_steps: int | None
     local_steps: int | None
 
+    codec: str | None
+    memory: str | None
+    pull_codec: str | None
+    beta: float | None
+    bucket_size: int | None
+    compress_rank: int | None
+    error_bound: float | None
+    full_update_layers: Sequence[int] | None
+    gamma: float | None
+    is_biased: bool | None
+    lr: float | None
+    momentum: float | None
+    percentage: float | None
+    quantiles: int | None
+    quantize_level: int | None
+    quantum_num: int | None
+    threshold: float | None
+
     residual_decay: float | None
     lookahead: float | None
     residual_share: float | None
@@ -69,14 +87,17 @@ def _native_value(name: str, value: Any) -> Any:
         return ",".join(value)
     if name == "token_file":
         return os.fspath(value)
+    if name == "full_update_layers":
+        return list(value)
     if name == "warmup_coeff":
         return [value] if isinstance(value, numbers.Real) else list(value)
     return value
 
 
 def to_native(options: Options) -> _core.Options:
-    known = Options.__annotations__
     native = _core.Options()
+    knobs = [name for name in _core.knob_names() if not hasattr(native, name)]
+    known = dict.fromkeys(knobs, "float") | Options.__annotations__
     for name, value in options.items():
         if name not in known:
             near = difflib.get_close_matches(name, known, n=1)
@@ -85,7 +106,10 @@ def to_native(options: Options) -> _core.Options:
         if value is None:
             continue
         try:
-            setattr(native, name, _native_value(name, value))
+            if name in knobs:
+                native.knobs |= {name: value}
+            else:
+                setattr(native, name, _native_value(name, value))
         except TypeError:
             shown = type(value).__name__ if name == "token" else repr(value)
             wanted = str(known[name]).replace("collections.abc.", "").removesuffix(" | None")

@@ -180,7 +180,7 @@ TEST_P(CodecTest, ConservesUnderAResidual) {
       if (!late || i >= 128) sent[i] += y[i];
     }
   }
-  for (std::size_t i = 0; i < sent.size(); ++i) sent[i] += rig.sender().residual(0)[i];
+  for (std::size_t i = 0; i < sent.size(); ++i) sent[i] += rig.sender().accumulator(0)[i];
   ExpectNear(sent, given, 2e-5F);
 }
 

@@ -56,7 +56,7 @@ class CodecRig {
 
   Compressor& sender(std::size_t worker = 0) { return *senders_[worker]; }
   Floats residual(std::size_t worker = 0) {
-    return {sender(worker).residual(0).begin(), sender(worker).residual(0).end()};
+    return {sender(worker).accumulator(0).begin(), sender(worker).accumulator(0).end()};
   }
 
   // The aggregate of one step. A worker whose gradient is empty passes.
