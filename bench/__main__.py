@@ -3,7 +3,12 @@ import sys
 
 from bench import federated, quality, recovery, speed
 
-BENCHMARKS = {"speed": speed.main, "quality": quality.main, "recovery": recovery.main, "federated": federated.main}
+BENCHMARKS = {
+    "speed": speed.main,
+    "quality": quality.main,
+    "recovery": recovery.main,
+    "federated": federated.main,
+}
 
 parser = argparse.ArgumentParser(prog="./dev bench")
 parser.add_argument("name", choices=BENCHMARKS)

@@ -160,4 +160,3 @@ class Extras(Buffers):
     def load_optimizer_state(self, state: dict[str, Any]) -> None:
         with self._replicas.lent_to(self._optimizer):
             self._optimizer.load_state_dict(state)
-
