@@ -1,10 +1,11 @@
 import argparse
+import importlib
 import sys
 
-from bench import quality, recovery, speed
+NAMES = ["speed", "links", "fill", "race", "scale", "memory", "recovery", "quality"]
 
-BENCHMARKS = {"speed": speed.main, "quality": quality.main, "recovery": recovery.main}
-
-parser = argparse.ArgumentParser(prog="./dev bench")
-parser.add_argument("name", choices=BENCHMARKS)
-BENCHMARKS[parser.parse_args(sys.argv[1:2]).name](sys.argv[2:])
+parser = argparse.ArgumentParser(prog="./dev bench", description="By default, all of them.")
+parser.add_argument("name", nargs="?", choices=NAMES)
+chosen = parser.parse_args(sys.argv[1:2]).name
+for name in [chosen] if chosen else NAMES:
+    importlib.import_module(f"bench.{name}").main(sys.argv[2:])

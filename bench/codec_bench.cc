@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "gradwire/base/clock.h"
 #include "gradwire/base/text.h"
 #include "gradwire/compression/dgc.h"
 
@@ -19,7 +20,8 @@ constexpr double kDensity = 0.001;
 
 using Draw = float (*)(float uniform);
 
-void Compress(benchmark::State& state, std::int64_t target, Draw draw) {
+// With `jump`, every fifth step's gradient is that much larger or smaller than the last's.
+void Compress(benchmark::State& state, std::int64_t target, Draw draw, float jump) {
   hwy::SetSupportedTargetsForTest(target);
   Random random(1);
   std::vector<float> pool_of_values(kElements + kShifts);
@@ -29,17 +31,23 @@ void Compress(benchmark::State& state, std::int64_t target, Draw draw) {
   ThreadPool pool(1);
   Dgc dgc({.value_bits = 4, .per_tensor = false, .momentum_masking = false},
           {{"weight", 2, std::vector<std::uint32_t>(kBlocks, kMaxBlockElements)}}, pool);
+  int steps = 0;
+  double slowest = 0;
   const auto step = [&] {
+    const float scale = steps++ / 5 % 2 == 0 ? 1 : jump;
+    const Stopwatch stopwatch;
     const DgcGradient gradient{
         std::span(pool_of_values).subspan(random.Below(kShifts) / 16 * 16, kElements),
-        {.momentum = 0.9F, .rate = 0.05F}};
+        {.scale = scale, .momentum = 0.9F, .rate = 0.05F}};
     GRADWIRE_CHECK(dgc.Compress({&gradient, 1}, kDensity, random).ok());
+    if (steps > 1) slowest = std::max(slowest, stopwatch());
   };
   step();  // Faults the memory in.
   while (state.KeepRunning()) step();
   std::size_t bytes = 0;
   for (std::size_t b = 0; b < kBlocks; ++b) bytes += dgc.encoded(b).size();
   state.counters["bits_per_entry"] = static_cast<double>(bytes) * 8 / (kDensity * kElements);
+  state.counters["slowest_ms"] = slowest * 1e3;
   hwy::SetSupportedTargetsForTest(0);
 }
 
@@ -54,17 +62,22 @@ void Memcpy(benchmark::State& state) {
 
 void Register() {
   benchmark::RegisterBenchmark("memcpy", Memcpy)->Unit(benchmark::kMillisecond);
-  const auto add = [](std::int64_t target, std::string_view input, Draw draw) {
+  const auto add = [](std::int64_t target, std::string_view input, Draw draw, float jump = 1) {
     const std::string name = Cat("compress/", hwy::TargetName(target), "/", input);
-    benchmark::RegisterBenchmark(name.c_str(), Compress, target, draw)
+    benchmark::RegisterBenchmark(name.c_str(), Compress, target, draw, jump)
         ->Unit(benchmark::kMillisecond)
         ->Iterations(20);
   };
-  const std::vector<std::int64_t> targets = hwy::SupportedAndGeneratedTargets();
-  for (const std::int64_t target : targets) add(target, "uniform", [](float x) { return x; });
-  add(targets.front(), "zero", [](float) { return 0.0F; });
-  add(targets.front(), "equal", [](float) { return 1.0F; });
-  add(targets.front(), "heavy-tailed", [](float x) { return std::tan(1.5707F * x); });
+  const Draw uniform = [](float x) { return x; };
+  for (const std::int64_t target : hwy::SupportedAndGeneratedTargets()) {
+    add(target, "uniform", uniform);
+    if (target == HWY_SSE4 || target == HWY_SSSE3 || target >= HWY_EMU128) continue;
+    add(target, "zero", [](float) { return 0.0F; });
+    add(target, "equal", [](float) { return 1.0F; });
+    add(target, "heavy-tailed", [](float x) { return std::tan(1.5707F * x); });
+    add(target, "rescaled-up", uniform, 1e6F);
+    add(target, "rescaled-down", uniform, 1e-6F);
+  }
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
-"""Quality against bytes, with a panel for each task."""
+"""The plots of docs/performance.md."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from matplotlib.ticker import EngFormatter
 from bench.tasks import TASKS
 
 MARKERS = "osD^v<>"
+OURS = "#1f66d0"
+THEIRS = "#6b7280"
 
 
 @dataclass(frozen=True)
@@ -19,11 +22,35 @@ class Point:
     score: float
 
 
+def draw_lines(
+    panels: Mapping[str, Mapping[str, Sequence[float]]],
+    xs: Sequence[float],
+    x_label: str,
+    y_label: str,
+    path: Path,
+) -> None:
+    """A panel for each title, and in it a line for each name, on logarithmic axes."""
+    figure = Figure(figsize=(5.5 * len(panels), 4.2), layout="constrained")
+    for number, (title, lines) in enumerate(panels.items()):
+        axes = figure.add_subplot(1, len(panels), number + 1)
+        for marker, (name, ys) in zip(MARKERS, lines.items(), strict=False):
+            color = OURS if name.startswith("gradwire") else THEIRS
+            axes.loglog(xs, ys, color=color, marker=marker, label=name)
+        axes.set(title=title, xlabel=x_label, ylabel=y_label)
+        axes.set_xticks(xs, [f"{x:g}" for x in xs])
+        axes.yaxis.set_major_formatter("{x:,.0f}")
+        axes.grid(alpha=0.3)
+        if len(lines) > 1:
+            axes.legend(fontsize=9)
+    figure.savefig(path, dpi=110)
+
+
 def draw(points: dict[str, list[Point]], path: Path) -> None:
+    """Quality against bytes, with a panel for each task."""
     figure = Figure(figsize=(5.5 * len(points), 4.2), layout="constrained")
     for number, (task, methods) in enumerate(points.items()):
         axes = figure.add_subplot(1, len(points), number + 1)
-        for ours, color in ((True, "#1f66d0"), (False, "#6b7280")):
+        for ours, color in ((True, OURS), (False, THEIRS)):
             for i, point in enumerate(each for each in methods if each.ours == ours):
                 label = f"gradwire {point.method}" if ours else point.method
                 marker = MARKERS[i % len(MARKERS)]

@@ -1,5 +1,11 @@
 """The parameter shapes of well-known models."""
 
+import math
+
+
+def elements(shapes: list[tuple[int, ...]]) -> int:
+    return sum(map(math.prod, shapes))
+
 
 def resnet50() -> list[tuple[int, ...]]:
     """161 tensors, 25,557,032 elements."""
@@ -19,3 +25,16 @@ def resnet50() -> list[tuple[int, ...]]:
                 convolution(channels, 4 * width, 1)
             channels = 4 * width
     return [*shapes, (1000, channels), (1000,)]
+
+
+def gpt2() -> list[tuple[int, ...]]:
+    """GPT-2 small: 148 tensors, 124,439,808 elements."""
+    width = 768
+    norm: list[tuple[int, ...]] = [(width,), (width,)]
+
+    def linear(inputs: int, outputs: int) -> list[tuple[int, ...]]:
+        return [(inputs, outputs), (outputs,)]
+
+    attention = [*norm, *linear(width, 3 * width), *linear(width, width)]
+    mlp = [*norm, *linear(width, 4 * width), *linear(4 * width, width)]
+    return [(50257, width), (1024, width), *12 * (attention + mlp), *norm]

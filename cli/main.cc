@@ -1,11 +1,10 @@
-#include <unistd.h>
 
 #include <CLI/CLI.hpp>
 #include <iostream>
-#include <thread>
 
 #include "gradwire/base/limits.h"
 #include "gradwire/base/log.h"
+#include "gradwire/base/machine.h"
 #include "gradwire/base/version.h"
 #include "gradwire/cli/commands.h"
 
@@ -85,8 +84,9 @@ void AddTokenFile(CLI::App& command, std::string& path) {
 }
 
 CLI::App* AddServe(CLI::App& app, ServeArguments& a) {
-  a.threads = std::clamp(std::thread::hardware_concurrency(), 1U, kMostDefaultThreads);
-  a.max_memory = static_cast<std::uint64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
+  const Allowance allowance = Allowance::Read();
+  a.threads = std::min(allowance.cores, kMostDefaultThreads);
+  a.max_memory = allowance.memory_bytes;
   CLI::App& serve = *app.add_subcommand("serve", "Run one shard")->fallthrough();
   serve.option_defaults()->always_capture_default();
   serve.add_option("--listen", a.listen, "host:port for workers; port 0 takes a free one");

@@ -4,6 +4,7 @@
 
 #include "gradwire/base/text.h"
 #include "gradwire/compression/bit_stream.h"
+#include "gradwire/compression/refill.h"
 #include "gradwire/compression/simd/kernels.h"
 #include "gradwire/compression/value_grid.h"
 
@@ -29,7 +30,7 @@ int BestGapOrder(std::span<const std::uint16_t> positions) {
   std::array<std::size_t, 17> gaps_of_width{};
   std::uint32_t next = 0;
   for (const std::uint32_t position : positions) {
-    ++gaps_of_width[std::bit_width(position - next)];
+    ++gaps_of_width[std::bit_width(2 * (position - next) + 1) - 1];  // No branch for a 0.
     next = position + 1;
   }
   // In sixteenths of a bit. A gap of width w > k takes 2w - k - 1 bits, and two more when adding
@@ -52,12 +53,9 @@ int BestGapOrder(std::span<const std::uint16_t> positions) {
 
 ValueGrid FitGrid(Entries& entries, int value_bits) {
   Magnitude smallest = kInfinity;
-  Magnitude largest = 0;
-  for (const float value : entries.values) {
-    smallest = std::min(smallest, MagnitudeOf(value));
-    largest = std::max(largest, MagnitudeOf(value));
-  }
-  const ValueGrid grid = ValueGrid::Covering(value_bits, smallest, largest);
+  for (const float value : entries.values) smallest = std::min(smallest, MagnitudeOf(value));
+  const ValueGrid grid =
+      ValueGrid::Covering(value_bits, smallest, simd::MaxMagnitude(entries.values));
   if (grid.Reaches(FromMagnitude(smallest))) return grid;
   std::size_t kept = 0;
   for (std::size_t i = 0; i < entries.values.size(); ++i) {
@@ -68,6 +66,18 @@ ValueGrid FitGrid(Entries& entries, int value_bits) {
   entries.positions.resize(kept);
   entries.values.resize(kept);
   return grid;
+}
+
+// Returns the end of the bytes.
+const std::uint8_t* PutEntries(BitWriter writer, std::span<const std::uint16_t> positions,
+                               std::span<const std::uint32_t> codes, int value_bits, int order) {
+  std::uint32_t next = 0;
+  for (std::size_t i = 0; i < codes.size(); ++i) {
+    if (order != kNoGaps) writer.PutGolomb(positions[i] - next, order);
+    next = positions[i] + 1U;
+    writer.Put(codes[i], value_bits);
+  }
+  return writer.end();
 }
 
 Status Corrupt(std::string_view what) { return Error(StatusCode::kCorrupt, "a block ", what); }
@@ -123,21 +133,22 @@ void EncodeBlock(Entries& entries, std::size_t size, int value_bits, Bytes& out)
   if (count == 0) return;
 
   const int order = count == size ? kNoGaps : BestGapOrder(entries.positions);
-  out.resize(kMaxHeaderBytes + count * (kMaxGapBits + value_bits) / 8 + 1 + BitWriter::kSlackBytes);
-  BitWriter writer(out.data());
+  // Room for the worst case is several times the usual size, so each thread has it just once.
+  thread_local Bytes packed;
+  thread_local std::vector<std::uint32_t> codes;
+  const std::size_t most_bits = count * (kMaxGapBits + value_bits) + 7;
+  packed.resize(std::max(packed.size(), kMaxHeaderBytes + most_bits / 8 + BitWriter::kSlackBytes));
+  codes.resize(count);
+  if (exact) {
+    std::memcpy(codes.data(), entries.values.data(), count * sizeof(float));
+  } else {
+    simd::RoundToGrid(grid, entries.values, codes.data());
+  }
+  BitWriter writer(packed.data());
   writer.Put(FormByte(value_bits, order), 8);
   if (order != kNoGaps) writer.PutGolomb(static_cast<std::uint32_t>(count - 1), kCountOrder);
   if (!exact) writer.Put(grid.low() | std::uint32_t{grid.high()} << 16, 32);
-  std::uint32_t next = 0;
-  for (std::size_t i = 0; i < count; ++i) {
-    if (order != kNoGaps) writer.PutGolomb(entries.positions[i] - next, order);
-    next = entries.positions[i] + 1U;
-    float& value = entries.values[i];
-    const std::uint32_t code = exact ? std::bit_cast<std::uint32_t>(value) : grid.Encode(value);
-    if (!exact) value = grid.Decode(code);
-    writer.Put(code, value_bits);
-  }
-  out.resize(writer.end() - out.data());
+  Refill(out, {packed.data(), PutEntries(writer, entries.positions, codes, value_bits, order)});
 }
 
 Status DecodeBlock(ByteView bytes, std::size_t size, Entries& entries) {

@@ -3,9 +3,17 @@
 #include <cfloat>
 #include <cmath>
 
+#include "gradwire/compression/refill.h"
 #include "gradwire/compression/simd/kernels.h"
 
 namespace gradwire {
+namespace {
+
+void Raise(float& peak, float value) {
+  peak = FromMagnitude(std::max(MagnitudeOf(peak), MagnitudeOf(value)));
+}
+
+}  // namespace
 
 Residual::Residual(std::span<const std::uint32_t> block_sizes) : blocks_(block_sizes.size()) {
   std::size_t elements = 0;
@@ -24,6 +32,34 @@ Residual::Residual(std::span<const std::uint32_t> block_sizes) : blocks_(block_s
 
 std::span<float> Residual::peaks(std::size_t block) const {
   return peaks_.span().subspan(blocks_[block].peaks_offset, simd::RunCount(blocks_[block].size));
+}
+
+void Residual::Add(std::size_t block, const Entries& entries, float scale) {
+  Block& state = blocks_[block];
+  const std::span<float> all = values(block);
+  const std::span<float> run_peaks = peaks(block);
+  state.added += entries.values.size();
+  // Past this, one pass over the block is quicker.
+  state.has_peaks = state.has_peaks && !entries.whole() && state.added <= run_peaks.size();
+  if (!state.has_peaks) return entries.AddTo(all, scale);
+  for (const std::uint16_t position : entries.positions) __builtin_prefetch(&all[position], 1);
+  for (std::size_t i = 0; i < entries.values.size(); ++i) {
+    float& value = all[entries.positions[i]];
+    const std::size_t run = entries.positions[i] / simd::kRunElements;
+    const bool was_peak = MagnitudeOf(value) == MagnitudeOf(run_peaks[run]);
+    value += scale * entries.values[i];
+    if (was_peak && MagnitudeOf(value) < MagnitudeOf(run_peaks[run])) {
+      const std::span<const float> rest = all.subspan(run * simd::kRunElements);
+      simd::FindPeaks(rest.first(std::min(rest.size(), simd::kRunElements)), &run_peaks[run]);
+    } else {
+      Raise(run_peaks[run], value);
+    }
+  }
+}
+
+void Residual::FindPeaks(std::size_t block) {
+  if (std::exchange(blocks_[block].has_peaks, true)) return;
+  simd::FindPeaks(values(block), peaks(block).data());
 }
 
 bool Residual::IsFinite(std::size_t block) const {
@@ -73,10 +109,11 @@ void Residual::Narrow(std::span<const std::uint32_t> scope, std::uint64_t k, Thr
     positions_[lane].resize(kMaxBlockElements);
     std::uint16_t* const found = positions_[lane].data();
     const Magnitude lowest = std::max(cuts[i].threshold, Magnitude{1});
-    const std::size_t count = simd::FindAtLeastInRuns(block, runs_[lane], lowest, found);
+    const std::size_t count =
+        simd::FindAtLeastInRuns(block, runs_[lane], lowest, found, peaks(scope[i]).data());
     Entries& candidates = blocks_[scope[i]].candidates;
-    candidates.positions.assign(found, found + count);
-    candidates.values.resize(count);
+    Refill(candidates.positions, {found, count});
+    Resize(candidates.values, count);
     for (std::size_t c = 0; c < count; ++c) candidates.values[c] = block[found[c]];
   });
 }
@@ -105,6 +142,14 @@ void Residual::Take(std::size_t block, Coding coding, Entries& sent, Bytes& enco
   }
   EncodeBlock(sent, all.size(), coding.value_bits, encoded);
   sent.AddTo(all, -1);
+  state.added = 0;
+  state.has_peaks = state.has_peaks && state.narrowed;
+  if (state.has_peaks) {  // Narrow has left the candidates out of them.
+    const std::span<float> run_peaks = peaks(block);
+    for (const std::uint16_t position : state.candidates.positions) {
+      Raise(run_peaks[position / simd::kRunElements], all[position]);
+    }
+  }
   if (state.takes == 0 || (state.takes + block) % kTakesPerMeasure == 0) {
     state.sum_of_squares = simd::SumOfSquares(all);
   }

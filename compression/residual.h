@@ -22,8 +22,8 @@ struct Coding {
 };
 
 // What a sender owes its receivers, with exact top-k selection from it. A worker's accumulator
-// and a shard's pull are both one of these. Each round the owner adds to values() and brings
-// peaks() up to date, selects, and takes. Different blocks may be used from different threads.
+// and a shard's pull are both one of these. Each round the owner adds to it, brings the peaks up to
+// date, selects, and takes. Different blocks may be used from different threads.
 //
 // The k largest elements lie in the k runs with the largest peaks, ties included. So selection
 // reads the peaks and k runs instead of everything, and needs no guess at the threshold.
@@ -39,6 +39,13 @@ class Residual {
   [[nodiscard]] std::size_t offset(std::size_t block) const { return blocks_[block].offset; }
   [[nodiscard]] std::span<float> peaks(std::size_t block) const;
 
+  // For an owner that does not write peaks() itself. Add and Take keep a block's peaks while they
+  // change few elements, so that FindPeaks has nothing to read. After writing to values(), call
+  // ForgetPeaks.
+  void Add(std::size_t block, const Entries& entries, float scale);
+  void ForgetPeaks(std::size_t block) { blocks_[block].has_peaks = false; }
+  void FindPeaks(std::size_t block);
+
   // Judges by the peaks.
   [[nodiscard]] bool IsFinite(std::size_t block) const;
 
@@ -48,7 +55,7 @@ class Residual {
   static constexpr std::size_t kTakesPerMeasure = 32;
 
   // Chooses the `k` largest magnitudes among the finite, ascending blocks of `scope`. Ties go to
-  // the lower index, and zeros are never chosen.
+  // the lower index, and zeros are never chosen. A Take must follow for each of those blocks.
   void Select(std::span<const std::uint32_t> scope, std::uint64_t k, ThreadPool& pool);
 
   // Encodes what was last chosen in `block` and subtracts `sent`, the values as the receiver will
@@ -63,6 +70,8 @@ class Residual {
     Cut cut;
     bool narrowed = false;  // The cut applies to `candidates`, not to the block.
     Entries candidates;
+    bool has_peaks = false;
+    std::size_t added = 0;  // Entries since the last Take.
     std::uint64_t takes = 0;
     double sum_of_squares = 0;
   };

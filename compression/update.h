@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -18,9 +19,21 @@ class Update {
  public:
   static constexpr std::size_t kMaxChunkBytes = std::size_t{1} << 20;
 
+  // Takes what EncodeBlock wrote, for ascending blocks. Empty ones are left out.
+  class Packer {
+   public:
+    void Add(std::size_t block, ByteView bytes);
+    Update Finish();
+
+   private:
+    Frames frames_;
+    Bytes chunk_;
+    std::size_t next_ = 0;
+  };
+
   Update() = default;
 
-  // Packs what EncodeBlock wrote for each of `blocks` blocks. Empty ones are left out.
+  // Puts each of `blocks` blocks through a Packer.
   static Update Pack(std::size_t blocks, const std::function<ByteView(std::size_t)>& encoded);
 
   // Checks untrusted frames against the sizes of the shard's blocks.
@@ -28,7 +41,7 @@ class Update {
                               ThreadPool& pool);
 
   // Chunks of at most kMaxChunkBytes, each a sequence of whole blocks.
-  [[nodiscard]] const Frames& frames() const { return frames_; }
+  [[nodiscard]] const Frames& frames() const { return body_->frames; }
 
   // Decodes one block of `size` elements. It has no entries if the update leaves it alone.
   void Read(std::size_t block, std::size_t size, Entries& entries) const;
@@ -39,10 +52,14 @@ class Update {
     ByteView bytes;
   };
 
-  Status Index(std::size_t blocks);
+  struct Body {
+    Frames frames;
+    std::vector<Part> parts;
+  };
 
-  Frames frames_;
-  std::vector<Part> parts_;
+  static Result<Update> Index(Frames frames, std::size_t blocks);
+
+  std::shared_ptr<const Body> body_ = std::make_shared<Body>();
 };
 
 }  // namespace gradwire

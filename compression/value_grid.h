@@ -37,6 +37,9 @@ class ValueGrid {
   [[nodiscard]] std::uint16_t low() const { return static_cast<std::uint16_t>(low_ >> 16); }
   [[nodiscard]] std::uint16_t high() const { return static_cast<std::uint16_t>(high_ >> 16); }
 
+  [[nodiscard]] std::uint32_t top_level() const { return top_level_; }
+  [[nodiscard]] Magnitude spacing() const { return spacing_; }
+
   // Whether every code decodes to a finite value.
   [[nodiscard]] bool valid() const { return low_ <= high_ && high_ < kInfinity; }
 

@@ -19,8 +19,8 @@ std::uint64_t HyperBytes(const Delta& delta) {
 void History::Add(Delta delta, const JobState& state) {
   bytes_ += TotalBytes(delta.update.frames());
   deltas_.push_back(std::move(delta));
-  // A byte for each element is a quarter of a full pull.
-  const std::uint64_t budget = std::max(state.weights().share().elements, kMinBytes);
+  // A sixteenth of a full pull.
+  const std::uint64_t budget = std::max(state.weights().share().elements / 4, kMinBytes);
   const std::size_t needed = state.spec().settings->max_staleness + 1;
   while (deltas_.size() > kMaxDeltas || (deltas_.size() > needed && bytes_ > budget)) {
     bytes_ -= TotalBytes(deltas_.front().update.frames());

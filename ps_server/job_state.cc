@@ -134,7 +134,7 @@ RoundInput JobState::OpenRound(Delta& delta, bool& disagree) {
   std::vector<const wire::HyperT*> hypers;
   for (const HeldPush& push : pushes) {
     if (!push.held.push->hyper) continue;
-    input.pushes.push_back(&push.update);
+    input.pushes.push_back(push.update);
     hypers.push_back(push.held.push->hyper.get());
   }
   input.hyper = MergeHypers(hypers, model_.tensors().size(), disagree);
@@ -190,8 +190,7 @@ Status JobState::RestoreRelayed(const wire::RelayedT& relayed, const Frames& pay
   return {};
 }
 
-Status JobState::Replay(const Record& record, std::span<const std::uint64_t> block_rounds,
-                        std::vector<Delta>& deltas) {
+Status JobState::Replay(const Record& record, Replayer& replayer, std::vector<Delta>& deltas) {
   if (const auto* const seat = record.As<wire::SeatT>()) {
     PutSeat(*seat);
     return {};
@@ -218,14 +217,9 @@ Status JobState::Replay(const Record& record, std::span<const std::uint64_t> blo
   Delta& delta = deltas.emplace_back();
   delta.update = std::move(update);
   bool disagree = false;
-  const std::uint64_t checksum = weights_.Replay(OpenRound(delta, disagree), delta, block_rounds);
-  const bool whole = std::all_of(block_rounds.begin(), block_rounds.end(),
-                                 [&](std::uint64_t round) { return round <= delta.base; });
-  if (whole && checksum != closed->checksum) {
-    return Damaged(Cat("gives other weights in round ", closed->round, " than were published"));
-  }
+  RoundInput input = OpenRound(delta, disagree);
   FinishRound(delta);
-  return {};
+  return replayer.Add({std::move(input), delta, closed->checksum});
 }
 
 }  // namespace gradwire

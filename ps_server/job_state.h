@@ -5,7 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "gradwire/ps_server/weights.h"
+#include "gradwire/ps_server/replayer.h"
 #include "gradwire/schema/record.h"
 
 namespace gradwire {
@@ -64,9 +64,12 @@ class JobState {
   // hyperparameters differed. After an error the job cannot go on.
   Result<Record> CloseRound(Delta& delta, bool& disagree);
 
-  // Applies a record from the journal. Appends to `deltas` if it closes a round.
-  Status Replay(const Record& record, std::span<const std::uint64_t> block_rounds,
-                std::vector<Delta>& deltas);
+  // Applies a record from the journal. A round that it closes goes to `replayer`, which must come
+  // from NewReplayer, and to `deltas`.
+  Status Replay(const Record& record, Replayer& replayer, std::vector<Delta>& deltas);
+  Replayer NewReplayer(std::span<const std::uint64_t> block_rounds) {
+    return {weights_, block_rounds, pool_};
+  }
 
   // Restores a push from a checkpoint, whose ledger has already counted it.
   Status RestoreHeld(const Record& record);

@@ -16,8 +16,16 @@ constexpr std::size_t kPinsKept = 2;
 constexpr double kReplaySeconds = 0.5;
 constexpr double kSecondsPerRecord = 20e-6;
 constexpr double kSecondsPerJournalByte = 10e-9;
-constexpr double kSecondsPerDecayedElement = 0.7e-9;
+constexpr double kSecondsPerDecayedElement = 0.2e-9;
 constexpr double kSecondsPerCheckpointElement = 30e-9;
+
+// A checkpoint goes faster than this only to end before the next is due.
+constexpr double kPacedElementsPerSecond = 6e6;
+
+double MostReplaySeconds(const JobState& state) {
+  const auto elements = static_cast<double>(state.weights().share().elements);
+  return std::max(kReplaySeconds, kSecondsPerCheckpointElement * elements);
+}
 
 std::set<std::uint64_t> StreamsOf(const wire::HeadT& head) {
   std::set<std::uint64_t> streams(head.pin_checkpoints.begin(), head.pin_checkpoints.end());
@@ -104,10 +112,12 @@ void Journal::Append(const std::string& job, const Record& record, const JobStat
 
   log.replay_seconds +=
       kSecondsPerRecord + kSecondsPerJournalByte * static_cast<double>(TotalBytes(record.payload));
-  if (record.As<wire::ClosedT>() != nullptr && state.ledger().decaying) {
+  if (record.As<wire::ClosedT>() == nullptr) return;
+  if (state.ledger().decaying) {
     log.replay_seconds +=
         kSecondsPerDecayedElement * static_cast<double>(state.weights().share().elements);
   }
+  log.closed_replay_seconds = log.replay_seconds;
 }
 
 bool Journal::IsWriting(const std::string& job) const { return logs_.at(job).draft.has_value(); }
@@ -120,12 +130,21 @@ bool Journal::HasChanges(const std::string& job) const {
 bool Journal::IsDue(const std::string& job, const JobState& state, Millis elapsed) {
   Log& log = logs_.at(job);
   log.age += elapsed;
-  const auto elements = static_cast<double>(state.weights().share().elements);
   // Without a journal, the last weights exist nowhere else once the workers have gone.
   const bool at_risk = !options_.every_round && state.ledger().finished;
   return !log.draft && HasChanges(job) &&
          (at_risk || log.age >= options_.checkpoint_interval ||
-          log.replay_seconds > std::max(kReplaySeconds, kSecondsPerCheckpointElement * elements));
+          log.replay_seconds > MostReplaySeconds(state));
+}
+
+// The log's growth counts only as a round closes, since the workers are then busy for a while.
+bool Journal::IsSliceDue(const std::string& job) const {
+  const Log& log = logs_.at(job);
+  const JobState& state = *log.draft->state;
+  const auto elements = static_cast<double>(state.weights().share().elements);
+  const auto written = static_cast<double>(log.draft->elements_written);
+  return written == elements || written <= kPacedElementsPerSecond * ToSeconds(log.age) ||
+         written <= elements * log.closed_replay_seconds / MostReplaySeconds(state);
 }
 
 void Journal::EraseStream(std::uint64_t stream) {
@@ -168,7 +187,7 @@ Journal::Draft& Journal::StartDraft(Log& log, const JobState& state) {
   }
   log.has_gap = false;
   log.age = {};
-  log.replay_seconds = 0;
+  log.replay_seconds = log.closed_replay_seconds = 0;
   return draft;
 }
 
@@ -201,9 +220,11 @@ bool Journal::WriteSlice(const std::string& job) {
     Frames page = ReadPage(weights.planes(draft.next_block));
     if (page.back().size() == 0) page.pop_back();
     bytes += sizes[draft.next_block] * sizeof(float) * page.size();
-    records_.Put(StreamKey(draft.head.checkpoint, draft.next_block), {block, std::move(page)});
+    draft.elements_written += sizes[draft.next_block];
+    draft.last_write = records_.PutBulk(StreamKey(draft.head.checkpoint, draft.next_block),
+                                        {block, std::move(page)});
   }
-  if (draft.next_block < sizes.size()) return false;
+  if (draft.next_block < sizes.size() || !records_.IsSettled(draft.last_write)) return false;
   FinishDraft(job, log);
   return true;
 }

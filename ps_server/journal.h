@@ -16,7 +16,7 @@ struct JournalOptions {
   // what came after the last one.
   bool every_round = true;
   Millis checkpoint_interval{300'000};
-  std::size_t checkpoint_slice_bytes = std::size_t{2} << 20;
+  std::size_t checkpoint_slice_bytes = std::size_t{512} << 10;
 };
 
 // Makes a shard's jobs durable: a checkpoint of each, and a log of what happened since.
@@ -57,6 +57,9 @@ class Journal {
   // Advances the job's clock, and says whether its next checkpoint should start.
   bool IsDue(const std::string& job, const JobState& state, Millis elapsed);
 
+  // Whether the job's checkpoint has fallen behind the even pace that rounds hardly notice.
+  [[nodiscard]] bool IsSliceDue(const std::string& job) const;
+
   // Writes one slice of the job's checkpoint. True if that completed it.
   bool WriteSlice(const std::string& job);
 
@@ -74,6 +77,8 @@ class Journal {
     const JobState* state = nullptr;
     wire::HeadT head;
     std::size_t next_block = 0;
+    std::uint64_t elements_written = 0;
+    std::uint64_t last_write = 0;
   };
 
   struct Log {
@@ -84,6 +89,7 @@ class Journal {
     // Since the latest checkpoint began:
     Millis age{0};
     double replay_seconds = 0;
+    double closed_replay_seconds = 0;  // As the last round closed.
   };
 
   Journal(Store& store, const JournalOptions& options) : records_(store), options_(options) {}

@@ -8,7 +8,7 @@
 namespace gradwire {
 namespace {
 
-constexpr std::size_t kWriteBytes = std::size_t{4} << 20;
+constexpr std::size_t kWriteBytes = std::size_t{1} << 20;
 
 // Big-endian, so that keys sort as their numbers do.
 std::string Number(std::uint64_t value, int bytes) {
@@ -24,6 +24,20 @@ std::uint64_t Checksum(std::string_view key, ByteView value) {
   return Hash(value, Hash(AsBytes(key)));
 }
 
+// The header goes last: it is what makes the record exist.
+std::vector<Store::Change> ChangesFor(const std::string& key, const Record& record) {
+  std::vector<Store::Change> changes;
+  const auto add = [&](std::string part_key, const Frame& part) {
+    const std::array checksum = {Checksum(part_key, part.view())};
+    changes.push_back({std::move(part_key), {}, {part, Frame::CopyOf(AsBytes(checksum))}});
+  };
+  for (std::size_t part = 0; part < record.payload.size(); ++part) {
+    add(PartKey(key, part), record.payload[part]);
+  }
+  add(key, Seal(record.entry, {})[0]);
+  return changes;
+}
+
 }  // namespace
 
 std::string ManifestKey() { return "m"; }
@@ -34,18 +48,24 @@ std::string StreamKey(std::uint64_t stream, std::uint64_t index) {
 }
 
 void RecordStore::Put(const std::string& key, const Record& record) {
-  // The header goes last: it is what makes the record exist.
-  for (std::size_t part = 0; part < record.payload.size(); ++part) {
-    PutPart(PartKey(key, part), record.payload[part]);
-    if (gathered_bytes_ >= kWriteBytes) failure_ = Commit(/*sync=*/false);
+  for (Store::Change& change : ChangesFor(key, record)) {
+    if (gathered_bytes_ >= kWriteBytes && !record.payload.empty())
+      failure_ = Commit(/*sync=*/false);
+    gathered_bytes_ += TotalBytes(change.value);
+    changes_.push_back(std::move(change));
   }
-  PutPart(key, Seal(record.entry, {})[0]);
 }
 
-void RecordStore::PutPart(std::string key, const Frame& part) {
-  const std::array checksum = {Checksum(key, part.view())};
-  gathered_bytes_ += part.size();
-  changes_.push_back({std::move(key), {}, {part, Frame::CopyOf(AsBytes(checksum))}});
+std::uint64_t RecordStore::PutBulk(const std::string& key, const Record& record) {
+  if (Commit(/*sync=*/false).ok()) failure_ = store_.WriteBulk(ChangesFor(key, record));
+  return ++bulk_writes_;
+}
+
+bool RecordStore::IsSettled(std::uint64_t number) {
+  if (!failure_.ok()) return false;
+  Result<bool> settled = store_.Settle(number);
+  failure_ = settled.status();
+  return settled.ok() && *settled;
 }
 
 void RecordStore::Erase(const std::string& key) { Erase(key, key + '\0'); }

@@ -26,6 +26,11 @@ class RecordStore {
   void Erase(const std::string& key);
   void Erase(std::string from, std::string until);
 
+  // Writes a record at once, after all earlier changes, but may lose it in a crash until
+  // IsSettled is true of the number that it returns.
+  std::uint64_t PutBulk(const std::string& key, const Record& record);
+  bool IsSettled(std::uint64_t number);
+
   // The first error is final, and every later call repeats it.
   Status Commit(bool sync);
 
@@ -36,12 +41,12 @@ class RecordStore {
   Result<bool> HasAny(const std::string& from, const std::string& until);
 
  private:
-  void PutPart(std::string key, const Frame& part);
   Result<std::optional<Frame>> GetPart(const std::string& key);
 
   Store& store_;
   std::vector<Store::Change> changes_;
   std::size_t gathered_bytes_ = 0;
+  std::uint64_t bulk_writes_ = 0;
   bool unsynced_ = true;  // At first, whatever the last process wrote.
   Status failure_;
 };

@@ -88,15 +88,17 @@ Result<RecoveredJob> RecoverJob(RecordStore& records, const wire::HeadT& head, w
     job.history.Add(*state.relayed(), state);
   }
 
+  Replayer replayer = state.NewReplayer(block_rounds);
   for (;; ++job.next_record) {
     GRADWIRE_LET(record, records.Get(StreamKey(head.log, job.next_record)));
     if (!record) break;
     job.lost = job.lost || record->As<wire::GapT>() != nullptr;
     if (job.lost) continue;
     std::vector<Delta> deltas;
-    GRADWIRE_TRY(state.Replay(*record, block_rounds, deltas));
+    GRADWIRE_TRY(state.Replay(*record, replayer, deltas));
     for (Delta& delta : deltas) job.history.Add(std::move(delta), state);
   }
+  GRADWIRE_TRY(replayer.Flush());
   // A crash can leave parts of the next record, but nothing after it.
   GRADWIRE_LET(goes_on, records.HasAny(StreamKey(head.log, job.next_record + 1),
                                        StreamKey(head.log + 1, 0)));

@@ -218,7 +218,13 @@ bool Shard::WriteCheckpoints() {
   bool wrote = false;
   for (auto& [name, entry] : catalog_->entries()) {
     if (!journal_ || !journal_->IsWriting(name)) continue;
+    const bool awaited =
+        closing_ || entry.founding || entry.job->paused() || entry.job->state().ledger().finished;
+    if (!awaited && !journal_->IsSliceDue(name)) continue;
     wrote = true;
+    if (!entry.checkpoint_begun_at) {
+      LogDebug(JobLabel(name), ": checkpointing from round ", entry.job->state().round());
+    }
     const double begun_at = entry.checkpoint_begun_at.value_or(options_.stopwatch());
     entry.checkpoint_begun_at = begun_at;
     if (!journal_->WriteSlice(name)) continue;
@@ -235,6 +241,7 @@ bool Shard::WriteCheckpoints() {
 
 Status Shard::Close() {
   if (!journal_) return {};
+  closing_ = true;
   for (auto& [name, entry] : catalog_->entries()) {
     const bool must_finish = entry.founding || entry.job->paused();
     if (!must_finish && !entry.job->lost() && journal_->HasChanges(name)) {

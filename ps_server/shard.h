@@ -46,7 +46,8 @@ class Shard {
   // memory is ahead of the disk, so the shard must be destroyed and opened again.
   Result<std::vector<Outgoing>> Flush();
 
-  // Writes a slice of each checkpoint under way. Returns whether there was any.
+  // Writes a slice of each checkpoint that someone waits for, or that has fallen behind its pace.
+  // Returns whether there was any.
   bool WriteCheckpoints();
 
   // Checkpoints every job that has changed. Nothing may follow.
@@ -78,6 +79,7 @@ class Shard {
   std::unique_ptr<Catalog> catalog_;
   std::vector<Outgoing> outbox_;
   bool outbox_needs_disk_ = false;
+  bool closing_ = false;
   std::uint64_t refused_messages_ = 0;
 };
 

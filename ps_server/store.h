@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -25,6 +26,14 @@ class Store {
   // Applies all of `changes` in order, or none. A crash loses only a suffix of the writes, and
   // none up to the last with `sync`. After an error, write nothing more until it is reopened.
   virtual Status Write(const std::vector<Change>& changes, bool sync) = 0;
+
+  // Like Write, but a crash may lose any of these until Settle has covered them. That spares them
+  // the log, so they go to the disk once and never lengthen the next sync.
+  virtual Status WriteBulk(const std::vector<Change>& changes) = 0;
+
+  // Whether the first `bulk_writes` since the store was opened are durable. If not, it sees that
+  // they soon will be, and hardly waits.
+  virtual Result<bool> Settle(std::uint64_t bulk_writes) = 0;
 
   virtual Result<std::optional<Bytes>> Get(std::string_view key) = 0;
 

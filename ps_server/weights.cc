@@ -6,6 +6,12 @@
 #include "gradwire/compression/density.h"
 
 namespace gradwire {
+namespace {
+
+// A few blocks are encoded and then packed, so that a large delta is never in memory twice.
+constexpr std::size_t kBlocksAtOncePerThread = 16;
+
+}  // namespace
 
 Weights::Weights(Share share, ThreadPool& pool)
     : share_(std::move(share)),
@@ -14,7 +20,7 @@ Weights::Weights(Share share, ThreadPool& pool)
       published_(share_.elements),
       momentum_(share_.elements, /*stagger=*/1),
       second_moment_(share_.elements),
-      encoded_(share_.blocks.size()),
+      encoded_(pool.threads() * kBlocksAtOncePerThread),
       scratch_(pool.threads()),
       means_(pool.threads()) {}
 
@@ -56,7 +62,7 @@ Result<std::uint64_t> Weights::Step(const RoundInput& input, double density, Cod
   std::atomic<std::uint64_t> pushed = 0;
   pool_.ForEach(active.size(), [&](std::size_t i, std::size_t lane) {
     pushed += Absorb(input, active[i], lane);
-    simd::FindPeaks(residual_.values(active[i]), residual_.peaks(active[i]).data());
+    residual_.FindPeaks(active[i]);
     if (!residual_.IsFinite(active[i])) overflowed = true;
   });
   if (overflowed) {
@@ -69,67 +75,65 @@ Result<std::uint64_t> Weights::Step(const RoundInput& input, double density, Cod
   for (const std::uint32_t b : active) elements += share_.block_sizes[b];
   residual_.Select(active, KeepCount(density, elements), pool_);
 
-  for (Bytes& bytes : encoded_) bytes.clear();
   std::atomic<std::uint64_t> pulled = 0;
   std::atomic<std::uint64_t> checksum = 0;
-  pool_.ForEach(active.size(), [&](std::size_t i, std::size_t lane) {
-    residual_.Take(active[i], coding, scratch_[lane], encoded_[active[i]]);
-    checksum += Publish(input, delta, active[i], scratch_[lane]);
-    pulled += scratch_[lane].values.size();
-  });
+  Update::Packer packer;
+  for (std::size_t first = 0; first < active.size(); first += encoded_.size()) {
+    const std::size_t count = std::min(encoded_.size(), active.size() - first);
+    pool_.ForEach(count, [&](std::size_t i, std::size_t lane) {
+      residual_.Take(active[first + i], coding, scratch_[lane], encoded_[i]);
+      checksum += Publish(input, delta, active[first + i], scratch_[lane]);
+      pulled += scratch_[lane].values.size();
+    });
+    for (std::size_t i = 0; i < count; ++i) packer.Add(active[first + i], encoded_[i]);
+  }
   if (elements > 0) {
     push_density_ =
         static_cast<double>(pushed) / static_cast<double>(elements * input.pushes.size());
     pull_density_ = static_cast<double>(pulled) / static_cast<double>(elements);
   }
-  delta.update =
-      Update::Pack(encoded_.size(), [&](std::size_t b) { return ByteView(encoded_[b]); });
+  delta.update = packer.Finish();
   return checksum.load();
 }
 
-std::uint64_t Weights::Replay(const RoundInput& input, const Delta& delta,
-                              std::span<const std::uint64_t> block_rounds) {
-  const std::vector<std::uint32_t> active = ActiveBlocks(input);
-  std::atomic<std::uint64_t> checksum = 0;
-  pool_.ForEach(active.size(), [&](std::size_t i, std::size_t lane) {
-    const std::size_t b = active[i];
-    if (block_rounds[b] > delta.base) return;
-    Entries& entries = scratch_[lane];
-    Absorb(input, b, lane);
-    delta.update.Read(b, share_.block_sizes[b], entries);
-    entries.AddTo(residual_.values(b), -1);
-    checksum += Publish(input, delta, b, entries);
-  });
-  return checksum;
+std::uint64_t Weights::Replay(const RoundInput& input, const Delta& delta, std::size_t block,
+                              std::size_t lane) {
+  if (GroupOf(input.hyper, share_.blocks[block].tensor) == nullptr) return 0;
+  Entries& entries = scratch_[lane];
+  Absorb(input, block, lane);
+  delta.update.Read(block, share_.block_sizes[block], entries);
+  residual_.Add(block, entries, -1);
+  return Publish(input, delta, block, entries);
 }
 
 std::size_t Weights::Absorb(const RoundInput& input, std::size_t block, std::size_t lane) {
   const wire::Group& group = *GroupOf(input.hyper, share_.blocks[block].tensor);
   const auto [published, residual, momentum, second_moment] = planes(block);
+  const bool has_state = input.outer.has_state();
+  if (input.apply_decay || has_state) residual_.ForgetPeaks(block);
   if (input.apply_decay) {
     MomentumStep step = DecayStep(group);
     step.input_includes_target = true;
     simd::Accumulate(step, published, momentum.data(), residual.data(), nullptr);
   }
-  std::size_t entries = 0;
-  const auto add_mean = [&](std::span<float> target, float scale) {
-    for (std::size_t p = 0; p < input.pushes.size(); ++p) {
-      input.pushes[p]->Read(block, target.size(), scratch_[lane]);
-      scratch_[lane].AddTo(target, input.shares.empty()
-                                       ? scale / static_cast<float>(input.pushes.size())
-                                       : scale * input.shares[p]);
-      entries += scratch_[lane].values.size();
+  const float rate = input.apply_rate ? group.learning_rate() : input.outer.rate;
+  const float scale = input.relay || has_state ? 1 : -rate;
+  if (has_state) means_[lane].assign(residual.size(), 0);
+  Entries& entries = scratch_[lane];
+  std::size_t count = 0;
+  for (std::size_t p = 0; p < input.pushes.size(); ++p) {
+    input.pushes[p].Read(block, residual.size(), entries);
+    count += entries.values.size();
+    const float part = input.shares.empty() ? scale / static_cast<float>(input.pushes.size())
+                                            : scale * input.shares[p];
+    if (has_state) {
+      entries.AddTo(means_[lane], part);
+    } else {
+      residual_.Add(block, entries, part);
     }
-  };
-  if (input.outer.has_state()) {
-    means_[lane].assign(residual.size(), 0);
-    add_mean(means_[lane], 1);
-    input.outer.Apply(means_[lane], momentum, second_moment, residual);
-  } else {
-    const float rate = input.apply_rate ? group.learning_rate() : input.outer.rate;
-    add_mean(residual, input.relay ? 1 : -rate);
   }
-  return entries;
+  if (has_state) input.outer.Apply(means_[lane], momentum, second_moment, residual);
+  return count;
 }
 
 std::uint64_t Weights::Publish(const RoundInput& input, const Delta& delta, std::size_t block,

@@ -16,10 +16,10 @@ namespace gradwire {
 
 // What a round adds to the residual.
 struct RoundInput {
-  std::vector<const Update*> pushes;  // In the order to add them.
-  std::vector<float> shares;          // Each one's part of the mean. Empty: equal parts.
-  wire::HyperT hyper;                 // Tensors without a group are left alone.
-  bool apply_rate = false;            // The pushes are gradients, not yet steps.
+  std::vector<Update> pushes;  // In the order to add them.
+  std::vector<float> shares;   // Each one's part of the mean. Empty: equal parts.
+  wire::HyperT hyper;          // Tensors without a group are left alone.
+  bool apply_rate = false;     // The pushes are gradients, not yet steps.
   bool apply_decay = false;
   bool relay = false;  // The pushes' mean is what goes out, and there are no weights to publish.
   OuterStep outer;
@@ -37,7 +37,7 @@ class Weights {
 
   [[nodiscard]] const Share& share() const { return share_; }
 
-  // A block's part of each, in that order.
+  // A block's part of each, in that order. The residual may be written only before the first Step.
   [[nodiscard]] std::array<std::span<float>, kPlanes> planes(std::size_t block) const;
 
   // What a replica holds: every block's published weights and then, if asked, its decay momentum.
@@ -51,10 +51,10 @@ class Weights {
   // residual overflows, and then publishes nothing.
   Result<std::uint64_t> Step(const RoundInput& input, double density, Coding coding, Delta& delta);
 
-  // Repeats a Step from its input and its delta, with no selection or encoding. Blocks whose
-  // `block_rounds` are past the delta's base have it already.
-  std::uint64_t Replay(const RoundInput& input, const Delta& delta,
-                       std::span<const std::uint64_t> block_rounds);
+  // Repeats one block of a Step from its input and its delta, with no selection or encoding, on a
+  // lane of the pool. Returns the block's part of the checksum.
+  std::uint64_t Replay(const RoundInput& input, const Delta& delta, std::size_t block,
+                       std::size_t lane);
 
  private:
   // Returns how many entries the pushes have in the block.

@@ -6,6 +6,7 @@
 
 #include "gradwire/base/environment.h"
 #include "gradwire/base/limits.h"
+#include "gradwire/base/machine.h"
 #include "gradwire/ps_worker/defaults.h"
 #include "gradwire/schema/settings.h"
 
@@ -91,6 +92,7 @@ Result<WorkerConfig> WorkerConfig::From(const WorkerOptions& options) {
   GRADWIRE_TRY(SetCount("rank", rank, config.rank, 0, world_size - 1)
                    .Within(Cat("with a world_size of ", world_size)));
   GRADWIRE_TRY(SetCount("threads", options.threads.value_or(1), config.threads, 1, kMaxThreads));
+  config.threads = std::min(config.threads, Allowance::Read().cores);
   GRADWIRE_TRY(SetSeconds("timeout", options.timeout, config.timeout));
   GRADWIRE_TRY(SetSeconds("round_timeout", options.round_timeout, config.round_timeout));
   GRADWIRE_TRY(SetSeconds("lease", options.lease, config.lease, kShortestLease));

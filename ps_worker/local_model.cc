@@ -63,12 +63,7 @@ Status LocalModel::CheckFinite(std::span<const Piece> pieces) {
                "lower learning rate");
 }
 
-Status LocalModel::Mark() {
-  GRADWIRE_TRY(CheckFinite(pieces_));
-  pool_.ForEach(pieces_.size(),
-                [&](std::size_t p, std::size_t /*lane*/) { SetAside(pieces_[p], 1); });
-  return {};
-}
+Status LocalModel::Mark() { return SetAside(pieces_, 1); }
 
 Status LocalModel::SetAside(std::span<const std::size_t> tensors, float scale) {
   std::vector<Piece> pieces;
@@ -76,10 +71,7 @@ Status LocalModel::SetAside(std::span<const std::size_t> tensors, float scale) {
     pieces.insert(pieces.end(), std::ranges::lower_bound(pieces_, t, {}, &Piece::tensor),
                   std::ranges::upper_bound(pieces_, t, {}, &Piece::tensor));
   }
-  GRADWIRE_TRY(CheckFinite(pieces));
-  pool_.ForEach(pieces.size(),
-                [&](std::size_t p, std::size_t /*lane*/) { SetAside(pieces[p], scale); });
-  return {};
+  return SetAside(pieces, scale);
 }
 
 // Such a tensor is usually set from others. What is still on its way would then be sent again at
@@ -95,13 +87,17 @@ Status LocalModel::CheckStill(std::span<const std::size_t> tensors) const {
   return {};
 }
 
-void LocalModel::SetAside(const Piece& piece, float scale) {
-  const std::span<const float> weights = piece.Of(parameters_);
-  const std::span<float> anchor = piece.Of(anchor_);
-  if (SameBits(weights, anchor)) return;
-  simd::AddScaled(weights, -1, anchor.data());
-  simd::AddScaled(anchor, scale, piece.Of(pending_).data());
-  CopyFloats(weights, anchor);
+Status LocalModel::SetAside(const std::vector<Piece>& pieces, float scale) {
+  GRADWIRE_TRY(CheckFinite(pieces));
+  pool_.ForEach(pieces.size(), [&](std::size_t p, std::size_t /*lane*/) {
+    const std::span<const float> weights = pieces[p].Of(parameters_);
+    const std::span<float> anchor = pieces[p].Of(anchor_);
+    if (SameBits(weights, anchor)) return;
+    simd::AddScaled(weights, -1, anchor.data());
+    simd::AddScaled(anchor, scale, pieces[p].Of(pending_).data());
+    CopyFloats(weights, anchor);
+  });
+  return {};
 }
 
 Result<std::vector<Gradient>> LocalModel::TakeChange() {
@@ -134,12 +130,15 @@ void LocalModel::Rebase(const Dgc& memory, bool in_flight) {
   pool_.ForEach(pieces_.size(), [&](std::size_t p, std::size_t /*lane*/) {
     const Piece& piece = pieces_[p];
     const std::span<float> anchor = piece.Of(anchor_);
-    CopyFloats(piece.Of(replica_), anchor);
-    const std::span<const float> residual = memory.accumulator(piece.tensor);
+    const std::span<float> weights = piece.Of(parameters_);
     // The residual of a tensor that has stopped must not hold it apart from the other workers'.
-    if (share > 0 && active_[piece.tensor])
-      simd::AddScaled(residual.subspan(piece.start, piece.size), -share, anchor.data());
-    if (!in_flight) CopyFloats(anchor, piece.Of(parameters_));
+    if (share > 0 && active_[piece.tensor]) {
+      simd::AddScaledToBoth(piece.Of(replica_), &memory.accumulator(piece.tensor)[piece.start],
+                            -share, anchor.data(), weights.data());
+    } else {
+      CopyFloats(piece.Of(replica_), anchor);
+      CopyFloats(anchor, weights);
+    }
   });
   SetSteps(0, 0);
   for (std::atomic<bool>& each : active_) each = false;

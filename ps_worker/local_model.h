@@ -65,7 +65,7 @@ class LocalModel {
   };
 
   Status CheckFinite(std::span<const Piece> pieces);
-  void SetAside(const Piece& piece, float scale);
+  Status SetAside(const std::vector<Piece>& pieces, float scale);
 
   const wire::SettingsT& settings_;
   const Model& model_;

@@ -4,6 +4,7 @@
 #include <rocksdb/table.h>
 
 #include <condition_variable>
+#include <future>
 #include <mutex>
 #include <thread>
 
@@ -13,7 +14,8 @@
 namespace gradwire {
 namespace {
 
-constexpr std::size_t kMemtableBytes = std::size_t{16} << 20;
+constexpr std::size_t kMemtableBytes = std::size_t{4} << 20;
+constexpr std::chrono::microseconds kSettleWait{200};
 constexpr std::size_t kBlobBytes = 1024;
 constexpr std::size_t kInfoLogBytes = std::size_t{1} << 20;
 constexpr std::size_t kManifestBytes = std::size_t{1} << 20;
@@ -36,7 +38,7 @@ rocksdb::Options DatabaseOptions(bool is_new) {
   options.create_if_missing = is_new;
   options.wal_recovery_mode = rocksdb::WALRecoveryMode::kTolerateCorruptedTailRecords;
   options.write_buffer_size = kMemtableBytes;
-  options.max_write_buffer_number = 4;
+  options.max_write_buffer_number = 3;
   options.avoid_flush_during_recovery = true;
   // Floats and coded updates do not compress. As blobs they are written once and never moved:
   // compaction then only merges keys, and deletes the files whose blobs are all erased.
@@ -65,32 +67,34 @@ class RocksStore final : public Store {
         reclaimer_([this](const std::stop_token& stop) { Reclaim(stop); }) {}
 
   Status Write(const std::vector<Change>& changes, bool sync) override {
-    rocksdb::WriteBatch batch;
-    bool erases = false;
-    std::vector<rocksdb::Slice> parts;
-    for (const Change& change : changes) {
-      const rocksdb::Slice key(change.key);
-      if (!change.erase_until.empty()) {
-        erases = true;
-        GRADWIRE_TRY(Translate(batch.DeleteRange(key, change.erase_until)));
-        continue;
-      }
-      parts.clear();
-      for (const Frame& frame : change.value) {
-        parts.emplace_back(reinterpret_cast<const char*>(frame.view().data()), frame.size());
-      }
-      const rocksdb::SliceParts value(parts.data(), static_cast<int>(parts.size()));
-      GRADWIRE_TRY(Translate(batch.Put(rocksdb::SliceParts(&key, 1), value)));
-    }
     rocksdb::WriteOptions options;
     options.sync = sync;
-    GRADWIRE_TRY(Translate(db_->Write(options, &batch)));
-    if (erases) {
-      const std::lock_guard lock(mutex_);
-      has_garbage_ = true;
-      garbage_made_.notify_one();
+    GRADWIRE_TRY(Apply(changes, options));
+    if (!changes.empty()) logged_ = db_->GetLatestSequenceNumber();
+    return sync ? seal_->Advance(logged_) : Status();
+  }
+
+  Status WriteBulk(const std::vector<Change>& changes) override {
+    rocksdb::WriteOptions options;
+    options.disableWAL = true;
+    ++bulk_writes_;
+    return Apply(changes, options);
+  }
+
+  Result<bool> Settle(std::uint64_t bulk_writes) override {
+    if (settled_ >= bulk_writes) return true;
+    if (!flush_.valid()) {
+      flushing_ = bulk_writes_;
+      flush_ = std::async(std::launch::async, [this] {
+        rocksdb::FlushOptions options;
+        options.allow_write_stall = true;  // Or steady writes could put it off for ever.
+        return Translate(db_->Flush(options));
+      });
     }
-    return sync ? seal_->Advance(db_->GetLatestSequenceNumber()) : Status();
+    if (flush_.wait_for(kSettleWait) != std::future_status::ready) return false;
+    GRADWIRE_TRY(flush_.get());
+    settled_ = flushing_;
+    return settled_ >= bulk_writes;
   }
 
   Result<std::optional<Bytes>> Get(std::string_view key) override {
@@ -110,6 +114,33 @@ class RocksStore final : public Store {
   }
 
  private:
+  Status Apply(const std::vector<Change>& changes, const rocksdb::WriteOptions& options) {
+    batch_.Clear();
+    bool erases = false;
+    std::vector<rocksdb::Slice> parts;
+    for (const Change& change : changes) {
+      const rocksdb::Slice key(change.key);
+      if (!change.erase_until.empty()) {
+        erases = true;
+        GRADWIRE_TRY(Translate(batch_.DeleteRange(key, change.erase_until)));
+        continue;
+      }
+      parts.clear();
+      for (const Frame& frame : change.value) {
+        parts.emplace_back(reinterpret_cast<const char*>(frame.view().data()), frame.size());
+      }
+      const rocksdb::SliceParts value(parts.data(), static_cast<int>(parts.size()));
+      GRADWIRE_TRY(Translate(batch_.Put(rocksdb::SliceParts(&key, 1), value)));
+    }
+    GRADWIRE_TRY(Translate(db_->Write(options, &batch_)));
+    if (erases) {
+      const std::lock_guard lock(mutex_);
+      has_garbage_ = true;
+      garbage_made_.notify_one();
+    }
+    return {};
+  }
+
   // Erased ranges give their space back only when compacted, and RocksDB starts a compaction only
   // for new writes. This keeps disk use level, also once a job has ended or been deleted.
   void Reclaim(const std::stop_token& stop) {
@@ -130,6 +161,13 @@ class RocksStore final : public Store {
   std::unique_ptr<SealFile> seal_;
   std::unique_ptr<rocksdb::DB> db_;
   rocksdb::ReadOptions reading_{/*cksum=*/true, /*cache=*/true};
+  rocksdb::WriteBatch batch_;
+  std::uint64_t logged_ = db_->GetLatestSequenceNumber();  // Of the last write that has a log.
+  // Counts of bulk writes: made, covered by `flush_`, and durable.
+  std::uint64_t bulk_writes_ = 0;
+  std::uint64_t flushing_ = 0;
+  std::uint64_t settled_ = 0;
+  std::future<Status> flush_;
   std::mutex mutex_;
   std::condition_variable_any garbage_made_;
   bool has_garbage_ = false;

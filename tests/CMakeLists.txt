@@ -19,7 +19,7 @@ gradwire_test(compression_test
           compression/residual_test.cc compression/schedule_test.cc
   LIBRARIES gradwire::compression PkgConfig::hwy)
 gradwire_test(protocol_test
-  SOURCES ps_server/gathering_test.cc
+  SOURCES base/machine_test.cc ps_server/gathering_test.cc
           ps_server/rounds_test.cc ps_server/store_test.cc ps_worker/worker_test.cc
           monitoring/timeline_test.cc
           schema/fixture_test.cc schema/layout_test.cc schema/message_test.cc transport/address_test.cc

@@ -7,11 +7,24 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+BURST_SECONDS = 0.0006
+
 
 @dataclass(frozen=True)
 class Host:
     namespace: str
     address: str
+    switch: str  # The bridge's namespace, and this host's port there.
+    port: str
+
+    def shape(self, bits_per_second: float) -> None:
+        """Limits the host's link in each direction. Ethernet, IP and TCP headers count."""
+        # A larger burst would let a whole compressed message through at once.
+        burst = round(bits_per_second / 8 * BURST_SECONDS)
+        bucket = f"tbf rate {bits_per_second:.0f}bit burst {burst} latency 100ms"
+        for namespace, device in ((self.namespace, "eth0"), (self.switch, self.port)):
+            command = f"tc -n {namespace} qdisc replace dev {device} root {bucket}"
+            subprocess.run(command.split(), check=True)
 
     @property
     def prefix(self) -> list[str]:
@@ -24,7 +37,8 @@ def ip(command: str) -> None:
 
 
 @contextmanager
-def hosts(count: int) -> Iterator[list[Host]]:
+def hosts(count: int, offload: bool = False) -> Iterator[list[Host]]:
+    """Without segmentation `offload`, the counters see the headers of every 1,500-byte packet."""
     with ExitStack() as stack:
 
         def add_namespace(name: str) -> str:
@@ -35,13 +49,14 @@ def hosts(count: int) -> Iterator[list[Host]]:
 
         switch = add_namespace("switch")
         ip(f"-n {switch} link add br0 up type bridge")
-        made = [Host(add_namespace(str(i)), f"10.77.0.{i + 1}") for i in range(count)]
-        for i, host in enumerate(made):
-            ip(f"-n {host.namespace} link add eth0 type veth peer name p{i} netns {switch}")
-            ip(f"-n {switch} link set p{i} master br0 up")
+        made = [
+            Host(add_namespace(str(i)), f"10.77.0.{i + 1}", switch, f"p{i}") for i in range(count)
+        ]
+        for host in made:
+            ip(f"-n {host.namespace} link add eth0 type veth peer name {host.port} netns {switch}")
+            ip(f"-n {switch} link set {host.port} master br0 up")
             ip(f"-n {host.namespace} addr add {host.address}/24 dev eth0")
-            # Without segmentation offload, the counters see the headers of every 1,500-byte packet.
-            ip(f"-n {host.namespace} link set eth0 gso_max_segs 1 up")
+            ip(f"-n {host.namespace} link set eth0 {'' if offload else 'gso_max_segs 1'} up")
             ip(f"-n {host.namespace} link set lo up")
         yield made
 

@@ -81,11 +81,12 @@ class ShardProcess:
         env: Mapping[str, object] | None = None,
         host: str = "127.0.0.1",
         prefix: Sequence[object] = (),
+        threads: int = 1,
     ) -> None:
         self.data_dir = folder / f"shard{shard}"
         self.log_path = folder / f"shard{shard}.log"
         self.address = self.http = f"{host}:0"
-        self.flags = ["--shard", shard, "--shards", shards, "--threads", 1, *flags]
+        self.flags = ["--shard", shard, "--shards", shards, "--threads", threads, *flags]
         self.env = env
         self.prefix = prefix
         folder.mkdir(parents=True, exist_ok=True)

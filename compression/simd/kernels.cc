@@ -19,6 +19,7 @@ namespace hn = hwy::HWY_NAMESPACE;
 constexpr std::size_t kSumLanes = 16;
 using Floats = hn::CappedTag<float, kSumLanes>;
 using Ints = hn::RebindToSigned<Floats>;
+using Words = hn::RebindToUnsigned<Floats>;
 
 HWY_INLINE hn::Vec<Ints> Splat(Magnitude magnitude) {
   return hn::Set(Ints(), static_cast<std::int32_t>(magnitude));
@@ -62,6 +63,24 @@ HWY_INLINE std::uint64_t MatchRun(std::span<const float> values, std::size_t sta
     matches |= static_cast<std::uint64_t>(bits[0] | bits[1] << 8) << i;
   }
   return matches;
+}
+
+// The largest magnitude below `limit` in the run at `start`, or 0.
+HWY_INLINE Magnitude PeakBelow(std::span<const float> values, std::size_t start, Magnitude limit) {
+  if (HWY_UNLIKELY(start + kRunElements > values.size())) {
+    Magnitude peak = 0;
+    for (const float value : values.subspan(start)) {
+      if (MagnitudeOf(value) < limit) peak = std::max(peak, MagnitudeOf(value));
+    }
+    return peak;
+  }
+  auto peak = hn::Zero(Ints());
+#pragma GCC unroll 8
+  for (std::size_t i = 0; i < kRunElements; i += hn::Lanes(Ints())) {
+    const auto magnitudes = LoadMagnitudes(values.data() + start + i);
+    peak = hn::Max(peak, hn::IfThenElseZero(hn::Lt(magnitudes, Splat(limit)), magnitudes));
+  }
+  return Largest(peak);
 }
 
 HWY_INLINE std::uint16_t* AppendPositions(std::uint64_t matches, std::size_t start,
@@ -165,6 +184,19 @@ void AddScaled(std::span<const float> values, float scale, float* target) {
   for (; i < values.size(); ++i) target[i] += scale * values[i];
 }
 
+void AddScaledToBoth(std::span<const float> base, const float* values, float scale, float* first,
+                     float* second) {
+  const Floats d;
+  std::size_t i = 0;
+  for (; i + hn::Lanes(d) <= base.size(); i += hn::Lanes(d)) {
+    const auto scaled = hn::Mul(hn::Set(d, scale), hn::LoadU(d, values + i));
+    const auto sum = hn::Add(hn::LoadU(d, base.data() + i), scaled);
+    hn::StoreU(sum, d, first + i);
+    hn::StoreU(sum, d, second + i);
+  }
+  for (; i < base.size(); ++i) first[i] = second[i] = base[i] + scale * values[i];
+}
+
 void TakeChange(std::span<const float> weights, float ahead, float* anchor, float* pending) {
   const Floats d;
   std::size_t i = 0;
@@ -205,23 +237,75 @@ std::size_t FindAtLeast(std::span<const float> values, Magnitude low, std::uint1
 }
 
 std::size_t FindAtLeastInRuns(std::span<const float> values, std::span<const std::uint16_t> runs,
-                              Magnitude low, std::uint16_t* positions) {
+                              Magnitude low, std::uint16_t* positions, float* peaks) {
   // The runs are scattered, so each is a cache miss unless it is asked for ahead of time.
-  constexpr std::size_t kRunsAhead = 8;
+  constexpr std::size_t kRunsAhead = 12;
   constexpr std::size_t kFloatsInCacheLine = 16;
   std::size_t fetched = 0;
   std::uint16_t* end = positions;
   for (std::size_t r = 0; r < runs.size(); ++r) {
     for (; fetched < std::min(r + kRunsAhead, runs.size()); ++fetched) {
-      for (std::size_t offset = 0; offset < kRunElements; offset += kFloatsInCacheLine) {
-        __builtin_prefetch(
-            &values[std::min(runs[fetched] * kRunElements + offset, values.size() - 1)]);
-      }
+      const std::size_t first = runs[fetched] * kRunElements;
+      const std::size_t last = std::min(first + kRunElements, values.size()) - 1;
+      for (std::size_t i = first; i < last; i += kFloatsInCacheLine) __builtin_prefetch(&values[i]);
+      __builtin_prefetch(&values[last]);  // A run need not start on a line.
     }
     const std::size_t start = runs[r] * kRunElements;
     end = AppendPositions(MatchRun(values, start, low, kMagnitudeMask), start, end);
+    peaks[runs[r]] = FromMagnitude(PeakBelow(values, start, low));
   }
   return end - positions;
+}
+
+Sieved Sieve(std::span<const float> values, Magnitude low, Magnitude high, float* band) {
+  Sieved sieved;
+  auto above = hn::Zero(Ints());
+  for (std::size_t start = 0; start < values.size(); start += kRunElements) {
+    for (auto matches = MatchRun(values, start, low, high); matches != 0; matches &= matches - 1) {
+      band[sieved.within++] = values[start + std::countr_zero(matches)];
+    }
+    if (HWY_UNLIKELY(start + kRunElements > values.size())) {
+      for (const float value : values.subspan(start)) sieved.above += MagnitudeOf(value) > high;
+      break;
+    }
+#pragma GCC unroll 8
+    for (std::size_t i = 0; i < kRunElements; i += hn::Lanes(Ints())) {
+      const auto is_above = hn::Gt(LoadMagnitudes(values.data() + start + i), Splat(high));
+      above = hn::Sub(above, hn::VecFromMask(Ints(), is_above));
+    }
+  }
+  sieved.above += hn::GetLane(hn::SumOfLanes(Ints(), above));
+  return sieved;
+}
+
+// A float stands in for ValueGrid::Encode's division. It can be one level off only right beside a
+// level, and that level is then the nearest from either side.
+void RoundToGrid(const ValueGrid& grid, std::span<float> values, std::uint32_t* codes) {
+  const Floats d;
+  const auto low = Splat(Magnitude{grid.low()} << 16);
+  const auto spacing = Splat(grid.spacing());
+  const auto per_step = hn::Set(d, 1 / static_cast<float>(grid.spacing()));
+  const auto highest_below = hn::Set(d, static_cast<float>(grid.top_level() - 1));
+  std::size_t i = 0;
+  for (; i + hn::Lanes(d) <= values.size(); i += hn::Lanes(d)) {
+    const auto value = hn::LoadU(d, values.data() + i);
+    const auto magnitude = hn::Max(Magnitudes(value), low);
+    const auto steps = hn::Mul(hn::ConvertTo(d, hn::Sub(magnitude, low)), per_step);
+    const auto below = hn::ConvertTo(Ints(), hn::Min(steps, highest_below));
+    const auto floor_bits = hn::Add(low, hn::Mul(below, spacing));
+    const auto floor = hn::BitCast(d, floor_bits);
+    const auto ceiling = hn::BitCast(d, hn::Add(floor_bits, spacing));
+    const auto x = hn::BitCast(d, magnitude);
+    const auto up = hn::Lt(hn::Sub(ceiling, x), hn::Sub(x, floor));
+    const auto level = hn::Sub(below, hn::BitCast(Ints(), hn::VecFromMask(d, up)));
+    const auto sign = hn::ShiftRight<31>(hn::BitCast(Words(), value));
+    hn::StoreU(hn::Or(hn::ShiftLeft<1>(hn::BitCast(Words(), level)), sign), Words(), codes + i);
+    hn::StoreU(hn::CopySignToAbs(hn::IfThenElse(up, ceiling, floor), value), d, values.data() + i);
+  }
+  for (; i < values.size(); ++i) {
+    codes[i] = grid.Encode(values[i]);
+    values[i] = grid.Decode(codes[i]);
+  }
 }
 
 const char* TargetName() { return hwy::TargetName(HWY_TARGET); }
@@ -258,6 +342,12 @@ void AddScaled(std::span<const float> values, float scale, float* target) {
   HWY_DYNAMIC_DISPATCH(AddScaled)(values, scale, target);
 }
 
+HWY_EXPORT(AddScaledToBoth);
+void AddScaledToBoth(std::span<const float> base, const float* values, float scale, float* first,
+                     float* second) {
+  HWY_DYNAMIC_DISPATCH(AddScaledToBoth)(base, values, scale, first, second);
+}
+
 HWY_EXPORT(TakeChange);
 void TakeChange(std::span<const float> weights, float ahead, float* anchor, float* pending) {
   HWY_DYNAMIC_DISPATCH(TakeChange)(weights, ahead, anchor, pending);
@@ -281,8 +371,18 @@ std::size_t FindAtLeast(std::span<const float> values, Magnitude low, std::uint1
 
 HWY_EXPORT(FindAtLeastInRuns);
 std::size_t FindAtLeastInRuns(std::span<const float> values, std::span<const std::uint16_t> runs,
-                              Magnitude low, std::uint16_t* positions) {
-  return HWY_DYNAMIC_DISPATCH(FindAtLeastInRuns)(values, runs, low, positions);
+                              Magnitude low, std::uint16_t* positions, float* peaks) {
+  return HWY_DYNAMIC_DISPATCH(FindAtLeastInRuns)(values, runs, low, positions, peaks);
+}
+
+HWY_EXPORT(Sieve);
+Sieved Sieve(std::span<const float> values, Magnitude low, Magnitude high, float* band) {
+  return HWY_DYNAMIC_DISPATCH(Sieve)(values, low, high, band);
+}
+
+HWY_EXPORT(RoundToGrid);
+void RoundToGrid(const ValueGrid& grid, std::span<float> values, std::uint32_t* codes) {
+  HWY_DYNAMIC_DISPATCH(RoundToGrid)(grid, values, codes);
 }
 
 HWY_EXPORT(TargetName);

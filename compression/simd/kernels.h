@@ -4,6 +4,7 @@
 #include <span>
 
 #include "gradwire/compression/element.h"
+#include "gradwire/compression/value_grid.h"
 
 // Passes over at most one block, on the best instruction set that the processor has. Every
 // instruction set gives the same bits. Nothing needs alignment.
@@ -30,6 +31,10 @@ void FindPeaks(std::span<const float> values, float* peaks);
 // target += scale * values
 void AddScaled(std::span<const float> values, float scale, float* target);
 
+// first = second = base + scale * values
+void AddScaledToBoth(std::span<const float> base, const float* values, float scale, float* first,
+                     float* second);
+
 // Applies ChangeElement to each element.
 void TakeChange(std::span<const float> weights, float ahead, float* anchor, float* pending);
 
@@ -44,9 +49,20 @@ void CountDigits(std::span<const float> values, Magnitude low, int shift,
 // `positions` needs room for all of `values`.
 std::size_t FindAtLeast(std::span<const float> values, Magnitude low, std::uint16_t* positions);
 
-// The same, reading only the given ascending runs.
+// The same, reading only the given ascending runs. Their peaks become those of what is not found.
 std::size_t FindAtLeastInRuns(std::span<const float> values, std::span<const std::uint16_t> runs,
-                              Magnitude low, std::uint16_t* positions);
+                              Magnitude low, std::uint16_t* positions, float* peaks);
+
+struct Sieved {
+  std::size_t within = 0;
+  std::size_t above = 0;
+};
+
+// Copies the values whose magnitudes lie in [low, high] to `band`, which needs room for all.
+Sieved Sieve(std::span<const float> values, Magnitude low, Magnitude high, float* band);
+
+// Replaces each value with its nearest level, and writes that level's code.
+void RoundToGrid(const ValueGrid& grid, std::span<float> values, std::uint32_t* codes);
 
 // The instruction set in use, such as "AVX2".
 const char* TargetName();

@@ -122,6 +122,11 @@ TEST_P(KernelTest, AddScaled) {
     std::vector<float> target = RandomValues(values.size(), 3);
     std::vector<float> want = target;
     for (std::size_t i = 0; i < values.size(); ++i) want[i] += 0.3F * values[i];
+    std::vector<float> first(values.size());
+    std::vector<float> second(values.size());
+    simd::AddScaledToBoth(target, values.data(), 0.3F, first.data(), second.data());
+    EXPECT_EQ(Bits(first), Bits(want));
+    EXPECT_EQ(Bits(second), Bits(want));
     simd::AddScaled(values, 0.3F, target.data());
     EXPECT_EQ(Bits(target), Bits(want));
   });
@@ -147,13 +152,54 @@ TEST_P(KernelTest, CountsAndFinds) {
 
     std::vector<std::uint16_t> runs;
     for (std::size_t run = 1; run < simd::RunCount(values.size()); run += 2) runs.push_back(run);
-    found.resize(simd::FindAtLeastInRuns(values, runs, half, found.data()));
+    std::vector<float> peaks = ReferencePeaks(values);
+    found.resize(simd::FindAtLeastInRuns(values, runs, half, found.data(), peaks.data()));
     EXPECT_EQ(found, want_in_odd_runs);
+    std::vector<float> rest(values.begin(), values.end());
+    for (const std::uint16_t i : found) rest[i] = 0;
+    EXPECT_EQ(Bits(peaks), Bits(ReferencePeaks(rest)));
 
     std::vector<std::uint64_t> digits(4);
     simd::CountDigits(values, half, 20, digits);
     EXPECT_EQ(digits, want_digits);
   });
+}
+
+TEST_P(KernelTest, Sieves) {
+  ForEachInput([](std::span<const float> values) {
+    std::vector<float> want;
+    std::size_t above = 0;
+    for (const float x : values) {
+      if (std::abs(x) >= 0.5F && std::abs(x) <= 0.75F) want.push_back(x);
+      above += std::abs(x) > 0.75F ? 1 : 0;
+    }
+    std::vector<float> band(values.size());
+    const auto sieved = simd::Sieve(values, MagnitudeOf(0.5F), MagnitudeOf(0.75F), band.data());
+    band.resize(sieved.within);
+    EXPECT_EQ(band, want);
+    EXPECT_EQ(sieved.above, above);
+  });
+}
+
+TEST_P(KernelTest, RoundsToAGridAsItsEncoderDoes) {
+  for (const int bits : {2, 4, 8, 16}) {
+    for (const auto& [low, high] : {std::pair(1, 1), {1, 300}, {0x3e00, 0x3f40}, {9, 0x7f7e}}) {
+      const ValueGrid grid(bits, low, high);
+      std::vector<float> values = RandomValues(999, bits);
+      for (std::uint32_t code = 0; code < 1U << bits; code += 1 + code / 50) {
+        const float level = grid.Decode(code);
+        values.insert(values.end(),
+                      {level, std::nextafter(level, 0.0F), std::nextafter(level, 2 * level)});
+      }
+      std::vector<float> rounded = values;
+      std::vector<std::uint32_t> codes(values.size());
+      simd::RoundToGrid(grid, rounded, codes.data());
+      for (std::size_t i = 0; i < values.size(); ++i) {
+        ASSERT_EQ(codes[i], grid.Encode(values[i])) << bits << " bits from " << low << ", " << i;
+        ASSERT_EQ(rounded[i], grid.Decode(codes[i]));
+      }
+    }
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(Targets, KernelTest,

@@ -19,7 +19,7 @@ std::vector<float> SendTopK(std::vector<float>& values, const std::vector<std::u
   std::copy(values.begin(), values.end(), residual.values().begin());
   std::vector<std::uint32_t> scope(sizes.size());
   std::iota(scope.begin(), scope.end(), 0);
-  for (const std::uint32_t b : scope) simd::FindPeaks(residual.values(b), residual.peaks(b).data());
+  for (const std::uint32_t b : scope) residual.FindPeaks(b);
   ThreadPool pool(threads);
   residual.Select(scope, k, pool);
   std::vector<float> sent(values.size());
@@ -62,6 +62,50 @@ TEST(Residual, SelectsExactlyWhatAStableSortDoes) {
       std::vector<float> left = values;
       EXPECT_TRUE(SendTopK(left, sizes, k, {}, 1 + k % 3) == want) << name << ", k = " << k;
     }
+  }
+}
+
+// The values at just the positions that it samples are made tiny or huge.
+TEST(RadixSelect, IsExactThoughItsSampleMisleads) {
+  for (const float planted : {1e-9F, 1e9F}) {
+    std::vector<float> values = RandomValues(60000, 3);
+    std::uint32_t jitter = 0;
+    for (std::size_t i = 0; i < values.size(); i += 16 + (jitter >> 27)) {
+      values[i] *= planted;
+      jitter += 0x9e3779b9;
+    }
+    std::vector<float> left = values;
+    const std::vector<float> sent = SendTopK(left, {60000}, 6000, {});
+    EXPECT_EQ(std::count(sent.begin(), sent.end(), 0.0F), 54000);
+
+    EXPECT_EQ(simd::CountBetween(sent, simd::MaxMagnitude(left), kInfinity), 6000);
+  }
+}
+
+TEST(Residual, KeepsItsPeaksThroughSparseRounds) {
+  const std::vector<std::uint32_t> sizes = {4099, 65, 9000};
+  const std::vector<std::uint32_t> scope = {0, 1, 2};
+  Residual residual(sizes);
+  ThreadPool pool(2);
+  Random random(5);
+  for (int round = 0; round < 200; ++round) {
+    for (const std::uint32_t b : scope) {
+      Entries entries;
+      const std::uint64_t longest_gap = round % 50 == 0 ? 3 : 400;
+      for (std::uint64_t i = random.Below(9); i < sizes[b]; i += 1 + random.Below(longest_gap)) {
+        entries.positions.push_back(i);
+        entries.values.push_back(static_cast<float>(random.Below(9)) - 4);
+      }
+      residual.Add(b, entries, 0.5F);
+      residual.FindPeaks(b);
+      std::vector<float> want(residual.peaks(b).size());
+      simd::FindPeaks(residual.values(b), want.data());
+      ASSERT_EQ(Bits(residual.peaks(b)), Bits(want)) << "round " << round << ", block " << b;
+    }
+    residual.Select(scope, round % 70 == 0 ? 5000 : 60, pool);
+    Entries sent;
+    Bytes bytes;
+    for (const std::uint32_t b : scope) residual.Take(b, {4, 0.5F}, sent, bytes);
   }
 }
 

@@ -43,6 +43,14 @@ TEST_P(StoreTest, AppliesChangesInOrder) {
   EXPECT_EQ(*store_->FirstKeyFrom("c"), std::nullopt);
 }
 
+TEST_P(StoreTest, SettlesBulkWritesInOrderWithTheOthers) {
+  const Frames value = {Frame(Bytes{1})};
+  ASSERT_OK(store_->WriteBulk({{"a", {}, value}, {"b", {}, value}}));
+  ASSERT_OK(store_->Write({{"a", "b", {}}}, /*sync=*/true));
+  while (!*store_->Settle(1)) continue;
+  EXPECT_EQ(*store_->FirstKeyFrom(""), "b");
+}
+
 TEST_P(StoreTest, CarriesAJobThroughRestartsAndCheckpoints) {
   ShardRig rig(store_.get());
   rig.Start(2);
@@ -118,6 +126,22 @@ TEST(Journal, KeepsNoMoreThanOneCheckpointAndItsLog) {
   }
   rig.Send(0, wire::DeleteT());
   EXPECT_EQ(store.contents.size(), 1);
+}
+
+TEST(Journal, SpreadsACheckpointOverTime) {
+  MemoryStore store;
+  ThreadPool pool(1);
+  wire::JobSpecT spec = ShardRig().spec;
+  spec.model = Box(Model::Create({{"w", {600'000}}})->ToWire());
+  const auto state = *JobState::Create(spec, {0, 1}, UINT64_MAX, pool);
+  const auto journal = *Journal::Open(store, {0, 1}, {});
+  journal->Found("j", *state);
+  int millis = 0;
+  for (; journal->IsWriting("j"); ++millis) {
+    if (journal->IsSliceDue("j")) journal->WriteSlice("j");
+    journal->IsDue("j", *state, Millis(1));
+  }
+  EXPECT_NEAR(millis, 95, 10);
 }
 
 TEST(Journal, WithCheckpointsOnlyTellsACrashFromACleanStop) {

@@ -8,6 +8,7 @@ import threading
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import torch
 from torch import nn
@@ -83,12 +84,21 @@ def on_ranks(world_size, work):
 
 
 def train(shards, world_size, until, before_step=None, width=64, **options):
-    """A whole run. Returns the digest of the weights, on which all ranks must agree."""
+    """A whole run. Returns the digest of the weights, on which all ranks must agree.
+
+    Rank 0 calls `before_step` once every rank has had the last round's replies.
+    """
+    all_there = threading.Barrier(world_size, timeout=120)
+
+    def meet(rank, step):
+        all_there.wait()
+        if rank == 0:
+            before_step(step)
 
     def work(rank):
         optimizer, model = join(shards, new_model(rank, width), rank, world_size, **options)
         with optimizer:
-            fit(optimizer, model, until, before_step if rank == 0 else None)
+            fit(optimizer, model, until, before_step and partial(meet, rank))
         return digest(model)
 
     (agreed,) = set(on_ranks(world_size, work))

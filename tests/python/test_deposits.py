@@ -270,11 +270,14 @@ def test_one_worker_restarts(start, recipe, with_old_state):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_workers_stay_equal_and_in_step_when_a_shard_loses_its_state(start, recipe, victim):
     shards = start(2, flags=["--durability", "checkpoints"])
+    all_answered = threading.Barrier(3, timeout=120)
 
     def work(rank):
         model = new_model(rank)
         with enter(shards, recipe, model, rank, 3, lease=10) as optimizer:
             for step in range(30):
+                if step == 5:
+                    all_answered.wait()
                 if (rank, step) == (0, 5):
                     shards[victim].kill()
                     shards[victim].start()

@@ -19,8 +19,20 @@ class MemoryStore : public Store {
     for (const Change& change : changes) Apply(change, contents);
     unsynced_.push_back(changes);
     if (writes++ == failing_write) return {StatusCode::kUnavailable, "the power is gone"};
-    if (sync) Settle(unsynced_.size());
+    if (sync) Persist(unsynced_.size());
     return {};
+  }
+
+  Status WriteBulk(const std::vector<Change>& changes) override {
+    for (const Change& change : changes) unsettled_keys_.push_back(change.key);
+    return Write(changes, /*sync=*/false);
+  }
+
+  // It takes two calls, as a real disk takes time.
+  Result<bool> Settle(std::uint64_t /*bulk_writes*/) override {
+    settling_ = !settling_ && !unsettled_keys_.empty();
+    if (!settling_) unsettled_keys_.clear();
+    return !settling_;
   }
 
   Result<std::optional<Bytes>> Get(std::string_view key) override {
@@ -33,9 +45,12 @@ class MemoryStore : public Store {
     return found == contents.end() ? std::nullopt : std::optional(found->first);
   }
 
-  // Loses a random number of the latest unsynced writes.
+  // Loses a random number of the latest unsynced writes, and any of the unsettled ones.
   void Crash(Random& random) {
-    Settle(random.Below(unsynced_.size() + 1));
+    Persist(random.Below(unsynced_.size() + 1));
+    for (const std::string& key : std::exchange(unsettled_keys_, {})) {
+      if (random.Below(2) == 0) durable_.erase(key);
+    }
     contents = durable_;
   }
 
@@ -56,7 +71,7 @@ class MemoryStore : public Store {
     }
   }
 
-  void Settle(std::size_t count) {
+  void Persist(std::size_t count) {
     for (std::size_t i = 0; i < count; ++i) {
       for (const Change& change : unsynced_[i]) {
         Apply(change, durable_);
@@ -68,6 +83,8 @@ class MemoryStore : public Store {
 
   Contents durable_;
   std::vector<std::vector<Change>> unsynced_;
+  std::vector<std::string> unsettled_keys_;
+  bool settling_ = false;
 };
 
 }  // namespace gradwire::testing

@@ -1,0 +1,79 @@
+"""A whole step beside DDP and its hooks, on links of 100 Mbit/s to 10 Gbit/s."""
+
+import argparse
+import statistics
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from bench import peers, plot
+from bench.cluster import Cluster
+from bench.report import Table, percentile
+from bench.stepping import GBIT, WARMUP_STEPS, check, started, step
+from bench.synthetic import Workload
+from tools.processes import ROOT
+
+PLOT = ROOT / "docs/links.png"
+WORKLOADS = {
+    "resnet50": ("ResNet-50, SGD", Workload("resnet50", "sgd")),
+    "gpt2": ("GPT-2, AdamW", Workload("gpt2", "adamw", weight_decay=0.01)),
+}
+MOST_SAMPLES = 200
+
+
+def contenders(workload: Workload) -> dict[str, Workload]:
+    ours = {"gradwire": workload}
+    if workload.optimizer == "sgd":
+        ours["gradwire, weight decay"] = replace(workload, weight_decay=1e-4)
+    return {**{name: replace(workload, exchange=key) for key, name in peers.NAMES.items()}, **ours}
+
+
+def sample(ranks: Cluster, period: int, seconds: float) -> list[float]:
+    """Each is the mean of `period` steps. A step that takes `seconds` is timed just once."""
+    samples: list[float] = []
+    while len(samples) < MOST_SAMPLES and period * sum(samples) < seconds:
+        samples.append(statistics.mean(step(ranks) for _ in range(period)))
+    return samples
+
+
+def measure(workload: Workload, rates: Sequence[float], seconds: float) -> list[list[float]]:
+    ours = workload.exchange == "gradwire"
+    is_dgc = ours and workload.optimizer == "sgd"
+    period = 2 if ours and not is_dgc else 1  # The recipe "delta" exchanges every other step.
+    with started(workload) as ranks:
+        ranks.ask("join")
+        for _ in range(WARMUP_STEPS + 4 if is_dgc else 4):
+            step(ranks)
+        ranks.ask("watch")
+        times = []
+        for rate in rates:
+            ranks.shape(rate * GBIT)
+            times.append(sample(ranks, period, seconds))
+        check(ranks)
+    return times
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(prog="./dev bench links", description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--gbits", nargs="+", type=float, default=[10, 1, 0.1])
+    parser.add_argument("--seconds", type=float, default=8, help="for each method and rate")
+    parser.add_argument("--plot", type=Path, help=f"by default, a whole run draws {PLOT.name}")
+    args = parser.parse_args(arguments)
+
+    columns = ("Model", "Method", "Gbit/s", "Samples", "p50, ms", "p99, ms", "Speed-up over DDP")
+    table = Table("links", *columns)
+    panels: dict[str, dict[str, list[float]]] = {}
+    for title, workload in (WORKLOADS[model] for model in args.models):
+        medians = panels[title] = {}
+        for name, contender in contenders(workload).items():
+            times = measure(contender, args.gbits, args.seconds)
+            medians[name] = [percentile(each, 50) * 1e3 for each in times]
+            for i, each in enumerate(times):
+                cells = (medians[name][i], percentile(each, 99) * 1e3)
+                speed_up = medians["DDP"][i] / medians[name][i]
+                table.add(
+                    title, name, f"{args.gbits[i]:g}", len(each), *cells, speed_up, seconds=each
+                )
+    if path := args.plot or (None if arguments else PLOT):
+        plot.draw_lines(panels, args.gbits, "link, Gbit/s", "ms for a step", path)

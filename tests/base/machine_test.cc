@@ -1,0 +1,32 @@
+#include "gradwire/base/machine.h"
+
+#include <gtest/gtest.h>
+
+#include <fstream>
+
+#include "gradwire/base/random.h"
+#include "gradwire/base/text.h"
+
+namespace gradwire::testing {
+namespace {
+
+TEST(Allowance, IsTheLeastOfTheMachineAndTheContainer) {
+  const std::filesystem::path cgroup = Cat(::testing::TempDir(), "gradwire-", FreshSeed());
+  const Allowance machine = Allowance::Read(cgroup);
+  std::filesystem::create_directory(cgroup);
+  const auto within = [&](const char* cpu, const char* memory) {
+    std::ofstream(cgroup / "cpu.max") << cpu;
+    std::ofstream(cgroup / "memory.max") << memory;
+    const Allowance allowance = Allowance::Read(cgroup);
+    return std::pair(allowance.cores, allowance.memory_bytes);
+  };
+  const std::pair all(machine.cores, machine.memory_bytes);
+  EXPECT_EQ(within("50000 100000\n", "1048576\n"), std::pair(1U, 1048576UL));
+  EXPECT_EQ(within("150000 100000\n", "max\n").first, std::min(machine.cores, 2U));
+  EXPECT_EQ(within("max 100000\n", "max\n"), all);
+  EXPECT_EQ(within("99999999999 1000\n", "9223372036854771712\n"), all);
+  std::filesystem::remove_all(cgroup);
+}
+
+}  // namespace
+}  // namespace gradwire::testing
