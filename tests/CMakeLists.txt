@@ -23,7 +23,7 @@ gradwire_test(codecs_test
           compression/codecs/examples_test.cc compression/codecs/method_test.cc
   LIBRARIES gradwire::compression PkgConfig::hwy)
 gradwire_test(protocol_test
-  SOURCES ps_server/gathering_test.cc
+  SOURCES base/machine_test.cc ps_server/gathering_test.cc
           ps_server/rounds_test.cc ps_server/store_test.cc ps_worker/worker_test.cc
           monitoring/timeline_test.cc
           schema/fixture_test.cc schema/layout_test.cc schema/message_test.cc transport/address_test.cc
