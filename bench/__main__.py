@@ -2,7 +2,18 @@ import argparse
 import importlib
 import sys
 
-NAMES = ["speed", "links", "fill", "race", "scale", "memory", "recovery", "quality", "federated"]
+NAMES = [
+    "speed",
+    "links",
+    "fill",
+    "race",
+    "scale",
+    "memory",
+    "recovery",
+    "quality",
+    "federated",
+    "codecs",
+]
 
 parser = argparse.ArgumentParser(prog="./dev bench", description="By default, all of them.")
 parser.add_argument("name", nargs="?", choices=NAMES)

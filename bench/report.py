@@ -27,10 +27,10 @@ class Table:
         """`details` go only to the JSON."""
         self._rows.append({**dict(zip(self._columns, cells, strict=True)), **details})
         self._path.write_text(json.dumps(self._rows, indent=1))
-        print("|", " | ".join(map(_shown, cells)), "|", flush=True)
+        print("|", " | ".join(map(shown, cells)), "|", flush=True)
 
 
-def _shown(cell: object) -> str:
+def shown(cell: object) -> str:
     if not isinstance(cell, float):
         return f"{cell:,}" if isinstance(cell, int) else str(cell)
     return f"{cell:,.0f}" if cell >= 99.95 else f"{cell:#.3g}"

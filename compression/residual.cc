@@ -142,7 +142,6 @@ void Residual::Take(std::size_t block, Coding coding, Entries& sent, Bytes& enco
   }
   EncodeBlock(sent, all.size(), coding.value_bits, encoded);
   sent.AddTo(all, -1);
-  state.added = 0;
   state.has_peaks = state.has_peaks && state.narrowed;
   if (state.has_peaks) {  // Narrow has left the candidates out of them.
     const std::span<float> run_peaks = peaks(block);
@@ -150,8 +149,19 @@ void Residual::Take(std::size_t block, Coding coding, Entries& sent, Bytes& enco
       Raise(run_peaks[position / simd::kRunElements], all[position]);
     }
   }
+  CountTake(block);
+}
+
+void Residual::Deduct(std::size_t block, const Entries& sent) {
+  Add(block, sent, -1);
+  CountTake(block);
+}
+
+void Residual::CountTake(std::size_t block) {
+  Block& state = blocks_[block];
+  state.added = 0;
   if (state.takes == 0 || (state.takes + block) % kTakesPerMeasure == 0) {
-    state.sum_of_squares = simd::SumOfSquares(all);
+    state.sum_of_squares = simd::SumOfSquares(values(block));
   }
   ++state.takes;
 }

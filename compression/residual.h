@@ -62,6 +62,9 @@ class Residual {
   // decode them. So rounding error stays here, to be sent later.
   void Take(std::size_t block, Coding coding, Entries& sent, Bytes& encoded);
 
+  // In place of Select and Take, for an owner that has encoded the block itself.
+  void Deduct(std::size_t block, const Entries& sent);
+
  private:
   struct Block {
     std::size_t offset = 0;
@@ -76,6 +79,7 @@ class Residual {
     double sum_of_squares = 0;
   };
 
+  void CountTake(std::size_t block);
   void Narrow(std::span<const std::uint32_t> scope, std::uint64_t k, ThreadPool& pool);
 
   std::vector<Block> blocks_;

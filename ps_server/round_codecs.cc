@@ -7,7 +7,6 @@
 namespace gradwire {
 
 Aggregate RoundCodecs::AggregateOf(std::size_t block) const {
-  if (opens_step()) return {};
   const std::size_t tensor = share_->blocks[block].tensor;
   return method_->AggregateOf(tensor, model_->tensors()[tensor].shape.size());
 }

@@ -22,7 +22,8 @@ Weights::Weights(Share share, ThreadPool& pool)
       second_moment_(share_.elements),
       encoded_(pool.threads() * kBlocksAtOncePerThread),
       scratch_(pool.threads()),
-      means_(pool.threads()) {}
+      means_(pool.threads()),
+      reductions_(pool.threads()) {}
 
 std::array<std::span<float>, Weights::kPlanes> Weights::planes(std::size_t block) const {
   const std::size_t offset = residual_.offset(block);
@@ -57,6 +58,10 @@ std::vector<std::uint32_t> Weights::ActiveBlocks(const RoundInput& input) const 
 
 Result<std::uint64_t> Weights::Step(const RoundInput& input, double density, Coding coding,
                                     Delta& delta) {
+  if (input.codecs && input.codecs->opens_step()) {
+    delta.update = input.codecs->ExactMean(input.pushes, pool_);
+    return 0;
+  }
   const std::vector<std::uint32_t> active = ActiveBlocks(input);
   std::atomic<bool> overflowed = false;
   std::atomic<std::uint64_t> pushed = 0;
@@ -73,32 +78,44 @@ Result<std::uint64_t> Weights::Step(const RoundInput& input, double density, Cod
 
   std::uint64_t elements = 0;
   for (const std::uint32_t b : active) elements += share_.block_sizes[b];
-  residual_.Select(active, KeepCount(density, elements), pool_);
-
   std::atomic<std::uint64_t> pulled = 0;
   std::atomic<std::uint64_t> checksum = 0;
-  Update::Packer packer;
-  for (std::size_t first = 0; first < active.size(); first += encoded_.size()) {
-    const std::size_t count = std::min(encoded_.size(), active.size() - first);
-    pool_.ForEach(count, [&](std::size_t i, std::size_t lane) {
-      residual_.Take(active[first + i], coding, scratch_[lane], encoded_[i]);
-      checksum += Publish(input, delta, active[first + i], scratch_[lane]);
-      pulled += scratch_[lane].values.size();
+  const auto publish = [&](std::size_t block, const Entries& sent) {
+    checksum += Publish(input, delta, block, sent);
+    pulled += sent.values.size();
+  };
+  if (input.codecs) {
+    delta.update = input.codecs->Pull(residual_, active, pool_);
+    pool_.ForEach(active.size(), [&](std::size_t i, std::size_t lane) {
+      delta.update.Read(active[i], share_.block_sizes[active[i]], scratch_[lane]);
+      residual_.Deduct(active[i], scratch_[lane]);
+      publish(active[i], scratch_[lane]);
     });
-    for (std::size_t i = 0; i < count; ++i) packer.Add(active[first + i], encoded_[i]);
+  } else {
+    residual_.Select(active, KeepCount(density, elements), pool_);
+    Update::Packer packer;
+    for (std::size_t first = 0; first < active.size(); first += encoded_.size()) {
+      const std::size_t count = std::min(encoded_.size(), active.size() - first);
+      pool_.ForEach(count, [&](std::size_t i, std::size_t lane) {
+        residual_.Take(active[first + i], coding, scratch_[lane], encoded_[i]);
+        publish(active[first + i], scratch_[lane]);
+      });
+      for (std::size_t i = 0; i < count; ++i) packer.Add(active[first + i], encoded_[i]);
+    }
+    delta.update = packer.Finish();
   }
   if (elements > 0) {
     push_density_ =
         static_cast<double>(pushed) / static_cast<double>(elements * input.pushes.size());
     pull_density_ = static_cast<double>(pulled) / static_cast<double>(elements);
   }
-  delta.update = packer.Finish();
   return checksum.load();
 }
 
 std::uint64_t Weights::Replay(const RoundInput& input, const Delta& delta, std::size_t block,
                               std::size_t lane) {
   if (GroupOf(input.hyper, share_.blocks[block].tensor) == nullptr) return 0;
+  if (input.codecs && input.codecs->opens_step()) return 0;
   Entries& entries = scratch_[lane];
   Absorb(input, block, lane);
   delta.update.Read(block, share_.block_sizes[block], entries);
@@ -118,9 +135,20 @@ std::size_t Weights::Absorb(const RoundInput& input, std::size_t block, std::siz
   }
   const float rate = input.apply_rate ? group.learning_rate() : input.outer.rate;
   const float scale = input.relay || has_state ? 1 : -rate;
-  if (has_state) means_[lane].assign(residual.size(), 0);
   Entries& entries = scratch_[lane];
   std::size_t count = 0;
+  if (input.codecs && input.codecs->Reduces(block)) {
+    const std::span<const float> aggregate =
+        input.codecs->Reduce(input.pushes, input.shares, block, reductions_[lane], entries, count);
+    residual_.ForgetPeaks(block);
+    if (has_state) {
+      input.outer.Apply(aggregate, momentum, second_moment, residual);
+    } else {
+      simd::AddScaled(aggregate, scale, residual.data());
+    }
+    return count;
+  }
+  if (has_state) means_[lane].assign(residual.size(), 0);
   for (std::size_t p = 0; p < input.pushes.size(); ++p) {
     input.pushes[p].Read(block, residual.size(), entries);
     count += entries.values.size();

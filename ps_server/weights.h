@@ -75,7 +75,7 @@ class Weights {
   double push_density_ = 0;
   double pull_density_ = 0;
   std::vector<Bytes> encoded_;
-  std::vector<Entries> scratch_;  // For each lane of the pool, as is the next.
+  std::vector<Entries> scratch_;  // For each lane of the pool, as are the next two.
   std::vector<std::vector<float>> means_;
   std::vector<Reduction> reductions_;
 };

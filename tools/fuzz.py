@@ -1,4 +1,4 @@
-"""Runs each fuzz target from its seed input, briefly by default."""
+"""Runs each fuzz target from its seed inputs, briefly by default."""
 
 import argparse
 import os
@@ -8,7 +8,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-TARGETS = ("requests", "responses", "store", "update", "safetensors", "extras", "text")
+TARGETS = ("requests", "responses", "store", "update", "block", "safetensors", "extras", "text")
 
 
 def fuzz(build: Path, target: str, runs: int, seed: int) -> bool:

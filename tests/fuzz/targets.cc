@@ -4,11 +4,13 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <cmath>
 #include <fstream>
 
 #include "gradwire/base/environment.h"
 #include "gradwire/base/log.h"
 #include "gradwire/cli/safetensors.h"
+#include "gradwire/compression/codecs/registry.h"
 #include "gradwire/schema/status_report.h"
 #include "tests/support/conversation.h"
 
@@ -43,6 +45,42 @@ Bytes UpdateSeed() {
   EncodeBlock(sparse, 65536, 32, encoded[2]);
   const Update update = Update::Pack(4, [&](std::size_t b) { return ByteView(encoded[b]); });
   return {update.frames()[0].view().begin(), update.frames()[0].view().end()};
+}
+
+// The input is a block's size, less one, in two bytes, and then the block.
+void FuzzBlock(ByteView input) {
+  if (input.size() < 2) return;
+  const std::size_t size = (input[0] | input[1] << 8) + 1;
+  Entries entries;
+  if (!DecodeBlock(input.subspan(2), size, entries).ok()) return;
+  const std::vector<std::uint16_t>& positions = entries.positions;
+  GRADWIRE_CHECK(entries.whole() ? entries.values.size() == size : positions.back() < size);
+  GRADWIRE_CHECK(std::adjacent_find(positions.begin(), positions.end(), std::greater_equal<>()) ==
+                 positions.end());
+  for (const float value : entries.values) GRADWIRE_CHECK(std::isfinite(value));
+}
+
+// One from each codec, and from the knobs that lead a decoder another way.
+std::vector<Bytes> BlockSeeds() {
+  std::vector<Codec> codecs = {*MakeCodec("qsgd", {{"quantum_num", 3}, {"bucket_size", 10}}),
+                               *MakeCodec("qsgd", {{"quantum_num", 1000}}),
+                               *MakeCodec("sketch", {{"quantiles", 256}}),
+                               *MakeCodec("topk", {{"value_bits", 4}})};
+  for (const CodecKind& kind : AllCodecs()) codecs.push_back(*Codec::Create(kind, {}));
+  const std::array<std::int64_t, 2> shape = {3, 25};
+  std::vector<float> values = RandomValues(75, 1);
+  for (float& value : values) value *= 2 * value * value;
+  ThreadPool pool(1);
+  std::vector<Bytes> seeds;
+  for (const Codec& codec : codecs) {
+    std::vector<float> state(codec.StateSize(shape));
+    Bytes& seed = seeds.emplace_back();
+    codec.Encode({values, FullBlocks(75), {&seed, 1}, Random(1), pool, shape, state});
+    seed.insert(seed.begin(), {74, 0});
+    Entries entries;
+    GRADWIRE_CHECK(DecodeBlock(ByteView(seed).subspan(2), 75, entries).ok());
+  }
+  return seeds;
 }
 
 // Whatever a shard has accepted, it must be able to recover.
@@ -89,6 +127,15 @@ Bytes RequestsSeed() {
     AppendMessage(Encode(std::move(request)), seed);
   }
   return seed;
+}
+
+// Between them they have a vote, a step of two rounds, and pulls that draw and select.
+std::vector<Bytes> RequestsSeeds() {
+  std::vector<Bytes> seeds = {RequestsSeed()};
+  for (const char* const codec : {"signum", "powersgd", "qsgd", "dgc"}) {
+    seeds.push_back(Recording(codec).requests);
+  }
+  return seeds;
 }
 
 void FuzzResponses(ByteView input) { Conversation(Replay(SplitMessages(input))).Run(); }
@@ -161,18 +208,24 @@ Bytes TextSeed() {
 
 struct Target {
   void (*run)(ByteView);
-  Bytes (*seed)();
+  std::vector<Bytes> (*seeds)();
 };
+
+template <Bytes (*kSeed)()>
+std::vector<Bytes> Just() {
+  return {kSeed()};
+}
 
 const Target& Chosen() {
   static const std::map<std::string, Target> targets = {
-      {"update", {FuzzUpdate, UpdateSeed}},
-      {"requests", {FuzzRequests, RequestsSeed}},
-      {"responses", {FuzzResponses, [] { return Recorded().responses; }}},
-      {"store", {FuzzStore, StoreSeed}},
-      {"safetensors", {FuzzSafetensors, SafetensorsSeed}},
-      {"extras", {FuzzExtras, ExtrasSeed}},
-      {"text", {FuzzText, TextSeed}},
+      {"update", {FuzzUpdate, Just<UpdateSeed>}},
+      {"block", {FuzzBlock, BlockSeeds}},
+      {"requests", {FuzzRequests, RequestsSeeds}},
+      {"responses", {FuzzResponses, [] { return std::vector<Bytes>{Recorded().responses}; }}},
+      {"store", {FuzzStore, Just<StoreSeed>}},
+      {"safetensors", {FuzzSafetensors, Just<SafetensorsSeed>}},
+      {"extras", {FuzzExtras, Just<ExtrasSeed>}},
+      {"text", {FuzzText, Just<TextSeed>}},
   };
   static const Target& chosen = targets.at(Environment("GRADWIRE_FUZZ_TARGET"));
   return chosen;
@@ -184,8 +237,11 @@ const Target& Chosen() {
 extern "C" int LLVMFuzzerInitialize(int* /*argc*/, char*** /*argv*/) {
   gradwire::SetLogLevel(gradwire::LogLevel::kOff);
   if (const std::string folder = gradwire::Environment("GRADWIRE_FUZZ_SEEDS"); !folder.empty()) {
-    const gradwire::Bytes seed = gradwire::testing::Chosen().seed();
-    std::ofstream(folder + "/seed", std::ios::binary) << std::string(seed.begin(), seed.end());
+    int number = 0;
+    for (const gradwire::Bytes& seed : gradwire::testing::Chosen().seeds()) {
+      std::ofstream(gradwire::Cat(folder, "/seed", number++), std::ios::binary)
+          << std::string(seed.begin(), seed.end());
+    }
   }
   return 0;
 }

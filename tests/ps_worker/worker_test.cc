@@ -95,6 +95,19 @@ TEST(Worker, EndsWithTheSameBitsOnEveryRankAndThreadCount) {
   EXPECT_EQ(second.server().Inspect().jobs[0]->state, "finished");
 }
 
+TEST(Worker, TakesACodecAndItsKnobsByName) {
+  const WorkerOptions options{.density = 0.5, .codec = "TopK", .knobs = {{"Gamma", 2}}};
+  auto worker = Worker::Connect(options, {{"w", {2}, {}}});
+  ASSERT_OK(worker.status());
+  EXPECT_EQ((*worker)->scheme(), Scheme::kGradient);
+  const std::vector<float> values = {4, 3};
+  const Gradient gradient{values};
+  for (const std::vector<float>& mean : {std::vector<float>{8, 0}, {0, 12}}) {
+    ASSERT_OK((*worker)->Step({&gradient, 1}, {&kSgd, 1}));
+    EXPECT_EQ(Bits((*worker)->mean(0).values), Bits(mean));
+  }
+}
+
 TEST(Worker, HostsTheShardUntilTheOthersHaveClosed) {
   std::promise<std::string> promise;
   const std::shared_future<std::string> offer = promise.get_future();

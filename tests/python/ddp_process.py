@@ -97,8 +97,8 @@ def check_compressed_with_the_embedded_shard():
     assert losses[0] < 1.5 * losses[1] < losses[2] / 2, losses
 
 
-def check_resuming():
-    options = {"job": "resumed", "density": 0.05, "warmup_steps": 0, "if_exists": "resume"}
+def resumes_with_the_same_bits(options):
+    options = {**options, "if_exists": "resume"}
     first = Trainer(new_model(), options).fit(range(5))
     assert first.state.checkpoint()
     parts = (first.model, first.optimizer, first.state)
@@ -110,9 +110,21 @@ def check_resuming():
     for part, state in zip((second.model, second.optimizer, second.state), saved, strict=True):
         part.load_state_dict(state)
     assert digest(second.fit(range(5, 10)).finish()) == digest(expected)
+    return digest(expected)
+
+
+def check_resuming():
+    resumes_with_the_same_bits({"job": "resumed", "density": 0.05, "warmup_steps": 0})
     status, output = cli("export", "--servers", sys.argv[1], "--job", "resumed", "/nonexistent")
     assert status == 1
     assert "save its model from the trainer" in output
+
+
+def check_codecs():
+    digests = set()
+    for codec in ("signum", "powersgd", "qsgd"):
+        digests.add(resumes_with_the_same_bits({"job": codec, "codec": codec}))
+    assert len(digests) == 3
 
 
 def check_refusals():

@@ -17,16 +17,16 @@ class Conversation {
   // Delivers requests and returns whatever responses are due. False ends the conversation.
   using Peer = std::function<bool(const std::vector<Caller::Outgoing>&, std::vector<Frames>&)>;
 
-  explicit Conversation(Peer peer) : peer_(std::move(peer)) {
-    const WorkerOptions options{.servers = "shard:1",
-                                .job = "fixture",
-                                .rank = 0,
-                                .world_size = 1,
-                                .density = 0.1,
-                                .pull_density = 0.2,
-                                .value_bits = 4,
-                                .warmup_steps = 0,
-                                .pull_overshoot = 0.5};
+  explicit Conversation(Peer peer, const std::string& codec = {}) : peer_(std::move(peer)) {
+    WorkerOptions options{
+        .servers = "shard:1", .job = "fixture", .rank = 0, .world_size = 1, .codec = codec};
+    if (codec.empty()) {
+      options.density = 0.1;
+      options.pull_density = 0.2;
+      options.value_bits = 4;
+      options.warmup_steps = 0;
+      options.pull_overshoot = 0.5;
+    }
     const std::span all(weights);
     core_ = *WorkerCore::Create(*WorkerConfig::From(options),
                                 {{"w", {8, 10}, all.first(80)}, {"b", {10}, all.last(10)}}, 1);
@@ -82,16 +82,18 @@ inline std::vector<Frames> Exchange(Shard& shard, const Frames& request) {
 
 // The conversation with a real shard.
 struct Recording {
-  Recording() {
+  explicit Recording(const std::string& codec = {}) {
     const std::unique_ptr<Shard> shard = *Shard::Open({}, &store, 1);
-    Conversation conversation([&](const auto& sent, std::vector<Frames>& answers) {
-      for (const Caller::Outgoing& request : sent) {
-        AppendMessage(request.frames, requests);
-        answers = Exchange(*shard, request.frames);
-        for (const Frames& answer : answers) AppendMessage(answer, responses);
-      }
-      return true;
-    });
+    Conversation conversation(
+        [&](const auto& sent, std::vector<Frames>& answers) {
+          for (const Caller::Outgoing& request : sent) {
+            AppendMessage(request.frames, requests);
+            answers = Exchange(*shard, request.frames);
+            for (const Frames& answer : answers) AppendMessage(answer, responses);
+          }
+          return true;
+        },
+        codec);
     GRADWIRE_CHECK(conversation.Run());
     weights = conversation.weights;
   }
