@@ -56,6 +56,12 @@ HWY_INLINE void StoreCodes(Ints codes, std::uint8_t* out) {
   hn::StoreU(hn::DemoteTo(bytes, codes), bytes, out);
 }
 
+// A pass that reads from the cache asks meanwhile for the piece that follows, since the pass before
+// it would otherwise do nothing but wait for memory. If nothing follows, that is harmless.
+HWY_INLINE void PrefetchNext(std::span<const float> values, std::size_t i) {
+  __builtin_prefetch(values.data() + values.size() + i, /*rw=*/0, /*locality=*/2);
+}
+
 HWY_INLINE void AddToLanes(hn::Vec<F32> x, float* sums) {
   hn::Store(hn::Add(hn::Load(F32(), sums), x), F32(), sums);
 }
@@ -81,27 +87,33 @@ HWY_INLINE float DotOf(const float* x, const float* y, std::size_t size) {
 
 }  // namespace
 
+// Four streams at once keep more cache misses in flight than the prefetcher does for one.
 SignSums PackSigns(std::span<const float> values, std::uint8_t* bits) {
+  constexpr std::size_t kStreams = 4;
   const F32 d;
   HWY_ALIGN LaneSums negative{};
   HWY_ALIGN LaneSums others{};
   std::size_t negatives = 0;
-  std::size_t i = 0;
-  for (; i + kLanes <= values.size(); i += kLanes) {
-    std::uint32_t signs = 0;
+  const std::size_t stream = values.size() / (kStreams * kLanes) * kLanes;
+  for (std::size_t start = 0; start < stream; start += kLanes) {
+    for (std::size_t i = start; i < kStreams * stream; i += stream) {
+      __builtin_prefetch(values.data() + i + 256);
+      std::uint32_t signs = 0;
 #pragma GCC unroll 4
-    for (std::size_t lane = 0; lane < kLanes; lane += hn::Lanes(d)) {
-      const auto x = hn::LoadU(d, values.data() + i + lane);
-      const auto below = hn::Lt(x, hn::Zero(d));
-      AddToLanes(hn::IfThenElseZero(below, x), &negative[lane]);
-      AddToLanes(hn::IfThenZeroElse(below, x), &others[lane]);
-      std::array<std::uint8_t, 8> mask{};
-      hn::StoreMaskBits(d, below, mask.data());
-      signs |= static_cast<std::uint32_t>(mask[0] | mask[1] << 8) << lane;
+      for (std::size_t lane = 0; lane < kLanes; lane += hn::Lanes(d)) {
+        const auto x = hn::LoadU(d, values.data() + i + lane);
+        const auto below = hn::Lt(x, hn::Zero(d));
+        AddToLanes(hn::IfThenElseZero(below, x), &negative[lane]);
+        AddToLanes(hn::IfThenZeroElse(below, x), &others[lane]);
+        std::array<std::uint8_t, 8> mask{};
+        hn::StoreMaskBits(d, below, mask.data());
+        signs |= static_cast<std::uint32_t>(mask[0] | mask[1] << 8) << lane;
+      }
+      std::memcpy(bits + i / 8, &signs, kLanes / 8);
+      negatives += hwy::PopCount(signs);
     }
-    std::memcpy(bits + i / 8, &signs, kLanes / 8);
-    negatives += hwy::PopCount(signs);
   }
+  std::size_t i = kStreams * stream;
   SignSums sums{Total(negative), Total(others), negatives};
   for (; i < values.size(); ++i) {
     if (i % 8 == 0) bits[i / 8] = 0;
@@ -140,6 +152,7 @@ void RandomLevelCodes(std::span<const float> values, std::size_t bucket, const f
     const float factor = *factors++;
     for (; i + hn::Lanes(d) <= end; i += hn::Lanes(d)) {
       const auto x = hn::LoadU(d, &values[i]);
+      PrefetchNext(values, i);
       const auto exact = hn::Min(hn::Mul(hn::Abs(x), hn::Set(d, factor)), hn::Set(d, top));
       const Ints below = hn::ConvertTo(I32(), exact);
       const auto chance =
@@ -160,6 +173,7 @@ void TableCodes(std::span<const float> values, std::size_t bucket, const float* 
     const float factor = *factors++;
     for (; i + hn::Lanes(d) <= end; i += hn::Lanes(d)) {
       const auto y = hn::Mul(hn::LoadU(d, &values[i]), hn::Set(d, factor));
+      PrefetchNext(values, i);
       const Ints held = hn::Min(hn::Max(MagnitudesOf(y), Int(kCodeTableLow)), Int(kCodeTableHigh));
       const Ints m = hn::Sub(held, Int(kCodeTableLow));
       const Ints row = UpperBits<16>(m);

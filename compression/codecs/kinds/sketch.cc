@@ -9,7 +9,8 @@ namespace gradwire {
 namespace {
 
 constexpr std::uint8_t kSketchForm = 0x0b;
-constexpr Knob kQuantilesKnob{"quantiles", 64, Knob::kWhole, 1, 65536};
+// Even a block of one element carries all the means, so they must stay few.
+constexpr Knob kQuantilesKnob{"quantiles", 64, Knob::kWhole, 1, 1024};
 
 std::size_t SketchCodeBytes(std::size_t quantiles) { return quantiles < 256 ? 1 : 2; }
 
