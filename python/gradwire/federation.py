@@ -29,7 +29,7 @@ class Federation:
                 federation.next_round()
 
     Creating it, `push`, `skip`, `next_round`, `sync` and `finish` leave the model at the shared
-    weights and buffers, with no gradients. A new job starts from those of the host that comes first.
+    weights and buffers, with no gradients. A new job starts from those of its first host.
 
     Args:
         model: The module that the clients train.
