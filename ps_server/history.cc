@@ -25,11 +25,11 @@ std::uint64_t BytesToSend(const Delta& delta) {
 void History::Add(Delta delta, const JobState& state) {
   bytes_ += BytesToSend(delta);
   deltas_.push_back(std::move(delta));
-  // A byte for each element is a quarter of a full pull. Federated clients stay away for long, so
+  // A sixteenth of a full pull. Federated clients stay away for long, so
   // they get every delta that beats one.
   const std::uint64_t elements = state.weights().share().elements;
   const std::uint64_t budget =
-      state.federated() == nullptr ? std::max(elements, kMinBytes) : elements * sizeof(float);
+      state.federated() == nullptr ? std::max(elements / 4, kMinBytes) : elements * sizeof(float);
   const std::size_t needed = state.spec().settings->max_staleness + 1;
   while (deltas_.size() > kMaxDeltas || (deltas_.size() > needed && bytes_ > budget)) {
     bytes_ -= BytesToSend(deltas_.front());
