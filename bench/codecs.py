@@ -34,9 +34,10 @@ VARIANTS: dict[str, list[dict[str, float]]] = {
     "powersgd": [{"compress_rank": 4}],
 }
 
-# SGD's rate and momentum. A vote has no magnitude, and signum and dgc have their own momentum.
-SGD = {"signsgd": (0.003, 0.0), "signum": (0.001, 0.0), "dgc": (0.05, 0.0)}
-USUAL_SGD = (0.05, 0.9)
+# For plain SGD. A vote has no magnitude, and momentum lengthens the steps.
+USUAL_RATE = 0.2
+RATES = {"signsgd": 0.003, "signum": 0.001, "dgc": 0.05}
+OWN_MOMENTUM = {"signum", "dgc"}
 
 
 def methods() -> dict[str, dict[str, Any]]:
@@ -89,16 +90,19 @@ def small_cnn() -> nn.Module:
     )
 
 
-def run(data: TensorDataset, options: dict[str, Any]) -> tuple[nn.Module, dict[str, float]]:
+def run(
+    data: TensorDataset, options: dict[str, Any], momentum: float
+) -> tuple[nn.Module, dict[str, float]]:
     """Returns the last rank's model and stats. Rank 0 also uploads the first weights."""
     models = [small_cnn() for _ in range(WORKERS)]
+    rate = RATES.get(options["codec"], USUAL_RATE) / (4 if momentum else 1)
     images, labels = data.tensors
     batches = torch.randperm(len(labels))[: STEPS * WORKERS * BATCH].view(STEPS, WORKERS, BATCH)
 
     def work(rank: int) -> dict[str, float]:
         torch.set_num_threads(1)
         model = models[rank]
-        sgd = torch.optim.SGD(model.parameters(), *SGD.get(options["codec"], USUAL_SGD))
+        sgd = torch.optim.SGD(model.parameters(), rate, momentum)
         with gradwire.Optimizer(sgd, model, rank=rank, world_size=WORKERS, **options) as optimizer:
             schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
             for rows in batches[:, rank]:
@@ -114,12 +118,17 @@ def run(data: TensorDataset, options: dict[str, Any]) -> tuple[nn.Module, dict[s
 
 def training() -> None:
     data, held_out = load(DATA, "train"), load(DATA, "t10k")
-    table = Table("codecs-training", "Codec", "Push ratio", "Pull ratio", "Accuracy, %")
+    columns = ("Codec", "Push ratio", "Pull ratio", "Accuracy, %", "With momentum")
+    table = Table("codecs-training", *columns)
     with tempfile.TemporaryDirectory() as folder, fleet(Path(folder), 1) as shards:
         for name, options in methods().items():
-            model, stats = run(data, {"servers": servers(shards), "job": name, **options})
+            options |= {"servers": servers(shards)}
+            model, stats = run(data, {**options, "job": name}, momentum=0)
             ratios = [stats[f"dense_bytes_{w}"] / stats[f"bytes_{w}"] for w in ("pushed", "pulled")]
-            table.add(name, *ratios, accuracy(model, held_out))
+            second: float | str = ""
+            if options["codec"] not in OWN_MOMENTUM:
+                second = accuracy(run(data, {**options, "job": f"{name}+"}, 0.9)[0], held_out)
+            table.add(name, *ratios, accuracy(model, held_out), second)
 
 
 def markdown(rows: list[dict[str, Any]]) -> str:

@@ -54,7 +54,9 @@ Result<Codec> PullOf(const MethodSpec& spec, const CodecKind* push, Knobs& used)
                  push->pull, " with the codec ", push->name,
                  ", whose pulls are compressed already");
   }
-  const Knob density{"pull_density", kDensityKnob.In(used), kDensityKnob.type};
+  constexpr double kPullsPerPush = 2;  // As in the recipe "gradient".
+  const Knob density{"pull_density", std::min(kPullsPerPush * kDensityKnob.In(used), 1.0),
+                     kDensityKnob.type};
   GRADWIRE_TRY(density.Check(density.In(spec.knobs)));
   Knobs knobs = spec.knobs;
   knobs["density"] = density.In(spec.knobs);

@@ -123,6 +123,13 @@ def test_the_shards_reduce_by_the_codecs_rule(start):
     total, _ = steps_of(shards, g, job="ef", codec="efsignsgd", lr=0.5, pull_codec="none")
     assert total["w"].tolist() == [1.75, -0.75, 0.75, -1.75]
 
+    # Since that rate is a power of two, it cancels exactly, in every later step too.
+    scaled, plain = (
+        steps_of(shards, g, 5, job=options["codec"], **options)[0]["w"]
+        for options in ({"codec": "efsignsgd", "lr": 0.125}, {"codec": "sign"})
+    )
+    assert torch.equal(scaled, plain)
+
     # "z" is first in the model, but last in the order of names.
     rows = torch.tensor([[4.0, 0, 0], [2, 1, -6]])
     g = [{"z": r.view(1, 1, 1, 3), "conv": r.view(1, 1, 1, 3), "linear": r[None]} for r in rows]

@@ -72,7 +72,7 @@ CodecKind TernGradCodec() {
           .encode = EncodeTernary,
           .form = kTernaryForm,
           .decode = DecodeTernary,
-          .pull = "onebit",
+          .pull = "normfloat4",
           .pulls = false};  // Its error is as large as its input, so a residual would grow.
 }
 

@@ -82,7 +82,7 @@ TEST(Method, FillsInDefaultsInAnyLetterCase) {
   EXPECT_EQ(full.knobs, (Knobs{{"beta", 1},
                                {"density", 0.01},
                                {"gamma", 1},
-                               {"pull_density", 0.01},
+                               {"pull_density", 0.02},
                                {"value_bits", 32}}));
   for (const CodecKind& kind : AllCodecs()) {
     const MethodSpec spec = Method::Choose({std::string(kind.name)})->spec();
