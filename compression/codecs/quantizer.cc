@@ -89,10 +89,8 @@ Status Quantizer::Dequantize(std::span<const float> book, std::span<const float>
                  name_, " needs ", this->book().size());
   }
   InDefaultFloatMode([&] {
-    if (format_ != nullptr) return format_->Dequantize(book.data(), absmax.data(), codes, values);
-    for (std::size_t i = 0; i < values.size(); ++i) {
-      values[i] = FromHalf(FieldAt<std::uint16_t>(codes, i));
-    }
+    if (format_ == nullptr) return simd::FromHalves(codes.data(), values);
+    format_->Dequantize(book.data(), absmax.data(), codes, values);
   });
   if (simd::MaxMagnitude(values) < kInfinity) return {};
   return Error(StatusCode::kNotFinite, "it decodes to NaN or infinity, so the message is damaged");

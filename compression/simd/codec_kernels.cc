@@ -222,6 +222,25 @@ void ToHalves(std::span<const float> values, std::uint8_t* halves) {
   }
 }
 
+void FromHalves(const std::uint8_t* halves, std::span<float> values) {
+  const F32 d;
+  const hn::Rebind<std::uint16_t, I32> shorts;
+  std::size_t i = 0;
+  for (; i + hn::Lanes(d) <= values.size(); i += hn::Lanes(d)) {
+    HWY_ALIGN std::array<std::uint16_t, kLanes> packed;
+    std::memcpy(packed.data(), halves + 2 * i, 2 * hn::Lanes(d));
+    const Ints half = hn::PromoteTo(I32(), hn::Load(shorts, packed.data()));
+    const Ints bits = hn::And(half, Int(0x7fff));
+    const Ints rebias =
+        hn::IfThenElse(hn::Lt(bits, Int(0x7c00)), Int(kHalfRebias), Int(2 * kHalfRebias));
+    const auto subnormal = hn::Mul(hn::ConvertTo(d, bits), hn::Set(d, 0x1p-24F));
+    const Ints m = hn::IfThenElse(hn::Lt(bits, Int(0x400)), hn::BitCast(I32(), subnormal),
+                                  hn::Add(hn::ShiftLeft<13>(bits), rebias));
+    hn::StoreU(hn::BitCast(d, hn::Or(hn::ShiftLeft<31>(UpperBits<15>(half)), m)), d, &values[i]);
+  }
+  for (; i < values.size(); ++i) values[i] = FromHalf(halves[2 * i] | halves[2 * i + 1] << 8);
+}
+
 float Dot(std::span<const float> x, const float* y) { return DotOf(x.data(), y, x.size()); }
 
 void Blend(float a, std::span<const float> x, float b, const float* y, float* out) {
@@ -277,6 +296,11 @@ void NaturalCodes(std::span<const float> values, Dice dice, std::uint8_t* codes)
 HWY_EXPORT(ToHalves);
 void ToHalves(std::span<const float> values, std::uint8_t* halves) {
   HWY_DYNAMIC_DISPATCH(ToHalves)(values, halves);
+}
+
+HWY_EXPORT(FromHalves);
+void FromHalves(const std::uint8_t* halves, std::span<float> values) {
+  HWY_DYNAMIC_DISPATCH(FromHalves)(halves, values);
 }
 
 HWY_EXPORT(Dot);

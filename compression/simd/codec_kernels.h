@@ -34,6 +34,7 @@ void NaturalCodes(std::span<const float> values, Dice dice, std::uint8_t* codes)
 
 // Two bytes for each element.
 void ToHalves(std::span<const float> values, std::uint8_t* halves);
+void FromHalves(const std::uint8_t* halves, std::span<float> values);
 
 float Dot(std::span<const float> x, const float* y);
 

@@ -4,7 +4,7 @@ import difflib
 import numbers
 import os
 from collections.abc import Sequence
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
 from gradwire import _core
 
@@ -107,7 +107,7 @@ def to_native(options: Options) -> _core.Options:
             continue
         try:
             if name in knobs:
-                native.knobs |= {name: value}
+                native.knobs = {**native.knobs, name: cast(float, value)}
             else:
                 setattr(native, name, _native_value(name, value))
         except TypeError:

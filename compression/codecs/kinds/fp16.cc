@@ -19,8 +19,7 @@ Status DecodeHalves(ByteView bytes, std::size_t size, Entries& entries) {
   BodyReader body(bytes);
   const ByteView halves = body.Take(2 * size);
   GRADWIRE_TRY(body.End());
-  const std::span<float> values = WholeBlock(entries, size);
-  for (std::size_t i = 0; i < size; ++i) values[i] = FromHalf(FieldAt<std::uint16_t>(halves, i));
+  simd::FromHalves(halves.data(), WholeBlock(entries, size));
   return {};
 }
 
