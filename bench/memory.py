@@ -14,11 +14,22 @@ from bench.synthetic import Workload
 MODEL_BYTES = 4 * elements(resnet50())
 
 
-def take_peak(pid: int) -> int:
-    """The most resident bytes since the last call, less the code of programs and libraries."""
-    sizes = dict(re.findall(r"(\w+):\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text()))
-    Path(f"/proc/{pid}/clear_refs").write_text("5")
-    return (int(sizes["VmHWM"]) - int(sizes["RssFile"])) * 1024
+class Gauge:
+    """A process's resident memory, less the code of its program and libraries."""
+
+    def __init__(self, pid: int) -> None:
+        self._folder = Path(f"/proc/{pid}")
+        self._code_kb = 0
+        self.take_peak()
+
+    def take_peak(self) -> int:
+        """The most bytes since the last call."""
+        sizes = dict(re.findall(r"(\w+):\s*(\d+) kB", (self._folder / "status").read_text()))
+        (self._folder / "clear_refs").write_text("5")
+        # The system may have dropped some of the code since the peak.
+        code_kb = max(self._code_kb, int(sizes["RssFile"]))
+        self._code_kb = int(sizes["RssFile"])
+        return (int(sizes["VmHWM"]) - code_kb) * 1024
 
 
 def checkpoints(ranks: Cluster) -> int:
@@ -32,20 +43,18 @@ def main(arguments: Sequence[str]) -> None:
     flags = ["--checkpoint-interval", 1, "--log-level", "debug"]
     for decay in (0, 1e-4):
         with started(Workload("resnet50", "sgd", weight_decay=decay), flags=flags) as ranks:
-            pids = [rank.pid for rank in ranks.ranks]
             # What the trainer needs anyway, such as torch's code for a backward pass.
             ranks.ask("prepare")
             ranks.ask("backward")
-            for pid in pids:
-                take_peak(pid)
-            idle = {pid: take_peak(pid) for pid in pids}
+            workers = [Gauge(rank.pid) for rank in ranks.ranks]
+            shard = Gauge(ranks.shards[0].process.pid)
+            idle = {worker: worker.take_peak() for worker in workers}
             ranks.ask("join")
             for stage in ("start and warm-up", "training"):
                 steps, before = 0, checkpoints(ranks)
                 while steps < WARMUP_STEPS or checkpoints(ranks) < before + 2:
                     step(ranks)
                     steps += 1
-                worker = max(take_peak(pid) - idle[pid] for pid in pids)
-                shard = take_peak(ranks.shards[0].process.pid)
-                table.add(f"{decay:g}", stage, worker / MODEL_BYTES, shard / MODEL_BYTES)
+                added = max(worker.take_peak() - idle[worker] for worker in workers)
+                table.add(f"{decay:g}", stage, added / MODEL_BYTES, shard.take_peak() / MODEL_BYTES)
             check(ranks)

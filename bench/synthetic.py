@@ -49,7 +49,7 @@ class Model(nn.Module):
         self.gradients = [torch.zeros_like(weight) for weight in self.weights]
 
     def forward(self) -> Any:
-        return Handover.apply(self.gradients, *self.weights)
+        return Handover.apply(self.gradients, *self.weights)  # type: ignore[no-untyped-call]
 
 
 class Rank:

@@ -32,14 +32,26 @@ Dgc::Dgc(const DgcOptions& options, std::vector<DgcTensor> tensors, ThreadPool& 
   std::size_t offset = 0;
   for (std::uint32_t t = 0; t < tensors_.size(); ++t) {
     extents_[t].offset = offset;
+    const std::vector<std::uint32_t>& shards = tensors_[t].block_shards;
     for (const std::uint32_t size : tensors_[t].block_sizes) {
+      const std::uint32_t shard = shards.empty() ? 0 : shards[extents_[t].blocks.size()];
+      if (shard >= outboxes_.size()) outboxes_.resize(shard + 1);
+      routes_.push_back({shard, outboxes_[shard].blocks++});
       extents_[t].blocks.push_back(static_cast<std::uint32_t>(tensor_of_block_.size()));
       extents_[t].size += size;
       tensor_of_block_.push_back(t);
     }
     offset += extents_[t].size;
   }
-  encoded_.resize(tensor_of_block_.size());
+}
+
+Update Dgc::update(std::size_t shard) const {
+  return shard < outboxes_.size() ? outboxes_[shard].update : Update();
+}
+
+ByteView Dgc::encoded(std::size_t block) const {
+  const Route& route = routes_[block];
+  return route.handed_back ? ByteView() : outboxes_[route.shard].update.encoded(route.index);
 }
 
 std::span<float> Dgc::momentum(std::size_t tensor) const {
@@ -67,7 +79,7 @@ Status Dgc::Compress(std::span<const DgcGradient> gradients, double density, con
   GRADWIRE_LET(steps, Inspect(gradients));
 
   std::atomic<bool> overflowed = false;
-  pool_.ForEach(encoded_.size(), [&](std::size_t b, std::size_t /*lane*/) {
+  pool_.ForEach(routes_.size(), [&](std::size_t b, std::size_t /*lane*/) {
     const std::span<const float> input = Input(gradients, b);
     if (input.empty()) return;
     Accumulate(steps[tensor_of_block_[b]], input, b);
@@ -81,21 +93,29 @@ Status Dgc::Compress(std::span<const DgcGradient> gradients, double density, con
 
   Select(gradients, density, random);
 
-  pool_.ForEach(encoded_.size(), [&](std::size_t b, std::size_t lane) {
-    if (Input(gradients, b).empty()) return encoded_[b].clear();
-    const bool dense_layer = IsDenseLayer(tensor_of_block_[b]);
-    const int bits = dense_layer ? std::max(options_.value_bits, 16) : options_.value_bits;
-    Entries& sent = sent_[lane];
-    accumulator_.Take(b, Coding{bits}, sent, encoded_[b]);
-    // Where everything is sent, masking would erase all momentum.
-    if (!options_.with_momentum || !options_.momentum_masking || dense_layer || density >= 1)
-      return;
-    float* const momentum = &momentum_.span()[accumulator_.offset(b)];
-    for (std::size_t i = 0; i < sent.values.size(); ++i) {
-      if (sent.values[i] != 0) momentum[sent.whole() ? i : sent.positions[i]] = 0;
-    }
+  for (Outbox& outbox : outboxes_) outbox.update = {};
+  const auto take = [&](std::size_t b, std::size_t lane, Bytes& out) {
+    if (Input(gradients, b).empty()) return out.clear();
+    Take(b, /*all=*/density >= 1, sent_[lane], out);
+  };
+  relay_.Run(routes_.size(), pool_, take, [&](std::size_t b, ByteView bytes) {
+    routes_[b].handed_back = false;
+    outboxes_[routes_[b].shard].packer.Add(routes_[b].index, bytes);
   });
+  for (Outbox& outbox : outboxes_) outbox.update = outbox.packer.Finish();
   return {};
+}
+
+void Dgc::Take(std::size_t block, bool all, Entries& sent, Bytes& out) {
+  const bool dense_layer = IsDenseLayer(tensor_of_block_[block]);
+  const int bits = dense_layer ? std::max(options_.value_bits, 16) : options_.value_bits;
+  accumulator_.Take(block, Coding{bits}, sent, out);
+  // Where everything is sent, masking would erase all momentum.
+  if (!options_.with_momentum || !options_.momentum_masking || dense_layer || all) return;
+  float* const momentum = &momentum_.span()[accumulator_.offset(block)];
+  for (std::size_t i = 0; i < sent.values.size(); ++i) {
+    if (sent.values[i] != 0) momentum[sent.whole() ? i : sent.positions[i]] = 0;
+  }
 }
 
 void Dgc::Accumulate(const MomentumStep& step, std::span<const float> input, std::size_t block) {
@@ -114,11 +134,11 @@ void Dgc::Accumulate(const MomentumStep& step, std::span<const float> input, std
 // The one pass that must end before any state changes: it finds NaN, and the norms for clipping.
 Result<std::vector<MomentumStep>> Dgc::Inspect(std::span<const DgcGradient> gradients) {
   const bool clipping = options_.gradient_clipping > 0;
-  std::vector<Magnitude> largest(encoded_.size());
-  std::vector<double> squares(encoded_.size());
-  pool_.ForEach(encoded_.size(), [&](std::size_t i, std::size_t /*lane*/) {
+  std::vector<Magnitude> largest(routes_.size());
+  std::vector<double> squares(routes_.size());
+  pool_.ForEach(routes_.size(), [&](std::size_t i, std::size_t /*lane*/) {
     // Backwards, so that the next pass starts on what is still in the cache.
-    const std::size_t b = encoded_.size() - 1 - i;
+    const std::size_t b = routes_.size() - 1 - i;
     largest[b] = simd::MaxMagnitude(Input(gradients, b));
     if (clipping) squares[b] = simd::SumOfSquares(Input(gradients, b));
   });
@@ -160,19 +180,19 @@ void Dgc::Select(std::span<const DgcGradient> gradients, double density, const R
 void Dgc::AddSent(std::size_t tensor, float scale, std::span<float> target,
                   Entries& scratch) const {
   for (const std::uint32_t b : extents_[tensor].blocks) {
-    if (encoded_[b].empty()) continue;
+    if (encoded(b).empty()) continue;
     const std::size_t size = accumulator_.values(b).size();
-    GRADWIRE_CHECK(DecodeBlock(encoded_[b], size, scratch).ok());
+    GRADWIRE_CHECK(DecodeBlock(encoded(b), size, scratch).ok());
     scratch.AddTo(target.subspan(accumulator_.offset(b) - extents_[tensor].offset, size), scale);
   }
 }
 
 void Dgc::HandBack(std::size_t block, Entries& scratch) {
-  if (encoded_[block].empty()) return;
+  if (encoded(block).empty()) return;
   const std::span<float> values = accumulator_.values(block);
-  GRADWIRE_CHECK(DecodeBlock(encoded_[block], values.size(), scratch).ok());
+  GRADWIRE_CHECK(DecodeBlock(encoded(block), values.size(), scratch).ok());
   scratch.AddTo(values, 1);
-  encoded_[block].clear();
+  routes_[block].handed_back = true;
 }
 
 }  // namespace gradwire

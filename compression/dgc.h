@@ -9,6 +9,7 @@
 #include "gradwire/compression/residual.h"
 #include "gradwire/compression/sampling.h"
 #include "gradwire/compression/sender.h"
+#include "gradwire/compression/update.h"
 
 namespace gradwire {
 
@@ -28,6 +29,7 @@ struct DgcTensor {
   std::string name;
   std::size_t dimensions = 0;
   std::vector<std::uint32_t> block_sizes;
+  std::vector<std::uint32_t> block_shards;  // Where each goes. Empty: all to shard 0.
 };
 
 struct DgcGradient {
@@ -45,7 +47,10 @@ class Dgc final : public Sender {
   // fails with kNotFinite before anything changes. `random` is drawn from only for sampling.
   Status Compress(std::span<const DgcGradient> gradients, double density, const Random& random);
 
-  [[nodiscard]] ByteView encoded(std::size_t block) const override { return encoded_[block]; }
+  // The last step's output for a shard.
+  [[nodiscard]] Update update(std::size_t shard) const;
+
+  [[nodiscard]] ByteView encoded(std::size_t block) const override;
   void HandBack(std::size_t block, Entries& scratch) override;
   void AddSent(std::size_t tensor, float scale, std::span<float> target,
                Entries& scratch) const override;
@@ -60,9 +65,22 @@ class Dgc final : public Sender {
     std::vector<std::uint32_t> blocks;
   };
 
+  struct Route {
+    std::uint32_t shard = 0;
+    std::uint32_t index = 0;  // Among that shard's blocks.
+    bool handed_back = false;
+  };
+
+  struct Outbox {
+    std::uint32_t blocks = 0;
+    Update::Packer packer;
+    Update update;
+  };
+
   Result<std::vector<MomentumStep>> Inspect(std::span<const DgcGradient> gradients);
   void Accumulate(const MomentumStep& step, std::span<const float> input, std::size_t block);
   void Select(std::span<const DgcGradient> gradients, double density, const Random& random);
+  void Take(std::size_t block, bool all, Entries& sent, Bytes& out);
   [[nodiscard]] bool IsDenseLayer(std::size_t tensor) const;
   [[nodiscard]] std::span<const float> Input(std::span<const DgcGradient> gradients,
                                              std::size_t block) const;
@@ -74,7 +92,9 @@ class Dgc final : public Sender {
   FloatBuffer momentum_;
   std::vector<Extent> extents_;
   std::vector<std::uint32_t> tensor_of_block_;
-  std::vector<Bytes> encoded_;
+  std::vector<Route> routes_;
+  std::vector<Outbox> outboxes_;  // By shard.
+  BlockRelay relay_;
   std::vector<Entries> sent_;  // Scratch for each lane of the pool.
 };
 

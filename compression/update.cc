@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <mutex>
 
 #include "gradwire/base/text.h"
 #include "gradwire/compression/bit_stream.h"
@@ -14,17 +15,43 @@ constexpr int kSkipOrder = 0;
 constexpr int kLengthOrder = 6;
 constexpr std::size_t kMaxPrefixBytes = 13;
 
+// Encryption copies each frame twice, so they are small: a whole block of floats just fits. Only a
+// huge update needs larger ones, to keep within the limit on frames.
+constexpr std::size_t kUsualChunkBytes = kMaxBlockElements * sizeof(float) + 64;
+constexpr std::size_t kUsualChunks = 4096;
+
+constexpr std::size_t kBlocksAtOncePerThread = 16;
+
 }  // namespace
+
+struct Update::Packer::Spares {
+  std::mutex mutex;
+  std::vector<Bytes> chunks;
+};
+
+Update::Packer::Packer() : spares_(std::make_shared<Spares>()) {}
+
+void Update::Packer::CloseChunk() {
+  const auto give_back = [spares = std::weak_ptr(spares_)](Bytes* released) {
+    const std::unique_ptr<Bytes> chunk(released);
+    if (const std::shared_ptr<Spares> to = spares.lock()) {
+      const std::lock_guard lock(to->mutex);
+      to->chunks.push_back(std::move(*chunk));
+    }
+  };
+  const std::shared_ptr<Bytes> full(new Bytes(std::exchange(chunk_, {})), give_back);
+  frames_.emplace_back(full, *full);
+  const std::lock_guard lock(spares_->mutex);
+  if (spares_->chunks.empty()) return chunk_.reserve(kUsualChunkBytes);
+  chunk_ = std::move(spares_->chunks.back());
+  chunk_.clear();
+  spares_->chunks.pop_back();
+}
 
 void Update::Packer::Add(std::size_t block, ByteView bytes) {
   if (bytes.empty()) return;
-  const std::size_t room = kMaxPrefixBytes + bytes.size();
-  if (chunk_.size() + room > kMaxChunkBytes) frames_.emplace_back(std::exchange(chunk_, {}));
-  // Most updates fit a first small chunk.
-  if (chunk_.size() + room > chunk_.capacity()) {
-    const std::size_t doubled = frames_.empty() ? 2 * (chunk_.size() + room) : kMaxChunkBytes;
-    chunk_.reserve(std::min(doubled, kMaxChunkBytes));
-  }
+  const std::size_t most = frames_.size() < kUsualChunks ? kUsualChunkBytes : kMaxChunkBytes;
+  if (!chunk_.empty() && chunk_.size() + kMaxPrefixBytes + bytes.size() > most) CloseChunk();
   std::array<std::uint8_t, kMaxPrefixBytes + BitWriter::kSlackBytes> prefix{};
   BitWriter writer(prefix.data());
   writer.PutGolomb(static_cast<std::uint32_t>(block - next_), kSkipOrder);
@@ -35,9 +62,12 @@ void Update::Packer::Add(std::size_t block, ByteView bytes) {
 }
 
 Update Update::Packer::Finish() {
-  chunk_.shrink_to_fit();  // A shard keeps its recent deltas.
-  if (!chunk_.empty()) frames_.emplace_back(std::move(chunk_));
-  return *Index(std::move(frames_), next_);
+  // A shard keeps its recent deltas, so the last chunk has no room to spare.
+  if (!chunk_.empty()) frames_.push_back(Frame::CopyOf(chunk_));
+  chunk_.clear();
+  const std::lock_guard lock(spares_->mutex);
+  spares_->chunks.clear();
+  return *Index(std::exchange(frames_, {}), std::exchange(next_, 0));
 }
 
 Update Update::Pack(std::size_t blocks, const std::function<ByteView(std::size_t)>& encoded) {
@@ -84,12 +114,27 @@ Result<Update> Update::Index(Frames frames, std::size_t blocks) {
   return update;
 }
 
-void Update::Read(std::size_t block, std::size_t size, Entries& entries) const {
+ByteView Update::encoded(std::size_t block) const {
   const std::vector<Part>& parts = body_->parts;
   const auto part = std::partition_point(parts.begin(), parts.end(),
                                          [&](const Part& other) { return other.block < block; });
-  if (part == parts.end() || part->block != block) return entries.clear();
-  GRADWIRE_CHECK(DecodeBlock(part->bytes, size, entries).ok());
+  return part == parts.end() || part->block != block ? ByteView() : part->bytes;
+}
+
+void Update::Read(std::size_t block, std::size_t size, Entries& entries) const {
+  const ByteView bytes = encoded(block);
+  if (bytes.empty()) return entries.clear();
+  GRADWIRE_CHECK(DecodeBlock(bytes, size, entries).ok());
+}
+
+void BlockRelay::Run(std::size_t count, ThreadPool& pool, const Encode& encode, const Pack& pack) {
+  encoded_.resize(pool.threads() == 1 ? 1 : pool.threads() * kBlocksAtOncePerThread);
+  for (std::size_t first = 0; first < count; first += encoded_.size()) {
+    const std::size_t batch = std::min(encoded_.size(), count - first);
+    pool.ForEach(batch,
+                 [&](std::size_t i, std::size_t lane) { encode(first + i, lane, encoded_[i]); });
+    for (std::size_t i = 0; i < batch; ++i) pack(first + i, encoded_[i]);
+  }
 }
 
 }  // namespace gradwire

@@ -19,13 +19,22 @@ class Update {
  public:
   static constexpr std::size_t kMaxChunkBytes = std::size_t{1} << 20;
 
-  // Takes what EncodeBlock wrote, for ascending blocks. Empty ones are left out.
+  // Makes one update after another. A large one reuses the memory of those that nobody holds any
+  // more, on whichever thread they were let go.
   class Packer {
    public:
+    Packer();
+
+    // Takes what EncodeBlock wrote, for ascending blocks. Empty ones are left out.
     void Add(std::size_t block, ByteView bytes);
     Update Finish();
 
    private:
+    struct Spares;
+
+    void CloseChunk();
+
+    std::shared_ptr<Spares> spares_;
     Frames frames_;
     Bytes chunk_;
     std::size_t next_ = 0;
@@ -42,6 +51,9 @@ class Update {
 
   // Chunks of at most kMaxChunkBytes, each a sequence of whole blocks.
   [[nodiscard]] const Frames& frames() const { return body_->frames; }
+
+  // Empty if the update leaves the block alone.
+  [[nodiscard]] ByteView encoded(std::size_t block) const;
 
   // Decodes one block of `size` elements. It has no entries if the update leaves it alone.
   void Read(std::size_t block, std::size_t size, Entries& entries) const;
@@ -60,6 +72,19 @@ class Update {
   static Result<Update> Index(Frames frames, std::size_t blocks);
 
   std::shared_ptr<const Body> body_ = std::make_shared<Body>();
+};
+
+// Calls `encode` on the pool for each index below `count`, and `pack` on this thread with each
+// result in order. It goes a few blocks at a time, so that no update is ever in memory twice.
+class BlockRelay {
+ public:
+  using Encode = std::function<void(std::size_t index, std::size_t lane, Bytes& out)>;
+  using Pack = std::function<void(std::size_t index, ByteView bytes)>;
+
+  void Run(std::size_t count, ThreadPool& pool, const Encode& encode, const Pack& pack);
+
+ private:
+  std::vector<Bytes> encoded_;
 };
 
 }  // namespace gradwire

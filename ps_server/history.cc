@@ -25,13 +25,22 @@ std::uint64_t BytesToSend(const Delta& delta) {
 void History::Add(Delta delta, const JobState& state) {
   bytes_ += BytesToSend(delta);
   deltas_.push_back(std::move(delta));
-  // A sixteenth of a full pull. Federated clients stay away for long, so
-  // they get every delta that beats one.
+  Trim(state, 0, 0);
+}
+
+void History::MakeRoom(const JobState& state) {
+  if (!deltas_.empty() && state.federated() == nullptr) Trim(state, 1, BytesToSend(deltas_.back()));
+}
+
+void History::Trim(const JobState& state, std::size_t coming, std::uint64_t coming_bytes) {
+  // A sixteenth of a full pull. Federated clients stay away for long, so they get every delta
+  // that beats one.
   const std::uint64_t elements = state.weights().share().elements;
   const std::uint64_t budget =
       state.federated() == nullptr ? std::max(elements / 4, kMinBytes) : elements * sizeof(float);
   const std::size_t needed = state.spec().settings->max_staleness + 1;
-  while (deltas_.size() > kMaxDeltas || (deltas_.size() > needed && bytes_ > budget)) {
+  while (deltas_.size() > kMaxDeltas ||
+         (deltas_.size() + coming > needed && bytes_ + coming_bytes > budget)) {
     bytes_ -= BytesToSend(deltas_.front());
     deltas_.pop_front();
   }

@@ -312,6 +312,7 @@ Message Job::OutcomeFor(const Waiter& waiter) {
 
 void Job::CloseRound(Effects& effects) {
   snapshots_.Detach();
+  history_.MakeRoom(*state_);
   Delta delta;
   bool disagree = false;
   Result<Record> record = state_->CloseRound(delta, disagree);

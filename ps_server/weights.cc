@@ -6,12 +6,6 @@
 #include "gradwire/compression/density.h"
 
 namespace gradwire {
-namespace {
-
-// A few blocks are encoded and then packed, so that a large delta is never in memory twice.
-constexpr std::size_t kBlocksAtOncePerThread = 16;
-
-}  // namespace
 
 Weights::Weights(Share share, ThreadPool& pool)
     : share_(std::move(share)),
@@ -20,7 +14,6 @@ Weights::Weights(Share share, ThreadPool& pool)
       published_(share_.elements),
       momentum_(share_.elements, /*stagger=*/1),
       second_moment_(share_.elements),
-      encoded_(pool.threads() * kBlocksAtOncePerThread),
       scratch_(pool.threads()),
       means_(pool.threads()),
       reductions_(pool.threads()) {}
@@ -93,16 +86,13 @@ Result<std::uint64_t> Weights::Step(const RoundInput& input, double density, Cod
     });
   } else {
     residual_.Select(active, KeepCount(density, elements), pool_);
-    Update::Packer packer;
-    for (std::size_t first = 0; first < active.size(); first += encoded_.size()) {
-      const std::size_t count = std::min(encoded_.size(), active.size() - first);
-      pool_.ForEach(count, [&](std::size_t i, std::size_t lane) {
-        residual_.Take(active[first + i], coding, scratch_[lane], encoded_[i]);
-        publish(active[first + i], scratch_[lane]);
-      });
-      for (std::size_t i = 0; i < count; ++i) packer.Add(active[first + i], encoded_[i]);
-    }
-    delta.update = packer.Finish();
+    const auto take = [&](std::size_t i, std::size_t lane, Bytes& out) {
+      residual_.Take(active[i], coding, scratch_[lane], out);
+      publish(active[i], scratch_[lane]);
+    };
+    relay_.Run(active.size(), pool_, take,
+               [&](std::size_t i, ByteView bytes) { packer_.Add(active[i], bytes); });
+    delta.update = packer_.Finish();
   }
   if (elements > 0) {
     push_density_ =

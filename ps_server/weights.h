@@ -74,7 +74,8 @@ class Weights {
   FloatBuffer second_moment_;
   double push_density_ = 0;
   double pull_density_ = 0;
-  std::vector<Bytes> encoded_;
+  BlockRelay relay_;
+  Update::Packer packer_;
   std::vector<Entries> scratch_;  // For each lane of the pool, as are the next two.
   std::vector<std::vector<float>> means_;
   std::vector<Reduction> reductions_;

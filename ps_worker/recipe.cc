@@ -37,6 +37,22 @@ std::vector<CodecTensor> TensorsOf(const Model& model, const std::vector<Share>&
   return tensors;
 }
 
+std::vector<DgcTensor> Routed(const std::vector<CodecTensor>& tensors,
+                              const std::vector<Share>& shares) {
+  std::vector<std::uint32_t> shard_of;
+  for (const Share& share : shares) shard_of.resize(shard_of.size() + share.blocks.size());
+  for (const Share& share : shares) {
+    for (const Block& block : share.blocks) shard_of[block.index] = share.shard;
+  }
+  std::vector<DgcTensor> routed;
+  const std::uint32_t* next = shard_of.data();
+  for (const CodecTensor& each : tensors) {
+    const std::uint32_t* const first = std::exchange(next, next + each.block_sizes.size());
+    routed.push_back({each.name, each.shape.size(), each.block_sizes, {first, next}});
+  }
+  return routed;
+}
+
 }  // namespace
 
 Recipe::Recipe(const wire::SettingsT& settings, const Model& model,
@@ -48,11 +64,7 @@ Recipe::Recipe(const wire::SettingsT& settings, const Model& model,
     sender_ = compressor_.get();
     return;
   }
-  std::vector<DgcTensor> own;
-  own.reserve(tensors.size());
-  for (const CodecTensor& each : tensors)
-    own.push_back({each.name, each.shape.size(), each.block_sizes});
-  dgc_ = std::make_unique<Dgc>(OptionsOf(settings), std::move(own), pool);
+  dgc_ = std::make_unique<Dgc>(OptionsOf(settings), Routed(tensors, shares), pool);
   sender_ = dgc_.get();
 }
 
@@ -122,6 +134,7 @@ Status Recipe::Answer(Compressor::Means means, bool passed) {
 void Recipe::Conclude(Compressor::Means means) { compressor_->Conclude(means); }
 
 Frames Recipe::UpdateFor(const Share& share) const {
+  if (dgc_) return dgc_->update(share.shard).frames();
   const auto encoded = [&](std::size_t b) { return sender_->encoded(share.blocks[b].index); };
   return Update::Pack(share.blocks.size(), encoded).frames();
 }

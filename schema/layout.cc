@@ -39,7 +39,10 @@ Result<std::vector<Share>> LayOut(const Model& model, std::uint32_t shards) {
 
   std::vector<Share> shares(shards);
   std::set<std::pair<std::uint64_t, std::uint32_t>> by_load;
-  for (std::uint32_t shard = 0; shard < shards; ++shard) by_load.emplace(0, shard);
+  for (std::uint32_t shard = 0; shard < shards; ++shard) {
+    shares[shard].shard = shard;
+    by_load.emplace(0, shard);
+  }
   std::uint32_t index = 0;
   for (std::uint32_t t = 0; t < model.tensors().size(); ++t) {
     const std::uint64_t elements = model.tensors()[t].elements();

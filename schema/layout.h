@@ -22,6 +22,7 @@ struct Share {
   std::vector<Block> blocks;
   std::vector<std::uint32_t> block_sizes;
   std::uint64_t elements = 0;
+  std::uint32_t shard = 0;
 };
 
 // Cuts a model into blocks and deals them out: one share for each shard. The result depends on

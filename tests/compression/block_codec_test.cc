@@ -144,5 +144,22 @@ TEST(Update, SplitsIntoBoundedFramesAndSkipsEmptyBlocks) {
   EXPECT_TRUE(Fails(Update::Parse({cut}, sizes, pool).status(), StatusCode::kCorrupt, "truncated"));
 }
 
+TEST(Update, APackerReusesOnlyChunksThatNobodyHolds) {
+  Update::Packer packer;
+  const auto pack = [&](std::uint8_t fill) {
+    for (std::size_t block = 0; block < 4; ++block) packer.Add(block, Bytes(200'000, fill));
+    return packer.Finish();
+  };
+  Update first = pack(1);
+  const Frame held = first.frames()[2];
+  const std::uint8_t* const released = first.frames()[1].view().data();
+  first = {};
+  const Update second = pack(2);
+  EXPECT_EQ(held.view().back(), 1);
+  EXPECT_EQ(second.encoded(3).back(), 2);
+  EXPECT_TRUE(std::ranges::any_of(second.frames(),
+                                  [&](const Frame& f) { return f.view().data() == released; }));
+}
+
 }  // namespace
 }  // namespace gradwire::testing
