@@ -25,8 +25,8 @@ std::uint64_t BytesToSend(const Delta& delta) {
 void History::Add(Delta delta, const JobState& state) {
   bytes_ += BytesToSend(delta);
   deltas_.push_back(std::move(delta));
-  // A sixteenth of a full pull. Federated clients stay away for long, so
-  // they get every delta that beats one.
+  // A sixteenth of a full pull. Federated clients stay away for long, so they get every delta that
+  // beats one.
   const std::uint64_t elements = state.weights().share().elements;
   const std::uint64_t budget =
       state.federated() == nullptr ? std::max(elements / 4, kMinBytes) : elements * sizeof(float);

@@ -2,6 +2,7 @@
 
 #include "gradwire/base/limits.h"
 #include "gradwire/base/text.h"
+#include "gradwire/schema/quantized_pages.h"
 
 namespace gradwire {
 namespace {
@@ -52,6 +53,9 @@ Message Snapshots::Serve(const wire::PullT& pull, std::uint64_t& dense_bytes) {
   const auto slices = std::span(snapshot.slices).subspan(pull.first);
   Frames page = ReadPage(slices);
   dense_bytes += TotalBytes(page);
+  if (pull.quantization.empty()) return {header, std::move(page)};
+  const Status quantized = QuantizePage(pull.quantization, slices, pool_, page);
+  if (!quantized.ok()) return FailureMessage(quantized);
   return {header, std::move(page)};
 }
 

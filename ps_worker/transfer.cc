@@ -2,6 +2,7 @@
 
 #include "gradwire/base/random.h"
 #include "gradwire/base/text.h"
+#include "gradwire/schema/quantized_pages.h"
 
 namespace gradwire {
 
@@ -87,24 +88,26 @@ Task<Message> Transfer::PullPage(std::size_t first) {
   co_return co_await caller_.Call(shard_, pull_);
 }
 
-Task<> Transfer::Fetch(std::string codec) {
-  pull_.codec = std::move(codec);
+Task<> Transfer::Fetch(std::string quantization) {
+  const bool exact = same_ || quantization.empty();
+  pull_.quantization = std::move(quantization);
   const std::span slices(replica_.slices());
   for (std::size_t first = 0; !same_ && first < slices.size();) {
-    const Message response = co_await PullPage(first);
+    Message response = co_await PullPage(first);
     if (response.As<wire::PageT>() == nullptr) co_return false;
     intact_ = false;
-    const Status written = WritePage(response.payload, slices.subspan(first));
+    Status written = exact ? Status() : DequantizePage(slices.subspan(first), response.payload);
+    if (written.ok()) written = WritePage(response.payload, slices.subspan(first));
     if (!written.ok()) co_await caller_.Fail(written.Within(caller_.Name(shard_)));
     first += response.payload.size();
     dense_bytes_received_ += TotalBytes(response.payload);
   }
-  if (!same_ && replica_.Hash() != pinned_hash_) {
+  if (exact && !same_ && replica_.Hash() != pinned_hash_) {
     co_await caller_.Fail(Error(StatusCode::kCorrupt, "the weights from ", caller_.Name(shard_),
                                 " have a wrong hash. Does something else write to the model?"));
   }
   replica_.set_round(pinned_round_);
-  intact_ = true;
+  intact_ = exact;
   if (pinned_) co_await PullPage(slices.size());
   co_return true;
 }

@@ -37,17 +37,20 @@ class Transfer {
   // Tries to reach the pinned round by deltas, from a replica of the same epoch.
   Task<> Approach();
 
-  // Makes the replica the pinned round or, with the name of a quantization, nearly so.
-  Task<> Fetch(std::string codec = {});
+  // Makes the replica the pinned round or, with the name of a quantization, nearly so, and
+  // then not intact.
+  Task<> Fetch(std::string quantization = {});
 
   // Whether the replica is weights that the shard published: a Fetch has ended, and no later one
   // has stopped halfway.
   [[nodiscard]] bool intact() const { return intact_; }
+  void Disown() { intact_ = false; }
+
+  // Says that the replica has been filled from elsewhere.
   void Assume(std::uint64_t round, bool intact) {
     replica_.set_round(round);
     intact_ = intact;
   }
-  void Disown() { intact_ = false; }
 
   // The deltas since `base`, as an Outcome, or another response if there are none to be had.
   Task<Message> DeltasSince(std::uint64_t base);

@@ -4,13 +4,12 @@
 #include <set>
 
 #include "gradwire/base/random.h"
+#include "gradwire/compression/density.h"
 
 namespace gradwire {
 
 std::uint32_t DrawnPerRound(const wire::FederatedT& federated) {
-  // In plain doubles 0.29 * 100 would round down to 28.
-  const double count = federated.frac * federated.num_users * (1 + 1e-9);
-  return static_cast<std::uint32_t>(std::max(1.0, std::min<double>(count, federated.num_users)));
+  return std::max<std::uint32_t>(SnappedFloor(federated.frac * federated.num_users), 1);
 }
 
 // Floyd's algorithm, whose cost does not depend on how many clients there are.

@@ -1,5 +1,4 @@
 #include "gradwire/ps_worker/federated/host.h"
-#include "gradwire/ps_worker/codec_options.h"
 
 #include <algorithm>
 #include <cmath>
@@ -7,6 +6,7 @@
 
 #include "gradwire/base/limits.h"
 #include "gradwire/base/log.h"
+#include "gradwire/ps_worker/codec_options.h"
 #include "gradwire/ps_worker/defaults.h"
 #include "gradwire/ps_worker/parameters.h"
 #include "gradwire/schema/buffers.h"
@@ -76,7 +76,10 @@ Host::Host(HostConfig config, Model model, std::vector<Share> shares,
     CopyFloats(parameters_[t], replica_[t]);
   }
   for (std::size_t t = 0; t < parameters_.size(); ++t) {
-    memory_.push_back(recipe_.memory().accumulator(t));
+    const Sender& sender = recipe_.memory();
+    for (const auto array : {sender.accumulator(t), sender.momentum(t), sender.codec_state(t)}) {
+      if (!array.empty()) memory_.push_back(array);
+    }
   }
   links_.reserve(shares.size());
   for (Share& share : shares) {
@@ -154,8 +157,9 @@ Result<Client> Host::Wake(std::uint32_t client) {
   if (counted <= woken.pushed_until) return std::move(woken);
   // A later push came from another memory, and may have sent what this one still holds.
   for (const std::span<float> array : memory_) ClearFloats(array);
-  const bool lossless = config_.settings.density == 1 && config_.settings.value_bits == 32;
-  if (!lossless && std::has_single_bit(++memories_lost_)) {
+  const wire::SettingsT& settings = config_.settings;
+  const bool lossless = !settings.codecs && settings.density == 1 && settings.value_bits == 32;
+  if (!lossless && !memory_.empty() && std::has_single_bit(++memories_lost_)) {
     LogWarning("client ", client, " starts without the residual of its push in round ", counted - 1,
                " (", memories_lost_, " such so far). To keep residuals, give each client the same ",
                "state_dir every time");
@@ -263,6 +267,20 @@ Status Host::Prepare(std::int64_t client, const Contribution& contribution, cons
   return {};
 }
 
+// From the frames and not from the recipe, since the push may be an earlier process's.
+Status Host::HandBack(const Share& share, const Frames& frames) {
+  GRADWIRE_LET(update, Update::Parse(frames, share.block_sizes, pool_));
+  std::vector<Entries> scratch(pool_.threads());
+  pool_.ForEach(share.blocks.size(), [&](std::size_t b, std::size_t lane) {
+    const Block& block = share.blocks[b];
+    const std::span<float> residual = recipe_.memory().accumulator(block.tensor);
+    if (residual.empty()) return;
+    update.Read(b, block.size, scratch[lane]);
+    scratch[lane].AddTo(residual.subspan(block.start, block.size), 1);
+  });
+  return {};
+}
+
 // False if the shard does not count it.
 Task<> Host::DeliverTo(ShardLink& link, const Dispatch& dispatch, bool& handed_back) {
   const std::size_t s = link.shard();
@@ -276,16 +294,7 @@ Task<> Host::DeliverTo(ShardLink& link, const Dispatch& dispatch, bool& handed_b
     Message response = co_await caller_.Call(s, std::move(request));
     if (const auto* const verdict = response.As<wire::OutcomeT>()) {
       if (!verdict->handed_back || !dispatch.push.hyper) co_return !verdict->handed_back;
-      const Share& share = link.replica().share();
-      Result<Update> update = Update::Parse(dispatch.updates[s], share.block_sizes, pool_);
-      co_await Require(update.status());
-      Entries entries;
-      for (std::size_t b = 0; b < share.blocks.size(); ++b) {
-        const Block& block = share.blocks[b];
-        update->Read(b, block.size, entries);
-        entries.AddTo(recipe_.memory().accumulator(block.tensor).subspan(block.start, block.size),
-                      1);
-      }
+      co_await Require(HandBack(link.replica().share(), dispatch.updates[s]));
       handed_back = true;
       co_return false;
     }

@@ -70,6 +70,7 @@ class Host {
   Task<> Resume(std::uint32_t client);
   Task<> Deliver(Client client);
   Task<> DeliverTo(ShardLink& link, const Dispatch& dispatch, bool& handed_back);
+  Status HandBack(const Share& share, const Frames& frames);
   Task<> Require(Status status);
   Status CheckDue(std::int64_t client) const;
   Result<std::vector<Gradient>> InputOf(const Contribution& contribution);

@@ -5,6 +5,8 @@
 
 #include "gradwire/base/environment.h"
 #include "gradwire/base/limits.h"
+#include "gradwire/compression/codecs/quantizer.h"
+#include "gradwire/ps_worker/codec_options.h"
 #include "gradwire/ps_worker/defaults.h"
 #include "gradwire/schema/settings.h"
 
@@ -40,6 +42,20 @@ Status CheckApplicable(const WorkerOptions& o) {
   return {};
 }
 
+void ChooseSelection(WorkerOptions& o) {
+  o.density = o.density.value_or(kClientDensity);
+  if (o.pull_codec.empty()) {
+    o.pull_density = o.pull_density.value_or(std::min(kPullsPerClientPush * *o.density, 1.0));
+  }
+  const bool exact = o.density == 1 && (o.pull_density == 1 || !o.pull_codec.empty());
+  o.value_bits = o.value_bits.value_or(exact ? 32 : kClientValueBits);
+}
+
+bool MemoryHasMomentum(const WorkerOptions& options) {
+  Result<std::optional<Method>> method = ChooseMethod(options);
+  return method.ok() && *method && (*method)->memory().has_momentum;
+}
+
 // To the shards both recipes are "delta": they hold the weights, and step them by the mean push.
 WorkerOptions AsDelta(WorkerOptions o, bool gradients) {
   o.recipe = "delta";
@@ -49,12 +65,10 @@ WorkerOptions AsDelta(WorkerOptions o, bool gradients) {
   o.optimizer = {};
   o.extras = {};
   if (o.round_deadline == 0) o.round_deadline = kRoundDeadline;
-  o.density = o.density.value_or(kClientDensity);
-  o.pull_density = o.pull_density.value_or(std::min(kPullsPerClientPush * *o.density, 1.0));
-  if (*o.density < 1 || *o.pull_density < 1) o.value_bits = o.value_bits.value_or(kClientValueBits);
+  if (!NamesPushCodec(o)) ChooseSelection(o);
   if (gradients && !o.outer_optimizer) {
     o.outer_lr = o.outer_lr.value_or(kGradientRate);
-    o.outer_momentum = o.outer_momentum.value_or(kGradientMomentum);
+    if (!MemoryHasMomentum(o)) o.outer_momentum = o.outer_momentum.value_or(kGradientMomentum);
   }
   return o;
 }
@@ -99,7 +113,10 @@ Result<HostConfig> HostConfig::From(const FederationOptions& options) {
   GRADWIRE_LET(clients, HostedClients(options));
   config.clients = std::move(clients);
   config.state_dir = options.state_dir;
-  config.first_download = options.first_download;
+  if (options.first_download.empty()) return config;
+  Result<Quantizer> quantizer = Quantizer::Find(options.first_download);
+  GRADWIRE_TRY(quantizer.status().Within("first_download"));
+  config.first_download = quantizer->name();
   return config;
 }
 

@@ -229,6 +229,29 @@ TEST(FederatedHost, ReseedsAShardThatLostItsDiskWithWeightsAndBuffers) {
   EXPECT_EQ(newcomer.mean(), 5);
 }
 
+TEST(FederatedHost, NeverReseedsAShardFromAQuantizedDownload) {
+  World world(1, 1000);
+  std::array<FakeShelf, 2> shelves;
+  FederationOptions options = world.Options(1, 1);
+  Process& exact = world.Join(options, shelves[0]);
+  EXPECT_TRUE(*world.Push(exact, 0, RandomValues(1000, 1)));
+  ASSERT_OK(world.NextRound(exact));
+  const std::vector<float> published = world.Published();
+  options.first_download = "float4";
+  Process& rough = world.Join(options, shelves[1]);
+  EXPECT_NE(rough.weights, published);
+
+  world.Crash(0);
+  world.machines[0].disk = {};
+  rough.task.emplace(rough.host->NextRound());
+  world.Pass(Millis(5000));
+  EXPECT_EQ(world.job(0), nullptr);
+  ASSERT_OK(world.NextRound(exact));
+  world.Pass(Millis(2000));
+  EXPECT_TRUE(rough.task->done() && rough.host->exact());
+  EXPECT_EQ(Bits(rough.weights), Bits(published));
+}
+
 TEST(FederatedHost, LevelsAShardThatWasRestoredFromAnOldCopy) {
   World world(2);
   std::array<FakeShelf, 2> shelves;
