@@ -31,6 +31,7 @@ SCORED_ROUNDS = 10
 BATCH_SIZE = 50
 MOMENTUM = 0.5
 UNCOMPRESSED = {"density": 1}
+COMPRESSED: list[dict[str, Any]] = [{}, {"outer_lr": 1.4}]
 
 
 def small_mlp() -> nn.Module:
@@ -55,10 +56,11 @@ def visit(
         for parameter in model.parameters():
             parameter.zero_()
     with gradwire.Federation(model, client_id=client, **job) as device:
-        sgd = torch.optim.SGD(model.parameters(), rate * cosine(device.round, ROUNDS), MOMENTUM)
+        decay = cosine(device.round, ROUNDS)
+        sgd = torch.optim.SGD(model.parameters(), rate * decay, MOMENTUM)
         chance = chance_for(job["seed"], device.round, client)
         train_locally(model, data, sgd, 1, BATCH_SIZE, chance)
-        if not device.push(client):
+        if not device.push(client, lr_factor=decay):
             raise RuntimeError(f"client {client} was late in round {device.round}")
     return device.stats()
 
@@ -108,8 +110,8 @@ def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="./dev bench federated")
     parser.add_argument("--model", choices=MODELS, default="mlp")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3, 4, 5])
-    parser.add_argument("--lr", type=float, default=0.05)
-    parser.add_argument("--options", type=json.loads, nargs="*", default=[{}], metavar="JSON")
+    parser.add_argument("--lr", type=float, default=0.1)
+    parser.add_argument("--options", type=json.loads, nargs="*", default=COMPRESSED, metavar="JSON")
     args = parser.parse_args(arguments)
 
     torch.set_num_threads(1)

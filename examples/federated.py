@@ -107,7 +107,7 @@ def take_turn(
     epochs = chance.randint(1, args.local_ep) if args.unequal else args.local_ep
     sgd = torch.optim.SGD(model.parameters(), args.lr * decay, args.momentum)
     loss = train_locally(model, data, sgd, epochs, args.local_bs, chance)
-    federation.push(client, samples=len(data))
+    federation.push(client, samples=len(data), lr_factor=decay)
     return loss
 
 

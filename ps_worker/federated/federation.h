@@ -31,7 +31,10 @@ struct Contribution {
   std::optional<std::int64_t> samples;  // Needed in a weighted job, and otherwise ignored.
   // In the recipe "gradient": one for each parameter, in Connect's order, or empty if it has none.
   std::vector<std::span<const float>> gradients;
-  double lr_factor = 1;  // Multiplies outer_lr in this round. The lowest client's counts.
+  // Where the schedule stands, as a fraction of the full learning rate: the one that the client has
+  // trained with or, in the recipe "gradient", outer_lr. It should be the same for a round's
+  // clients.
+  double lr_factor = 1;
 };
 
 struct FederationStats {

@@ -234,9 +234,9 @@ Status Host::Prepare(std::int64_t client, const Contribution& contribution, cons
     }
     GRADWIRE_TRY(SetCount("samples", *contribution.samples, dispatch.push.samples, 1));
   }
-  if (!(contribution.lr_factor >= 0 && contribution.lr_factor <= 100)) {
+  if (!(contribution.lr_factor >= 1e-12 && contribution.lr_factor <= 100)) {
     return Error(StatusCode::kInvalidArgument, "lr_factor is ", contribution.lr_factor,
-                 ", but must be from 0 to 100");
+                 ", but must be from 1e-12 to 100");
   }
   GRADWIRE_LET(buffers, BuffersOf(extras));
   dispatch.push.buffers = std::move(buffers);
@@ -249,9 +249,12 @@ Status Host::Prepare(std::int64_t client, const Contribution& contribution, cons
                  "another process began, or whose saving failed. Give each client one host, and ",
                  "connect again to complete it");
   }
+  // The shards apply the factor, so that what waits in a residual shrinks with the schedule.
+  const double scale = config_.federated().gradients ? 1 : 1 / contribution.lr_factor;
   const SgdGroup group{.learning_rate = contribution.lr_factor};
   const Random random = Random(config_.seed).Fork(prepared_.id).Fork(round_);
-  Result<wire::HyperT> hyper = recipe_.Compress(input, {&group, 1}, 1, round_, random);
+  Result<wire::HyperT> hyper =
+      recipe_.Compress(input, {&group, 1}, static_cast<float>(scale), round_, random);
   GRADWIRE_TRY(hyper.status().Within(Cat("client ", client)));
   dispatch.push.hyper = Box(std::move(*hyper));
   for (ShardLink& link : links_) {

@@ -14,8 +14,8 @@ namespace gradwire {
 namespace {
 
 // docs/federated.md has their results.
-constexpr double kClientDensity = 0.05;
-constexpr std::int64_t kClientValueBits = 4;
+constexpr double kClientDensity = 0.1;
+constexpr std::int64_t kClientValueBits = 2;
 constexpr double kPullsPerClientPush = 4;
 
 constexpr double kRoundDeadline = 600;
@@ -49,6 +49,8 @@ void ChooseSelection(WorkerOptions& o) {
   }
   const bool exact = o.density == 1 && (o.pull_density == 1 || !o.pull_codec.empty());
   o.value_bits = o.value_bits.value_or(exact ? 32 : kClientValueBits);
+  o.per_tensor = o.per_tensor.value_or(true);
+  o.dense_layers = o.dense_layers.value_or(true);
 }
 
 bool MemoryHasMomentum(const WorkerOptions& options) {

@@ -107,7 +107,8 @@ class Federation:
         Args:
             client_id: One of `drawn`.
             samples: The client's weight in the mean, if the job is weighted.
-            lr_factor: Multiplies `outer_lr` in this round, for a schedule.
+            lr_factor: Where a schedule stands, as a fraction of the full learning rate: the one
+                that the client has trained with or, in the recipe "gradient", `outer_lr`.
 
         Returns:
             Whether it came in time. If not, it is back in the client's residual.

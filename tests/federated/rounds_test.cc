@@ -177,6 +177,7 @@ TEST(FederatedHost, CatchesUpByDeltasOnlyWhileThoseAreSmaller) {
   std::array<FakeShelf, 2> shelves;
   FederationOptions options = world.Options(2, 1);
   options.common.density = options.common.pull_density = 0.25;
+  options.common.value_bits = 4;
   options.common.round_deadline = 0.01;
   Process& busy = world.Join(Hosting(options, {0}), shelves[0]);
   const auto pulled_after = [&](int rounds) {
@@ -193,6 +194,20 @@ TEST(FederatedHost, CatchesUpByDeltasOnlyWhileThoseAreSmaller) {
   EXPECT_LT(pulled_after(1), 0.08);
   EXPECT_LT(pulled_after(12), 0.85);
   EXPECT_NEAR(pulled_after(30), 1, 0.03);
+}
+
+TEST(FederatedHost, ShrinksAResidualWithTheSchedule) {
+  World world(1);
+  FakeShelf shelf;
+  FederationOptions options = world.Options(1, 1);
+  options.common.density = 0.25;
+  options.common.value_bits = 32;
+  Process& host = world.Join(options, shelf);
+  EXPECT_TRUE(*world.Push(host, 0, {8, 4, 0, 0}, 0, {.lr_factor = 0.5}));
+  ASSERT_OK(world.NextRound(host));
+  EXPECT_TRUE(*world.Push(host, 0, {0, 1, 0, 0}, 0, {.lr_factor = 0.25}));
+  ASSERT_OK(world.NextRound(host));
+  EXPECT_THAT(host.weights, ElementsAre(-8, -3, 0, 0));
 }
 
 TEST(FederatedHost, DropsAResidualThatAnotherCopyMayHaveSent) {

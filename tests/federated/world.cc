@@ -41,6 +41,7 @@ FederationOptions World::Options(std::int64_t num_users, double frac) const {
   options.common.servers = gradwire::Join(servers, ",");
   options.common.job = "j";
   options.common.density = 1;
+  options.common.dense_layers = false;
   options.common.round_deadline = 1;
   return options;
 }
