@@ -177,6 +177,7 @@ TEST(FederatedHost, CatchesUpByDeltasOnlyWhileThoseAreSmaller) {
   std::array<FakeShelf, 2> shelves;
   FederationOptions options = world.Options(2, 1);
   options.common.density = options.common.pull_density = 0.25;
+  options.common.value_bits = 4;
   options.common.round_deadline = 0.01;
   Process& busy = world.Join(Hosting(options, {0}), shelves[0]);
   const auto pulled_after = [&](int rounds) {
@@ -193,6 +194,20 @@ TEST(FederatedHost, CatchesUpByDeltasOnlyWhileThoseAreSmaller) {
   EXPECT_LT(pulled_after(1), 0.08);
   EXPECT_LT(pulled_after(12), 0.85);
   EXPECT_NEAR(pulled_after(30), 1, 0.03);
+}
+
+TEST(FederatedHost, ShrinksAResidualWithTheSchedule) {
+  World world(1);
+  FakeShelf shelf;
+  FederationOptions options = world.Options(1, 1);
+  options.common.density = 0.25;
+  options.common.value_bits = 32;
+  Process& host = world.Join(options, shelf);
+  EXPECT_TRUE(*world.Push(host, 0, {8, 4, 0, 0}, 0, {.lr_factor = 0.5}));
+  ASSERT_OK(world.NextRound(host));
+  EXPECT_TRUE(*world.Push(host, 0, {0, 1, 0, 0}, 0, {.lr_factor = 0.25}));
+  ASSERT_OK(world.NextRound(host));
+  EXPECT_THAT(host.weights, ElementsAre(-8, -3, 0, 0));
 }
 
 TEST(FederatedHost, DropsAResidualThatAnotherCopyMayHaveSent) {
@@ -227,6 +242,29 @@ TEST(FederatedHost, ReseedsAShardThatLostItsDiskWithWeightsAndBuffers) {
   EXPECT_EQ(newcomer.host->round(), 2);
   EXPECT_THAT(newcomer.weights, ElementsAre(-1, -2, -4, -5));
   EXPECT_EQ(newcomer.mean(), 5);
+}
+
+TEST(FederatedHost, NeverReseedsAShardFromAQuantizedDownload) {
+  World world(1, 1000);
+  std::array<FakeShelf, 2> shelves;
+  FederationOptions options = world.Options(1, 1);
+  Process& exact = world.Join(options, shelves[0]);
+  EXPECT_TRUE(*world.Push(exact, 0, RandomValues(1000, 1)));
+  ASSERT_OK(world.NextRound(exact));
+  const std::vector<float> published = world.Published();
+  options.first_download = "float4";
+  Process& rough = world.Join(options, shelves[1]);
+  EXPECT_NE(rough.weights, published);
+
+  world.Crash(0);
+  world.machines[0].disk = {};
+  rough.task.emplace(rough.host->NextRound());
+  world.Pass(Millis(5000));
+  EXPECT_EQ(world.job(0), nullptr);
+  ASSERT_OK(world.NextRound(exact));
+  world.Pass(Millis(2000));
+  EXPECT_TRUE(rough.task->done() && rough.host->exact());
+  EXPECT_EQ(Bits(rough.weights), Bits(published));
 }
 
 TEST(FederatedHost, LevelsAShardThatWasRestoredFromAnOldCopy) {
