@@ -235,22 +235,25 @@ def test_equal_first_weights_are_not_downloaded(start):
 
 
 @pytest.mark.parametrize("with_old_state", [False, True])
-@pytest.mark.parametrize("recipe", ["delta", "gradient"])
-def test_one_worker_restarts(start, recipe, with_old_state):
+@pytest.mark.parametrize(
+    ("recipe", "options"),
+    [("delta", {}), ("gradient", {}), ("gradient", {"codec": "powersgd", "density": None})],
+)
+def test_one_worker_restarts(start, recipe, options, with_old_state):
     shards = start(2)
     rejoined = threading.Event()
     end = []
 
     def work(rank):
         model = new_model(rank)
-        optimizer = enter(shards, recipe, model, rank, 2, lease=4)
+        optimizer = enter(shards, recipe, model, rank, 2, lease=4, **options)
         fit(optimizer, model, 4)
         saved = copy.deepcopy(model.state_dict()), optimizer.state_dict()
         fit(optimizer, model, 10)
         if rank == 1:
             optimizer.abandon()
             model = new_model(5)
-            optimizer = enter(shards, recipe, model, 1, 2, lease=4)
+            optimizer = enter(shards, recipe, model, 1, 2, lease=4, **options)
             if with_old_state:
                 model.load_state_dict(saved[0])
                 optimizer.load_state_dict(saved[1])
