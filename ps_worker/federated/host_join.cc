@@ -150,7 +150,9 @@ Task<> Host::TakeBuffers(const Message& outcome) {
 }
 
 Task<> Host::Follow(ShardLink& link, std::uint64_t until) {
-  for (const Millis since = caller_.now();;) {
+  constexpr int kMostDownloads = 3;
+  const Millis since = caller_.now();
+  for (int downloads = 0; downloads < kMostDownloads;) {
     wire::CatchUpT catch_up;
     catch_up.worker = Box(*hello_.worker);
     catch_up.epoch = link.welcome()->epoch;
@@ -170,13 +172,20 @@ Task<> Host::Follow(ShardLink& link, std::uint64_t until) {
     }
     if (catch_up.buffers) co_await TakeBuffers(response);
     if (link.shard() == 0) contributors_ = outcome->contributors;
+    const std::uint64_t round = outcome->round;
     if (!outcome->deltas.empty()) {
       stats_.dense_bytes_pulled += link.replica().share().elements * sizeof(float);
-    } else if (!joined_ && outcome->round != catch_up.base) {
-      co_return co_await DownloadFirst(link);
     }
-    co_return co_await link.Absorb(std::move(response));
+    if (!joined_ && outcome->deltas.empty() && round != catch_up.base) {
+      co_await DownloadFirst(link);
+    } else {
+      co_await link.Absorb(std::move(response));
+    }
+    // A download may have brought weights of a later round than the buffers.
+    if (!catch_up.buffers || link.replica().round() == round) break;
+    ++downloads;
   }
+  co_return true;
 }
 
 // A shard that is behind another is about to end the same round. If they are uneven again after

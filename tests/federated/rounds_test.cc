@@ -285,5 +285,21 @@ TEST(FederatedHost, LevelsAShardThatWasRestoredFromAnOldCopy) {
   EXPECT_EQ(world.job(1)->round(), 50);
 }
 
+TEST(Federation, RunsOnTheEmbeddedShard) {
+  std::vector<float> weights = {1, 1};
+  FederationOptions options{.num_users = 2, .frac = 1, .common = {.servers = "", .density = 1}};
+  const auto federation = *Federation::Connect(options, {{"w", {2}, weights}});
+  while (!federation->drawn().empty()) {
+    const std::uint32_t client = federation->drawn().back();
+    weights[client] = 3 + 2 * static_cast<float>(client);
+    EXPECT_TRUE(*federation->Push(client));
+  }
+  EXPECT_EQ(*federation->NextRound(), 2);
+  EXPECT_THAT(weights, ElementsAre(2, 3));
+  ASSERT_OK(federation->Close());
+  EXPECT_EQ(federation->stats().pushes, 2);
+  EXPECT_TRUE(Fails(federation->Skip(0), StatusCode::kInvalidArgument, "closed"));
+}
+
 }  // namespace
 }  // namespace gradwire::testing

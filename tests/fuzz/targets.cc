@@ -12,7 +12,7 @@
 #include "gradwire/cli/safetensors.h"
 #include "gradwire/compression/codecs/registry.h"
 #include "gradwire/schema/status_report.h"
-#include "tests/support/conversation.h"
+#include "tests/support/host_conversation.h"
 
 namespace gradwire::testing {
 namespace {
@@ -131,7 +131,7 @@ Bytes RequestsSeed() {
 
 // Between them they have a vote, a step of two rounds, and pulls that draw and select.
 std::vector<Bytes> RequestsSeeds() {
-  std::vector<Bytes> seeds = {RequestsSeed()};
+  std::vector<Bytes> seeds = {RequestsSeed(), Recording(PlayHosts).requests};
   for (const char* const codec : {"signum", "powersgd", "qsgd", "dgc"}) {
     seeds.push_back(Recording(codec).requests);
   }
@@ -139,6 +139,8 @@ std::vector<Bytes> RequestsSeeds() {
 }
 
 void FuzzResponses(ByteView input) { Conversation(Replay(SplitMessages(input))).Run(); }
+
+void FuzzHost(ByteView input) { PlayHosts(Replay(SplitMessages(input))); }
 
 // The input replaces the recorded store's values, and gets right checksums.
 void FuzzStore(ByteView input) {
@@ -222,6 +224,7 @@ const Target& Chosen() {
       {"block", {FuzzBlock, BlockSeeds}},
       {"requests", {FuzzRequests, RequestsSeeds}},
       {"responses", {FuzzResponses, [] { return std::vector<Bytes>{Recorded().responses}; }}},
+      {"host", {FuzzHost, [] { return std::vector<Bytes>{Recording(PlayHosts).responses}; }}},
       {"store", {FuzzStore, Just<StoreSeed>}},
       {"safetensors", {FuzzSafetensors, Just<SafetensorsSeed>}},
       {"extras", {FuzzExtras, Just<ExtrasSeed>}},

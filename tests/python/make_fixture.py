@@ -9,7 +9,8 @@ from pathlib import Path
 import safetensors.torch
 import torch
 
-from support import attach, join, new_model
+import gradwire
+from support import attach, join, new_model, on
 from tools.processes import fleet
 
 # All spelt out, so that the fixture outlives a change of defaults.
@@ -38,6 +39,18 @@ OTHERS = {
     },
     "gradient": {**COMMON, "recipe": "gradient"},
 }
+FEDERATED = {
+    **{name: COMMON[name] for name in COMMON if name != "recipe"},
+    "num_users": 4,
+    "frac": 0.75,
+    "min_clients": 2,
+    "weighted": True,
+    "seed": 3,
+    "round_deadline": 0.01,
+    "per_tensor": True,
+    "dense_layers": True,
+    "outer_momentum": 0.5,
+}
 
 
 def join_other(shards, job, **options):
@@ -53,9 +66,43 @@ def advance(optimizer, model, until):
     """With gradients that are the same bits on every machine."""
     while optimizer.steps < until:
         for parameter in model.parameters():
-            counts = (torch.arange(parameter.numel()) + optimizer.steps) * 7919 % 1021 - 510
-            parameter.grad = (counts / 512).view_as(parameter)
+            parameter.grad = pattern(parameter, optimizer.steps)
         optimizer.step()
+
+
+def pattern(tensor, key):
+    counts = (torch.arange(tensor.numel()) + key) * 7919 % 1021 - 510
+    return (counts / 512).view_as(tensor)
+
+
+def federate(shards, state_dir, until, pushes=None):
+    """Round 2 is skipped. With `pushes`, it stops that far into round `until`."""
+    model = new_model()
+    model.register_buffer("mean", torch.zeros(3))
+    with gradwire.Federation(model, state_dir=state_dir, **on(shards, **FEDERATED)) as federation:
+        while federation.round < until or pushes:
+            last = federation.round == until
+            for client in federation.drawn[: pushes if last else 1 if federation.round == 2 else 3]:
+                for tensor in model.state_dict().values():
+                    tensor -= pattern(tensor, 10 * federation.round + client)
+                federation.push(client, samples=1 + client)
+            if last:
+                break
+            federation.next_round()
+    return model.state_dict()
+
+
+def record_federated(out):
+    """A job in the middle of round 4, whose host died before it had settled a push."""
+    out.mkdir()
+    with tempfile.TemporaryDirectory() as folder:
+        with archived(out / "store") as shards:
+            federate(shards, folder, 4, pushes=1)
+        latest = max(Path(folder).glob("*/*.client"), key=lambda path: path.stat().st_mtime_ns)
+        latest.rename(latest.with_suffix(".pushing"))
+        shutil.make_archive(out / "clients", "gztar", folder)
+    with tempfile.TemporaryDirectory() as folder, fleet(Path(folder), 2) as shards:
+        safetensors.torch.save_file(federate(shards, None, 8), out / "round8.safetensors")
 
 
 def record(optimizer, model, prefix):
@@ -86,6 +133,7 @@ def main(out):
         (out / job).mkdir()
         with archived(out / job / "store") as shards:
             record(*join_other(shards, job), f"{out}/{job}/")
+    record_federated(out / "federated")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import copy
 import re
+import shutil
 
 import pytest
 import safetensors.torch
@@ -9,8 +10,9 @@ import torch
 from torch import nn
 
 import gradwire
+import make_fixture
 from support import assert_close, cli, digest, get, job_status, loss_of, new_model, on, on_ranks
-from tools.processes import servers
+from tools.processes import ROOT, servers
 
 
 def normed(seed=0):
@@ -252,3 +254,19 @@ def test_bad_pushes_and_damaged_files_lose_nothing(start, tmp_path):
     with host(shards, model := normed(1), state_dir=folder.parent, **options) as federation:
         play(federation, model, 3)
     assert digest(model.state_dict()) == digest(calm.state_dict())
+
+
+def test_what_format_1_stored_of_a_job_and_its_clients_goes_on_and_reshards(start, tmp_path):
+    fixture = ROOT / "tests/fixtures/v1/federated"
+    shutil.unpack_archive(fixture / "store.tar.gz", tmp_path / "fleet")
+    shutil.unpack_archive(fixture / "clients.tar.gz", tmp_path / "clients")
+    expected = digest(safetensors.torch.load_file(fixture / "round8.safetensors"))
+    shards = start(2)
+    assert digest(make_fixture.federate(shards, tmp_path / "clients", 8)) == expected
+
+    assert [shard.stop() for shard in shards] == [0, 0]
+    sources = [shard.data_dir for shard in shards]
+    assert cli("reshard", "--from", *sources, "--to", tmp_path / "new/shard0")[0] == 0
+    shards = start(1, "new")
+    assert digest(make_fixture.federate(shards, tmp_path / "clients", 8)) == expected
+    assert digest(make_fixture.federate(shards, tmp_path / "clients", 9)) != expected

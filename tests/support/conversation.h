@@ -10,14 +10,24 @@
 
 namespace gradwire::testing {
 
+// Delivers requests and returns whatever responses are due. False ends the conversation.
+using Counterpart = std::function<bool(const std::vector<Caller::Outgoing>&, std::vector<Frames>&)>;
+
+inline bool Drive(Caller& caller, const Counterpart& peer, Task<> task) {
+  while (!task.done()) {
+    std::vector<Frames> responses;
+    if (!caller.failure().ok() || !peer(caller.TakeOutbox(), responses)) return false;
+    for (const Frames& response : responses) caller.OnMessage(0, response);
+    caller.OnTick(Millis(20));
+  }
+  return true;
+}
+
 // One worker's whole life, with every kind of request that a worker makes. Given the same
 // responses it is the same every time, which makes it a fixture and a starting point for fuzzing.
 class Conversation {
  public:
-  // Delivers requests and returns whatever responses are due. False ends the conversation.
-  using Peer = std::function<bool(const std::vector<Caller::Outgoing>&, std::vector<Frames>&)>;
-
-  explicit Conversation(Peer peer, const std::string& codec = {}) : peer_(std::move(peer)) {
+  explicit Conversation(Counterpart peer, const std::string& codec = {}) : peer_(std::move(peer)) {
     WorkerOptions options{
         .servers = "shard:1", .job = "fixture", .rank = 0, .world_size = 1, .codec = codec};
     if (codec.empty()) {
@@ -54,18 +64,9 @@ class Conversation {
     return core_->Compress(gradients, {&group, 1}, 1).ok() && Finish(core_->Exchange());
   }
 
-  bool Finish(Task<> task) {
-    Caller& caller = core_->caller();
-    while (!task.done()) {
-      std::vector<Frames> responses;
-      if (!caller.failure().ok() || !peer_(caller.TakeOutbox(), responses)) return false;
-      for (const Frames& response : responses) caller.OnMessage(0, response);
-      caller.OnTick(Millis(20));
-    }
-    return true;
-  }
+  bool Finish(Task<> task) { return Drive(core_->caller(), peer_, std::move(task)); }
 
-  Peer peer_;
+  Counterpart peer_;
   std::unique_ptr<WorkerCore> core_;
 };
 
@@ -83,19 +84,25 @@ inline std::vector<Frames> Exchange(Shard& shard, const Frames& request) {
 // The conversation with a real shard.
 struct Recording {
   explicit Recording(const std::string& codec = {}) {
+    Record([&](const Counterpart& shard) {
+      Conversation conversation(shard, codec);
+      const bool ended = conversation.Run();
+      weights = conversation.weights;
+      return ended;
+    });
+  }
+  explicit Recording(bool (*play)(const Counterpart&)) { Record(play); }
+
+  void Record(const std::function<bool(const Counterpart&)>& play) {
     const std::unique_ptr<Shard> shard = *Shard::Open({}, &store, 1);
-    Conversation conversation(
-        [&](const auto& sent, std::vector<Frames>& answers) {
-          for (const Caller::Outgoing& request : sent) {
-            AppendMessage(request.frames, requests);
-            answers = Exchange(*shard, request.frames);
-            for (const Frames& answer : answers) AppendMessage(answer, responses);
-          }
-          return true;
-        },
-        codec);
-    GRADWIRE_CHECK(conversation.Run());
-    weights = conversation.weights;
+    GRADWIRE_CHECK(play([&](const auto& sent, std::vector<Frames>& answers) {
+      for (const Caller::Outgoing& request : sent) {
+        AppendMessage(request.frames, requests);
+        answers = Exchange(*shard, request.frames);
+        for (const Frames& answer : answers) AppendMessage(answer, responses);
+      }
+      return true;
+    }));
   }
 
   MemoryStore store;
@@ -104,8 +111,8 @@ struct Recording {
   std::vector<float> weights;
 };
 
-// A Peer that answers from a recording, one response for each request.
-inline Conversation::Peer Replay(std::vector<Frames> recorded) {
+// Answers from a recording, one response for each request.
+inline Counterpart Replay(std::vector<Frames> recorded) {
   return [recorded = std::move(recorded), next = std::size_t{0}](const auto& requests,
                                                                  auto& responses) mutable {
     if (requests.empty()) return true;
