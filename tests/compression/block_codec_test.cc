@@ -127,7 +127,7 @@ TEST(Update, SplitsIntoBoundedFramesAndSkipsEmptyBlocks) {
   }
   const Frames frames =
       Update::Pack(sizes.size(), [&](std::size_t b) { return ByteView(encoded[b]); }).frames();
-  EXPECT_EQ(frames.size(), 4);
+  EXPECT_EQ(frames.size(), 10);
   for (const Frame& frame : frames) EXPECT_LE(frame.size(), Update::kMaxChunkBytes);
 
   ThreadPool pool(3);
