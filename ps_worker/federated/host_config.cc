@@ -68,9 +68,9 @@ WorkerOptions AsDelta(WorkerOptions o, bool gradients) {
   o.extras = {};
   if (o.round_deadline == 0) o.round_deadline = kRoundDeadline;
   if (!NamesPushCodec(o)) ChooseSelection(o);
-  if (gradients && !o.outer_optimizer) {
-    o.outer_lr = o.outer_lr.value_or(kGradientRate);
-    if (!MemoryHasMomentum(o)) o.outer_momentum = o.outer_momentum.value_or(kGradientMomentum);
+  if (gradients) o.outer_lr = o.outer_lr.value_or(kGradientRate);
+  if (gradients && !o.outer_optimizer && !MemoryHasMomentum(o)) {
+    o.outer_momentum = o.outer_momentum.value_or(kGradientMomentum);
   }
   return o;
 }

@@ -75,7 +75,7 @@ class Storm {
         if (host.round() < kStormRounds && random.Below(3) == 0) continue;
         std::vector<float> change(kStormElements);
         for (float& value : change) value = static_cast<float>(1 + random.Below(9));
-        const auto samples = static_cast<std::int64_t>(1 + client);
+        const std::int64_t samples = 1 + std::int64_t{client};
         const Status prepared = process.Train(client, change, change[0], {samples});
         if (!prepared.ok()) co_await process.caller->Fail(prepared);
         for (std::size_t i = 0; i < change.size(); ++i) trained[i] += change[i];
