@@ -83,7 +83,6 @@ void AddRounds(Scrape& scrape, const prometheus::Labels& labels, const wire::Job
                  With(labels, "phase", phase), seconds);
   }
   scrape.Count("late_pushes_total", "Pushes for a round that had closed.", labels, job.late_pushes);
-  if (job.clients == 0) return;
   scrape.Gauge("clients", "The clients that federated rounds draw from.", labels, job.clients);
   scrape.Gauge("contributors", "Clients whose pushes made the last federated round.", labels,
                job.contributors);
