@@ -1,10 +1,12 @@
 #include "gradwire/transport/address.h"
 
 #include <netdb.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <cstring>
 
 #include "gradwire/base/limits.h"
 #include "gradwire/base/text.h"
@@ -48,27 +50,42 @@ std::string Address::ToString() const {
   return IsIpv6() ? Cat("[", host, "]:", port) : Cat(host, ":", port);
 }
 
-Result<std::vector<Address>> ParseServers(std::string_view text) {
+namespace {
+
+// The errors call an entry `noun`, and what listens there `owner`.
+Result<std::vector<Address>> ParseAddresses(std::string_view text, std::string_view noun,
+                                            std::string_view owner, std::string_view port_hint) {
   constexpr std::string_view kSeparators = ", \t\r\n";
-  std::vector<Address> servers;
+  std::vector<Address> addresses;
   for (std::size_t start = text.find_first_not_of(kSeparators); start != std::string_view::npos;) {
     const std::size_t end = text.find_first_of(kSeparators, start);
     GRADWIRE_LET(address, Address::Parse(text.substr(start, end - start)));
     if (address.port == 0) {
-      return Error(StatusCode::kInvalidArgument, "the server ", address.ToString(),
-                   " has port 0. Give the port that the shard logged when it started");
+      return Error(StatusCode::kInvalidArgument, "the ", noun, " ", address.ToString(),
+                   " has port 0. ", port_hint);
     }
-    if (std::find(servers.begin(), servers.end(), address) != servers.end()) {
-      return Error(StatusCode::kInvalidArgument, "the server ", address.ToString(),
-                   " is listed twice. List each shard once, in shard order");
+    if (std::find(addresses.begin(), addresses.end(), address) != addresses.end()) {
+      return Error(StatusCode::kInvalidArgument, "the ", noun, " ", address.ToString(),
+                   " is listed twice. List each ", owner, " once, in ", owner, " order");
     }
-    if (servers.size() == kMaxShards) {
-      return Error(StatusCode::kLimit, "more than ", kMaxShards, " servers are listed");
+    if (addresses.size() == kMaxShards) {
+      return Error(StatusCode::kLimit, "more than ", kMaxShards, " ", noun, "s are listed");
     }
-    servers.push_back(std::move(address));
+    addresses.push_back(std::move(address));
     start = text.find_first_not_of(kSeparators, end);
   }
-  return servers;
+  return addresses;
+}
+
+}  // namespace
+
+Result<std::vector<Address>> ParseServers(std::string_view text) {
+  return ParseAddresses(text, "server", "shard",
+                        "Give the port that the shard logged when it started");
+}
+
+Result<std::vector<Address>> ParsePeers(std::string_view text) {
+  return ParseAddresses(text, "peer", "rank", "Choose a port for each rank");
 }
 
 Result<std::vector<Address>> Resolve(const Address& address) {
@@ -90,6 +107,30 @@ Result<std::vector<Address>> Resolve(const Address& address) {
   std::stable_partition(numeric.begin(), numeric.end(),
                         [](const Address& each) { return !each.IsIpv6(); });
   return numeric;
+}
+
+Result<std::string> OwnHostTowards(const Address& remote) {
+  GRADWIRE_LET(resolved, Resolve(remote));
+  addrinfo hints{};
+  hints.ai_flags = AI_NUMERICHOST;
+  addrinfo* target = nullptr;
+  GRADWIRE_CHECK(getaddrinfo(resolved.front().host.c_str(), Cat(remote.port).c_str(), &hints,
+                             &target) == 0);
+  // Connecting a datagram socket only chooses the route.
+  const int probe = socket(target->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+  sockaddr_storage storage{};
+  auto* const own = reinterpret_cast<sockaddr*>(&storage);
+  socklen_t size = sizeof storage;
+  std::array<char, NI_MAXHOST> host{};
+  const bool routed = probe >= 0 && connect(probe, target->ai_addr, target->ai_addrlen) == 0 &&
+                      getsockname(probe, own, &size) == 0 &&
+                      getnameinfo(own, size, host.data(), host.size(), nullptr, 0, NI_NUMERICHOST) == 0;
+  const int error = errno;
+  close(probe);
+  freeaddrinfo(target);
+  if (routed) return std::string(host.data());
+  return Error(StatusCode::kUnavailable, "this machine has no route to ", remote.ToString(), ": ",
+               std::strerror(error));
 }
 
 bool IsLoopback(const Address& address) {

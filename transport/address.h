@@ -24,8 +24,14 @@ struct Address {
 // Reads the addresses of shards, separated by commas or white space. None may repeat.
 Result<std::vector<Address>> ParseServers(std::string_view text);
 
+// The same for the ranks of a group without shards.
+Result<std::vector<Address>> ParsePeers(std::string_view text);
+
 // Asks the system's resolver, and may block as long as that does. IPv4 addresses come first.
 Result<std::vector<Address>> Resolve(const Address& address);
+
+// The address of this machine that packets to `remote` come from. It sends nothing.
+Result<std::string> OwnHostTowards(const Address& remote);
 
 // For an address that Resolve returned.
 bool IsLoopback(const Address& address);

@@ -52,6 +52,7 @@ struct Dialer::State {
       zmq::socket_t& socket = connection.socket = zmq::socket_t(context, zmq::socket_type::dealer);
       Configure(socket, address.IsIpv6());
       socket.set(zmq::sockopt::connect_timeout, kConnectTimeoutMs);
+      if (queued_messages) socket.set(zmq::sockopt::sndhwm, *queued_messages);
       if (token) {
         SetKey(socket, ZMQ_CURVE_SERVERKEY, token->server_public_key());
         SetKey(socket, ZMQ_CURVE_PUBLICKEY, token->client_keys().public_key);
@@ -112,6 +113,7 @@ struct Dialer::State {
 
   zmq::context_t context{1, 3 * kMaxShards + 1024};
   std::optional<Token> token;
+  std::optional<int> queued_messages;
   std::vector<Connection> connections;
   std::uint64_t monitors = 0;
 };
@@ -123,19 +125,23 @@ Dialer::~Dialer() {
 }
 
 Result<std::unique_ptr<Dialer>> Dialer::Create(const std::vector<Address>& peers,
-                                               const std::optional<Token>& token) {
+                                               const std::optional<Token>& token,
+                                               std::optional<int> queued_messages) {
   try {
     auto state = std::make_unique<State>();
     state->token = token;
-    state->connections.resize(peers.size());
-    for (std::size_t peer = 0; peer < peers.size(); ++peer) {
-      state->connections[peer].address = peers[peer];
-      state->Dial(state->connections[peer]);
-    }
-    return std::unique_ptr<Dialer>(new Dialer(std::move(state)));
+    state->queued_messages = queued_messages;
+    std::unique_ptr<Dialer> dialer(new Dialer(std::move(state)));
+    for (const Address& peer : peers) dialer->Add(peer);
+    return dialer;
   } catch (const zmq::error_t& error) {
     return Error(StatusCode::kUnavailable, "ZeroMQ cannot start: ", error.what());
   }
+}
+
+void Dialer::Add(const Address& peer) {
+  state_->connections.push_back({.address = peer});
+  state_->Dial(state_->connections.back());
 }
 
 void Dialer::Send(std::size_t peer, const Frames& frames) {

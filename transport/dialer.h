@@ -19,9 +19,14 @@ class Dialer {
  public:
   using Handler = std::function<void(std::size_t peer, const Frames& frames)>;
 
+  // `queued_messages`, if given, replaces the usual bound on what waits to be sent to one peer.
   static Result<std::unique_ptr<Dialer>> Create(const std::vector<Address>& peers,
-                                                const std::optional<Token>& token);
+                                                const std::optional<Token>& token,
+                                                std::optional<int> queued_messages = {});
   ~Dialer();
+
+  // One more peer, which takes the next number.
+  void Add(const Address& peer);
 
   // Does not block. A message that cannot be queued is dropped.
   void Send(std::size_t peer, const Frames& frames);

@@ -1,0 +1,42 @@
+#pragma once
+
+#include "gradwire/collectives/net/mesh.h"
+
+namespace gradwire::collectives {
+
+// A channel of a mesh, for an algorithm that computes on the caller's thread.
+class Operation final : public Mailbox {
+ public:
+  // It has no channel until Open.
+  explicit Operation(const PeerGroup& group) : mesh_(group.mesh_) {}
+  ~Operation() override { Close(); }
+
+  // Meets the peers, and runs the plan that `start` makes.
+  Status Open(ChannelSpec spec, const std::function<void(Plan&)>& start);
+
+  // Runs the plan that `make` makes. A failure of `make` changes nothing, and any other is final.
+  Status Run(const std::function<Status(Plan&)>& make);
+
+  void Close(const Status& reason = {});
+
+  [[nodiscard]] Place place() const { return mesh_->place(); }
+  [[nodiscard]] PeerStats stats() const;
+  [[nodiscard]] bool closed() const;
+
+  bool Met() override;
+  void Begin(Call call, std::uint64_t step) override;
+  void Send(Rank to, Frame body, std::size_t values) override;
+  Delivery Take(Rank from) override;
+
+ private:
+  template <typename Work>
+  auto WithChannel(const Work& work) const {
+    return mesh_->With([&](Switchboard& /*board*/) { return work(*channel_); });
+  }
+
+  std::shared_ptr<Mesh> mesh_;
+  std::shared_ptr<Channel> channel_;
+  std::mutex running_;
+};
+
+}  // namespace gradwire::collectives
