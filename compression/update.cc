@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <mutex>
 
 #include "gradwire/base/text.h"
 #include "gradwire/compression/bit_stream.h"
@@ -14,55 +15,85 @@ constexpr int kSkipOrder = 0;
 constexpr int kLengthOrder = 6;
 constexpr std::size_t kMaxPrefixBytes = 13;
 
+// Encryption copies each frame twice, so they are small: a whole block of floats just fits. Only a
+// huge update needs larger ones, to keep within the limit on frames.
+constexpr std::size_t kUsualChunkBytes = kMaxBlockElements * sizeof(float) + 64;
+constexpr std::size_t kUsualChunks = 4096;
+
+constexpr std::size_t kBlocksAtOncePerThread = 16;
+
 }  // namespace
 
-Update Update::Pack(std::size_t blocks, const std::function<ByteView(std::size_t)>& encoded) {
-  std::size_t bytes_left = 0;
-  for (std::size_t block = 0; block < blocks; ++block) {
-    bytes_left += encoded(block).size() + kMaxPrefixBytes;
-  }
-  Update update;
-  Bytes chunk;
-  std::size_t next = 0;
-  for (std::size_t block = 0; block < blocks; ++block) {
-    const ByteView bytes = encoded(block);
-    if (bytes.empty()) continue;
-    if (chunk.size() + kMaxPrefixBytes + bytes.size() > kMaxChunkBytes) {
-      bytes_left -= chunk.size();
-      update.frames_.emplace_back(std::exchange(chunk, {}));
+struct Update::Packer::Spares {
+  std::mutex mutex;
+  std::vector<Bytes> chunks;
+};
+
+Update::Packer::Packer() : spares_(std::make_shared<Spares>()) {}
+
+void Update::Packer::CloseChunk() {
+  const auto give_back = [spares = std::weak_ptr(spares_)](Bytes* released) {
+    const std::unique_ptr<Bytes> chunk(released);
+    if (const std::shared_ptr<Spares> to = spares.lock()) {
+      const std::lock_guard lock(to->mutex);
+      to->chunks.push_back(std::move(*chunk));
     }
-    chunk.reserve(std::min(bytes_left, kMaxChunkBytes));
-    std::array<std::uint8_t, kMaxPrefixBytes + BitWriter::kSlackBytes> prefix{};
-    BitWriter writer(prefix.data());
-    writer.PutGolomb(static_cast<std::uint32_t>(block - next), kSkipOrder);
-    writer.PutGolomb(static_cast<std::uint32_t>(bytes.size()), kLengthOrder);
-    chunk.insert(chunk.end(), prefix.data(), writer.end());
-    chunk.insert(chunk.end(), bytes.begin(), bytes.end());
-    next = block + 1;
-  }
-  if (!chunk.empty()) update.frames_.emplace_back(std::move(chunk));
-  GRADWIRE_CHECK(update.Index(blocks).ok());
-  return update;
+  };
+  const std::shared_ptr<Bytes> full(new Bytes(std::exchange(chunk_, {})), give_back);
+  frames_.emplace_back(full, *full);
+  const std::lock_guard lock(spares_->mutex);
+  if (spares_->chunks.empty()) return chunk_.reserve(kUsualChunkBytes);
+  chunk_ = std::move(spares_->chunks.back());
+  chunk_.clear();
+  spares_->chunks.pop_back();
+}
+
+void Update::Packer::Add(std::size_t block, ByteView bytes) {
+  if (bytes.empty()) return;
+  const std::size_t most = frames_.size() < kUsualChunks ? kUsualChunkBytes : kMaxChunkBytes;
+  if (!chunk_.empty() && chunk_.size() + kMaxPrefixBytes + bytes.size() > most) CloseChunk();
+  std::array<std::uint8_t, kMaxPrefixBytes + BitWriter::kSlackBytes> prefix{};
+  BitWriter writer(prefix.data());
+  writer.PutGolomb(static_cast<std::uint32_t>(block - next_), kSkipOrder);
+  writer.PutGolomb(static_cast<std::uint32_t>(bytes.size()), kLengthOrder);
+  chunk_.insert(chunk_.end(), prefix.data(), writer.end());
+  chunk_.insert(chunk_.end(), bytes.begin(), bytes.end());
+  next_ = block + 1;
+}
+
+Update Update::Packer::Finish() {
+  // A shard keeps its recent deltas, so the last chunk has no room to spare.
+  if (!chunk_.empty()) frames_.push_back(Frame::CopyOf(chunk_));
+  chunk_.clear();
+  const std::lock_guard lock(spares_->mutex);
+  spares_->chunks.clear();
+  return *Index(std::exchange(frames_, {}), std::exchange(next_, 0));
+}
+
+Update Update::Pack(std::size_t blocks, const std::function<ByteView(std::size_t)>& encoded) {
+  Packer packer;
+  for (std::size_t block = 0; block < blocks; ++block) packer.Add(block, encoded(block));
+  return packer.Finish();
 }
 
 Result<Update> Update::Parse(Frames frames, std::span<const std::uint32_t> block_sizes,
                              ThreadPool& pool) {
-  Update update;
-  update.frames_ = std::move(frames);
-  GRADWIRE_TRY(update.Index(block_sizes.size()));
+  GRADWIRE_LET(update, Index(std::move(frames), block_sizes.size()));
+  const std::vector<Part>& parts = update.body_->parts;
   std::vector<Entries> scratch(pool.threads());
-  std::vector<Status> verdicts(update.parts_.size());
-  pool.ForEach(update.parts_.size(), [&](std::size_t i, std::size_t lane) {
-    const Part& part = update.parts_[i];
+  std::vector<Status> verdicts(parts.size());
+  pool.ForEach(parts.size(), [&](std::size_t i, std::size_t lane) {
+    const Part& part = parts[i];
     verdicts[i] = DecodeBlock(part.bytes, block_sizes[part.block], scratch[lane]);
   });
   for (const Status& verdict : verdicts) GRADWIRE_TRY(verdict);
   return update;
 }
 
-Status Update::Index(std::size_t blocks) {
+Result<Update> Update::Index(Frames frames, std::size_t blocks) {
+  Body body{std::move(frames), {}};
   std::size_t block = 0;
-  for (const Frame& frame : frames_) {
+  for (const Frame& frame : body.frames) {
     if (frame.size() == 0) return Error(StatusCode::kCorrupt, "an update has an empty frame");
     for (ByteView rest = frame.view(); !rest.empty(); ++block) {
       BitReader reader(rest);
@@ -74,18 +105,36 @@ Status Update::Index(std::size_t blocks) {
       if (block >= blocks) {
         return Error(StatusCode::kCorrupt, "an update names block ", block, " of ", blocks);
       }
-      parts_.push_back({block, rest.subspan(reader.bytes_read(), length)});
+      body.parts.push_back({block, rest.subspan(reader.bytes_read(), length)});
       rest = rest.subspan(reader.bytes_read() + length);
     }
   }
-  return {};
+  Update update;
+  update.body_ = std::make_shared<Body>(std::move(body));
+  return update;
+}
+
+ByteView Update::encoded(std::size_t block) const {
+  const std::vector<Part>& parts = body_->parts;
+  const auto part = std::partition_point(parts.begin(), parts.end(),
+                                         [&](const Part& other) { return other.block < block; });
+  return part == parts.end() || part->block != block ? ByteView() : part->bytes;
 }
 
 void Update::Read(std::size_t block, std::size_t size, Entries& entries) const {
-  const auto part = std::partition_point(parts_.begin(), parts_.end(),
-                                         [&](const Part& other) { return other.block < block; });
-  if (part == parts_.end() || part->block != block) return entries.clear();
-  GRADWIRE_CHECK(DecodeBlock(part->bytes, size, entries).ok());
+  const ByteView bytes = encoded(block);
+  if (bytes.empty()) return entries.clear();
+  GRADWIRE_CHECK(DecodeBlock(bytes, size, entries).ok());
+}
+
+void BlockRelay::Run(std::size_t count, ThreadPool& pool, const Encode& encode, const Pack& pack) {
+  encoded_.resize(pool.threads() == 1 ? 1 : pool.threads() * kBlocksAtOncePerThread);
+  for (std::size_t first = 0; first < count; first += encoded_.size()) {
+    const std::size_t batch = std::min(encoded_.size(), count - first);
+    pool.ForEach(batch,
+                 [&](std::size_t i, std::size_t lane) { encode(first + i, lane, encoded_[i]); });
+    for (std::size_t i = 0; i < batch; ++i) pack(first + i, encoded_[i]);
+  }
 }
 
 }  // namespace gradwire

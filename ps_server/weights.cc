@@ -14,9 +14,9 @@ Weights::Weights(Share share, ThreadPool& pool)
       published_(share_.elements),
       momentum_(share_.elements, /*stagger=*/1),
       second_moment_(share_.elements),
-      encoded_(share_.blocks.size()),
       scratch_(pool.threads()),
-      means_(pool.threads()) {}
+      means_(pool.threads()),
+      reductions_(pool.threads()) {}
 
 std::array<std::span<float>, Weights::kPlanes> Weights::planes(std::size_t block) const {
   const std::size_t offset = residual_.offset(block);
@@ -51,12 +51,16 @@ std::vector<std::uint32_t> Weights::ActiveBlocks(const RoundInput& input) const 
 
 Result<std::uint64_t> Weights::Step(const RoundInput& input, double density, Coding coding,
                                     Delta& delta) {
+  if (input.codecs && input.codecs->opens_step()) {
+    delta.update = input.codecs->ExactMean(input.pushes, pool_);
+    return 0;
+  }
   const std::vector<std::uint32_t> active = ActiveBlocks(input);
   std::atomic<bool> overflowed = false;
   std::atomic<std::uint64_t> pushed = 0;
   pool_.ForEach(active.size(), [&](std::size_t i, std::size_t lane) {
     pushed += Absorb(input, active[i], lane);
-    simd::FindPeaks(residual_.values(active[i]), residual_.peaks(active[i]).data());
+    residual_.FindPeaks(active[i]);
     if (!residual_.IsFinite(active[i])) overflowed = true;
   });
   if (overflowed) {
@@ -67,69 +71,87 @@ Result<std::uint64_t> Weights::Step(const RoundInput& input, double density, Cod
 
   std::uint64_t elements = 0;
   for (const std::uint32_t b : active) elements += share_.block_sizes[b];
-  residual_.Select(active, KeepCount(density, elements), pool_);
-
-  for (Bytes& bytes : encoded_) bytes.clear();
   std::atomic<std::uint64_t> pulled = 0;
   std::atomic<std::uint64_t> checksum = 0;
-  pool_.ForEach(active.size(), [&](std::size_t i, std::size_t lane) {
-    residual_.Take(active[i], coding, scratch_[lane], encoded_[active[i]]);
-    checksum += Publish(input, delta, active[i], scratch_[lane]);
-    pulled += scratch_[lane].values.size();
-  });
+  const auto publish = [&](std::size_t block, const Entries& sent) {
+    checksum += Publish(input, delta, block, sent);
+    pulled += sent.values.size();
+  };
+  if (input.codecs) {
+    delta.update = input.codecs->Pull(residual_, active, pool_);
+    pool_.ForEach(active.size(), [&](std::size_t i, std::size_t lane) {
+      delta.update.Read(active[i], share_.block_sizes[active[i]], scratch_[lane]);
+      residual_.Deduct(active[i], scratch_[lane]);
+      publish(active[i], scratch_[lane]);
+    });
+  } else {
+    residual_.Select(active, KeepCount(density, elements), pool_);
+    const auto take = [&](std::size_t i, std::size_t lane, Bytes& out) {
+      residual_.Take(active[i], coding, scratch_[lane], out);
+      publish(active[i], scratch_[lane]);
+    };
+    relay_.Run(active.size(), pool_, take,
+               [&](std::size_t i, ByteView bytes) { packer_.Add(active[i], bytes); });
+    delta.update = packer_.Finish();
+  }
   if (elements > 0) {
     push_density_ =
         static_cast<double>(pushed) / static_cast<double>(elements * input.pushes.size());
     pull_density_ = static_cast<double>(pulled) / static_cast<double>(elements);
   }
-  delta.update =
-      Update::Pack(encoded_.size(), [&](std::size_t b) { return ByteView(encoded_[b]); });
   return checksum.load();
 }
 
-std::uint64_t Weights::Replay(const RoundInput& input, const Delta& delta,
-                              std::span<const std::uint64_t> block_rounds) {
-  const std::vector<std::uint32_t> active = ActiveBlocks(input);
-  std::atomic<std::uint64_t> checksum = 0;
-  pool_.ForEach(active.size(), [&](std::size_t i, std::size_t lane) {
-    const std::size_t b = active[i];
-    if (block_rounds[b] > delta.base) return;
-    Entries& entries = scratch_[lane];
-    Absorb(input, b, lane);
-    delta.update.Read(b, share_.block_sizes[b], entries);
-    entries.AddTo(residual_.values(b), -1);
-    checksum += Publish(input, delta, b, entries);
-  });
-  return checksum;
+std::uint64_t Weights::Replay(const RoundInput& input, const Delta& delta, std::size_t block,
+                              std::size_t lane) {
+  if (GroupOf(input.hyper, share_.blocks[block].tensor) == nullptr) return 0;
+  if (input.codecs && input.codecs->opens_step()) return 0;
+  Entries& entries = scratch_[lane];
+  Absorb(input, block, lane);
+  delta.update.Read(block, share_.block_sizes[block], entries);
+  residual_.Add(block, entries, -1);
+  return Publish(input, delta, block, entries);
 }
 
 std::size_t Weights::Absorb(const RoundInput& input, std::size_t block, std::size_t lane) {
   const wire::Group& group = *GroupOf(input.hyper, share_.blocks[block].tensor);
   const auto [published, residual, momentum, second_moment] = planes(block);
+  const bool has_state = input.outer.has_state();
+  if (input.apply_decay || has_state) residual_.ForgetPeaks(block);
   if (input.apply_decay) {
     MomentumStep step = DecayStep(group);
     step.input_includes_target = true;
     simd::Accumulate(step, published, momentum.data(), residual.data(), nullptr);
   }
-  std::size_t entries = 0;
-  const auto add_mean = [&](std::span<float> target, float scale) {
-    for (std::size_t p = 0; p < input.pushes.size(); ++p) {
-      input.pushes[p]->Read(block, target.size(), scratch_[lane]);
-      scratch_[lane].AddTo(target, input.shares.empty()
-                                       ? scale / static_cast<float>(input.pushes.size())
-                                       : scale * input.shares[p]);
-      entries += scratch_[lane].values.size();
+  const float rate = input.apply_rate ? group.learning_rate() : input.outer.rate;
+  const float scale = input.relay || has_state ? 1 : -rate;
+  Entries& entries = scratch_[lane];
+  std::size_t count = 0;
+  if (input.codecs && input.codecs->Reduces(block)) {
+    const std::span<const float> aggregate =
+        input.codecs->Reduce(input.pushes, input.shares, block, reductions_[lane], entries, count);
+    residual_.ForgetPeaks(block);
+    if (has_state) {
+      input.outer.Apply(aggregate, momentum, second_moment, residual);
+    } else {
+      simd::AddScaled(aggregate, scale, residual.data());
     }
-  };
-  if (input.outer.has_state()) {
-    means_[lane].assign(residual.size(), 0);
-    add_mean(means_[lane], 1);
-    input.outer.Apply(means_[lane], momentum, second_moment, residual);
-  } else {
-    const float rate = input.apply_rate ? group.learning_rate() : input.outer.rate;
-    add_mean(residual, input.relay ? 1 : -rate);
+    return count;
   }
-  return entries;
+  if (has_state) means_[lane].assign(residual.size(), 0);
+  for (std::size_t p = 0; p < input.pushes.size(); ++p) {
+    input.pushes[p].Read(block, residual.size(), entries);
+    count += entries.values.size();
+    const float part = input.shares.empty() ? scale / static_cast<float>(input.pushes.size())
+                                            : scale * input.shares[p];
+    if (has_state) {
+      entries.AddTo(means_[lane], part);
+    } else {
+      residual_.Add(block, entries, part);
+    }
+  }
+  if (has_state) input.outer.Apply(means_[lane], momentum, second_moment, residual);
+  return count;
 }
 
 std::uint64_t Weights::Publish(const RoundInput& input, const Delta& delta, std::size_t block,
