@@ -13,6 +13,8 @@ NAMES = [
     "quality",
     "federated",
     "codecs",
+    "allreduce",
+    "gossip",
 ]
 
 parser = argparse.ArgumentParser(prog="./dev bench", description="By default, all of them.")

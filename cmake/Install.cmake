@@ -38,13 +38,16 @@ endfunction()
 # These headers are the whole C++ interface, and include no other header of ours. The libraries
 # beneath the worker are there only to be linked.
 gradwire_install_library(worker
-  LIBRARIES worker server transport schema compression base
+  LIBRARIES worker server collectives transport schema compression base
   HEADERS base/status.h ps_worker/options.h ps_worker/types.h ps_worker/worker.h schema/extras.h
-          ps_worker/federated/federation.h)
+          ps_worker/federated/federation.h
+          collectives/all_reduce.h collectives/averaging.h collectives/decentralized.h
+          collectives/peer_group.h collectives/topology.h)
 install(FILES ${GRADWIRE_GENERATED_DIR}/gradwire/base/version.h
         DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/gradwire/base COMPONENT worker)
 if(GRADWIRE_TORCH)
-  gradwire_install_library(torch LIBRARIES torch HEADERS ps_worker/torch/optimizer.h)
+  gradwire_install_library(torch LIBRARIES torch
+    HEADERS ps_worker/torch/decentralized_optimizer.h ps_worker/torch/optimizer.h)
   install(FILES cmake/LibTorch.cmake DESTINATION ${config_dir} COMPONENT torch)
 endif()
 

@@ -1,7 +1,8 @@
 #include "gradwire/collectives/floats.h"
 
+#include <algorithm>
 #include <array>
-#include <charconv>
+#include <cmath>
 #include <cstring>
 
 #include "gradwire/base/text.h"
@@ -21,6 +22,13 @@ Frame CopyToFrame(std::span<const float> values) { return Frame::CopyOf(AsBytes(
 void ReadFloats(ByteView bytes, std::span<float> values) {
   GRADWIRE_CHECK(bytes.size() == values.size_bytes());
   if (!bytes.empty()) std::memcpy(values.data(), bytes.data(), bytes.size());
+}
+
+Status ReadFinite(Rank from, ByteView bytes, std::span<float> values) {
+  ReadFloats(bytes, values);
+  if (AllFinite(values)) return {};
+  return Error(StatusCode::kNotFinite, "rank ", from, " sent NaN or infinity, so its values have ",
+               "diverged. Lower the learning rate");
 }
 
 Status CheckBytes(Rank from, const Frame& body, std::size_t bytes) {
@@ -54,6 +62,8 @@ Result<std::uint16_t> TagOf(std::int64_t tag) {
 
 bool AllFinite(std::span<const float> values) { return simd::MaxMagnitude(values) < kInfinity; }
 
+void Zero(std::span<float> values) { std::fill(values.begin(), values.end(), 0.0F); }
+
 void CopyFloats(std::span<const float> from, std::span<float> to) {
   if (from.data() != to.data()) ReadFloats(AsBytes(from), to);
 }
@@ -67,11 +77,6 @@ double Distance(std::span<const float> a, std::span<const float> b) {
     squares += simd::SumOfSquares({room.data(), count});
   }
   return std::sqrt(squares);
-}
-
-std::string Exact(double value) {
-  std::array<char, 32> text{};
-  return {text.data(), std::to_chars(text.data(), text.data() + text.size(), value).ptr};
 }
 
 }  // namespace gradwire::collectives

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "gradwire/collectives/exchange.h"
+#include "gradwire/collectives/settings.h"
 
 // Whole vectors of float32, in memory and in messages.
 namespace gradwire::collectives {
@@ -17,6 +18,9 @@ Frame CopyToFrame(std::span<const float> values);
 // `bytes` has the size of `values`, and any alignment.
 void ReadFloats(ByteView bytes, std::span<float> values);
 
+// The same, but it refuses NaN and infinity from that peer.
+Status ReadFinite(Rank from, ByteView bytes, std::span<float> values);
+
 // Refuses a message that does not have exactly this size.
 Status CheckBytes(Rank from, const Frame& body, std::size_t bytes);
 
@@ -27,10 +31,8 @@ Status CheckSize(std::int64_t size);
 Result<std::uint16_t> TagOf(std::int64_t tag);
 
 bool AllFinite(std::span<const float> values);
+void Zero(std::span<float> values);
 void CopyFloats(std::span<const float> from, std::span<float> to);
 double Distance(std::span<const float> a, std::span<const float> b);
-
-// With all its digits, for settings that ranks compare as text.
-std::string Exact(double value);
 
 }  // namespace gradwire::collectives

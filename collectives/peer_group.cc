@@ -60,6 +60,6 @@ PeerOperation::~PeerOperation() = default;
 
 PeerStats PeerOperation::stats() const { return operation_->stats(); }
 bool PeerOperation::closed() const { return operation_->closed(); }
-void PeerOperation::Close() { operation_->Close(); }
+Status PeerOperation::Close() { return operation_->Close(); }
 
 }  // namespace gradwire

@@ -99,8 +99,9 @@ class PeerOperation {
   [[nodiscard]] PeerStats stats() const;
   [[nodiscard]] bool closed() const;
 
-  // Frees the tag, without waiting. Ranks that still need this one get an error.
-  void Close();
+  // Frees the tag, and waits until the peers have all that was sent to them. Ranks that still need
+  // this one get an error. The destructor does the same without the wait.
+  Status Close();
 
  protected:
   explicit PeerOperation(std::unique_ptr<collectives::Operation> operation);

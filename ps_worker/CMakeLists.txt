@@ -8,7 +8,7 @@ gradwire_component(worker
 
 if(GRADWIRE_TORCH)
   add_library(gradwire_torch STATIC
-    torch/archive.cc torch/mirror.cc torch/optimizer.cc torch/rendezvous.cc)
+    torch/archive.cc torch/decentralized_optimizer.cc torch/mirror.cc torch/optimizer.cc torch/rendezvous.cc)
   add_library(gradwire::torch ALIAS gradwire_torch)
-  target_link_libraries(gradwire_torch PUBLIC gradwire::worker gradwire::libtorch)
+  target_link_libraries(gradwire_torch PUBLIC gradwire::worker gradwire::collectives gradwire::libtorch)
 endif()

@@ -257,4 +257,5 @@ NB_MODULE(_core, module) {
   gradwire::BindWorker(module);
   gradwire::BindCodecs(module);
   gradwire::BindFederation(module);
+  gradwire::BindCollectives(module);
 }

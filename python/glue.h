@@ -114,5 +114,6 @@ inline bool SignalRaised() {
 
 void BindCodecs(nb::module_& module);
 void BindFederation(nb::module_& module);
+void BindCollectives(nb::module_& module);
 
 }  // namespace gradwire

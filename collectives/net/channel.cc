@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include "gradwire/collectives/settings.h"
+
 namespace gradwire::collectives {
 namespace {
 
@@ -9,24 +11,6 @@ std::string_view CallName(std::uint8_t call) {
   constexpr std::array<std::string_view, 6> kNames = {
       "the start", "a dense sum", "a compressed sum", "a flush", "a step", "a sync or close"};
   return call < kNames.size() ? kNames[call] : "an unknown call";
-}
-
-std::string_view TakeLine(std::string_view& text) {
-  const std::string_view line = text.substr(0, text.find('\n'));
-  text.remove_prefix(std::min(line.size() + 1, text.size()));
-  return line;
-}
-
-Status CheckSameLines(Rank rank, std::string_view own, Rank peer, std::string_view other) {
-  while (!own.empty() || !other.empty()) {
-    const std::string_view ours = TakeLine(own);
-    const std::string_view theirs = TakeLine(other);
-    if (ours == theirs) continue;
-    return Error(StatusCode::kMismatch, "rank ", peer, " has ",
-                 theirs.empty() ? "no more settings" : Printable(theirs), ", but rank ", rank,
-                 " has ", ours.empty() ? "no more" : ours, ". Give all ranks the same");
-  }
-  return {};
 }
 
 }  // namespace
@@ -139,7 +123,7 @@ void Channel::Deliver(Rank from, Packet message) {
   if (message.header.kind == PacketKind::kOpen) {
     // It may be no peer of this rank's, if the two disagree on the topology.
     lines_[from].opened = true;
-    Fail(CheckSameLines(contacts_.place.rank, spec_.settings, from, message.text()));
+    Fail(CheckSameLines(Cat("rank ", from), message.text(), Cat("rank ", contacts_.place.rank), spec_.settings, "Give all ranks the same"));
   }
   const auto line = lines_.find(from);
   if (line == lines_.end() || line->second.closed) return;

@@ -62,7 +62,7 @@ bool Link::Accept(const Packet& packet) {
   ++received_;
   ++owed_packets_;
   owed_bytes_ += packet.body.size();
-  if (header.kind == PacketKind::kBye) beat_at_ = {};  // The peer is waiting to go.
+  if (header.kind >= PacketKind::kClose) beat_at_ = {};  // The peer is waiting to go.
   return true;
 }
 

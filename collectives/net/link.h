@@ -29,9 +29,12 @@ class Link {
   // Notes a packet from the other end. True if it is the next numbered one.
   bool Accept(const Packet& packet);
 
+  // Counts of numbered packets.
+  [[nodiscard]] std::uint64_t queued() const { return first_ + queue_.size(); }
+  [[nodiscard]] std::uint64_t acknowledged() const { return first_; }
+
   // Of all that is not yet acknowledged.
   [[nodiscard]] std::size_t backlog_bytes() const { return backlog_bytes_; }
-  [[nodiscard]] bool drained() const { return queue_.empty(); }
 
  private:
   void Acknowledge(std::uint64_t count);

@@ -9,7 +9,6 @@ namespace {
 
 constexpr Millis kTendInterval{10};
 constexpr Millis kJoinInterval{200};
-constexpr Millis kPartingPatience{2000};
 constexpr double kInterruptSeconds = 0.05;
 constexpr int kPacketsInOneGo = 8;
 
@@ -18,7 +17,7 @@ constexpr int kPacketsInOneGo = 8;
 Mesh::Mesh(Arrival arrival, std::unique_ptr<Dialer> dialer, const PeerOptions& options)
     : place_(arrival.place),
       process_(getpid()),
-      interrupted_(options.interrupted),
+      options_(options),
       board_({place_, static_cast<std::uint32_t>(FreshSeed()) | 1, FromSeconds(options.timeout),
               FromSeconds(options.round_timeout), arrival.token.has_value()}),
       roster_(std::move(arrival.roster)),
@@ -32,7 +31,7 @@ Result<std::shared_ptr<Mesh>> Mesh::Connect(const PeerOptions& options) {
   GRADWIRE_LET(dialer, Dialer::Create({}, arrival.token, 4 * Link::kWindowPackets));
   const auto destroy = [](Mesh* mesh) {
     if (!mesh->usable()) return;
-    mesh->interrupted_ = {};
+    mesh->options_.interrupted = {};
     std::ignore = mesh->Close(kPartingPatience);
     delete mesh;
   };
@@ -53,8 +52,8 @@ Status Mesh::RunUntil(const std::function<Result<bool>()>& work) {
     lock.unlock();
     GRADWIRE_LET(done, work());
     if (done) return {};
-    if (interrupted_ && elapsed() >= next_poll) {
-      if (interrupted_()) return Error(StatusCode::kCancelled, "a wait was interrupted");
+    if (options_.interrupted && elapsed() >= next_poll) {
+      if (options_.interrupted()) return Error(StatusCode::kCancelled, "a wait was interrupted");
       next_poll = elapsed() + kInterruptSeconds;
     }
     lock.lock();
@@ -75,28 +74,32 @@ Result<bool> Mesh::AllJoined() {
                " s. Check that all ranks have started and can reach rank 0, or raise timeout");
 }
 
-Result<bool> Mesh::AllDelivered(Millis patience, Millis since) {
-  const std::lock_guard lock(mutex_);
-  const Contacts& contacts = board_.contacts();
-  if (stop_) return true;
-  for (const auto& [peer, contact] : contacts.known) {
-    if (contact.link.drained() || contact.left || !contacts.Check(peer).ok()) continue;
-    // A peer that has gone may not have got its last acknowledgement out.
-    const Millis limit = contact.trouble.empty() ? patience : kPartingPatience;
-    if (contacts.now - contact.heard_at >= limit) continue;
-    if (contacts.now - since < contacts.round_timeout) return false;
-    return Error(StatusCode::kUnavailable, contacts.Name(peer), " has not taken this rank's last ",
-                 "messages in ", ToSeconds(contacts.round_timeout), " s");
-  }
-  return true;
+Status Mesh::Drain(Millis patience) {
+  std::map<Rank, std::uint64_t> sent;
+  const Millis since = With([&](Switchboard& board) {
+    for (const auto& [peer, contact] : board.contacts().known) sent[peer] = contact.link.queued();
+    return board.contacts().now;
+  });
+  return RunUntil([&]() -> Result<bool> {
+    const std::lock_guard lock(mutex_);
+    const Contacts& contacts = board_.contacts();
+    for (const auto& [peer, count] : sent) {
+      const Contact& contact = contacts.known.at(peer);
+      if (stop_ || contact.link.acknowledged() >= count || contact.left) continue;
+      // A peer that has gone may not have got its last acknowledgement out.
+      const Millis limit = contact.trouble.empty() ? patience : kPartingPatience;
+      if (contacts.now - contact.heard_at >= limit || !contacts.Check(peer).ok()) continue;
+      if (contacts.now - since < contacts.round_timeout) return false;
+      return Error(StatusCode::kUnavailable, contacts.Name(peer), " has not taken this rank's ",
+                   "last messages in ", ToSeconds(contacts.round_timeout), " s");
+    }
+    return true;
+  });
 }
 
 Status Mesh::Close(Millis patience) {
-  const Millis since = With([](Switchboard& board) {
-    board.Leave();
-    return board.contacts().now;
-  });
-  Status status = RunUntil([&] { return AllDelivered(patience, since); });
+  With([](Switchboard& board) { board.Leave(); });
+  Status status = Drain(patience);
   std::call_once(stopped_, [this] {
     stop_ = true;
     thread_.join();

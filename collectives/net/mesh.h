@@ -16,6 +16,8 @@ namespace gradwire::collectives {
 // computes. Any thread may call it.
 class Mesh {
  public:
+  static constexpr Millis kPartingPatience{2000};
+
   static Result<std::shared_ptr<Mesh>> Connect(const PeerOptions& options);
 
   [[nodiscard]] Place place() const { return place_; }
@@ -31,7 +33,10 @@ class Mesh {
   // Calls `work` until it returns true or fails, and in between waits for something to happen.
   Status RunUntil(const std::function<Result<bool>()>& work);
 
-  // Leaves, and waits for each peer until it has had everything, or has been silent for `patience`.
+  // Waits for each peer until it has all that has been sent, or has been silent for `patience`.
+  Status Drain(Millis patience);
+
+  // Leaves, drains and stops.
   Status Close(Millis patience);
 
   // False in a forked child, which has neither the thread nor the use of the sockets.
@@ -52,11 +57,10 @@ class Mesh {
   void TendConnections();
   void SendAll();
   Result<bool> AllJoined();
-  Result<bool> AllDelivered(Millis patience, Millis since);
 
   const Place place_;
   const int process_;
-  std::function<bool()> interrupted_;
+  PeerOptions options_;  // Kept whole, since its `publish` may hold a store that others still read.
 
   std::mutex mutex_;
   std::condition_variable stirred_;

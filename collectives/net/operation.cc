@@ -10,24 +10,30 @@ Status Forked() {
 
 }  // namespace
 
-Status Operation::Open(ChannelSpec spec, const std::function<void(Plan&)>& start) {
+Status Operation::Open(Core& core) {
   if (!mesh_->usable()) return Forked();
-  GRADWIRE_LET(channel, mesh_->With([&](Switchboard& board) { return board.Open(spec); }));
+  GRADWIRE_LET(channel, mesh_->With([&](Switchboard& board) { return board.Open(core.spec()); }));
   channel_ = channel;
-  return Run([&](Plan& plan) {
-    start(plan);
+  Status status = Run([&](Plan& plan) {
+    core.Start(plan, *this);
     return Status();
   });
+  // The caller has nothing to close, and its process may end before the peers have heard why.
+  if (!status.ok() && status.code() != StatusCode::kCancelled) std::ignore = Close();
+  return status;
 }
 
-Status Operation::Run(const std::function<Status(Plan&)>& make) {
+Status Operation::Run(const std::function<Status(Plan&)>& make, bool after_close) {
   if (!mesh_->usable()) return Forked();
   const std::unique_lock running(running_, std::try_to_lock);
   if (!running) {
     return Error(StatusCode::kInvalidArgument, "another thread is in a call of this operation. ",
                  "Give each thread an operation with a tag of its own");
   }
-  GRADWIRE_TRY(WithChannel([](Channel& channel) { return channel.ending(); }));
+  GRADWIRE_TRY(WithChannel([&](Channel& channel) {
+    const bool allowed = after_close && channel.closed() && channel.farewell().told().ok();
+    return allowed ? Status() : channel.ending();
+  }));
   Plan plan;
   GRADWIRE_TRY(make(plan));
   const Stopwatch elapsed;
@@ -52,8 +58,15 @@ Status Operation::Run(const std::function<Status(Plan&)>& make) {
   return status;
 }
 
-void Operation::Close(const Status& reason) {
-  if (channel_ && mesh_->usable()) WithChannel([&](Channel& channel) { channel.Close(reason); });
+void Operation::End() {
+  if (channel_ && mesh_->usable()) WithChannel([](Channel& channel) { channel.Close({}); });
+}
+
+Status Operation::Close() {
+  if (!mesh_->usable()) return {};
+  End();
+  const bool orderly = WithChannel([](Channel& channel) { return channel.farewell().told().ok(); });
+  return mesh_->Drain(orderly ? Millis::max() : Mesh::kPartingPatience);
 }
 
 PeerStats Operation::stats() const {

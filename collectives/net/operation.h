@@ -1,5 +1,6 @@
 #pragma once
 
+#include "gradwire/collectives/core.h"
 #include "gradwire/collectives/net/mesh.h"
 
 namespace gradwire::collectives {
@@ -9,15 +10,17 @@ class Operation final : public Mailbox {
  public:
   // It has no channel until Open.
   explicit Operation(const PeerGroup& group) : mesh_(group.mesh_) {}
-  ~Operation() override { Close(); }
+  ~Operation() override { End(); }
 
-  // Meets the peers, and runs the plan that `start` makes.
-  Status Open(ChannelSpec spec, const std::function<void(Plan&)>& start);
+  // Opens the core's channel, and starts the core on it.
+  Status Open(Core& core);
 
   // Runs the plan that `make` makes. A failure of `make` changes nothing, and any other is final.
-  Status Run(const std::function<Status(Plan&)>& make);
+  // With `after_close`, a plan that need not wait also runs after an orderly end.
+  Status Run(const std::function<Status(Plan&)>& make, bool after_close = false);
 
-  void Close(const Status& reason = {});
+  // Waits until the peers have all that was sent.
+  Status Close();
 
   [[nodiscard]] Place place() const { return mesh_->place(); }
   [[nodiscard]] PeerStats stats() const;
@@ -29,6 +32,8 @@ class Operation final : public Mailbox {
   Delivery Take(Rank from) override;
 
  private:
+  void End();
+
   template <typename Work>
   auto WithChannel(const Work& work) const {
     return mesh_->With([&](Switchboard& /*board*/) { return work(*channel_); });

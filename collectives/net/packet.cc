@@ -1,9 +1,9 @@
 #include "gradwire/collectives/net/packet.h"
 
-#include <algorithm>
 #include <cstring>
 
 #include "gradwire/base/text.h"
+#include "gradwire/collectives/settings.h"
 
 namespace gradwire::collectives {
 
@@ -45,14 +45,6 @@ Status Packet::told() const {
   const auto code = static_cast<StatusCode>(header.code);
   // Being interrupted is the business of one process. To the others it is just gone.
   return {code < StatusCode::kCancelled ? code : StatusCode::kUnavailable, Printable(text())};
-}
-
-std::string Printable(std::string_view text) {
-  constexpr std::size_t kLongest = 2048;
-  std::string shown(text.substr(0, kLongest));
-  std::replace_if(
-      shown.begin(), shown.end(), [](unsigned char c) { return c < ' ' || c == 0x7f; }, ' ');
-  return shown;
 }
 
 }  // namespace gradwire::collectives

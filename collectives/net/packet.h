@@ -63,7 +63,4 @@ struct Packet {
   [[nodiscard]] std::string text() const { return {body.view().begin(), body.view().end()}; }
 };
 
-// A peer's text, made fit for an error message.
-std::string Printable(std::string_view text);
-
 }  // namespace gradwire::collectives

@@ -1,7 +1,9 @@
 """Train one model over an ordinary network, with both directions compressed."""
 
 from gradwire._core import VERSION as __version__  # noqa: N811
+from gradwire.collectives import AllReduce, Gossip, RelaySum, pack, unpack
 from gradwire.ddp import HookState, ddp_hook
+from gradwire.decentralized import DecentralizedOptimizer
 from gradwire.errors import (
     DeniedError,
     Error,
@@ -15,9 +17,19 @@ from gradwire.errors import (
 from gradwire.federation import Federation
 from gradwire.optimizer import Optimizer
 from gradwire.options import Options
+from gradwire.peers import PeerGroup
 from gradwire.quantization import dequantize, quantization_report, quantize
+from gradwire.topology import Topology
 
 __all__ = [
+    "AllReduce",
+    "DecentralizedOptimizer",
+    "Gossip",
+    "PeerGroup",
+    "RelaySum",
+    "Topology",
+    "pack",
+    "unpack",
     "DeniedError",
     "Error",
     "Federation",
