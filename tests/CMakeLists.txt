@@ -33,6 +33,11 @@ gradwire_test(protocol_test
 gradwire_test(federated_test
   SOURCES federated/rounds_test.cc federated/storm_test.cc federated/world.cc
   LIBRARIES gradwire::worker)
+gradwire_test(collectives_test
+  SOURCES collectives/all_reduce_test.cc collectives/averaging_test.cc collectives/faults_test.cc
+          collectives/processes_test.cc collectives/topology_test.cc collectives/training_test.cc
+          collectives/world.cc
+  LIBRARIES gradwire::collectives)
 if(GRADWIRE_TORCH)
   gradwire_test(torch_test SOURCES ps_worker/torch_test.cc LIBRARIES gradwire::torch)
 endif()

@@ -8,7 +8,17 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-TARGETS = ("requests", "responses", "store", "update", "block", "safetensors", "extras", "text")
+TARGETS = (
+    "requests",
+    "responses",
+    "store",
+    "update",
+    "block",
+    "safetensors",
+    "extras",
+    "text",
+    "peers",
+)
 
 
 def fuzz(build: Path, target: str, runs: int, seed: int) -> bool:

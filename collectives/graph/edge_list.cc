@@ -38,9 +38,12 @@ std::optional<std::vector<std::int64_t>> WholeNumbersOf(std::string_view line) {
   return numbers;
 }
 
+// It starts with a word. One word and one number are more likely an edge with a bad first cell.
 bool IsHeading(std::string_view line) {
-  const char first = line[line.find_first_not_of(kPadding)];
-  return first != '-' && (first < '0' || first > '9');
+  line.remove_prefix(line.find_first_not_of(kPadding));
+  if (line[0] == '-' || (line[0] >= '0' && line[0] <= '9')) return false;
+  const auto rest = WholeNumbersOf(line.substr(std::min(line.find_first_of(kPadding), line.size())));
+  return !rest || rest->size() != 1;
 }
 
 }  // namespace

@@ -33,7 +33,7 @@ void Channel::Post(Rank to, Packet message) {
 }
 
 void Channel::Fail(Status failure) {
-  if (failure_.ok()) failure_ = std::move(failure);
+  if (fault_.ok()) fault_ = std::move(failure);
 }
 
 bool Channel::Expendable(std::uint8_t call) const {
@@ -50,7 +50,7 @@ bool Channel::Met() {
   for (const auto& [peer, line] : lines_) {
     if (!line.opened) awaited_.insert(peer);
   }
-  return awaited_.empty() && failure_.ok();
+  return awaited_.empty() && fault_.ok();
 }
 
 void Channel::Begin(Call call, std::uint64_t step) {
@@ -97,7 +97,7 @@ Delivery Channel::Take(Rank from) {
   const bool hopeless = line.queue.empty()
                             ? Gone(from) || contacts_.now - *waiting_since_ >= spec_.deadline
                             : line.queue.front().header.round > round_.round;
-  if (Expendable(round_.code) && hopeless && failure_.ok()) return {Delivery::kLost};
+  if (Expendable(round_.code) && hopeless && fault_.ok()) return {Delivery::kLost};
   if (!line.queue.empty()) {
     Status status = CheckInStep(from, line.queue.front().header);
     if (status.ok()) return {Delivery::kArrived, line.Pop().body};
@@ -131,13 +131,13 @@ void Channel::Deliver(Rank from, Packet message) {
   if (message.header.kind != PacketKind::kClose) return;
   line->second.closed = true;
   const Status told = message.told();
-  if (told.ok() || !failure_.ok()) return;
-  failure_ = passed_on_ = told;
+  if (told.ok() || !fault_.ok()) return;
+  fault_ = passed_on_ = told;
 }
 
 Status Channel::CheckWait() {
   GRADWIRE_TRY(ending_);
-  GRADWIRE_TRY(failure_);
+  GRADWIRE_TRY(fault_);
   for (const Rank peer : awaited_) {
     if (!lines_.at(peer).queue.empty()) continue;
     GRADWIRE_TRY(contacts_.Check(peer));

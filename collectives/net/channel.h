@@ -62,7 +62,7 @@ class Channel final : public Mailbox {
   Header round_;  // Of the data that is sent now.
   std::optional<Millis> waiting_since_;
   std::set<Rank> awaited_;
-  Status failure_;
+  Status fault_;
   Status passed_on_;  // If the failure is a peer's: as that peer told it.
   Status ending_;
   std::optional<Packet> farewell_;

@@ -21,6 +21,7 @@ Mesh::Mesh(Arrival arrival, std::unique_ptr<Dialer> dialer, const PeerOptions& o
       board_({place_, static_cast<std::uint32_t>(FreshSeed()) | 1, FromSeconds(options.timeout),
               FromSeconds(options.round_timeout), arrival.token.has_value()}),
       roster_(std::move(arrival.roster)),
+      must_join_(arrival.must_join),
       dialer_(std::move(dialer)),
       listener_(std::move(arrival.listener)),
       thread_([this] { Serve(); }) {}
@@ -64,12 +65,12 @@ Status Mesh::RunUntil(const std::function<Result<bool>()>& work) {
 Result<bool> Mesh::AllJoined() {
   const std::lock_guard lock(mutex_);
   const std::vector<Rank> missing = roster_.missing();
-  if (missing.empty()) return true;
+  if (missing.empty() && !must_join_) return true;
   Contacts& contacts = board_.contacts();
   if (place_.rank != 0) GRADWIRE_TRY(contacts.known.contains(0) ? contacts.Check(0) : Status());
   for (const auto& [peer, contact] : contacts.known) GRADWIRE_TRY(contact.failure);
   if (contacts.now < contacts.timeout + (place_.rank == 0 ? Millis(0) : kJoinInterval)) return false;
-  return Error(StatusCode::kUnavailable, missing.size() == 1 ? "rank " : "ranks ", Join(missing),
+  return Error(StatusCode::kUnavailable, missing.size() > 1 ? "ranks " : "rank ", missing.empty() ? "0" : Join(missing),
                " did not join within ", ToSeconds(contacts.timeout),
                " s. Check that all ranks have started and can reach rank 0, or raise timeout");
 }
@@ -167,7 +168,9 @@ void Mesh::OnAnswer(Rank peer, const Frames& frames) {
   Result<Packet> answer = Packet::Decode(frames);
   if (answer.ok() && answer->header.kind == PacketKind::kRoster) {
     contact.heard_at = contacts.now;
-    if (peer == 0) roster_.AddAll(answer->text());
+    if (peer != 0) return;
+    roster_.AddAll(answer->text());
+    must_join_ = !roster_.missing().empty();
   } else if (contact.failure.ok()) {
     contact.failure = (answer.ok() ? answer->told() : answer.status())
                           .Within(Cat(contacts.Name(peer), " refused rank ", place_.rank));
@@ -187,7 +190,7 @@ void Mesh::TendConnections() {
                             "so it has another token or is no rank. Give all ranks the same ",
                             "GRADWIRE_TOKEN");
   }
-  if (place_.rank == 0 || contacts.now < join_at_ || roster_.missing().empty()) return;
+  if (!must_join_ || contacts.now < join_at_) return;
   if (!contacts[0].trouble.empty() || !connections_.contains(0)) return;
   Packet join{{.kind = PacketKind::kJoin}, Frame::CopyOf(AsBytes(roster_[place_.rank].ToString()))};
   board_.Address(join.header, 0);

@@ -67,6 +67,7 @@ class Mesh {
   std::uint64_t stirs_ = 0;
   Switchboard board_;
   Roster roster_;
+  bool must_join_;
   std::map<Rank, Peer> joiners_;  // On rank 0, those that wait for the whole roster.
   Millis join_at_{0};
   std::unique_ptr<Dialer> dialer_;

@@ -108,6 +108,7 @@ Status ArriveThroughStore(const PeerOptions& options, Arrival& arrival) {
     if (!IsLoopback({host, port})) addresses[rank].host = host;
   }
   arrival.roster = Roster(addresses);
+  arrival.must_join = rank != 0;
   return rank == 0 && world_size > 1 ? options.publish(Cat(port, " ", secret)) : Status();
 }
 

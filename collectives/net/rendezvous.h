@@ -39,6 +39,7 @@ struct Arrival {
   std::optional<Token> token;
   std::unique_ptr<Listener> listener;
   Roster roster;
+  bool must_join = false;  // Rank 0 has yet to hear its address.
 };
 
 }  // namespace gradwire::collectives

@@ -18,7 +18,9 @@ from gradwire.peers import Operation, group_for
 from gradwire.topology import Graphs, specs_of
 
 
-def averaging_options(topology: Graphs | None, options: Mapping[str, Any]) -> _core.AveragingOptions:
+def averaging_options(
+    topology: Graphs | None, options: Mapping[str, Any]
+) -> _core.AveragingOptions:
     native = _core.AveragingOptions()
     fill(native, {**options, "topology": specs_of(topology, options)})
     return native

@@ -48,7 +48,9 @@ class PeerGroup:
                 ) from None
 
         self._native = _core.PeerGroup.connect(native, store.publish if store else None, fetch)
-        self._server = MetricsServer(given["http"], self._native.metrics) if "http" in given else None
+        self._server = (
+            MetricsServer(given["http"], self._native.metrics) if "http" in given else None
+        )
         self._process = os.getpid()
         _open_groups.add(self)
 

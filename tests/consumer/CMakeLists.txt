@@ -13,6 +13,9 @@ find_package(gradwire REQUIRED ${COMPONENTS})
 add_executable(with_worker with_worker.cc)
 target_link_libraries(with_worker PRIVATE gradwire::worker)
 
+add_executable(with_collectives with_collectives.cc)
+target_link_libraries(with_collectives PRIVATE gradwire::collectives)
+
 if(TARGET gradwire::torch)
   add_executable(with_torch with_torch.cc)
   target_link_libraries(with_torch PRIVATE gradwire::torch)

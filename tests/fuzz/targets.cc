@@ -12,6 +12,7 @@
 #include "gradwire/cli/safetensors.h"
 #include "gradwire/compression/codecs/registry.h"
 #include "gradwire/schema/status_report.h"
+#include "tests/fuzz/peers.h"
 #include "tests/support/conversation.h"
 
 namespace gradwire::testing {
@@ -225,6 +226,7 @@ const Target& Chosen() {
       {"store", {FuzzStore, Just<StoreSeed>}},
       {"safetensors", {FuzzSafetensors, Just<SafetensorsSeed>}},
       {"extras", {FuzzExtras, Just<ExtrasSeed>}},
+      {"peers", {FuzzPeers, PeersSeed}},
       {"text", {FuzzText, Just<TextSeed>}},
   };
   static const Target& chosen = targets.at(Environment("GRADWIRE_FUZZ_TARGET"));

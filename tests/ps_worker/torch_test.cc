@@ -8,6 +8,7 @@
 #include <future>
 #include <sstream>
 
+#include "gradwire/ps_worker/torch/decentralized_optimizer.h"
 #include "gradwire/ps_worker/torch/optimizer.h"
 
 namespace gradwire::testing {
@@ -175,6 +176,55 @@ TEST(LibTorch, SharesBuffersAndGivesALateWorkerTheOptimizersState) {
   EXPECT_TRUE(second->running_mean.equal(first->running_mean));
   EXPECT_NEAR(first->running_mean.mean().item<float>(),
               0.5 + torch::arange(12.0).sin().mean().item<float>(), 1e-4);
+}
+
+// Among two ranks, gossip is SGD on the mean gradient. Each resumes from an archive half way.
+TEST(LibTorch, TrainsWithoutAServer) {
+  const auto input = [](int step, int rank) { return (torch::arange(12.0) * (step + 3 * rank)).sin().view({4, 3}); };
+  const auto new_sgd = [](const torch::nn::Module& model) {
+    return std::make_unique<torch::optim::SGD>(model.parameters(), torch::optim::SGDOptions(0.1).momentum(0.9));
+  };
+  std::promise<std::string> offer;
+  const auto train = [&](int rank) {
+    const PeerGroup group = ConnectPeers(
+        {.peers = "",
+         .rank = rank,
+         .world_size = 2,
+         .publish = [&](const std::string& text) { return offer.set_value(text), Status(); },
+         .fetch = [&]() -> Result<std::string> { return offer.get_future().get(); }});
+    std::stringstream saved;
+    torch::nn::BatchNorm1d model(nullptr);
+    for (const int from : {0, 3}) {
+      model = torch::nn::BatchNorm1d(3);
+      model->bias.detach().fill_(1 + rank);
+      DecentralizedOptimizer optimizer(new_sgd(*model), *model, {"gossip"}, group);
+      if (from > 0) torch::load(optimizer, saved);
+      for (int step = from; step < from + 3; ++step) {
+        optimizer.zero_grad();
+        model(input(step, rank)).sin().mean().backward();
+        optimizer.step();
+      }
+      EXPECT_EQ(optimizer.steps(), from + 3);
+      if (from == 0) torch::save(optimizer, saved);
+      optimizer.close();
+      EXPECT_THROW(optimizer.step(), Exception);
+    }
+    return model;
+  };
+  auto other = std::async(std::launch::async, train, 1);
+  const torch::nn::BatchNorm1d first = train(0);
+  const torch::nn::BatchNorm1d second = other.get();
+
+  torch::nn::BatchNorm1d expected(3);
+  expected->bias.detach().fill_(1);
+  const auto sgd = new_sgd(*expected);
+  for (int step = 0; step < 6; ++step) {
+    sgd->zero_grad();
+    for (const int rank : {0, 1}) (expected(input(step, rank)).sin().mean() / 2).backward();
+    sgd->step();
+  }
+  EXPECT_TRUE(first->weight.allclose(expected->weight, 0, 1e-5) && first->bias.allclose(expected->bias, 0, 1e-5));
+  EXPECT_TRUE(first->bias.equal(second->bias) && first->running_var.equal(second->running_var));
 }
 
 TEST(LibTorch, ThrowsWhatTheWorkerReports) {

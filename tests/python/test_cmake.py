@@ -61,6 +61,7 @@ def test_a_consumer_of_the_worker_needs_no_libtorch(prefix, tmp_path):
     )
     assert printed == [gradwire.__version__, "9", "8", "6"]
     assert not re.search("libtorch|librocksdb", output_of("ldd", tmp_path / "with_worker"))
+    assert build_and_run(tmp_path, "with_collectives") == ["2", "4"]
 
 
 def test_the_torch_component_says_why_it_is_unusable(prefix, tmp_path):
