@@ -14,8 +14,8 @@ struct AllReduceOptions {
 
   // The fraction kept: 0.01 if unset. At 1, with a size_factor of at least 1, sums are exact.
   std::optional<double> density;
-  std::optional<double> threshold;  // In place of a density. At 0 all but zeros pass.
-  double size_factor = 1;           // A message has at most size_factor / 2 of the entries.
+  std::optional<double> threshold;     // In place of a density. At 0 all but zeros pass.
+  double size_factor = 1;              // A message has at most size_factor / 2 of the entries.
   std::string coding = "index-pairs";  // Or "run-length".
   std::int64_t chief_rank = 0;
   std::int64_t tag = 0;

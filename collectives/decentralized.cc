@@ -31,7 +31,8 @@ Status Decentralized::Sync() {
 
 Result<DecentralizedState> Decentralized::Save() {
   DecentralizedState state;
-  GRADWIRE_TRY(operation().Run([&](collectives::Plan& plan) { return core_->Save(plan, state); }, /*after_close=*/true));
+  GRADWIRE_TRY(operation().Run([&](collectives::Plan& plan) { return core_->Save(plan, state); },
+                               /*after_close=*/true));
   return state;
 }
 

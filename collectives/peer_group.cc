@@ -1,7 +1,10 @@
 #include "gradwire/collectives/peer_group.h"
 
-#include "gradwire/collectives/floats.h"
+#include <algorithm>
+#include <cmath>
+
 #include "gradwire/collectives/net/operation.h"
+#include "gradwire/collectives/settings.h"
 
 namespace gradwire {
 
@@ -25,10 +28,17 @@ bool PeerGroup::healthy() const {
 
 std::string PeerGroup::Metrics() const {
   std::map<std::uint16_t, PeerStats> by_tag;
+  std::string reported;
   if (!mesh_->usable()) return {};
   mesh_->With([&](Switchboard& board) {
     for (const auto& [tag, channel] : board.channels()) {
-      if (!channel->closed()) by_tag[tag] = channel->stats;
+      if (channel->closed()) continue;
+      by_tag[tag] = channel->stats;
+      for (const auto& [name, value] : channel->reported) {
+        reported +=
+            Cat("gradwire_peer_reported{rank=\"", rank(), "\",tag=\"", tag, "\",name=", Quote(name),
+                "} ", std::isnan(value) ? "NaN" : Cat(value), "\n");
+      }
     }
   });
   std::string text;
@@ -48,7 +58,8 @@ std::string PeerGroup::Metrics() const {
   add("dropped_messages_total", &PeerStats::messages_dropped, "Messages late or discarded.");
   add("neighbour_distance", &PeerStats::neighbour_distance, "L2 distance to the neighbourhood.");
   add("wait_seconds_total", &PeerStats::wait_seconds, "Time spent waiting for peers.");
-  return text;
+  return text + "# HELP gradwire_peer_reported The latest value given to report().\n" +
+         "# TYPE gradwire_peer_reported gauge\n" + reported;
 }
 
 Status PeerGroup::Close() const { return mesh_->usable() ? mesh_->Close(Millis::max()) : Status(); }
@@ -61,5 +72,9 @@ PeerOperation::~PeerOperation() = default;
 PeerStats PeerOperation::stats() const { return operation_->stats(); }
 bool PeerOperation::closed() const { return operation_->closed(); }
 Status PeerOperation::Close() { return operation_->Close(); }
+
+Status PeerOperation::Report(std::string_view name, double value) {
+  return operation_->Report(std::string(name), value);
+}
 
 }  // namespace gradwire

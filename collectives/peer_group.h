@@ -99,6 +99,9 @@ class PeerOperation {
   [[nodiscard]] PeerStats stats() const;
   [[nodiscard]] bool closed() const;
 
+  // Shows a value of the caller's, such as its loss, among the group's metrics.
+  Status Report(std::string_view name, double value);
+
   // Frees the tag, and waits until the peers have all that was sent to them. Ranks that still need
   // this one get an error. The destructor does the same without the wait.
   Status Close();

@@ -119,7 +119,8 @@ Result<std::vector<Topology>> Topology::From(const TopologySpec& spec, std::int6
       (Knob{"network_root_node", 0, Knob::kWhole, 0, ranks - 1}.Check(static_cast<double>(root))));
   for (Topology& topology : topologies) {
     std::vector<Edge> edges;
-    for (const std::uint32_t parent : topology.Parents(root)) edges.emplace_back(edges.size(), parent);
+    for (const std::uint32_t parent : topology.Parents(root))
+      edges.emplace_back(edges.size(), parent);
     topology = *FromEdges(Cat("the spanning tree of ", topology.name_), edges, size);
   }
   return std::move(topologies);

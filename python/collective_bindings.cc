@@ -166,7 +166,8 @@ void BindTopology(nb::module_& module) {
       .def_prop_ro("neighbours",
                    [](const Topology& topology) {
                      std::vector<std::vector<std::uint32_t>> lists(topology.size());
-                     for (std::uint32_t i = 0; i < lists.size(); ++i) lists[i] = topology.neighbours(i);
+                     for (std::uint32_t i = 0; i < lists.size(); ++i)
+                       lists[i] = topology.neighbours(i);
                      return lists;
                    })
       .def_prop_ro("is_tree", [](const Topology& t) { return !t.varies() && !t.FindCycle(); })
@@ -179,6 +180,8 @@ void BindOperations(nb::module_& module) {
   nb::class_<PeerOperation>(module, "PeerOperation")
       .def_prop_ro("closed", &PeerOperation::closed)
       .def("stats", &PeerStatsOf)
+      .def("report", [](PeerOperation& o, const std::string& name,
+                        double value) { Raise(o.Report(name, value)); })
       .def("close", [](PeerOperation& o) { RunFreely([&] { return o.Close(); }); });
 
   nb::class_<AllReduce, PeerOperation>(module, "AllReduce")
@@ -197,7 +200,9 @@ void BindOperations(nb::module_& module) {
           exact)
       .def("reset", [](AllReduce& o) { Raise(o.Reset()); })
       .def("residual",
-           [](AllReduce& o) { return TensorFrom({o.residual().begin(), o.residual().end()}); })
+           [](AllReduce& o) {
+             return TensorFrom({o.residual().begin(), o.residual().end()});
+           })
       .def(
           "set_residual", [](AllReduce& o, const Input& in) { Raise(o.SetResidual(SpanOf(in))); },
           exact);

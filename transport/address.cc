@@ -114,17 +114,18 @@ Result<std::string> OwnHostTowards(const Address& remote) {
   addrinfo hints{};
   hints.ai_flags = AI_NUMERICHOST;
   addrinfo* target = nullptr;
-  GRADWIRE_CHECK(getaddrinfo(resolved.front().host.c_str(), Cat(remote.port).c_str(), &hints,
-                             &target) == 0);
+  GRADWIRE_CHECK(
+      getaddrinfo(resolved.front().host.c_str(), Cat(remote.port).c_str(), &hints, &target) == 0);
   // Connecting a datagram socket only chooses the route.
   const int probe = socket(target->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
   sockaddr_storage storage{};
   auto* const own = reinterpret_cast<sockaddr*>(&storage);
   socklen_t size = sizeof storage;
   std::array<char, NI_MAXHOST> host{};
-  const bool routed = probe >= 0 && connect(probe, target->ai_addr, target->ai_addrlen) == 0 &&
-                      getsockname(probe, own, &size) == 0 &&
-                      getnameinfo(own, size, host.data(), host.size(), nullptr, 0, NI_NUMERICHOST) == 0;
+  const bool routed =
+      probe >= 0 && connect(probe, target->ai_addr, target->ai_addrlen) == 0 &&
+      getsockname(probe, own, &size) == 0 &&
+      getnameinfo(own, size, host.data(), host.size(), nullptr, 0, NI_NUMERICHOST) == 0;
   const int error = errno;
   close(probe);
   freeaddrinfo(target);

@@ -42,7 +42,8 @@ std::optional<std::vector<std::int64_t>> WholeNumbersOf(std::string_view line) {
 bool IsHeading(std::string_view line) {
   line.remove_prefix(line.find_first_not_of(kPadding));
   if (line[0] == '-' || (line[0] >= '0' && line[0] <= '9')) return false;
-  const auto rest = WholeNumbersOf(line.substr(std::min(line.find_first_of(kPadding), line.size())));
+  const auto rest =
+      WholeNumbersOf(line.substr(std::min(line.find_first_of(kPadding), line.size())));
   return !rest || rest->size() != 1;
 }
 
@@ -64,7 +65,8 @@ Result<std::vector<Edge>> ParseEdgeList(std::string_view text) {
     if (ranks && ranks->size() == 2) {
       edges.emplace_back((*ranks)[0], (*ranks)[1]);
     } else if (ranks ? !ranks->empty() : !edges.empty() || !IsHeading(line)) {
-      return Error(StatusCode::kInvalidArgument, "line ", number, " is ", Quote(whole.substr(0, 80)),
+      return Error(StatusCode::kInvalidArgument, "line ", number, " is ",
+                   Quote(whole.substr(0, 80)),
                    ", but must be two ranks, such as \"0 1\". Start a comment with #");
     }
   }

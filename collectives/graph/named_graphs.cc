@@ -91,9 +91,8 @@ Result<NamedGraphs> NamedGraphs::Make(std::string_view name, std::int64_t ranks)
   for (Node i = 0; i < ranks; ++i) {
     for (const Node j : kind.joined(i, ranks)) edges.emplace_back(i, j);
   }
-  NamedGraphs named{kind.name == "complete" ? "fully-connected" : kind.name,
-                    {edges},
-                    kind.name == "exponential"};
+  NamedGraphs named{
+      kind.name == "complete" ? "fully-connected" : kind.name, {edges}, kind.name == "exponential"};
   if (kind.name != "double-binary-trees") return named;
   for (Edge& edge : edges) edge = {ranks - 1 - edge.first, ranks - 1 - edge.second};
   named.graphs.push_back(edges);

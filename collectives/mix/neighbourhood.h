@@ -40,7 +40,9 @@ class Neighbourhood {
   // Begins the round of that step. PlanCollect must come before the next.
   void Begin(Mailbox& mailbox, std::uint64_t step);
   [[nodiscard]] std::uint64_t step() const { return step_; }
-  [[nodiscard]] const Topology::Mixing& mixing(std::size_t stripe) const { return mixings_[stripe]; }
+  [[nodiscard]] const Topology::Mixing& mixing(std::size_t stripe) const {
+    return mixings_[stripe];
+  }
 
   // If a round is open by then, waits for its messages and hands them to `use`.
   void PlanCollect(Plan& plan, std::function<Status(Inbox& inbox)> use);

@@ -64,7 +64,8 @@ void Channel::Begin(Call call, std::uint64_t step) {
 void Channel::Send(Rank to, Frame body, std::size_t values) {
   if (closed()) return;
   // With a deadline nothing else keeps a slow link's queue from growing.
-  if (Expendable(round_.code) && contacts_[to].link.backlog_bytes() > spec_.max_queued_bytes) return;
+  if (Expendable(round_.code) && contacts_[to].link.backlog_bytes() > spec_.max_queued_bytes)
+    return;
   stats.dense_bytes_sent += values * sizeof(float);
   Post(to, {round_, std::move(body)});
 }
@@ -123,7 +124,8 @@ void Channel::Deliver(Rank from, Packet message) {
   if (message.header.kind == PacketKind::kOpen) {
     // It may be no peer of this rank's, if the two disagree on the topology.
     lines_[from].opened = true;
-    Fail(CheckSameLines(Cat("rank ", from), message.text(), Cat("rank ", contacts_.place.rank), spec_.settings, "Give all ranks the same"));
+    Fail(CheckSameLines(Cat("rank ", from), message.text(), Cat("rank ", contacts_.place.rank),
+                        spec_.settings, "Give all ranks the same"));
   }
   const auto line = lines_.find(from);
   if (line == lines_.end() || line->second.closed) return;

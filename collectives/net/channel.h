@@ -37,6 +37,7 @@ class Channel final : public Mailbox {
   [[nodiscard]] const Status& ending() const { return ending_; }
 
   PeerStats stats;
+  std::map<std::string, double> reported;
 
  private:
   struct Line {

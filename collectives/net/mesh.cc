@@ -69,9 +69,11 @@ Result<bool> Mesh::AllJoined() {
   Contacts& contacts = board_.contacts();
   if (place_.rank != 0) GRADWIRE_TRY(contacts.known.contains(0) ? contacts.Check(0) : Status());
   for (const auto& [peer, contact] : contacts.known) GRADWIRE_TRY(contact.failure);
-  if (contacts.now < contacts.timeout + (place_.rank == 0 ? Millis(0) : kJoinInterval)) return false;
-  return Error(StatusCode::kUnavailable, missing.size() > 1 ? "ranks " : "rank ", missing.empty() ? "0" : Join(missing),
-               " did not join within ", ToSeconds(contacts.timeout),
+  if (contacts.now < contacts.timeout + (place_.rank == 0 ? Millis(0) : kJoinInterval))
+    return false;
+  return Error(StatusCode::kUnavailable, missing.size() > 1 ? "ranks " : "rank ",
+               missing.empty() ? "0" : Join(missing), " did not join within ",
+               ToSeconds(contacts.timeout),
                " s. Check that all ranks have started and can reach rank 0, or raise timeout");
 }
 
@@ -186,9 +188,9 @@ void Mesh::TendConnections() {
     Contact& contact = contacts[peer];
     contact.trouble = dialer_->trouble(connection);
     if (!dialer_->rejected(connection) || !contact.failure.ok()) continue;
-    contact.failure = Error(StatusCode::kDenied, contacts.Name(peer), " broke off the handshake, ",
-                            "so it has another token or is no rank. Give all ranks the same ",
-                            "GRADWIRE_TOKEN");
+    contact.failure =
+        Error(StatusCode::kDenied, contacts.Name(peer), " broke off the handshake, ",
+              "so it has another token or is no rank. Give all ranks the same ", "GRADWIRE_TOKEN");
   }
   if (!must_join_ || contacts.now < join_at_) return;
   if (!contacts[0].trouble.empty() || !connections_.contains(0)) return;

@@ -1,5 +1,7 @@
 #include "gradwire/collectives/net/operation.h"
 
+#include "gradwire/base/limits.h"
+
 namespace gradwire::collectives {
 namespace {
 
@@ -67,6 +69,18 @@ Status Operation::Close() {
   End();
   const bool orderly = WithChannel([](Channel& channel) { return channel.farewell().told().ok(); });
   return mesh_->Drain(orderly ? Millis::max() : Mesh::kPartingPatience);
+}
+
+Status Operation::Report(const std::string& name, double value) {
+  if (!mesh_->usable()) return Forked();
+  GRADWIRE_TRY(CheckName("a reported name", name, kMaxScalarNameBytes));
+  return WithChannel([&](Channel& channel) {
+    if (channel.reported.size() == kMaxScalars && !channel.reported.contains(name)) {
+      return Error(StatusCode::kLimit, "more than ", kMaxScalars, " names have been reported");
+    }
+    channel.reported[name] = value;
+    return Status();
+  });
 }
 
 PeerStats Operation::stats() const {

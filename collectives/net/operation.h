@@ -22,6 +22,8 @@ class Operation final : public Mailbox {
   // Waits until the peers have all that was sent.
   Status Close();
 
+  Status Report(const std::string& name, double value);
+
   [[nodiscard]] Place place() const { return mesh_->place(); }
   [[nodiscard]] PeerStats stats() const;
   [[nodiscard]] bool closed() const;

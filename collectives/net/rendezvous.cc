@@ -35,7 +35,8 @@ Result<Place> PlaceFrom(const PeerOptions& options, std::size_t peers) {
     return Error(StatusCode::kInvalidArgument, "there are ", world_size,
                  " ranks, but this process does not know which it is. Set rank, or RANK");
   }
-  GRADWIRE_LET(rank, CountFrom(options.rank, "RANK", {"rank", 0, Knob::kWhole, 0, world_size - 1.}));
+  GRADWIRE_LET(rank,
+               CountFrom(options.rank, "RANK", {"rank", 0, Knob::kWhole, 0, world_size - 1.}));
   return Place{rank, world_size};
 }
 

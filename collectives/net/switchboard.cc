@@ -38,9 +38,9 @@ Status Switchboard::Admit(const Header& header) {
                  " and found rank ", rank, ". Give all ranks the same peers, in the same order");
   }
   if (header.world_size != world_size || header.from >= world_size) {
-    Status mismatch = Error(StatusCode::kMismatch, "rank ", header.from, " has world_size=",
-                            header.world_size, ", but rank ", rank, " has world_size=", world_size,
-                            ". Give all ranks the same");
+    Status mismatch =
+        Error(StatusCode::kMismatch, "rank ", header.from, " has world_size=", header.world_size,
+              ", but rank ", rank, " has world_size=", world_size, ". Give all ranks the same");
     if (header.from < world_size && contacts_[header.from].session == 0) {
       contacts_[header.from].failure = mismatch;
     }

@@ -55,7 +55,8 @@ Result<std::unique_ptr<AllReduceCore>> AllReduceCore::Create(Place place, std::i
   ChannelSpec spec{
       tag,
       Cat("operation=allreduce\nalgorithm=", names[index], "\nsize=", size, "\n",
-          rule.threshold ? "threshold=" : "density=", Exact(options.threshold.value_or(rule.density)),
+          rule.threshold ? "threshold=" : "density=",
+          Exact(options.threshold.value_or(rule.density)),
           "\nsize_factor=", Exact(rule.size_factor), "\ncoding=", kSparseCodingNames[coding],
           "\nchief_rank=", options.chief_rank),
       topologies[0].neighbours(place.rank), 2 * (copies * 8 * size + 1024 * place.world_size)};

@@ -150,7 +150,8 @@ void PlanBigRingSum(Plan& plan, Mailbox& mailbox, Place place, std::span<const f
   const auto held = std::make_shared<std::vector<Frames>>(n);
   plan.Do([=, &mailbox] {
     for (std::size_t p = 0; p < pieces; ++p) {
-      SendPiece(mailbox, After(place), (*held)[place.rank].emplace_back(CopyToFrame(PieceOf(in, p))));
+      SendPiece(mailbox, After(place),
+                (*held)[place.rank].emplace_back(CopyToFrame(PieceOf(in, p))));
     }
   });
   for (std::size_t hop = 1; hop < n; ++hop) {

@@ -1,5 +1,5 @@
-// CHOCO-SGD (Koloskova et al., 2019), DeepSqueeze (Tang et al., 2019), and DCD and ECD (Tang et al.,
-// 2018). docs/serverless.md has their recurrences.
+// CHOCO-SGD (Koloskova et al., 2019), DeepSqueeze (Tang et al., 2019), and DCD and ECD (Tang et
+// al., 2018). docs/serverless.md has their recurrences.
 
 #include "gradwire/base/text.h"
 #include "gradwire/collectives/train/mixer.h"
@@ -53,7 +53,8 @@ class CompressedMixer : public Mixer {
     }
     own_ = parts_.quantizer.Encode(work_, step);
     parts_.neighbourhood.Begin(mailbox, step);
-    for (const Rank peer : parts_.neighbourhood.mixing(0).to) mailbox.Send(peer, own_, work_.size());
+    for (const Rank peer : parts_.neighbourhood.mixing(0).to)
+      mailbox.Send(peer, own_, work_.size());
     return {};
   }
 

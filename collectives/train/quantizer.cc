@@ -19,7 +19,8 @@ Result<CommOp> CommOpOf(const DecentralizedOptions& options, bool contracts) {
     return options.density ? kTopK : options.quantize_level || !contracts ? kQsgd : kSign;
   }
   // The codecs' own names work too.
-  Result<std::size_t> index = Choose("", *options.comm_op, {kCodecOfCommOp.begin(), kCodecOfCommOp.end()});
+  Result<std::size_t> index =
+      Choose("", *options.comm_op, {kCodecOfCommOp.begin(), kCodecOfCommOp.end()});
   if (!index.ok()) {
     index = Choose("comm_op", *options.comm_op,
                    {"none", "sign", "compress-top-k", "compress-random-k", "quantize-qsgd"});

@@ -87,11 +87,12 @@ TrainingCore::TrainingCore(ChannelSpec spec, std::unique_ptr<Mixer> mixer, Model
 
 Result<std::unique_ptr<TrainingCore>> TrainingCore::Create(Place place, ModelArrays model,
                                                            const DecentralizedOptions& options) {
-  const std::vector<std::string_view> names = {"choco",         "deepsqueeze",  "dcd",
-                                               "ecd",           "gossip",       "relaysum-model",
+  const std::vector<std::string_view> names = {"choco",         "deepsqueeze", "dcd",
+                                               "ecd",           "gossip",      "relaysum-model",
                                                "relaysum-grad", "relaysum-mix"};
   const bool plain_relay = Lower(Trim(options.algorithm)) == "relaysum";
-  GRADWIRE_LET(index, Choose("algorithm", plain_relay ? "relaysum-model" : options.algorithm, names));
+  GRADWIRE_LET(index,
+               Choose("algorithm", plain_relay ? "relaysum-model" : options.algorithm, names));
   MixerSpec spec{static_cast<Algorithm>(index), place, {}, ValuesIn(model.trained), options};
   GRADWIRE_TRY(CheckOptionsFit(spec.algorithm, names[index], options));
   GRADWIRE_LET(trained, Describe("parameter", model.trained));
@@ -104,8 +105,8 @@ Result<std::unique_ptr<TrainingCore>> TrainingCore::Create(Place place, ModelArr
                                                         : MakeAveragingMixer(spec));
 
   const Neighbourhood& neighbourhood = mixer->neighbourhood();
-  const std::string common = Cat("algorithm=", names[index], "\noverlap=", options.averaging.overlap,
-                                 "\n", trained, buffers);
+  const std::string common = Cat("algorithm=", names[index],
+                                 "\noverlap=", options.averaging.overlap, "\n", trained, buffers);
   const std::size_t start_bytes =
       sizeof(float) * (spec.size + ValuesIn(model.buffers) + ValuesIn(model.frozen)) +
       128 * model.frozen.size();
@@ -164,7 +165,8 @@ void TrainingCore::PlanMeanOfBuffers(Plan& plan) {
   PlanTreeSum(plan, mailbox(), branch(), buffers_, buffers_);
   plan.Do([this, first] {
     const auto ranks = static_cast<float>(mixer_->neighbourhood().place().world_size);
-    for (std::size_t i = 0; i < buffers_.size(); ++i) buffers_[i] = (*first)[i] + buffers_[i] / ranks;
+    for (std::size_t i = 0; i < buffers_.size(); ++i)
+      buffers_[i] = (*first)[i] + buffers_[i] / ranks;
     Unpack(buffers_, model_.buffers);
   });
 }

@@ -126,6 +126,10 @@ torch::Tensor DecentralizedOptimizer::step(LossClosure closure) {
   return loss;
 }
 
+void DecentralizedOptimizer::report(std::string_view name, double value) {
+  Require(training_->Report(name, value));
+}
+
 void DecentralizedOptimizer::sync() {
   Stage();
   Require(training_->Sync());

@@ -25,6 +25,8 @@ class DecentralizedOptimizer : public torch::optim::Optimizer {
   void save(torch::serialize::OutputArchive& archive) const override;
   void load(torch::serialize::InputArchive& archive) override;
 
+  void report(std::string_view name, double value);
+
   // Every rank calls these. close() syncs and then leaves; the destructor only leaves.
   void sync();
   void close();

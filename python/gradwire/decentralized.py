@@ -113,6 +113,12 @@ class DecentralizedOptimizer(Operation, torch.optim.Optimizer):
     def steps(self) -> int:
         return int(self.stats()["steps"])
 
+    round = steps  # Every step is an exchange.
+
+    def checkpoint(self) -> bool:
+        """As `Optimizer` has. There are no shards to pin, so `state_dict()` alone is enough."""
+        return True
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds parameters that the model had, not frozen, when this optimizer was created."""
         self._wrapped.add_param_group(param_group)

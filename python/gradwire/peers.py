@@ -10,6 +10,7 @@ from typing import Any, Self, Unpack
 
 from gradwire import _core
 from gradwire._keywords import PeerOptions, check_names, fill
+from gradwire._member import Scalar, number_of
 from gradwire._metrics_server import MetricsServer
 from gradwire._rendezvous import StoreRendezvous
 from gradwire.errors import InvalidArgumentError, UnavailableError
@@ -125,6 +126,11 @@ class Operation:
     def stats(self) -> dict[str, float]:
         """This rank's steps, bytes, dropped messages, and distance from its neighbours."""
         return self._native.stats()
+
+    def report(self, scalars: Mapping[str, Scalar] | None = None, /, **named: Scalar) -> None:
+        """Adds values such as `loss=loss` to the group's metrics."""
+        for name, value in {**(scalars or {}), **named}.items():
+            self._native.report(name, number_of(value))
 
     def close(self) -> None:
         """Frees the tag, and waits until the peers have all that was sent to them."""

@@ -20,7 +20,9 @@ struct Relayers : Team<RelayCore> {
 
   Rows Round(Rows rows) {
     Do([&](Rank rank, RelayCore& core, Plan& plan) { return core.Send(plan, rows[rank]); });
-    Do([&](Rank rank, RelayCore& core, Plan& plan) { return core.ReceiveAverage(plan, rows[rank]); });
+    Do([&](Rank rank, RelayCore& core, Plan& plan) {
+      return core.ReceiveAverage(plan, rows[rank]);
+    });
     return rows;
   }
 };
@@ -34,9 +36,13 @@ TEST(Gossip, GivesTheWorkedExamples) {
   // The last rank stays silent, so the middle one loses its 12.
   Gossipers ranks(world, 1, {.topology = kChain, .round_deadline = 5});
   Rows rows = {{3}, {6}, {12}};
-  ranks.Do([&](Rank r, GossipCore& core, Plan& plan) { return r < 2 ? core.Send(plan, rows[r]) : Status(); });
+  ranks.Do([&](Rank r, GossipCore& core, Plan& plan) {
+    return r < 2 ? core.Send(plan, rows[r]) : Status();
+  });
   rows[0][0] += 100;  // Progress meanwhile is kept.
-  ranks.Do([&](Rank r, GossipCore& core, Plan& plan) { return r < 2 ? core.Update(plan, rows[r]) : Status(); });
+  ranks.Do([&](Rank r, GossipCore& core, Plan& plan) {
+    return r < 2 ? core.Update(plan, rows[r]) : Status();
+  });
   ExpectNear(rows, {{104}, {4.5}, {12}});
   EXPECT_EQ(ranks.channels[1]->tally.messages_dropped, 1);
 }
@@ -94,12 +100,15 @@ TEST(Gossip, ARankThatFellBehindCatchesUp) {
 
 TEST(RelaySum, GivesTheWorkedExample) {
   const Rows parcels = {{1}, {2}, {4}, {8}};
-  const Rows sums = {{1, 2, 4, 8}, {3, 7, 14, 12}, {7, 15, 15, 14}, {15, 15, 15, 15}, {15, 15, 15, 15}};
+  const Rows sums = {
+      {1, 2, 4, 8}, {3, 7, 14, 12}, {7, 15, 15, 14}, {15, 15, 15, 15}, {15, 15, 15, 15}};
   const Rows counts = {{1, 1, 1, 1}, {2, 3, 3, 2}, {3, 4, 4, 3}, {4, 4, 4, 4}, {4, 4, 4, 4}};
   for (const bool overlap : {false, true}) {
     World world(4);
     Relayers by_size(world, 1, {.topology = kChain, .overlap = overlap});
-    Relayers by_counts(world, 1, {.topology = kChain, .normalization_mode = "Counts", .overlap = overlap, .tag = 3});
+    Relayers by_counts(
+        world, 1,
+        {.topology = kChain, .normalization_mode = "Counts", .overlap = overlap, .tag = 3});
     for (const auto& core : by_size.cores) ASSERT_OK(core->SetInitialState(Floats{100}));
     for (std::size_t row = overlap ? 0 : 1; row < sums.size(); ++row) {
       const Rows filled = by_size.Round(parcels);
@@ -117,8 +126,12 @@ TEST(RelaySum, SumsEachParcelWithTheDelayOfItsHops) {
     SCOPED_TRACE(seed);
     const Rank n = 1 + seed % 9;
     const bool overlap = seed % 2 == 0;
-    const TopologySpec spec = std::array<TopologySpec, 5>{
-        {{"chain"}, {"star"}, {"binary-tree"}, {"3-tree"}, {.name = "torus", .network_root_node = 0}}}[seed % 5];
+    const TopologySpec spec =
+        std::array<TopologySpec, 5>{{{"chain"},
+                                     {"star"},
+                                     {"binary-tree"},
+                                     {"3-tree"},
+                                     {.name = "torus", .network_root_node = 0}}}[seed % 5];
     const Topology tree = Topology::From(spec, n)->at(0);
     World world(n, seed);
     Relayers ranks(world, 2, {.topology = {spec}, .overlap = overlap});

@@ -5,14 +5,17 @@ namespace {
 
 Statuses TrySum(Team<AllReduceCore>& ranks) {
   Rows rows = RandomRows(ranks.world.size(), 8, 1);
-  return ranks.Try([&](Rank r, AllReduceCore& core, Plan& plan) { return core.Apply(plan, rows[r], rows[r]); });
+  return ranks.Try(
+      [&](Rank r, AllReduceCore& core, Plan& plan) { return core.Apply(plan, rows[r], rows[r]); });
 }
 
 TEST(Faults, EveryRankNamesADeadOneWithinTheDeadline) {
   for (std::uint64_t seed = 1; seed <= 12; ++seed) {
     SCOPED_TRACE(seed);
     World world(5, seed);
-    Summers ranks(world, 8, {std::array{"all-to-one", "ring", "big-ring"}[seed % 3], seed % 2 == 0 ? 1 : 0.5});
+    Summers ranks(
+        world, 8,
+        {std::array{"all-to-one", "ring", "big-ring"}[seed % 3], seed % 2 == 0 ? 1 : 0.5});
     const Rank dead = seed % 5;
     ranks.Apply(RandomRows(5, 8, 1));
     world.Kill(dead);
@@ -20,7 +23,8 @@ TEST(Faults, EveryRankNamesADeadOneWithinTheDeadline) {
     const Statuses statuses = TrySum(ranks);
     for (Rank rank = 0; rank < 5; ++rank) {
       if (rank == dead) continue;
-      EXPECT_TRUE(Fails(statuses[rank], StatusCode::kUnavailable, Cat("rank ", dead, " has given no sign of life")));
+      EXPECT_TRUE(Fails(statuses[rank], StatusCode::kUnavailable,
+                        Cat("rank ", dead, " has given no sign of life")));
     }
     EXPECT_LT(world.now() - death, World::kTimeout + Millis(3000));
   }
@@ -32,7 +36,8 @@ TEST(Faults, ToleratingLossDoesNotHideADeadNeighbour) {
   world.Kill(1);
   Status status;
   for (int step = 0; step < 25 && status.ok(); ++step) {
-    status = ranks.team.Try([](Rank, TrainingCore& core, Plan& plan) { return core.Step(plan); })[0];
+    status =
+        ranks.team.Try([](Rank, TrainingCore& core, Plan& plan) { return core.Step(plan); })[0];
   }
   EXPECT_TRUE(Fails(status, StatusCode::kUnavailable, "rank 1 has given no sign of life"));
   EXPECT_GT(ranks.team.channels[0]->tally.messages_dropped, 15);
@@ -65,7 +70,8 @@ TEST(Faults, RanksOutOfStepAreToldSo) {
   {
     Summers ranks(world, 8, {});
     ASSERT_OK(ranks.cores[1]->SetDensity(1));
-    for (const Status& status : TrySum(ranks)) EXPECT_TRUE(Fails(status, StatusCode::kMismatch, "a dense sum"));
+    for (const Status& status : TrySum(ranks))
+      EXPECT_TRUE(Fails(status, StatusCode::kMismatch, "a dense sum"));
   }
   EXPECT_TRUE(Fails(Summers(world, 8, {}).Try(flush_on_first)[0], StatusCode::kUnavailable,
                     "rank 1 is alive, but has not taken its turn in a flush"));
@@ -76,7 +82,8 @@ TEST(Faults, RanksOutOfStepAreToldSo) {
 }
 
 TEST(Faults, ABadPeerGetsAnErrorAndNoMemory) {
-  for (const auto& [bytes, code] : {std::pair{3, StatusCode::kCorrupt}, {100'000, StatusCode::kLimit}}) {
+  for (const auto& [bytes, code] :
+       {std::pair{3, StatusCode::kCorrupt}, {100'000, StatusCode::kLimit}}) {
     World world(2);
     Summers ranks(world, 8, {});
     ranks.channels[1]->Begin(Call::kSparseSum, 0);
@@ -93,13 +100,18 @@ TEST(Faults, StrangersAreRefusedWithoutHarm) {
   World world(2);
   Summers ranks(world, 8, {});
   Switchboard& board = world.board(0);
-  EXPECT_TRUE(Fails(board.Admit({.from = 1, .world_size = 3, .session = 9}), StatusCode::kMismatch, "world_size=3"));
-  EXPECT_TRUE(Fails(board.Admit({.from = 0, .to = 1, .world_size = 2}), StatusCode::kMismatch, "same order"));
-  EXPECT_TRUE(Fails(board.Admit({.from = 1, .world_size = 2, .session = 9}), StatusCode::kFenced, "another process"));
+  EXPECT_TRUE(Fails(board.Admit({.from = 1, .world_size = 3, .session = 9}), StatusCode::kMismatch,
+                    "world_size=3"));
+  EXPECT_TRUE(Fails(board.Admit({.from = 0, .to = 1, .world_size = 2}), StatusCode::kMismatch,
+                    "same order"));
+  EXPECT_TRUE(Fails(board.Admit({.from = 1, .world_size = 2, .session = 9}), StatusCode::kFenced,
+                    "another process"));
   // This is for an earlier process at the same address.
-  board.Receive({{.kind = PacketKind::kBye, .from = 1, .world_size = 2, .session = 9, .peer_session = 7}});
+  board.Receive(
+      {{.kind = PacketKind::kBye, .from = 1, .world_size = 2, .session = 9, .peer_session = 7}});
   ExpectAllOk(TrySum(ranks));
-  EXPECT_TRUE(Fails(Packet::Decode(Packet{{.version = 2}}.Encode()).status(), StatusCode::kMismatch, "version 2"));
+  EXPECT_TRUE(Fails(Packet::Decode(Packet{{.version = 2}}.Encode()).status(), StatusCode::kMismatch,
+                    "version 2"));
   EXPECT_TRUE(Fails(Packet::Decode({Frame(Bytes(64))}).status(), StatusCode::kCorrupt, "not from"));
 }
 

@@ -143,7 +143,8 @@ TEST(Processes, AllNameAKilledOne) {
     return status.message();
   });
   for (const Rank rank : {0, 1, 3}) {
-    EXPECT_THAT(reports[rank], ::testing::ContainsRegex("rank 2 at 127.0.0.1:[0-9]+ has given no sign of life for 4 s"));
+    EXPECT_THAT(reports[rank], ::testing::ContainsRegex(
+                                   "rank 2 at 127.0.0.1:[0-9]+ has given no sign of life for 4 s"));
   }
 }
 

@@ -46,7 +46,8 @@ TEST(Topology, MatricesAreSymmetricAndTheirRowsAddUpToOne) {
         const Matrix matrix = topology.MixingMatrix();
         for (Rank i = 0; i < size; ++i) {
           ASSERT_NEAR(std::accumulate(matrix[i].begin(), matrix[i].end(), 0.0), 1, 1e-12);
-          for (Rank j = 0; j < size; ++j) ASSERT_TRUE(matrix[i][j] == matrix[j][i] && matrix[i][j] >= 0);
+          for (Rank j = 0; j < size; ++j)
+            ASSERT_TRUE(matrix[i][j] == matrix[j][i] && matrix[i][j] >= 0);
         }
         EXPECT_GT(topology.SpectralGap(), 0) << name << size;
         ++checked;
@@ -85,7 +86,8 @@ TEST(Topology, RefusesByName) {
     return Fails(Topology::From(spec, size).status(), StatusCode::kInvalidArgument, words);
   };
   using Edges = std::vector<Edge>;
-  EXPECT_TRUE(refused({.edges = Edges{{0, 1}, {2, 3}}}, 4, "disconnected: no path leads from rank 0 to rank 2"));
+  EXPECT_TRUE(refused({.edges = Edges{{0, 1}, {2, 3}}}, 4,
+                      "disconnected: no path leads from rank 0 to rank 2"));
   EXPECT_TRUE(refused({.edges = Edges{{1, 2}}}, 2, "Count from 0"));
   EXPECT_TRUE(refused({"hypercube"}, 6, "power of two"));
   EXPECT_TRUE(refused({"exponential"}, 3, "power of two"));
@@ -100,14 +102,18 @@ TEST(Topology, RefusesByName) {
 
 TEST(EdgeList, ReadsWhatPeopleAndProgramsWrite) {
   for (const char* text :
-       {"0 1\n1 12", "\xef\xbb\xbf" "0,1\r\n\r\n1,12\r\n", "# a chain\n0\t1 # first\r1;12\r",
+       {"0 1\n1 12",
+        "\xef\xbb\xbf"
+        "0,1\r\n\r\n1,12\r\n",
+        "# a chain\n0\t1 # first\r1;12\r",
         "Links of 2024\nsource,target\n\"0\",\"1\"\n1 , 12,\n,\n", "0-1\n1 -- 12;\n",
         "0 1 {}\n1 12 {}\n", "(0, 1),\n[1, 12]\n", "0.0e+00 1.0e+00\n1.0 1.2e+01\n"}) {
     EXPECT_EQ(*ParseEdgeList(text), (std::vector<Edge>{{0, 1}, {1, 12}})) << text;
   }
   for (const char* text : {"0 1\n1 2 0.5", "0 1\r\n2", "0 1\n1 x", "0 1\nfrom to", "\n0 1.5",
                            "#\n0 1 2", "from,to\nNaN,1"}) {
-    EXPECT_TRUE(Fails(ParseEdgeList(text).status(), StatusCode::kInvalidArgument, "line 2")) << text;
+    EXPECT_TRUE(Fails(ParseEdgeList(text).status(), StatusCode::kInvalidArgument, "line 2"))
+        << text;
   }
 }
 

@@ -54,7 +54,8 @@ TEST(Training, WithoutCompressionFollowsItsMatrixForm) {
       Trainers ranks(world, expected[0], options, {1, 0});
       for (int step = 0; step < 6; ++step) {
         const Rows changes = RandomRows(n, 4, step);
-        expected = mixes_step ? Times(mix, Plus(expected, changes)) : Plus(Times(mix, expected), changes);
+        expected =
+            mixes_step ? Times(mix, Plus(expected, changes)) : Plus(Times(mix, expected), changes);
         ExpectNear(ranks.Step(changes), expected);
       }
     }
@@ -75,7 +76,8 @@ TEST(Training, KeepsItsInvariantsWithEachCommOp) {
         if (name != "dcd") ExpectNear(MeanOfRows(ranks.weights), mean);
       }
       const std::vector<DecentralizedState> states = ranks.Save();
-      if (name == "choco") ExpectNear(ArraysNamed(states, "mean"), Times(mix, ArraysNamed(states, "copy")));
+      if (name == "choco")
+        ExpectNear(ArraysNamed(states, "mean"), Times(mix, ArraysNamed(states, "copy")));
       for (Rank rank = 0; name == "dcd" && rank < 5; ++rank) {
         for (const Rank peer : {(rank + 4) % 5, rank, (rank + 1) % 5}) {
           EXPECT_EQ(states[rank].arrays.at(Cat("copy.", peer)), ranks.weights[peer]);
@@ -106,7 +108,8 @@ TEST(Training, GivesTheWorkedExamples) {
 TEST(Quantizer, QsgdHasTheStatedOutcomesAndErrors) {
   const Floats x = {3, -4};
   for (const bool biased : {false, true}) {
-    const Quantizer qsgd = *Quantizer::Create({.quantize_level = 2, .is_biased = biased}, true, {2}, 0);
+    const Quantizer qsgd =
+        *Quantizer::Create({.quantize_level = 2, .is_biased = biased}, true, {2}, 0);
     const float kappa = biased ? 9.0F / 11 : 1;
     constexpr int kDraws = 4000;
     std::array<double, 2> highs{};
@@ -115,7 +118,8 @@ TEST(Quantizer, QsgdHasTheStatedOutcomesAndErrors) {
       Floats y(2);
       ASSERT_OK(qsgd.Add(qsgd.Encode(x, step).view(), {{y}}));
       const std::array high = {y[0] > 2.5 * kappa, y[1] < -4 * kappa};
-      ExpectNear({y}, {{kappa * (high[0] ? 10.0F : 5.0F) / 3, kappa * (high[1] ? -15.0F : -10.0F) / 3}});
+      ExpectNear({y},
+                 {{kappa * (high[0] ? 10.0F : 5.0F) / 3, kappa * (high[1] ? -15.0F : -10.0F) / 3}});
       for (const int i : {0, 1}) highs[i] += high[i] ? 1 : 0;
       squares += std::pow(Distance(x, y), 2);
     }
@@ -162,8 +166,9 @@ TEST(Training, RelayVariantsFollowTheirRecurrences) {
 
 // Each rank pulls towards a target of its own, and the best common model is their mean.
 TEST(Training, ConvergesThroughATenthOfMessagesDropped) {
-  for (DecentralizedOptions options :
-       {DecentralizedOptions{"gossip"}, {"relaysum"}, {"relaysum", {.normalization_mode = "counts"}}}) {
+  for (DecentralizedOptions options : {DecentralizedOptions{"gossip"},
+                                       {"relaysum"},
+                                       {"relaysum", {.normalization_mode = "counts"}}}) {
     options.averaging.message_drop_prob = 0.1;
     World world(8, 0);
     const Rows targets = RandomRows(8, 4, 5);
@@ -193,7 +198,8 @@ TEST(Training, BitsDependNeitherOnTheNetworkNorOnAResume) {
     }
     Trainers second(rough, RandomValues(50, 2), options, {7});
     second.Step(RandomRows(4, 50, 9));
-    second.team.Do([&](Rank r, TrainingCore& core, Plan& plan) { return core.Load(plan, states[r]); });
+    second.team.Do(
+        [&](Rank r, TrainingCore& core, Plan& plan) { return core.Load(plan, states[r]); });
     for (int step = 3; step < 6; ++step) second.Step(RandomRows(4, 50, step));
     EXPECT_EQ(second.weights, plain.weights);
 
@@ -208,7 +214,8 @@ TEST(Training, BitsDependNeitherOnTheNetworkNorOnAResume) {
 
 TEST(Training, RefusesOptionsAndStatesThatDoNotFit) {
   const auto refused = [](const DecentralizedOptions& options, std::string_view words) {
-    return Fails(TrainingCore::Create({0, 4}, {}, options).status(), StatusCode::kInvalidArgument, words);
+    return Fails(TrainingCore::Create({0, 4}, {}, options).status(), StatusCode::kInvalidArgument,
+                 words);
   };
   EXPECT_TRUE(refused({"choco", {.message_drop_prob = 0.1}}, "message_drop_prob is not an option"));
   EXPECT_TRUE(refused({"dcd", {.overlap = true}}, "overlap"));
@@ -226,8 +233,11 @@ TEST(Training, RefusesOptionsAndStatesThatDoNotFit) {
   EXPECT_TRUE(Fails(first.Load(unused, old[1]), StatusCode::kMismatch, "rank=1"));
   ranks.weights[0][1] = NAN;
   EXPECT_TRUE(Fails(first.Step(unused), StatusCode::kNotFinite, "\"last\""));
-  ranks.team.Do([&](Rank r, TrainingCore& core, Plan& plan) { return r == 0 ? core.Load(plan, old[0]) : Status(); });
-  for (const Status& status : ranks.team.Try([](Rank, TrainingCore& core, Plan& plan) { return core.Step(plan); })) {
+  ranks.team.Do([&](Rank r, TrainingCore& core, Plan& plan) {
+    return r == 0 ? core.Load(plan, old[0]) : Status();
+  });
+  for (const Status& status :
+       ranks.team.Try([](Rank, TrainingCore&core, Plan&plan) { return core.Step(plan); })) {
     EXPECT_TRUE(Fails(status, StatusCode::kMismatch, "saved at the same step"));
   }
 }

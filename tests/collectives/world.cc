@@ -84,7 +84,9 @@ Floats Summers::Apply(Rows inputs) {
   // Even ranks sum in place.
   Rows totals(inputs.size(), Floats(inputs[0].size(), 77));
   const auto total = [&](Rank rank) -> Floats& { return (rank % 2 == 0 ? inputs : totals)[rank]; };
-  Do([&](Rank rank, auto& core, Plan& plan) { return core.Apply(plan, inputs[rank], total(rank)); });
+  Do([&](Rank rank, auto& core, Plan& plan) {
+    return core.Apply(plan, inputs[rank], total(rank));
+  });
   for (Rank rank = 1; rank < world.size(); ++rank) EXPECT_TRUE(Bits(total(rank)) == Bits(total(0)));
   return total(0);
 }

@@ -75,7 +75,8 @@ struct Team {
   }
 
   Statuses Try(const std::function<Status(Rank, Kind&, Plan&)>& call) {
-    return world.Run(channels, [&](Rank rank, Plan& plan) { return call(rank, *cores[rank], plan); });
+    return world.Run(channels,
+                     [&](Rank rank, Plan& plan) { return call(rank, *cores[rank], plan); });
   }
 
   void Do(const std::function<Status(Rank, Kind&, Plan&)>& call) {

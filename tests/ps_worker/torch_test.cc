@@ -180,9 +180,12 @@ TEST(LibTorch, SharesBuffersAndGivesALateWorkerTheOptimizersState) {
 
 // Among two ranks, gossip is SGD on the mean gradient. Each resumes from an archive half way.
 TEST(LibTorch, TrainsWithoutAServer) {
-  const auto input = [](int step, int rank) { return (torch::arange(12.0) * (step + 3 * rank)).sin().view({4, 3}); };
+  const auto input = [](int step, int rank) {
+    return (torch::arange(12.0) * (step + 3 * rank)).sin().view({4, 3});
+  };
   const auto new_sgd = [](const torch::nn::Module& model) {
-    return std::make_unique<torch::optim::SGD>(model.parameters(), torch::optim::SGDOptions(0.1).momentum(0.9));
+    return std::make_unique<torch::optim::SGD>(model.parameters(),
+                                               torch::optim::SGDOptions(0.1).momentum(0.9));
   };
   std::promise<std::string> offer;
   const auto train = [&](int rank) {
@@ -223,7 +226,8 @@ TEST(LibTorch, TrainsWithoutAServer) {
     for (const int rank : {0, 1}) (expected(input(step, rank)).sin().mean() / 2).backward();
     sgd->step();
   }
-  EXPECT_TRUE(first->weight.allclose(expected->weight, 0, 1e-5) && first->bias.allclose(expected->bias, 0, 1e-5));
+  EXPECT_TRUE(first->weight.allclose(expected->weight, 0, 1e-5) &&
+              first->bias.allclose(expected->bias, 0, 1e-5));
   EXPECT_TRUE(first->bias.equal(second->bias) && first->running_var.equal(second->running_var));
 }
 

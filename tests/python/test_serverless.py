@@ -223,7 +223,9 @@ def test_metrics_are_served_in_prometheus_format():
     with peer_groups(2, http="127.0.0.1:0") as groups:
         ops = on_ranks(2, lambda rank: gradwire.AllReduce("ring", 4, tag=7, group=groups[rank]))
         on_ranks(2, lambda rank: ops[rank](np.ones(4)))
+        ops[1].report({'a "b"': float("inf")}, loss=torch.tensor(0.5))
         text = get(groups[1].http, "/metrics")
+    assert 'gradwire_peer_reported{rank="1",tag="7",name="loss"} 0.5' in text
     sent = re.search(r'gradwire_peer_sent_bytes_total\{rank="1",tag="7"\} (\S+)', text)
     assert 0 < float(sent[1]) <= ops[1].stats()["bytes_sent"]
     subprocess.run(["promtool", "check", "metrics"], input=text, text=True, check=True)
