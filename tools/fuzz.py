@@ -11,6 +11,7 @@ from pathlib import Path
 TARGETS = (
     "requests",
     "responses",
+    "host",
     "store",
     "update",
     "block",
