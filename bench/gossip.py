@@ -19,7 +19,7 @@ from tools.loopback import peer_groups
 
 TUNING_SEED = 0
 FIRST_RATE = 0.1
-FIRST_STEPSIZE = 0.25
+FIRST_STEPSIZES = (1, 1 / 4, 1 / 16, 1 / 64)  # Among those that diverge there is no slope to climb.
 DATA_NAMES = {True: "IID", False: "sorted by label"}
 
 
@@ -53,8 +53,9 @@ Point = tuple[float, float]  # The learning rate, and CHOCO's consensus_stepsize
 
 def climb(score: Callable[[Point], float], both: bool) -> tuple[Point, dict[Point, float]]:
     """Doubles or halves one step size at a time, until none of those moves does better."""
-    best = (FIRST_RATE, FIRST_STEPSIZE)
-    scores = {best: score(best)}
+    firsts = [(FIRST_RATE, stepsize) for stepsize in FIRST_STEPSIZES[: None if both else 1]]
+    scores: dict[Point, float] = {point: score(point) for point in firsts}
+    best = max(scores, key=scores.__getitem__)
     while True:
         rate, stepsize = best
         moves = [(rate * 2, stepsize), (rate / 2, stepsize)]

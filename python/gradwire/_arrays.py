@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from gradwire.errors import InvalidArgumentError
 
@@ -19,7 +20,7 @@ def _as_tensor(array: Any) -> torch.Tensor:
     if isinstance(array, torch.Tensor):
         return array.detach()
     if hasattr(array, "__dlpack__"):
-        return torch.from_dlpack(array)
+        return from_dlpack(array)
     raise TypeError(f"expected a numpy array or one with __dlpack__, not {type(array).__name__}")
 
 

@@ -72,13 +72,13 @@ class AllReduce(_OnVector):
     def __call__(self, array: Any, *, out: Any = None) -> Any:
         """The sum. With `out`, which may be `array` itself, nothing is allocated for it."""
         values = self._read(array)
-        total = _core.zeros(self.size) if out is None else writable(out)
+        total: Any = _core.zeros(self.size) if out is None else writable(out)
         self._native.apply(values, total)
         return self._restore(total) if out is None else out
 
     def flush(self) -> Any:
         """The exact sum of all ranks' residuals, which it zeroes. Apply it as one more update."""
-        total = _core.zeros(self.size)
+        total: Any = _core.zeros(self.size)
         self._native.flush(total)
         return self._restore(total)
 
@@ -155,7 +155,7 @@ class RelaySum(_OnVector):
         self._native.send(self._read(parcel))
 
     def receive_average(self) -> Any:
-        average = _core.zeros(self.size)
+        average: Any = _core.zeros(self.size)
         self._native.receive_average(average)
         return self._restore(average)
 
