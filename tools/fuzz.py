@@ -18,6 +18,7 @@ TARGETS = (
     "safetensors",
     "extras",
     "text",
+    "peers",
 )
 
 

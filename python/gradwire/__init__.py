@@ -1,7 +1,9 @@
 """Train one model over an ordinary network, with both directions compressed."""
 
 from gradwire._core import VERSION as __version__  # noqa: N811
+from gradwire.collectives import AllReduce, Gossip, RelaySum, pack, unpack
 from gradwire.ddp import HookState, ddp_hook
+from gradwire.decentralized import DecentralizedOptimizer
 from gradwire.errors import (
     DeniedError,
     Error,
@@ -15,13 +17,18 @@ from gradwire.errors import (
 from gradwire.federation import Federation
 from gradwire.optimizer import Optimizer
 from gradwire.options import Options
+from gradwire.peers import PeerGroup
 from gradwire.quantization import dequantize, quantization_report, quantize
+from gradwire.topology import Topology
 
 __all__ = [
+    "AllReduce",
+    "DecentralizedOptimizer",
     "DeniedError",
     "Error",
     "Federation",
     "FencedError",
+    "Gossip",
     "HookState",
     "InvalidArgumentError",
     "LimitError",
@@ -29,10 +36,15 @@ __all__ = [
     "NotFiniteError",
     "Optimizer",
     "Options",
+    "PeerGroup",
+    "RelaySum",
+    "Topology",
     "UnavailableError",
     "__version__",
     "ddp_hook",
     "dequantize",
+    "pack",
     "quantization_report",
     "quantize",
+    "unpack",
 ]
