@@ -229,7 +229,7 @@ const Target& Chosen() {
       {"store", {FuzzStore, Just<StoreSeed>}},
       {"safetensors", {FuzzSafetensors, Just<SafetensorsSeed>}},
       {"extras", {FuzzExtras, Just<ExtrasSeed>}},
-      {"peers", {FuzzPeers, PeersSeed}},
+      {"peers", {FuzzPeers, Just<PeersSeed>}},
       {"text", {FuzzText, Just<TextSeed>}},
   };
   static const Target& chosen = targets.at(Environment("GRADWIRE_FUZZ_TARGET"));
