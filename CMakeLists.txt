@@ -22,19 +22,7 @@ option(GRADWIRE_FUZZ "Build the fuzz targets, which needs Clang" OFF)
 option(GRADWIRE_INSTALL "Give cmake --install something to do" ${PROJECT_IS_TOP_LEVEL})
 set(GRADWIRE_SANITIZE "" CACHE STRING "What to pass to -fsanitize=")
 
-set(CMAKE_CXX_STANDARD 20)
-set(CMAKE_CXX_STANDARD_REQUIRED ON)
-set(CMAKE_CXX_EXTENSIONS OFF)
-set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-set(CMAKE_CXX_VISIBILITY_PRESET hidden)
-set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
-
-# Fusing a multiply with an add would make the bits depend on the instruction set.
-add_compile_options(-ffp-contract=off -Wall -Wextra -Wpedantic -Wno-missing-field-initializers)
-if(CMAKE_UNITY_BUILD AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
-  # This warning is for headers, and takes each source file of a unity build for one.
-  add_compile_options(-Wno-subobject-linkage)
-endif()
+include(cmake/Language.cmake)
 if(GRADWIRE_SANITIZE)
   add_compile_options(-fsanitize=${GRADWIRE_SANITIZE} -fno-sanitize-recover=all
                       -fno-omit-frame-pointer)
@@ -46,11 +34,13 @@ if(GRADWIRE_FUZZ)
 endif()
 
 include(cmake/Dependencies.cmake)
+include(cmake/Cuda.cmake)
 include(cmake/Component.cmake)
 
 # Each depends only on those above it.
 add_subdirectory(base)
 add_subdirectory(compression)
+add_subdirectory(compression/cuda)
 add_subdirectory(schema)
 add_subdirectory(transport)
 add_subdirectory(collectives)

@@ -6,6 +6,8 @@
 
 #include <array>
 
+#include "gradwire/base/environment.h"
+
 namespace gradwire {
 namespace {
 
@@ -64,6 +66,10 @@ Status ConfigureLog(std::string_view level, std::string_view format) {
     Logger().set_formatter(NewFormatter(/*json=*/chosen == 1));
   }
   return {};
+}
+
+Status ConfigureLogFromEnvironment() {
+  return ConfigureLog(Environment("GRADWIRE_LOG_LEVEL"), Environment("GRADWIRE_LOG_FORMAT"));
 }
 
 }  // namespace gradwire

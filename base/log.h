@@ -17,6 +17,9 @@ bool IsLogged(LogLevel level);
 // one changes nothing.
 Status ConfigureLog(std::string_view level, std::string_view format);
 
+// The same, from GRADWIRE_LOG_LEVEL and GRADWIRE_LOG_FORMAT.
+Status ConfigureLogFromEnvironment();
+
 template <typename... Parts>
 void LogDebug(const Parts&... parts) {
   if (IsLogged(LogLevel::kDebug)) Log(LogLevel::kDebug, Cat(parts...));

@@ -1,7 +1,6 @@
 """A worker's compress step on ResNet-50's shapes, beside its peers, on one thread."""
 
 import argparse
-import math
 import statistics
 import subprocess
 import tempfile
@@ -14,43 +13,12 @@ from torch import nn
 
 import gradwire
 from bench.shapes import resnet50
+from bench.torch_dgc import MOMENTUM, TorchDgc
+from gradwire import _core
 from tools.processes import ROOT, fleet, servers
 
-DENSITY = 0.001
-MOMENTUM = 0.9
 SGD = "fused torch.optim.SGD step"
 SAMPLED = "DGC in torch operations, sampled threshold"
-
-
-class TorchDgc:
-    """Momentum correction and selection for each tensor, with no encoding."""
-
-    def __init__(self, model: nn.Module, sampled: bool) -> None:
-        self.parameters = list(model.parameters())
-        self.state = [(torch.zeros(p.numel()), torch.zeros(p.numel())) for p in self.parameters]
-        self.sampled = sampled
-        self.sent: list[tuple[torch.Tensor, torch.Tensor]] = []
-
-    def select(self, magnitudes: torch.Tensor) -> torch.Tensor:
-        k = math.ceil(DENSITY * len(magnitudes))
-        stride = min(97, int(len(magnitudes) * DENSITY / 2))
-        if not self.sampled or stride < 2:
-            return magnitudes.topk(k, sorted=False).indices
-        sample = magnitudes[::stride]
-        threshold = sample.topk(math.ceil(DENSITY * len(sample)), sorted=False).values.min()
-        found = (magnitudes >= threshold).nonzero().view(-1)
-        return found if len(found) <= k else found[magnitudes[found].topk(k, sorted=False).indices]
-
-    def step(self) -> None:
-        self.sent = []
-        for parameter, (u, v) in zip(self.parameters, self.state, strict=True):
-            assert parameter.grad is not None
-            torch.add(parameter.grad.view(-1), u, alpha=MOMENTUM, out=u)
-            v.add_(u)
-            indices = self.select(v.abs())
-            self.sent.append((indices, v[indices]))
-            v.index_fill_(0, indices, 0)
-            u.index_fill_(0, indices, 0)
 
 
 def new_model() -> nn.Module:
@@ -66,10 +34,11 @@ def timed(step: Callable[[], object]) -> Callable[[], float]:
     return run
 
 
-def compress_time(optimizer: gradwire.Optimizer) -> Callable[[], float]:
+def compress_time(optimizer: gradwire.Optimizer, instructions: str) -> Callable[[], float]:
     """From the call until the pushes are ready: all of step() but the exchange with the shard."""
 
     def run() -> float:
+        _core.use_instruction_set(instructions)
         before = optimizer.stats()["exchange_seconds"]
         return timed(optimizer.step)() - (optimizer.stats()["exchange_seconds"] - before)
 
@@ -82,18 +51,20 @@ def measure(address: str, steps: int) -> dict[str, list[float]]:
     fused = torch.optim.SGD(model.parameters(), lr=0.05, momentum=MOMENTUM, fused=True)
     contenders[SGD] = (model, timed(fused.step))
     optimizers = []
-    for recipe in ("dgc", "dgc-paper"):
+    best, *others = _core.instruction_sets()
+    variants = [("dgc", best), *(("dgc", each) for each in others if each == "AVX2")]
+    for recipe, instructions in (*variants, ("dgc-paper", best)):
+        name = f"gradwire {recipe}, {instructions.replace('AVX3', 'AVX-512')}"
         model = new_model()
         sgd = torch.optim.SGD(model.parameters(), lr=0.05, momentum=MOMENTUM)
+        job = f"job{len(optimizers)}"
         optimizers.append(
-            gradwire.Optimizer(
-                sgd, model, servers=address, job=recipe, recipe=recipe, warmup_steps=0
-            )
+            gradwire.Optimizer(sgd, model, servers=address, job=job, recipe=recipe, warmup_steps=0)
         )
-        contenders[f"gradwire {recipe}"] = (model, compress_time(optimizers[-1]))
+        contenders[name] = (model, compress_time(optimizers[-1], instructions))
     for name, sampled in ((SAMPLED, True), ("DGC in torch operations, torch.topk", False)):
         model = new_model()
-        contenders[name] = (model, timed(TorchDgc(model, sampled).step))
+        contenders[name] = (model, timed(TorchDgc(list(model.parameters()), sampled).step))
 
     # They take turns on the same fresh gradients, so that the machine's moods touch all alike.
     times: dict[str, list[float]] = {name: [] for name in contenders}

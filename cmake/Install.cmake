@@ -38,7 +38,7 @@ endfunction()
 # These headers are the whole C++ interface, and include no other header of ours. The libraries
 # beneath the worker are there only to be linked.
 gradwire_install_library(worker
-  LIBRARIES worker server collectives transport schema compression base
+  LIBRARIES worker server collectives transport schema cuda compression base
   HEADERS base/status.h ps_worker/options.h ps_worker/types.h ps_worker/worker.h schema/extras.h
           ps_worker/federated/federation.h
           collectives/all_reduce.h collectives/averaging.h collectives/decentralized.h

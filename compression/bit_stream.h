@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "gradwire/base/bytes.h"
+#include "gradwire/compression/element.h"
 
 // Bits are packed from the least significant end of each byte. Numbers of unknown size use the
 // exponential Golomb code of order k: with w = value + 2^k and n = floor(log2 w), that is n - k
@@ -14,6 +15,28 @@ namespace gradwire {
 
 constexpr std::uint64_t LowBits(std::uint64_t word, int count) {
   return word & ((std::uint64_t{1} << count) - 1);
+}
+
+// As std::bit_width, which has no code for a GPU.
+GRADWIRE_ANYWHERE int BitWidth(std::uint32_t word) {
+#ifdef __CUDA_ARCH__
+  return 32 - __clz(static_cast<int>(word));
+#else
+  return 32 - std::countl_zero(word);
+#endif
+}
+
+struct Codeword {
+  std::uint64_t bits;
+  int count;
+};
+
+// `value` must be below 2^24.
+GRADWIRE_ANYWHERE Codeword Golomb(std::uint32_t value, int order) {
+  const std::uint32_t word = value + (1U << order);
+  const int top = BitWidth(word | 1) - 1;
+  const int zeros = top - order;
+  return {(LowBits(word, top) << 1 | 1) << zeros, zeros + 1 + top};
 }
 
 class BitWriter {
@@ -33,12 +56,9 @@ class BitWriter {
     pending_count_ &= 7;
   }
 
-  // `value` must be below 2^24.
   void PutGolomb(std::uint32_t value, int order) {
-    const std::uint32_t word = value + (1U << order);
-    const int top = 31 - std::countl_zero(word);
-    const int zeros = top - order;
-    Put((LowBits(word, top) << 1 | 1) << zeros, zeros + 1 + top);
+    const Codeword code = Golomb(value, order);
+    Put(code.bits, code.count);
   }
 
   // One past the last byte that holds a bit.

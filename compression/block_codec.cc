@@ -1,55 +1,23 @@
 #include "gradwire/compression/block_codec.h"
 
-#include <array>
-
 #include "gradwire/base/text.h"
-#include "gradwire/compression/bit_stream.h"
+#include "gradwire/compression/block_form.h"
 #include "gradwire/compression/codecs/registry.h"
 #include "gradwire/compression/refill.h"
 #include "gradwire/compression/simd/kernels.h"
-#include "gradwire/compression/value_grid.h"
 
 // docs/protocol.md describes the bytes.
 namespace gradwire {
 namespace {
 
-constexpr int kExactBits = 32;
-constexpr int kMaxGapOrder = 15;
-constexpr int kNoGaps = 31;  // In place of the order: every element is present.
-constexpr int kCountOrder = 4;
-constexpr std::size_t kMaxHeaderBytes = 10;
-constexpr std::size_t kMaxGapBits = 33;
-
-std::uint8_t FormByte(int value_bits, int order) {
-  return static_cast<std::uint8_t>(std::countr_zero(static_cast<unsigned>(value_bits)) << 5 |
-                                   order);
-}
-
-// Real selections cluster in rows and filters. An exponential Golomb code stays short on both the
-// small gaps within a cluster and the large ones between, where a Rice code must pick one.
-int BestGapOrder(std::span<const std::uint16_t> positions) {
-  std::array<std::size_t, 17> gaps_of_width{};
+int GapOrderOf(std::span<const std::uint16_t> positions) {
+  GapWidths widths{};
   std::uint32_t next = 0;
   for (const std::uint32_t position : positions) {
-    ++gaps_of_width[std::bit_width(2 * (position - next) + 1) - 1];  // No branch for a 0.
+    ++widths[GapWidth(position - next)];
     next = position + 1;
   }
-  // In sixteenths of a bit. A gap of width w > k takes 2w - k - 1 bits, and two more when adding
-  // 2^k carries, which happens to one in 2^(w-k-1).
-  int best = 0;
-  std::size_t best_cost = SIZE_MAX;
-  for (int order = 0; order <= kMaxGapOrder; ++order) {
-    std::size_t cost = 0;
-    for (int width = 0; width <= 16; ++width) {
-      const int each = width <= order ? 16 * (order + 1)
-                                      : 16 * (2 * width - order - 1) + (32 >> (width - order - 1));
-      cost += gaps_of_width[width] * each;
-    }
-    if (cost >= best_cost) break;
-    best_cost = cost;
-    best = order;
-  }
-  return best;
+  return BestGapOrder(widths);
 }
 
 ValueGrid FitGrid(Entries& entries, int value_bits) {
@@ -133,12 +101,13 @@ void EncodeBlock(Entries& entries, std::size_t size, int value_bits, Bytes& out)
   const std::size_t count = entries.values.size();
   if (count == 0) return;
 
-  const int order = count == size ? kNoGaps : BestGapOrder(entries.positions);
+  const int order = count == size ? kNoGaps : GapOrderOf(entries.positions);
   // Room for the worst case is several times the usual size, so each thread has it just once.
   thread_local Bytes packed;
   thread_local std::vector<std::uint32_t> codes;
   const std::size_t most_bits = count * (kMaxGapBits + value_bits) + 7;
-  packed.resize(std::max(packed.size(), kMaxHeaderBytes + most_bits / 8 + BitWriter::kSlackBytes));
+  packed.resize(
+      std::max(packed.size(), kMaxBlockHeaderBytes + most_bits / 8 + BitWriter::kSlackBytes));
   codes.resize(count);
   if (exact) {
     std::memcpy(codes.data(), entries.values.data(), count * sizeof(float));
@@ -146,9 +115,9 @@ void EncodeBlock(Entries& entries, std::size_t size, int value_bits, Bytes& out)
     simd::RoundToGrid(grid, entries.values, codes.data());
   }
   BitWriter writer(packed.data());
-  writer.Put(FormByte(value_bits, order), 8);
-  if (order != kNoGaps) writer.PutGolomb(static_cast<std::uint32_t>(count - 1), kCountOrder);
-  if (!exact) writer.Put(grid.low() | std::uint32_t{grid.high()} << 16, 32);
+  for (const Codeword field : BlockHeader(value_bits, order, count, grid)) {
+    writer.Put(field.bits, field.count);
+  }
   Refill(out, {packed.data(), PutEntries(writer, entries.positions, codes, value_bits, order)});
 }
 

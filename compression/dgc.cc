@@ -1,7 +1,6 @@
 #include "gradwire/compression/dgc.h"
 
 #include <atomic>
-#include <cmath>
 
 #include "gradwire/base/text.h"
 #include "gradwire/compression/density.h"
@@ -63,10 +62,6 @@ std::span<float> Dgc::accumulator(std::size_t tensor) const {
   return accumulator_.values().subspan(extents_[tensor].offset, extents_[tensor].size);
 }
 
-bool Dgc::IsDenseLayer(std::size_t tensor) const {
-  return options_.dense_layers && tensors_[tensor].dimensions < 2;
-}
-
 std::span<const float> Dgc::Input(std::span<const DgcGradient> gradients, std::size_t block) const {
   const std::size_t t = tensor_of_block_[block];
   if (gradients[t].values.empty()) return {};
@@ -85,18 +80,14 @@ Status Dgc::Compress(std::span<const DgcGradient> gradients, double density, con
     Accumulate(steps[tensor_of_block_[b]], input, b);
     if (!accumulator_.IsFinite(b)) overflowed = true;
   });
-  if (overflowed) {
-    return Error(StatusCode::kNotFinite,
-                 "the accumulated gradient overflowed float32, so training has diverged. Restart "
-                 "from a checkpoint with a lower learning rate");
-  }
+  if (overflowed) return AccumulatorOverflowed();
 
   Select(gradients, density, random);
 
   for (Outbox& outbox : outboxes_) outbox.update = {};
   const auto take = [&](std::size_t b, std::size_t lane, Bytes& out) {
     if (Input(gradients, b).empty()) return out.clear();
-    Take(b, /*all=*/density >= 1, sent_[lane], out);
+    Take(b, density, sent_[lane], out);
   };
   relay_.Run(routes_.size(), pool_, take, [&](std::size_t b, ByteView bytes) {
     routes_[b].handed_back = false;
@@ -106,12 +97,10 @@ Status Dgc::Compress(std::span<const DgcGradient> gradients, double density, con
   return {};
 }
 
-void Dgc::Take(std::size_t block, bool all, Entries& sent, Bytes& out) {
-  const bool dense_layer = IsDenseLayer(tensor_of_block_[block]);
-  const int bits = dense_layer ? std::max(options_.value_bits, 16) : options_.value_bits;
-  accumulator_.Take(block, Coding{bits}, sent, out);
-  // Where everything is sent, masking would erase all momentum.
-  if (!options_.with_momentum || !options_.momentum_masking || dense_layer || all) return;
+void Dgc::Take(std::size_t block, double density, Entries& sent, Bytes& out) {
+  const std::size_t dimensions = tensors_[tensor_of_block_[block]].dimensions;
+  accumulator_.Take(block, Coding{options_.ValueBits(dimensions)}, sent, out);
+  if (!options_.Masks(dimensions, density)) return;
   float* const momentum = &momentum_.span()[accumulator_.offset(block)];
   for (std::size_t i = 0; i < sent.values.size(); ++i) {
     if (sent.values[i] != 0) momentum[sent.whole() ? i : sent.positions[i]] = 0;
@@ -151,9 +140,7 @@ Result<std::vector<MomentumStep>> Dgc::Inspect(std::span<const DgcGradient> grad
       sum += squares[b];
     }
     steps[t] = gradients[t].step;
-    if (!clipping) continue;
-    const double norm = std::sqrt(sum) * std::abs(steps[t].scale);
-    steps[t].scale *= static_cast<float>(std::min(1.0, options_.gradient_clipping / (norm + 1e-6)));
+    if (clipping) steps[t].scale = options_.Clipped(steps[t].scale, sum);
   }
   return steps;
 }
@@ -164,7 +151,7 @@ void Dgc::Select(std::span<const DgcGradient> gradients, double density, const R
   for (std::size_t t = 0; t < tensors_.size(); ++t) {
     const Extent& extent = extents_[t];
     if (gradients[t].values.empty()) continue;
-    if (IsDenseLayer(t) || density >= 1) {
+    if (options_.SendsAll(tensors_[t].dimensions, density)) {
       accumulator_.Select(extent.blocks, extent.size, pool_);
     } else if (options_.per_tensor) {
       const auto k = SampledKeepCount(accumulator(t), density, options_.sampling, random.Fork(t));
@@ -175,16 +162,6 @@ void Dgc::Select(std::span<const DgcGradient> gradients, double density, const R
     }
   }
   accumulator_.Select(shared_scope, KeepCount(density, shared_elements), pool_);
-}
-
-void Dgc::AddSent(std::size_t tensor, float scale, std::span<float> target,
-                  Entries& scratch) const {
-  for (const std::uint32_t b : extents_[tensor].blocks) {
-    if (encoded(b).empty()) continue;
-    const std::size_t size = accumulator_.values(b).size();
-    GRADWIRE_CHECK(DecodeBlock(encoded(b), size, scratch).ok());
-    scratch.AddTo(target.subspan(accumulator_.offset(b) - extents_[tensor].offset, size), scale);
-  }
 }
 
 void Dgc::HandBack(std::size_t block, Entries& scratch) {

@@ -6,24 +6,12 @@
 #include <vector>
 
 #include "gradwire/base/status.h"
+#include "gradwire/compression/dgc_options.h"
 #include "gradwire/compression/residual.h"
-#include "gradwire/compression/sampling.h"
 #include "gradwire/compression/sender.h"
 #include "gradwire/compression/update.h"
 
 namespace gradwire {
-
-struct DgcOptions {
-  int value_bits = 32;
-  bool per_tensor = true;    // Each tensor keeps its share; otherwise all compete for one.
-  bool dense_layers = true;  // Tensors with fewer than two dimensions are sent whole.
-  bool momentum_masking = true;
-  double gradient_clipping = 0;  // The largest L2 norm of one tensor's gradient, or 0 for any.
-  Sampling sampling;             // Used only with `per_tensor`.
-  // Without momentum this is plain error feedback, in which the accumulator may decay.
-  bool with_momentum = true;
-  float decay = 1;
-};
 
 struct DgcTensor {
   std::string name;
@@ -52,8 +40,6 @@ class Dgc final : public Sender {
 
   [[nodiscard]] ByteView encoded(std::size_t block) const override;
   void HandBack(std::size_t block, Entries& scratch) override;
-  void AddSent(std::size_t tensor, float scale, std::span<float> target,
-               Entries& scratch) const override;
   [[nodiscard]] double RecentNorm() const override { return accumulator_.RecentNorm(); }
   [[nodiscard]] std::span<float> accumulator(std::size_t tensor) const override;
   [[nodiscard]] std::span<float> momentum(std::size_t tensor) const override;
@@ -80,8 +66,7 @@ class Dgc final : public Sender {
   Result<std::vector<MomentumStep>> Inspect(std::span<const DgcGradient> gradients);
   void Accumulate(const MomentumStep& step, std::span<const float> input, std::size_t block);
   void Select(std::span<const DgcGradient> gradients, double density, const Random& random);
-  void Take(std::size_t block, bool all, Entries& sent, Bytes& out);
-  [[nodiscard]] bool IsDenseLayer(std::size_t tensor) const;
+  void Take(std::size_t block, double density, Entries& sent, Bytes& out);
   [[nodiscard]] std::span<const float> Input(std::span<const DgcGradient> gradients,
                                              std::size_t block) const;
 

@@ -4,7 +4,14 @@
 #include <cstddef>
 #include <cstdint>
 
-// What every kernel does to one element.
+// GPU kernels can call what is constexpr, and what has this mark.
+#ifdef __CUDACC__
+#define GRADWIRE_ANYWHERE __host__ __device__ inline
+#else
+#define GRADWIRE_ANYWHERE inline
+#endif
+
+// What every kernel, on the CPU or a GPU, does to one element.
 namespace gradwire {
 
 // Tensors are cut into blocks of at most this many elements, so an index fits 16 bits.
@@ -22,6 +29,19 @@ constexpr float FromMagnitude(Magnitude magnitude) { return std::bit_cast<float>
 // processors are a hundred times slower. Below 2^-100 it becomes zero instead.
 inline constexpr Magnitude kSmallestMomentum = (127 - 100) << 23;
 
+// A run is this many neighbouring elements, and its peak is their largest magnitude.
+inline constexpr std::size_t kRunElements = 64;
+constexpr std::size_t RunCount(std::size_t elements) {
+  return (elements + kRunElements - 1) / kRunElements;
+}
+
+// Sums run in this many lanes of float32, whatever the hardware.
+inline constexpr std::size_t kSumLanes = 16;
+
+constexpr void AddScaledElement(float value, float scale, float& target) {
+  target += scale * value;
+}
+
 // One step of SGD with momentum, in torch.optim.SGD's form:
 //   g = scale * input;  u = momentum * u + g;  v += rate * (nesterov ? g + momentum * u : u)
 struct MomentumStep {
@@ -32,7 +52,7 @@ struct MomentumStep {
   bool input_includes_target = false;  // Reads input + v: weights that v is the residual of.
 };
 
-inline void StepElement(const MomentumStep& step, float input, float& u, float& v) {
+constexpr void StepElement(const MomentumStep& step, float input, float& u, float& v) {
   const float g = step.scale * (step.input_includes_target ? input + v : input);
   u = step.momentum * u + g;
   if (MagnitudeOf(u) < kSmallestMomentum) u = 0;
@@ -41,7 +61,7 @@ inline void StepElement(const MomentumStep& step, float input, float& u, float& 
 
 // Leaves in `anchor` what to push: how far the weight has fallen, and `ahead` times as much again,
 // which the next push takes back.
-inline void ChangeElement(float weight, float ahead, float& anchor, float& pending) {
+constexpr void ChangeElement(float weight, float ahead, float& anchor, float& pending) {
   const float fall = anchor - weight;
   const float extra = ahead * fall;
   anchor = pending + fall + extra;

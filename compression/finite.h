@@ -16,4 +16,10 @@ inline Status CheckGradient(std::string_view name, Magnitude largest) {
                "learning rate");
 }
 
+inline Status AccumulatorOverflowed() {
+  return Error(StatusCode::kNotFinite,
+               "the accumulated gradient overflowed float32, so training has diverged. Restart "
+               "from a checkpoint with a lower learning rate");
+}
+
 }  // namespace gradwire

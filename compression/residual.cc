@@ -3,6 +3,7 @@
 #include <cfloat>
 #include <cmath>
 
+#include "gradwire/compression/block_form.h"
 #include "gradwire/compression/refill.h"
 #include "gradwire/compression/simd/kernels.h"
 
@@ -24,14 +25,14 @@ Residual::Residual(std::span<const std::uint32_t> block_sizes) : blocks_(block_s
     blocks_[b].peaks_offset = runs;
     blocks_[b].size = block_sizes[b];
     elements += block_sizes[b];
-    runs += simd::RunCount(block_sizes[b]);
+    runs += RunCount(block_sizes[b]);
   }
   values_ = FloatBuffer(elements, /*stagger=*/2);
   peaks_ = FloatBuffer(runs);
 }
 
 std::span<float> Residual::peaks(std::size_t block) const {
-  return peaks_.span().subspan(blocks_[block].peaks_offset, simd::RunCount(blocks_[block].size));
+  return peaks_.span().subspan(blocks_[block].peaks_offset, RunCount(blocks_[block].size));
 }
 
 void Residual::Add(std::size_t block, const Entries& entries, float scale) {
@@ -45,12 +46,12 @@ void Residual::Add(std::size_t block, const Entries& entries, float scale) {
   for (const std::uint16_t position : entries.positions) __builtin_prefetch(&all[position], 1);
   for (std::size_t i = 0; i < entries.values.size(); ++i) {
     float& value = all[entries.positions[i]];
-    const std::size_t run = entries.positions[i] / simd::kRunElements;
+    const std::size_t run = entries.positions[i] / kRunElements;
     const bool was_peak = MagnitudeOf(value) == MagnitudeOf(run_peaks[run]);
     value += scale * entries.values[i];
     if (was_peak && MagnitudeOf(value) < MagnitudeOf(run_peaks[run])) {
-      const std::span<const float> rest = all.subspan(run * simd::kRunElements);
-      simd::FindPeaks(rest.first(std::min(rest.size(), simd::kRunElements)), &run_peaks[run]);
+      const std::span<const float> rest = all.subspan(run * kRunElements);
+      simd::FindPeaks(rest.first(std::min(rest.size(), kRunElements)), &run_peaks[run]);
     } else {
       Raise(run_peaks[run], value);
     }
@@ -79,7 +80,7 @@ void Residual::Select(std::span<const std::uint32_t> scope, std::uint64_t k, Thr
     runs += peaks(b).size();
     elements += blocks_[b].size;
   }
-  const bool narrow = k <= runs / 2;
+  const bool narrow = IsNarrow(k, runs);
   if (narrow) Narrow(scope, k, pool);
 
   std::vector<std::span<const float>> lists;
@@ -123,9 +124,8 @@ void Residual::Take(std::size_t block, Coding coding, Entries& sent, Bytes& enco
   const std::span<float> all = values(block);
   const std::span<const float> source =
       state.narrowed ? std::span<const float>(state.candidates.values) : all;
-  // Once most of a block goes out exactly, plain floats are as small and far quicker.
-  if (coding.value_bits == 32 && !state.narrowed && state.cut.threshold == 0 &&
-      simd::CountBetween(all, 1, kMagnitudeMask) > all.size() / 4 * 3) {
+  if (coding.value_bits == kExactBits && !state.narrowed && state.cut.threshold == 0 &&
+      FillsBlock(simd::CountBetween(all, 1, kMagnitudeMask), all.size())) {
     sent.positions.clear();
     sent.values.assign(all.begin(), all.end());
   } else {
@@ -146,7 +146,7 @@ void Residual::Take(std::size_t block, Coding coding, Entries& sent, Bytes& enco
   if (state.has_peaks) {  // Narrow has left the candidates out of them.
     const std::span<float> run_peaks = peaks(block);
     for (const std::uint16_t position : state.candidates.positions) {
-      Raise(run_peaks[position / simd::kRunElements], all[position]);
+      Raise(run_peaks[position / kRunElements], all[position]);
     }
   }
   CountTake(block);

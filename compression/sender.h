@@ -18,10 +18,6 @@ class Sender {
   // Returns the last output for a block to the accumulator. Without one, it is lost.
   virtual void HandBack(std::size_t block, Entries& scratch) = 0;
 
-  // Adds `scale` times the last output for a tensor to `target`.
-  virtual void AddSent(std::size_t tensor, float scale, std::span<float> target,
-                       Entries& scratch) const = 0;
-
   // The accumulator's L2 norm, for monitoring. It is measured only every few steps.
   [[nodiscard]] virtual double RecentNorm() const = 0;
 

@@ -18,7 +18,7 @@ constexpr bool IsValueWidth(std::uint32_t bits) {
 class ValueGrid {
  public:
   // The ends are the upper 16 bits of a magnitude.
-  ValueGrid(int bits, std::uint16_t low, std::uint16_t high)
+  constexpr ValueGrid(int bits, std::uint16_t low, std::uint16_t high)
       : top_level_((1U << (bits - 1)) - 1),
         low_(Magnitude{low} << 16),
         high_(Magnitude{high} << 16),
@@ -26,30 +26,34 @@ class ValueGrid {
 
   // The grid for finite magnitudes from `smallest` to `largest`. Its reach is limited, so that
   // one tiny value cannot stretch the levels apart.
-  static ValueGrid Covering(int bits, Magnitude smallest, Magnitude largest) {
+  static constexpr ValueGrid Covering(int bits, Magnitude smallest, Magnitude largest) {
     const int octaves = bits == 2 ? 3 : 2 * bits - 2;
     const int high = static_cast<int>(std::min(largest + 0xffff, kInfinity - 0x20000) >> 16);
-    const int low = std::max({static_cast<int>(smallest >> 16), high - (octaves << 7), 1});
+    const int low = std::max(std::max(static_cast<int>(smallest >> 16), high - (octaves << 7)), 1);
     return {bits, static_cast<std::uint16_t>(std::min(low, high)),
             static_cast<std::uint16_t>(high)};
   }
 
-  [[nodiscard]] std::uint16_t low() const { return static_cast<std::uint16_t>(low_ >> 16); }
-  [[nodiscard]] std::uint16_t high() const { return static_cast<std::uint16_t>(high_ >> 16); }
+  [[nodiscard]] constexpr std::uint16_t low() const {
+    return static_cast<std::uint16_t>(low_ >> 16);
+  }
+  [[nodiscard]] constexpr std::uint16_t high() const {
+    return static_cast<std::uint16_t>(high_ >> 16);
+  }
 
-  [[nodiscard]] std::uint32_t top_level() const { return top_level_; }
-  [[nodiscard]] Magnitude spacing() const { return spacing_; }
+  [[nodiscard]] constexpr std::uint32_t top_level() const { return top_level_; }
+  [[nodiscard]] constexpr Magnitude spacing() const { return spacing_; }
 
   // Whether every code decodes to a finite value.
-  [[nodiscard]] bool valid() const { return low_ <= high_ && high_ < kInfinity; }
+  [[nodiscard]] constexpr bool valid() const { return low_ <= high_ && high_ < kInfinity; }
 
   // False if zero is at least as near to `value` as the lowest level is.
-  [[nodiscard]] bool Reaches(float value) const {
+  [[nodiscard]] constexpr bool Reaches(float value) const {
     return 2 * FromMagnitude(MagnitudeOf(value)) > FromMagnitude(low_);
   }
 
   // The code of the nearest level: the level's number, then the sign in the lowest bit.
-  [[nodiscard]] std::uint32_t Encode(float value) const {
+  [[nodiscard]] constexpr std::uint32_t Encode(float value) const {
     const Magnitude magnitude = std::max(MagnitudeOf(value), low_);
     const std::uint32_t below = std::min((magnitude - low_) / spacing_, top_level_ - 1);
     const float x = FromMagnitude(magnitude);
@@ -57,12 +61,12 @@ class ValueGrid {
     return (below + (up ? 1 : 0)) << 1 | std::bit_cast<std::uint32_t>(value) >> 31;
   }
 
-  [[nodiscard]] float Decode(std::uint32_t code) const {
+  [[nodiscard]] constexpr float Decode(std::uint32_t code) const {
     return std::bit_cast<float>((low_ + (code >> 1) * spacing_) | code << 31);
   }
 
  private:
-  [[nodiscard]] float Level(std::uint32_t level) const { return Decode(level << 1); }
+  [[nodiscard]] constexpr float Level(std::uint32_t level) const { return Decode(level << 1); }
 
   std::uint32_t top_level_;
   Magnitude low_;

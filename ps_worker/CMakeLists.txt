@@ -4,11 +4,14 @@ gradwire_component(worker
           transfer.cc worker.cc worker_core.cc worker_core_recipes.cc worker_core_state.cc
           federated/client_store.cc federated/federation.cc federated/host.cc
           federated/host_config.cc federated/host_join.cc federated/shelf.cc parameters.cc
-  PUBLIC gradwire::server)
+          local_arrays.cc device/device_arrays.cc device/device_model.cc device/device_sender.cc
+          device/placement.cc
+  PUBLIC gradwire::server gradwire::cuda)
 
 if(GRADWIRE_TORCH)
   add_library(gradwire_torch STATIC
-    torch/archive.cc torch/decentralized_optimizer.cc torch/mirror.cc torch/optimizer.cc torch/rendezvous.cc)
+    torch/archive.cc torch/decentralized_optimizer.cc torch/mirror.cc torch/optimizer.cc
+    torch/placement.cc torch/rendezvous.cc)
   add_library(gradwire::torch ALIAS gradwire_torch)
   target_link_libraries(gradwire_torch PUBLIC gradwire::worker gradwire::collectives gradwire::libtorch)
 endif()

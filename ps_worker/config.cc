@@ -56,6 +56,7 @@ Status SetJob(const WorkerOptions& options, WorkerConfig& config) {
 
 Status SetExtras(const WorkerOptions& options, WorkerConfig& config) {
   config.share_buffers = options.share_buffers;
+  config.device = options.device;
   if (!options.extras.read != !options.extras.write) {
     return Error(StatusCode::kInvalidArgument, "set both extras.read and extras.write, or neither");
   }

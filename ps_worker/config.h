@@ -31,6 +31,7 @@ struct WorkerConfig {
   std::uint32_t threads = 1;
   bool embedded = false;
   bool share_buffers = true;
+  std::optional<DeviceOptions> device;
 };
 
 // The trainer's extras, checked, with the buffers sorted by name.

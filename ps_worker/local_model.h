@@ -1,14 +1,11 @@
 #pragma once
 
-#include <atomic>
 #include <cstdint>
+#include <memory>
 #include <vector>
 
-#include "gradwire/compression/sender.h"
-#include "gradwire/ps_worker/types.h"
+#include "gradwire/ps_worker/local_arrays.h"
 #include "gradwire/schema/job_generated.h"
-#include "gradwire/schema/model.h"
-#include "gradwire/schema/pages.h"
 
 namespace gradwire {
 
@@ -17,9 +14,8 @@ namespace gradwire {
 // docs/recipes.md has the arithmetic. Count may run during an exchange.
 class LocalModel {
  public:
-  // Copies `parameters` to `replica`. Both have a span for each of the model's tensors.
-  LocalModel(const wire::SettingsT& settings, const Model& model, Slices parameters, Slices replica,
-             std::size_t threads);
+  LocalModel(const wire::SettingsT& settings, const Model& model,
+             std::unique_ptr<LocalArrays> arrays);
 
   // Steps since the last exchange, and those of them that changed nothing.
   [[nodiscard]] std::uint32_t steps() const { return steps_; }
@@ -46,38 +42,21 @@ class LocalModel {
   Result<std::vector<Gradient>> TakeChange();
 
   // Starts the next steps from the replica and a share of what it has yet to get from this worker.
-  void Rebase(const Sender& memory, bool in_flight);
+  void Rebase(bool in_flight);
 
   // Makes the parameters the replica, and drops any progress since the last Mark.
   void Restart();
 
-  void Show(std::size_t tensor, TensorState& state) const;
+  void Show(std::size_t tensor, TensorState& state) const { arrays_->Show(tensor, state); }
 
  private:
-  struct Piece {
-    std::size_t tensor;
-    std::size_t start;
-    std::size_t size;
-
-    [[nodiscard]] std::span<float> Of(const Slices& tensors) const {
-      return tensors[tensor].subspan(start, size);
-    }
-  };
-
-  Status CheckFinite(std::span<const Piece> pieces);
-  Status SetAside(const std::vector<Piece>& pieces, float scale);
+  Status CheckFinite(std::span<const std::size_t> tensors);
 
   const wire::SettingsT& settings_;
   const Model& model_;
-  Slices parameters_;
-  Slices replica_;
-  FloatBuffer anchor_buffer_;
-  FloatBuffer pending_buffer_;
-  Slices anchor_;
-  Slices pending_;
-  std::vector<Piece> pieces_;
-  std::vector<std::atomic<bool>> active_;  // By tensor: whether it is in the last push.
-  ThreadPool pool_;                        // Its own, since an exchange may be using the worker's.
+  std::unique_ptr<LocalArrays> arrays_;
+  std::vector<std::size_t> all_;     // Tensors.
+  std::vector<std::size_t> active_;  // Those in the last push.
   std::uint32_t steps_ = 0;
   std::uint32_t skipped_ = 0;
 };

@@ -35,6 +35,18 @@ struct ExtrasAccess {
   std::function<Status(const Extras& extras, bool whole)> write;
 };
 
+// Where the trainer's arrays are, if not on the host. docs/gpu.md has the rules.
+struct DeviceOptions {
+  static constexpr int kHost = -1;  // Only for Worker::DeviceFor.
+  static constexpr int kEmulated =
+      -2;  // The GPU's kernels run on the CPU, on host memory. For tests.
+
+  int index = 0;  // CUDA's number for the GPU.
+  // Gives the cudaStream_t that the trainer is using there. It is called from within the worker's
+  // own calls, on the caller's thread. Unset: the default stream.
+  std::function<void*()> stream;
+};
+
 // docs/options.md explains each of these. What is left unset comes from the environment or from
 // the recipe. Fields are only ever appended.
 struct WorkerOptions {
@@ -103,6 +115,9 @@ struct WorkerOptions {
   std::string pull_codec;
   std::map<std::string, double> knobs;  // Such as {{"quantum_num", 15}}. A flag is 0 or 1.
   std::vector<std::int64_t> full_update_layers;
+
+  std::optional<DeviceOptions> device;
+  bool on_device = true;  // For the faces, which then set `device` if Worker::DeviceFor gives one.
 };
 
 }  // namespace gradwire

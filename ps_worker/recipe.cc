@@ -26,14 +26,10 @@ DgcOptions OptionsOf(const wire::SettingsT& s) {
 }
 
 std::vector<CodecTensor> TensorsOf(const Model& model, const std::vector<Share>& shares) {
-  std::vector<Block> blocks;
-  for (const Share& share : shares) {
-    blocks.insert(blocks.end(), share.blocks.begin(), share.blocks.end());
-  }
-  std::sort(blocks.begin(), blocks.end(), [](Block a, Block b) { return a.index < b.index; });
   std::vector<CodecTensor> tensors;
   for (const TensorSpec& spec : model.tensors()) tensors.push_back({spec.name, spec.shape, {}});
-  for (const Block& block : blocks) tensors[block.tensor].block_sizes.push_back(block.size);
+  for (const Block& block : AllBlocks(shares))
+    tensors[block.tensor].block_sizes.push_back(block.size);
   return tensors;
 }
 
@@ -53,13 +49,39 @@ std::vector<DgcTensor> Routed(const std::vector<CodecTensor>& tensors,
   return routed;
 }
 
+std::optional<Method> PushMethodOf(const wire::SettingsT& settings) {
+  std::optional<Method> method = MethodOf(settings);
+  return method && method->codec() != nullptr ? method : std::nullopt;
+}
+
+cuda::Source SourceOf(const Gradient& gradient, const MomentumStep& step) {
+  if (gradient.size() == 0) return {};
+  if (!gradient.float16.empty()) return {gradient.float16.data(), cuda::Precision::kFloat16, step};
+  if (!gradient.bfloat16.empty())
+    return {gradient.bfloat16.data(), cuda::Precision::kBfloat16, step};
+  return {gradient.values.data(), cuda::Precision::kFloat32, step};
+}
+
 }  // namespace
 
+std::string Recipe::DeviceObstacle(const wire::SettingsT& settings) {
+  const std::optional<Method> method = PushMethodOf(settings);
+  return DeviceSender::Obstacle(OptionsOf(settings), method ? &*method : nullptr);
+}
+
 Recipe::Recipe(const wire::SettingsT& settings, const Model& model,
-               const std::vector<Share>& shares, std::uint64_t seed, ThreadPool& pool)
+               const std::vector<Share>& shares, std::uint64_t seed, ThreadPool& pool,
+               DeviceModel* device)
     : settings_(settings), model_(model), shared_(Random(seed).Fork(UINT64_MAX)) {
+  std::optional<Method> method = PushMethodOf(settings);
+  if (device != nullptr) {
+    on_device_ = std::make_unique<DeviceSender>(*device, model, OptionsOf(settings),
+                                                method ? &*method : nullptr);
+    sender_ = on_device_.get();
+    return;
+  }
   std::vector<CodecTensor> tensors = TensorsOf(model, shares);
-  if (std::optional<Method> method = MethodOf(settings); method && method->codec() != nullptr) {
+  if (method) {
     compressor_ = std::make_unique<Compressor>(std::move(*method), std::move(tensors), pool);
     sender_ = compressor_.get();
     return;
@@ -91,34 +113,51 @@ Result<wire::HyperT> Recipe::Compress(std::span<const Gradient> gradients,
   }
   GRADWIRE_TRY(CheckHyper(hyper, gradients.size()));
 
-  std::vector<DgcGradient> inputs(gradients.size());
+  std::vector<MomentumStep> steps(gradients.size());
   hyper.tensor_groups.assign(gradients.size(), kNoGroup);
   for (std::size_t t = 0; t < gradients.size(); ++t) {
-    const auto& [values, g] = gradients[t];
+    const Gradient& gradient = gradients[t];
+    const std::size_t g = gradient.group;
     const TensorSpec& spec = model_.tensors()[t];
-    if (values.empty()) continue;
-    if (values.size() != spec.elements() || g >= groups.size()) {
+    if (gradient.size() == 0) continue;
+    if (gradient.size() != spec.elements() || g >= groups.size()) {
       return Error(StatusCode::kInvalidArgument, "the gradient of ", Quote(spec.name), " has ",
-                   values.size(), " elements and is in group ", g, ", but the parameter has ",
+                   gradient.size(), " elements and is in group ", g, ", but the parameter has ",
                    spec.elements(), " and there are ", groups.size(), " groups");
+    }
+    const std::size_t narrow =
+        on_device_ ? std::max(gradient.float16.size(), gradient.bfloat16.size()) : 0;
+    if (std::max(gradient.values.size(), narrow) != gradient.size()) {
+      return Error(StatusCode::kInvalidArgument, "the gradient of ", Quote(spec.name),
+                   " must be one array, and on the host one of float32");
     }
     hyper.tensor_groups[t] = static_cast<std::uint16_t>(g);
     const wire::Group& group = hyper.groups[g];
-    inputs[t] = {
-        values,
-        {groups[g].maximize ? -scale : scale, group.momentum(),
-         settings_.recipe == wire::Recipe::Dgc ? group.learning_rate() : 1, group.nesterov()}};
+    steps[t] = {groups[g].maximize ? -scale : scale, group.momentum(),
+                settings_.recipe == wire::Recipe::Dgc ? group.learning_rate() : 1,
+                group.nesterov()};
   }
   Abbreviate(hyper);
-  if (dgc_) {
-    GRADWIRE_TRY(dgc_->Compress(inputs, DensityAt(round), random));
-    return hyper;
-  }
-  std::vector<ScaledGradient> scaled;
-  scaled.reserve(inputs.size());
-  for (const DgcGradient& input : inputs) scaled.push_back({input.values, input.step.scale});
-  GRADWIRE_TRY(compressor_->Compress(scaled, random, shared_.Fork(round)));
+  GRADWIRE_TRY(Send(gradients, steps, round, random));
   return hyper;
+}
+
+Status Recipe::Send(std::span<const Gradient> gradients, std::span<const MomentumStep> steps,
+                    std::uint64_t round, const Random& random) {
+  const auto inputs = [&](auto make) {
+    std::vector<decltype(make(gradients[0], steps[0]))> made(gradients.size());
+    std::ranges::transform(gradients, steps, made.begin(), make);
+    return made;
+  };
+  if (on_device_) return on_device_->Compress(inputs(SourceOf), DensityAt(round), random);
+  if (dgc_) {
+    const auto stepped = [](const Gradient& g, MomentumStep s) { return DgcGradient{g.values, s}; };
+    return dgc_->Compress(inputs(stepped), DensityAt(round), random);
+  }
+  const auto scaled = [](const Gradient& g, MomentumStep s) {
+    return ScaledGradient{g.values, s.scale};
+  };
+  return compressor_->Compress(inputs(scaled), random, shared_.Fork(round));
 }
 
 std::uint32_t Recipe::rounds_per_step() const {

@@ -8,6 +8,7 @@
 #include "gradwire/compression/codecs/compressor.h"
 #include "gradwire/compression/dgc.h"
 #include "gradwire/compression/update.h"
+#include "gradwire/ps_worker/device/device_sender.h"
 #include "gradwire/ps_worker/types.h"
 #include "gradwire/schema/job_generated.h"
 #include "gradwire/schema/layout.h"
@@ -16,12 +17,15 @@ namespace gradwire {
 
 // Turns a trainer's gradients into one update for each shard, by the job's settings. In the recipe
 // "delta", how far its weights have fallen takes the gradient's place. It is the one place that
-// chooses between the recipes' own selection and a named codec.
+// chooses between the recipes' own selection and a named codec, and between host and device.
 class Recipe {
  public:
-  // `seed` is for the draws that all workers share.
+  // The part of these settings that has no GPU kernel, or nothing.
+  static std::string DeviceObstacle(const wire::SettingsT& settings);
+
+  // `seed` is for the draws that all workers share. With `device`, gradients are there.
   Recipe(const wire::SettingsT& settings, const Model& model, const std::vector<Share>& shares,
-         std::uint64_t seed, ThreadPool& pool);
+         std::uint64_t seed, ThreadPool& pool, DeviceModel* device = nullptr);
 
   // Takes a gradient for each of the model's tensors, to be multiplied by `scale`. Returns what
   // the shards must know of the groups. After an error in the input nothing has changed.
@@ -40,13 +44,18 @@ class Recipe {
 
   [[nodiscard]] double DensityAt(std::uint64_t round) const;
   [[nodiscard]] const Sender& memory() const { return *sender_; }
+  [[nodiscard]] const DeviceSender& memory_on_device() const { return *on_device_; }
 
  private:
+  Status Send(std::span<const Gradient> gradients, std::span<const MomentumStep> steps,
+              std::uint64_t round, const Random& random);
+
   const wire::SettingsT& settings_;
   const Model& model_;
   Random shared_;
-  std::unique_ptr<Dgc> dgc_;  // Just one of these two is set.
+  std::unique_ptr<Dgc> dgc_;  // Just one of these three is set.
   std::unique_ptr<Compressor> compressor_;
+  std::unique_ptr<DeviceSender> on_device_;
   Sender* sender_;
 };
 

@@ -22,6 +22,11 @@ Replica Replica::OfGradients(Share share, const Slices& inbox, ThreadPool& pool)
   return replica;
 }
 
+void Replica::NoteAll() {
+  if (log_ == nullptr) return;
+  for (const Block& block : share_.blocks) (*log_)[block.index].NoteAll();
+}
+
 Status Replica::Apply(const Message& outcome, std::uint64_t until) {
   const std::size_t blocks = share_.blocks.size();
   const bool decays = targets_.size() == 2 * blocks;
@@ -48,6 +53,10 @@ Status Replica::Apply(const Message& outcome, std::uint64_t until) {
       delta.update.Read(b, share_.block_sizes[b], scratch[lane]);
       delta.Apply(scratch[lane], share_.blocks[b].tensor, targets_[b],
                   decays ? targets_[blocks + b] : std::span<float>());
+      if (log_ == nullptr) continue;
+      BlockChanges& changes = (*log_)[share_.blocks[b].index];
+      changes.Note(scratch[lane], share_.block_sizes[b]);
+      if (decays && delta.DecayGroup(share_.blocks[b].tensor) != nullptr) changes.NoteAll();
     }
   });
   round_ = deltas.back().next;

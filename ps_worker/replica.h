@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "gradwire/ps_worker/change_log.h"
 #include "gradwire/schema/layout.h"
 #include "gradwire/schema/message.h"
 #include "gradwire/schema/pages.h"
@@ -31,6 +32,10 @@ class Replica {
   // invalid, applies none.
   Status Apply(const Message& outcome, std::uint64_t until = UINT64_MAX);
 
+  // From now on it notes in `log` what it writes. Whoever writes to its slices calls NoteAll.
+  void LogTo(ChangeLog& log) { log_ = &log; }
+  void NoteAll();
+
   // How many deltas it has applied, and the groups that came with the last.
   [[nodiscard]] std::uint64_t applied() const { return applied_; }
   [[nodiscard]] const std::optional<wire::HyperT>& hyper() const { return hyper_; }
@@ -41,6 +46,7 @@ class Replica {
   Slices slices_;
   Slices targets_;  // Of deltas.
   ThreadPool& pool_;
+  ChangeLog* log_ = nullptr;
   std::uint64_t round_ = 0;
   std::uint64_t applied_ = 0;
   std::optional<wire::HyperT> hyper_;

@@ -96,6 +96,7 @@ Task<> Transfer::Fetch(std::string quantization) {
     Message response = co_await PullPage(first);
     if (response.As<wire::PageT>() == nullptr) co_return false;
     intact_ = false;
+    if (first == 0) replica_.NoteAll();
     Status written = exact ? Status() : DequantizePage(slices.subspan(first), response.payload);
     if (written.ok()) written = WritePage(response.payload, slices.subspan(first));
     if (!written.ok()) co_await caller_.Fail(written.Within(caller_.Name(shard_)));

@@ -9,7 +9,9 @@
 #include <utility>
 #include <vector>
 
-// What a trainer and its Worker exchange. All arrays are float32 in row-major order.
+// What a trainer and its Worker exchange. Arrays are in row-major order. With
+// WorkerOptions::device, those of a Parameter, a Gradient and a MeanGradient are in that device's
+// memory.
 namespace gradwire {
 
 // Who steps the weights. docs/recipes.md explains the recipes.
@@ -38,6 +40,13 @@ struct SgdGroup {
 struct Gradient {
   std::span<const float> values;  // Empty: the parameter has none in this step.
   std::size_t group = 0;
+  // On a device, the bits of one of these may take the place of `values`.
+  std::span<const std::uint16_t> float16 = {};
+  std::span<const std::uint16_t> bfloat16 = {};
+
+  [[nodiscard]] std::size_t size() const {
+    return values.size() + float16.size() + bfloat16.size();
+  }
 };
 
 struct MeanGradient {

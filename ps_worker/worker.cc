@@ -1,10 +1,10 @@
 #include "gradwire/ps_worker/worker.h"
 
-#include "gradwire/base/environment.h"
 #include "gradwire/base/hash.h"
 #include "gradwire/base/log.h"
 #include "gradwire/ps_worker/custodian.h"
 #include "gradwire/ps_worker/defaults.h"
+#include "gradwire/ps_worker/device/placement.h"
 #include "gradwire/schema/settings.h"
 
 namespace gradwire {
@@ -23,11 +23,19 @@ Status Overwritten() {
                "module of its own");
 }
 
-std::vector<std::uint64_t> HashesOf(const std::vector<Parameter>& parameters) {
-  std::vector<std::uint64_t> hashes;
-  hashes.reserve(parameters.size());
-  for (const Parameter& parameter : parameters) hashes.push_back(Hash(AsBytes(parameter.values)));
-  return hashes;
+// A deposit is made from the parameters on the host, and arrives there.
+ExtrasAccess Staged(const ExtrasAccess& access, DeviceModel* device) {
+  if (device == nullptr || !access.read || !access.write) return access;
+  const auto read = [access, device](bool whole) -> Result<Extras> {
+    GRADWIRE_LET(extras, access.read(whole));
+    if (whole) GRADWIRE_TRY(device->ReadParameters());
+    return std::move(extras);
+  };
+  const auto write = [access, device](const Extras& extras, bool whole) {
+    if (whole) GRADWIRE_TRY(device->WriteParameters());
+    return access.write(extras, whole);
+  };
+  return {read, write};
 }
 
 }  // namespace
@@ -35,19 +43,42 @@ std::vector<std::uint64_t> HashesOf(const std::vector<Parameter>& parameters) {
 // The order of calls in each scheme.
 class Worker::Impl {
  public:
-  Impl(std::unique_ptr<Connection> opened, const WorkerOptions& options,
-       const std::vector<Parameter>& parameters)
+  Impl(std::unique_ptr<Connection> opened, const WorkerOptions& options)
       : connection(std::move(opened)),
         core(connection->core()),
         scheme(SchemeFor(core.config().settings)),
-        custodian(*connection, options.extras, parameters),
-        parameters(parameters) {}
+        parameters(core.HostParameters()),
+        custodian(*connection, Staged(options.extras, core.device()), parameters) {}
 
   Status Join() {
     GRADWIRE_TRY(connection->Run(core.Join()).status());
     GRADWIRE_TRY(custodian.Adopt(/*holding=*/false));
-    if (scheme != Scheme::kDgc) first_hashes = HashesOf(parameters);
+    if (scheme == Scheme::kDgc) return {};
+    GRADWIRE_TRY(ReadParameters());
+    first_hashes = Hashes();
     return {};
+  }
+
+  // Before anything on the host looks at what the trainer has done to them.
+  Status ReadParameters() {
+    return core.device() != nullptr ? core.device()->ReadParameters() : Status();
+  }
+
+  // Ends each call that may change the parameters or the means, even if it has failed.
+  template <typename Outcome>
+  Outcome Published(Outcome outcome) {
+    const bool idle = !connection->busy() && !connection->exchanging() && !connection->forked();
+    if (core.device() == nullptr || !idle) return outcome;
+    Status published = core.device()->Publish();
+    if (published.ok() || !outcome.ok()) return outcome;
+    return published;
+  }
+
+  [[nodiscard]] std::vector<std::uint64_t> Hashes() const {
+    std::vector<std::uint64_t> hashes;
+    hashes.reserve(parameters.size());
+    for (const Parameter& parameter : parameters) hashes.push_back(Hash(AsBytes(parameter.values)));
+    return hashes;
   }
 
   Status Require(bool fits, std::string_view call) const {
@@ -60,11 +91,13 @@ class Worker::Impl {
     GRADWIRE_TRY(connection->CheckOpen());
     const bool expected = std::exchange(just_loaded, false);
     if (!std::exchange(written, false)) return {};
+    if (scheme != Scheme::kDgc && has_stepped) return {};
+    GRADWIRE_TRY(ReadParameters());
     if (scheme == Scheme::kDgc) {
       GRADWIRE_LET(untouched, connection->Run(core.Sync()));
       return untouched || expected ? Status() : Overwritten();
     }
-    if (has_stepped || !MostlyChanged()) return {};
+    if (!MostlyChanged()) return {};
     if (scheme == Scheme::kDelta) {
       core.local().Restart();
     } else if (custodian.has_deposits()) {
@@ -77,7 +110,7 @@ class Worker::Impl {
 
   // Tells the loading of a model from an edit that training makes anyway.
   [[nodiscard]] bool MostlyChanged() const {
-    const std::vector<std::uint64_t> hashes = HashesOf(parameters);
+    const std::vector<std::uint64_t> hashes = Hashes();
     std::size_t changed = 0;
     for (std::size_t i = 0; i < hashes.size(); ++i) changed += hashes[i] == first_hashes[i] ? 0 : 1;
     return 2 * changed > hashes.size();
@@ -86,6 +119,19 @@ class Worker::Impl {
   Status BeginStep() {
     GRADWIRE_TRY(CheckWeights());
     return custodian.Donate();
+  }
+
+  Status Step(std::span<const Gradient> gradients, std::span<const SgdGroup> groups, float scale) {
+    GRADWIRE_TRY(BeginStep());
+    const Stopwatch stopwatch;
+    if (!core.mid_step()) GRADWIRE_TRY(core.Compress(gradients, groups, scale));
+    connection->reporter().CountStep(stopwatch());
+    return Exchange();
+  }
+
+  Status Pass() {
+    GRADWIRE_TRY(BeginStep());
+    return scheme == Scheme::kDelta ? CountLocalStep(/*skipped=*/true) : Exchange();
   }
 
   Status Exchange() {
@@ -129,10 +175,40 @@ class Worker::Impl {
   Status Sync() {
     GRADWIRE_TRY(connection->Settle());
     if (scheme == Scheme::kDelta && has_stepped) GRADWIRE_TRY(core.local().Mark());
+    if (scheme == Scheme::kDgc) GRADWIRE_TRY(ReadParameters());
     written = false;
     GRADWIRE_TRY(connection->Run(core.Sync()).status());
     if (scheme == Scheme::kDelta) core.local().Restart();
     return Realign();
+  }
+
+  Status SyncAll() {
+    GRADWIRE_TRY(connection->CheckOpen());
+    GRADWIRE_TRY(Sync());
+    GRADWIRE_TRY(custodian.AverageBuffers());
+    // Under kGradient that would be too dear for every evaluation.
+    return scheme == Scheme::kGradient ? Status() : custodian.Refresh();
+  }
+
+  Result<bool> Checkpoint() {
+    GRADWIRE_TRY(CheckWeights());
+    GRADWIRE_TRY(connection->Settle());
+    GRADWIRE_LET(pinned, connection->Run(core.Checkpoint(), donate));
+    GRADWIRE_TRY(Realign());
+    GRADWIRE_TRY(custodian.Refresh());
+    return pinned;
+  }
+
+  Result<bool> Load(const WorkerState& state) {
+    GRADWIRE_TRY(connection->CheckOpen());
+    GRADWIRE_TRY(connection->Settle());
+    GRADWIRE_TRY(core.CheckState(state));
+    GRADWIRE_LET(restored, connection->Run(core.Load(state)));
+    just_loaded = has_stepped = true;
+    if (scheme == Scheme::kDgc && written) GRADWIRE_TRY(Sync());
+    // The trainer may have loaded the saved weights into its model too.
+    if (scheme == Scheme::kGradient && !restored) GRADWIRE_TRY(custodian.Adopt(/*holding=*/false));
+    return restored;
   }
 
   // A worker can also find out between steps that it has missed rounds.
@@ -162,8 +238,8 @@ class Worker::Impl {
   std::unique_ptr<Connection> connection;
   WorkerCore& core;
   const Scheme scheme;
+  const std::vector<Parameter> parameters;  // On the host.
   Custodian custodian;
-  const std::vector<Parameter> parameters;
   std::vector<std::uint64_t> first_hashes;
   const std::function<Status()> donate = [this] { return custodian.Donate(); };
   bool written = false;
@@ -184,14 +260,21 @@ Result<Scheme> Worker::SchemeOf(const WorkerOptions& options) {
   return SchemeFor(settings);
 }
 
+Result<std::optional<int>> Worker::DeviceFor(const WorkerOptions& options,
+                                             std::span<const int> places) {
+  GRADWIRE_TRY(ConfigureLogFromEnvironment());
+  GRADWIRE_LET(settings, SettingsFrom(options));
+  return options.on_device ? ChooseDevice(settings, places) : std::nullopt;
+}
+
 Result<std::unique_ptr<Worker>> Worker::Connect(const WorkerOptions& options,
                                                 const std::vector<Parameter>& parameters) {
-  GRADWIRE_TRY(ConfigureLog(Environment("GRADWIRE_LOG_LEVEL"), Environment("GRADWIRE_LOG_FORMAT")));
+  GRADWIRE_TRY(ConfigureLogFromEnvironment());
   GRADWIRE_LET(config, WorkerConfig::From(options));
   GRADWIRE_LET(connection, Connection::Open(config, options, parameters));
   std::unique_ptr<Worker> worker(
-      new Worker(std::make_unique<Impl>(std::move(connection), options, parameters)));
-  GRADWIRE_TRY(worker->impl_->Join());
+      new Worker(std::make_unique<Impl>(std::move(connection), options)));
+  GRADWIRE_TRY(worker->impl_->Published(worker->impl_->Join()));
   return worker;
 }
 
@@ -217,23 +300,19 @@ MeanGradient Worker::mean(std::size_t parameter) const {
 Status Worker::Step(std::span<const Gradient> gradients, std::span<const SgdGroup> groups,
                     float scale) {
   GRADWIRE_TRY(impl_->Require(scheme() != Scheme::kDelta, "Step"));
-  GRADWIRE_TRY(impl_->BeginStep());
-  const Stopwatch stopwatch;
-  if (!impl_->core.mid_step()) GRADWIRE_TRY(impl_->core.Compress(gradients, groups, scale));
-  impl_->connection->reporter().CountStep(stopwatch());
-  return impl_->Exchange();
+  return impl_->Published(impl_->Step(gradients, groups, scale));
 }
 
 Result<bool> Worker::BeginLocalStep() {
   GRADWIRE_TRY(impl_->Require(scheme() == Scheme::kDelta, "BeginLocalStep"));
-  GRADWIRE_TRY(impl_->BeginStep());
+  GRADWIRE_TRY(impl_->Published(impl_->BeginStep()));
   return impl_->core.local().exchanges_next();
 }
 
 Status Worker::EndLocalStep(std::span<const std::size_t> untrained) {
   GRADWIRE_TRY(impl_->Require(scheme() == Scheme::kDelta, "EndLocalStep"));
   if (impl_->core.local().exchanges_next()) GRADWIRE_TRY(impl_->core.CheckUntrained(untrained));
-  return impl_->CountLocalStep(/*skipped=*/false);
+  return impl_->Published(impl_->CountLocalStep(/*skipped=*/false));
 }
 
 Status Worker::NoteEdits(std::span<const std::size_t> parameters) {
@@ -242,10 +321,7 @@ Status Worker::NoteEdits(std::span<const std::size_t> parameters) {
   return impl_->core.NoteEdits(parameters);
 }
 
-Status Worker::Pass() {
-  GRADWIRE_TRY(impl_->BeginStep());
-  return scheme() == Scheme::kDelta ? impl_->CountLocalStep(/*skipped=*/true) : impl_->Exchange();
-}
+Status Worker::Pass() { return impl_->Published(impl_->Pass()); }
 
 Status Worker::Report(std::string_view name, double value) {
   return impl_->connection->reporter().Add(name, value);
@@ -257,22 +333,8 @@ void Worker::NoteWrite() {
   if (scheme() == Scheme::kDgc) impl_->core.DistrustWeights();
 }
 
-Status Worker::Sync() {
-  GRADWIRE_TRY(impl_->connection->CheckOpen());
-  GRADWIRE_TRY(impl_->Sync());
-  GRADWIRE_TRY(impl_->custodian.AverageBuffers());
-  // Under kGradient that would be too dear for every evaluation.
-  return scheme() == Scheme::kGradient ? Status() : impl_->custodian.Refresh();
-}
-
-Result<bool> Worker::Checkpoint() {
-  GRADWIRE_TRY(impl_->CheckWeights());
-  GRADWIRE_TRY(impl_->connection->Settle());
-  GRADWIRE_LET(pinned, impl_->connection->Run(impl_->core.Checkpoint(), impl_->donate));
-  GRADWIRE_TRY(impl_->Realign());
-  GRADWIRE_TRY(impl_->custodian.Refresh());
-  return pinned;
-}
+Status Worker::Sync() { return impl_->Published(impl_->SyncAll()); }
+Result<bool> Worker::Checkpoint() { return impl_->Published(impl_->Checkpoint()); }
 
 Result<WorkerState> Worker::State() {
   GRADWIRE_TRY(impl_->connection->CheckIdle());
@@ -282,26 +344,16 @@ Result<WorkerState> Worker::State() {
   }
   // A round that failed has spent the residual and reached only some of the weights.
   GRADWIRE_TRY(impl_->connection->failure().Within("there is no state to save after this error"));
+  if (DeviceModel* const device = impl_->core.device()) GRADWIRE_TRY(device->ReadState());
   return impl_->core.Save();
 }
 
-Result<bool> Worker::Load(const WorkerState& state) {
-  GRADWIRE_TRY(impl_->connection->CheckOpen());
-  GRADWIRE_TRY(impl_->connection->Settle());
-  GRADWIRE_TRY(impl_->core.CheckState(state));
-  GRADWIRE_LET(restored, impl_->connection->Run(impl_->core.Load(state)));
-  impl_->just_loaded = impl_->has_stepped = true;
-  if (scheme() == Scheme::kDgc && impl_->written) GRADWIRE_TRY(impl_->Sync());
-  // The trainer may have loaded the saved weights into its model too.
-  if (scheme() == Scheme::kGradient && !restored)
-    GRADWIRE_TRY(impl_->custodian.Adopt(/*holding=*/false));
-  return restored;
-}
+Result<bool> Worker::Load(const WorkerState& state) { return impl_->Published(impl_->Load(state)); }
 
 Status Worker::Close() {
   if (closed() || impl_->connection->forked()) return {};
   GRADWIRE_TRY(impl_->connection->CheckIdle());
-  Status status = impl_->Close();
+  Status status = impl_->Published(impl_->Close());
   Abandon();
   return status;
 }

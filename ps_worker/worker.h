@@ -22,6 +22,11 @@ class Worker {
   // The scheme of the recipe that these options ask for, or what is wrong with its settings.
   static Result<Scheme> SchemeOf(const WorkerOptions& options);
 
+  // The device to compress on, given each parameter's DeviceOptions::index. If there is none, the
+  // caller stages its arrays through the host, and the first time this logs why.
+  static Result<std::optional<int>> DeviceFor(const WorkerOptions& options,
+                                              std::span<const int> places);
+
   // Creates or joins the job. On return `parameters` hold its weights: rank 0's, if it is new.
   // Under kGradient without `options.extras` the worker only averages: it never touches the
   // parameters, whose values may be empty.
@@ -83,7 +88,7 @@ class Worker {
   // save their State. False, with a warning, if some shard cannot.
   Result<bool> Checkpoint();
 
-  // Local. The arrays are views of the worker's own, and hold until the next call.
+  // Local. The arrays are views of the worker's own, on the host, and hold until the next call.
   Result<WorkerState> State();
 
   // If all ranks load a state, the job rewinds to it. If the others train on, this one joins

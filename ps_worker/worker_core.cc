@@ -4,6 +4,7 @@
 
 #include "gradwire/base/log.h"
 #include "gradwire/ps_worker/codec_options.h"
+#include "gradwire/ps_worker/device/device_arrays.h"
 #include "gradwire/ps_worker/parameters.h"
 #include "gradwire/schema/settings.h"
 
@@ -20,6 +21,12 @@ CallerOptions CallerOptionsOf(const WorkerConfig& config, std::uint64_t incarnat
 
 std::uint32_t WireMillis(Millis duration) { return static_cast<std::uint32_t>(duration.count()); }
 
+Slices ByTensor(const std::vector<Parameter>& parameters, const Model& model) {
+  Slices slices(parameters.size());
+  for (const Parameter& each : parameters) slices[model.Find(each.name)] = each.values;
+  return slices;
+}
+
 }  // namespace
 
 Result<std::unique_ptr<WorkerCore>> WorkerCore::Create(WorkerConfig config,
@@ -29,21 +36,36 @@ Result<std::unique_ptr<WorkerCore>> WorkerCore::Create(WorkerConfig config,
   GRADWIRE_LET(model, ModelOf(parameters, needs_values));
   GRADWIRE_TRY(BindLayers(parameters, model, config.settings));
   GRADWIRE_LET(shares, LayOut(model, static_cast<std::uint32_t>(config.servers.size())));
-  return std::unique_ptr<WorkerCore>(
-      new WorkerCore(std::move(config), std::move(model), std::move(shares), parameters, seed));
+  std::unique_ptr<DeviceModel> device;
+  if (config.device) {
+    if (const std::string obstacle = Recipe::DeviceObstacle(config.settings); !obstacle.empty()) {
+      return Error(StatusCode::kInvalidArgument, obstacle,
+                   " has no GPU kernel. Give the worker arrays on the host");
+    }
+    const bool has_values = needs_values || ModelOf(parameters, /*needs_values=*/true).ok();
+    GRADWIRE_LET(opened, DeviceModel::Open(*config.device, config.settings, model, shares,
+                                           has_values ? ByTensor(parameters, model) : Slices()));
+    device = std::move(opened);
+  }
+  std::unique_ptr<WorkerCore> core(new WorkerCore(
+      std::move(config), std::move(model), std::move(shares), parameters, std::move(device), seed));
+  if (core->device_) GRADWIRE_TRY(core->device_->Publish());
+  return core;
 }
 
 WorkerCore::WorkerCore(WorkerConfig config, Model model, std::vector<Share> shares,
-                       const std::vector<Parameter>& parameters, std::uint64_t seed)
+                       const std::vector<Parameter>& parameters,
+                       std::unique_ptr<DeviceModel> device, std::uint64_t seed)
     : config_(std::move(config)),
       model_(std::move(model)),
+      device_(std::move(device)),
       ids_(seed),
       pool_(config_.threads),
       caller_(CallerOptionsOf(config_, ids_.NextId())),
-      parameters_(parameters.size()),
-      replica_buffer_(IsDgc(config_.settings) ? 0 : model_.elements()),
+      parameters_(ByTensor(parameters, model_)),
+      replica_buffer_(IsDgc(config_.settings) || device_ ? 0 : model_.elements()),
       decay_buffer_(ReplicasDecay(config_.settings) ? model_.elements() : 0),
-      recipe_(config_.settings, model_, shares, config_.seed, pool_) {
+      recipe_(config_.settings, model_, shares, config_.seed, pool_, device_.get()) {
   hello_.worker = Box(caller_.options().worker);
   hello_.job = Box(wire::JobSpecT());
   hello_.job->model = Box(model_.ToWire());
@@ -51,13 +73,18 @@ WorkerCore::WorkerCore(WorkerConfig config, Model model, std::vector<Share> shar
   hello_.founders = Box(wire::Founders(config_.world_size, WireMillis(config_.timeout)));
   hello_.lease_ms = WireMillis(config_.lease);
 
-  for (const Parameter& parameter : parameters) {
-    tensor_of_parameter_.push_back(model_.Find(parameter.name));
-    parameters_[tensor_of_parameter_.back()] = parameter.values;
+  for (const Parameter& each : parameters) tensor_of_parameter_.push_back(model_.Find(each.name));
+  if (device_) {
+    parameters_ = device_->parameters() ? device_->parameters()->host() : Slices(parameters.size());
+    replica_ = device_->replica().host();
+  } else {
+    replica_ = IsDgc(config_.settings) ? parameters_ : model_.Split(replica_buffer_.span());
   }
-  replica_ = IsDgc(config_.settings) ? parameters_ : model_.Split(replica_buffer_.span());
   if (config_.settings.recipe == wire::Recipe::Delta) {
-    local_.emplace(config_.settings, model_, parameters_, replica_, config_.threads);
+    local_.emplace(config_.settings, model_,
+                   device_ ? LocalArraysOnDevice(*device_, recipe_.memory_on_device())
+                           : LocalArraysOnHost(model_, AllBlocks(shares), parameters_, replica_,
+                                               recipe_.memory(), config_.threads));
   }
   if (ReplicasDecay(config_.settings)) decay_momentum_ = model_.Split(decay_buffer_.span());
   links_.reserve(shares.size());
@@ -67,7 +94,17 @@ WorkerCore::WorkerCore(WorkerConfig config, Model model, std::vector<Share> shar
                             ? Replica(std::move(share), replica_, decay_momentum_, pool_)
                             : Replica::OfGradients(std::move(share), replica_, pool_),
                         hello_);
+    if (device_) links_.back().transfer().replica().LogTo(device_->changes());
   }
+}
+
+std::vector<Parameter> WorkerCore::HostParameters() const {
+  std::vector<Parameter> parameters;
+  parameters.reserve(parameters_.size());
+  for (const std::size_t t : tensor_of_parameter_) {
+    parameters.push_back({model_.tensors()[t].name, model_.tensors()[t].shape, parameters_[t]});
+  }
+  return parameters;
 }
 
 // Nothing is committed until every shard has accepted its part.
@@ -225,10 +262,7 @@ Task<> WorkerCore::Exchange() {
   }
   has_pushed_ = true;
   prepared_.round = round_;
-  if (!ShardsHoldWeights(config_.settings)) {
-    pool_.ForEach(replica_.size(),
-                  [&](std::size_t t, std::size_t /*lane*/) { ClearFloats(replica_[t]); });
-  }
+  if (!ShardsHoldWeights(config_.settings)) ClearMeans();
   const auto push = [this](ShardLink& link) { return Push(link); };
   co_await AwaitRounds(push);
   if (prepared_.hyper) {

@@ -26,6 +26,12 @@ class WorkerCore {
   [[nodiscard]] const WorkerConfig& config() const { return config_; }
   [[nodiscard]] const std::vector<ShardLink>& links() const { return links_; }
 
+  // Null unless the trainer's arrays are on a device.
+  [[nodiscard]] DeviceModel* device() { return device_.get(); }
+
+  // Those given to Create, with their arrays on the host. For a device, that is its model's side.
+  [[nodiscard]] std::vector<Parameter> HostParameters() const;
+
   // The round that the next push is for.
   [[nodiscard]] std::uint64_t round() const { return round_; }
 
@@ -80,7 +86,7 @@ class WorkerCore {
   // Pins the shards' state at this round. False, with a warning, if some shard cannot.
   Task<> Checkpoint();
 
-  // Views of the worker's own memory, until its next Task.
+  // Views of the worker's own memory, until its next Task. A device's state must have been read.
   [[nodiscard]] WorkerState Save() const;
 
   // Load needs a state that has passed the check, and that lives until it is done. False if the
@@ -96,7 +102,8 @@ class WorkerCore {
 
  private:
   WorkerCore(WorkerConfig config, Model model, std::vector<Share> shares,
-             const std::vector<Parameter>& parameters, std::uint64_t seed);
+             const std::vector<Parameter>& parameters, std::unique_ptr<DeviceModel> device,
+             std::uint64_t seed);
 
   Status Prepare(std::span<const Gradient> by_tensor, std::span<const SgdGroup> groups,
                  float scale);
@@ -104,6 +111,7 @@ class WorkerCore {
       std::span<const std::size_t> parameters) const;
   [[nodiscard]] const wire::Group* GroupOfMean(std::size_t tensor) const;
   [[nodiscard]] Slices Means() const;
+  void ClearMeans();
   Task<> Replace();
   Task<> Seed(wire::Purpose purpose, std::vector<std::uint64_t> replaces);
   Task<> WarnOfLaggards();
@@ -116,6 +124,7 @@ class WorkerCore {
   [[nodiscard]] TensorState StateOf(std::size_t tensor) const;
   void Restore(const WorkerState& state,
                std::initializer_list<std::span<const float> TensorState::*> arrays);
+  void ClearUnsent();
   void RestoreUnsent(const WorkerState& state);
   [[nodiscard]] std::vector<std::array<std::uint64_t, 2>> Progress() const;
   void FollowShards();
@@ -123,6 +132,7 @@ class WorkerCore {
 
   WorkerConfig config_;
   Model model_;
+  std::unique_ptr<DeviceModel> device_;
   Random ids_;
   ThreadPool pool_;
   Caller caller_;

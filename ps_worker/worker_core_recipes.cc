@@ -53,9 +53,7 @@ Status WorkerCore::CompressChange() {
   return Prepare(changes, {&whole, 1}, 1);
 }
 
-void WorkerCore::Rebase() {
-  local_->Rebase(recipe_.memory(), /*in_flight=*/prepared_.hyper != nullptr);
-}
+void WorkerCore::Rebase() { local_->Rebase(/*in_flight=*/prepared_.hyper != nullptr); }
 
 Status WorkerCore::Prepare(std::span<const Gradient> by_tensor, std::span<const SgdGroup> groups,
                            float scale) {
@@ -67,7 +65,7 @@ Status WorkerCore::Prepare(std::span<const Gradient> by_tensor, std::span<const 
   }
   prepared_.hyper = Box(std::move(hyper));
   prepared_elements_ = 0;
-  for (const Gradient& gradient : by_tensor) prepared_elements_ += gradient.values.size();
+  for (const Gradient& gradient : by_tensor) prepared_elements_ += gradient.size();
   stats_.density = recipe_.DensityAt(round_);
   return {};
 }
@@ -113,10 +111,17 @@ Slices WorkerCore::Means() const {
   return means;
 }
 
+void WorkerCore::ClearMeans() {
+  if (device_) return device_->ClearMeans();
+  pool_.ForEach(replica_.size(),
+                [&](std::size_t t, std::size_t /*lane*/) { ClearFloats(replica_[t]); });
+}
+
 MeanGradient WorkerCore::mean(std::size_t parameter) const {
   const std::size_t t = tensor_of_parameter_.at(parameter);
   const wire::Group* const group = GroupOfMean(t);
-  return group == nullptr ? MeanGradient() : MeanGradient{replica_[t], group->learning_rate()};
+  if (group == nullptr) return {};
+  return {device_ ? device_->replica().on_device()[t] : replica_[t], group->learning_rate()};
 }
 
 }  // namespace gradwire

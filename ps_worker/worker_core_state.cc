@@ -75,10 +75,24 @@ Status WorkerCore::CheckState(const WorkerState& state) const {
 
 void WorkerCore::Restore(const WorkerState& state,
                          std::initializer_list<std::span<const float> TensorState::*> arrays) {
+  Slices written;
   for (const TensorState& tensor : state.tensors) {
     const TensorState own = StateOf(model_.Find(tensor.name));
-    for (const auto array : arrays) CopyFloats(tensor.*array, Writable(own.*array));
+    for (const auto array : arrays)
+      CopyFloats(tensor.*array, written.emplace_back(Writable(own.*array)));
   }
+  if (device_) device_->WriteState(written);
+}
+
+void WorkerCore::ClearUnsent() {
+  Slices written;
+  for (std::size_t t = 0; t < parameters_.size(); ++t) {
+    const TensorState own = StateOf(t);
+    for (const auto array : {own.momentum, own.residual, own.pending, own.codec_state}) {
+      ClearFloats(written.emplace_back(Writable(array)));
+    }
+  }
+  if (device_) device_->WriteState(written);
 }
 
 // All that this rank has done and the shards have not seen.
@@ -125,11 +139,7 @@ Task<> WorkerCore::Rewind(const WorkerState& state, std::uint64_t generation) {
   if (state.rank == config_.rank) {
     RestoreUnsent(state);
   } else {
-    for (std::size_t t = 0; t < parameters_.size(); ++t) {
-      const TensorState own = StateOf(t);
-      for (const auto array : {own.momentum, own.residual, own.pending, own.codec_state})
-        ClearFloats(Writable(array));
-    }
+    ClearUnsent();
     if (local_) {
       local_->Restart();
       local_->SetSteps(state.local_steps, state.local_steps);  // To exchange when the others do.

@@ -2,6 +2,8 @@
 
 #include "glue.h"
 #include "gradwire/base/version.h"
+#include "gradwire/compression/cuda/device.h"
+#include "gradwire/compression/simd/kernels.h"
 #include "gradwire/ps_worker/worker.h"
 
 namespace gradwire {
@@ -11,6 +13,42 @@ using Group = std::tuple<double, double, double, bool, bool, double>;
 using Stamp = std::tuple<std::uint64_t, std::uint64_t, std::uint32_t, std::uint64_t, std::uint32_t,
                          std::uint32_t>;
 using SavedTensor = std::tuple<std::string, Shape, std::map<std::string, Input>>;
+
+using Weights = nb::ndarray<float, nb::c_contig>;
+using AnyFloats = nb::ndarray<nb::ro, nb::c_contig>;
+
+constexpr nb::dlpack::dtype kFloat16{static_cast<std::uint8_t>(nb::dlpack::dtype_code::Float), 16,
+                                     1};
+constexpr nb::dlpack::dtype kBfloat16{static_cast<std::uint8_t>(nb::dlpack::dtype_code::Bfloat), 16,
+                                      1};
+
+// DLPack's name for where a worker's arrays are.
+struct Place {
+  int type = nb::device::cpu::value;
+  int id = 0;
+
+  explicit Place(const std::optional<DeviceOptions>& device) {
+    if (!device || device->index == DeviceOptions::kEmulated) return;
+    type = nb::device::cuda::value;
+    id = device->index;
+  }
+
+  template <typename NdArray>
+  const NdArray& Checked(const NdArray& array) const {
+    if (array.device_type() == type && array.device_id() == id) return array;
+    throw nb::type_error("an array is not on the device that the worker uses");
+  }
+};
+
+Gradient GradientOf(const AnyFloats& array, std::size_t group) {
+  if (array.dtype() == nb::dtype<float>()) {
+    return {{static_cast<const float*>(array.data()), array.size()}, group};
+  }
+  const std::span bits(static_cast<const std::uint16_t*>(array.data()), array.size());
+  if (array.dtype() == kFloat16) return {.group = group, .float16 = bits};
+  if (array.dtype() == kBfloat16) return {.group = group, .bfloat16 = bits};
+  throw nb::type_error("a gradient must be float32, float16 or bfloat16");
+}
 
 // Flat, and valid only until the worker's next call.
 nb::object ViewOf(std::span<const float> values) {
@@ -24,16 +62,20 @@ class BoundWorker {
  public:
   // `arrays` is empty, and there is no `read` or `write`, for a worker that only averages.
   BoundWorker(WorkerOptions options, const std::vector<std::tuple<std::string, Shape>>& specs,
-              std::vector<Array> arrays, std::optional<Reader> read, std::optional<Writer> write,
+              std::vector<Weights> arrays, std::optional<Reader> read, std::optional<Writer> write,
               const std::function<void(std::string)>& publish,
               const std::function<std::string()>& fetch)
-      : arrays_(std::move(arrays)), read_(std::move(read)), write_(std::move(write)) {
+      : place_(options.device),
+        arrays_(std::move(arrays)),
+        read_(std::move(read)),
+        write_(std::move(write)) {
     std::vector<Parameter> parameters;
     parameters.reserve(specs.size());
     for (const auto& [name, shape] : specs) {
-      parameters.push_back(
-          {name, shape,
-           arrays_.empty() ? std::span<float>() : SpanOf(arrays_.at(parameters.size()))});
+      parameters.push_back({name, shape,
+                            arrays_.empty()
+                                ? std::span<float>()
+                                : SpanOf(place_.Checked(arrays_.at(parameters.size())))});
     }
     if (read_ && write_) options.extras = AccessThrough(*read_, *write_);
     options.interrupted = SignalRaised;
@@ -54,12 +96,12 @@ class BoundWorker {
   }
 
   // A parameter without a gradient has a negative group, and no entry in `arrays`.
-  void Step(const std::vector<Input>& arrays, const std::vector<int>& group_of,
+  void Step(const std::vector<AnyFloats>& arrays, const std::vector<int>& group_of,
             const std::vector<Group>& options, float scale) const {
     std::vector<Gradient> gradients(group_of.size());
     for (std::size_t i = 0, next = 0; i < group_of.size(); ++i) {
       if (group_of[i] < 0) continue;
-      gradients[i] = {SpanOf(arrays.at(next++)), static_cast<std::size_t>(group_of[i])};
+      gradients[i] = GradientOf(place_.Checked(arrays.at(next++)), group_of[i]);
     }
     std::vector<SgdGroup> groups;
     groups.reserve(options.size());
@@ -73,12 +115,20 @@ class BoundWorker {
     return ValueOf(WithoutGil([&] { return (*worker_.*method)(); }));
   }
 
-  // For each parameter, None, or its mean's view and learning rate.
+  // For each parameter, None, or its mean and learning rate. A mean is a flat tensor over the
+  // worker's memory, and holds until the next call.
   [[nodiscard]] nb::typed<nb::list, nb::any> Means(std::size_t parameters) const {
     nb::list means;
     for (std::size_t i = 0; i < parameters; ++i) {
       const auto [values, rate] = worker_->mean(i);
-      means.append(values.empty() ? nb::none() : nb::object(nb::make_tuple(ViewOf(values), rate)));
+      if (values.empty()) {
+        means.append(nb::none());
+        continue;
+      }
+      const nb::ndarray<nb::pytorch, float> mean(const_cast<float*>(values.data()), {values.size()},
+                                                 {}, {}, nb::dtype<float>(), place_.type,
+                                                 place_.id);
+      means.append(nb::make_tuple(nb::cast(mean, nb::rv_policy::reference), rate));
     }
     return means;
   }
@@ -115,7 +165,8 @@ class BoundWorker {
   }
 
  private:
-  std::vector<Array> arrays_;
+  Place place_;
+  std::vector<Weights> arrays_;
   std::optional<Reader> read_;
   std::optional<Writer> write_;
   std::unique_ptr<Worker> worker_;
@@ -175,12 +226,26 @@ void BindOptions(nb::module_& module) {
   GRADWIRE_OPTION(pull_codec);
   GRADWIRE_OPTION(knobs);
   GRADWIRE_OPTION(full_update_layers);
+  GRADWIRE_OPTION(on_device);
 #undef GRADWIRE_OPTION
   nb::enum_<Scheme>(module, "Scheme")
       .value("DGC", Scheme::kDgc)
       .value("DELTA", Scheme::kDelta)
       .value("GRADIENT", Scheme::kGradient);
   options.def("scheme", [](const WorkerOptions& o) { return ValueOf(Worker::SchemeOf(o)); });
+  options.def(
+      "choose_device",
+      [](WorkerOptions& o, const std::vector<int>& places,
+         const std::function<std::uintptr_t(int)>& stream_of) {
+        const std::optional<int> index = ValueOf(Worker::DeviceFor(o, places));
+        if (!index) return false;
+        o.device = {*index, [stream_of, index] {
+                      return reinterpret_cast<void*>(
+                          stream_of(*index));  // NOLINT(performance-no-int-to-ptr)
+                    }};
+        return true;
+      },
+      "places"_a, "stream_of"_a);
   options.def(
       "describe_optimizer",
       [](WorkerOptions& o, bool sgd, bool adaptive, double momentum) {
@@ -213,7 +278,7 @@ void BindWorker(nb::module_& module) {
   using W = const BoundWorker&;
   nb::class_<BoundWorker>(module, "Worker")
       .def(nb::init<WorkerOptions, const std::vector<std::tuple<std::string, Shape>>&,
-                    std::vector<Array>, std::optional<Reader>, std::optional<Writer>,
+                    std::vector<Weights>, std::optional<Reader>, std::optional<Writer>,
                     const std::function<void(std::string)>&, const std::function<std::string()>&>(),
            "options"_a, "specs"_a, "arrays"_a.noconvert(), "read"_a.none(), "write"_a.none(),
            "publish"_a.none(), "fetch"_a.none())
@@ -253,6 +318,11 @@ NB_MODULE(_core, module) {
   // Trainers often hold their optimizer until the interpreter is gone.
   nanobind::set_leak_warnings(false);
   module.attr("VERSION") = gradwire::kVersion;
+  module.attr("HAS_CUDA") = gradwire::cuda::HasCuda();
+  module.attr("ON_HOST") = gradwire::DeviceOptions::kHost;
+  module.attr("EMULATED") = gradwire::DeviceOptions::kEmulated;
+  module.def("instruction_sets", gradwire::simd::TargetNames);
+  module.def("use_instruction_set", gradwire::simd::UseTarget);
   gradwire::BindOptions(module);
   gradwire::BindWorker(module);
   gradwire::BindCodecs(module);

@@ -65,4 +65,13 @@ Result<std::vector<Share>> LayOut(const Model& model, std::uint32_t shards) {
   return shares;
 }
 
+std::vector<Block> AllBlocks(const std::vector<Share>& shares) {
+  std::vector<Block> blocks;
+  for (const Share& share : shares) {
+    blocks.insert(blocks.end(), share.blocks.begin(), share.blocks.end());
+  }
+  std::ranges::sort(blocks, {}, &Block::index);
+  return blocks;
+}
+
 }  // namespace gradwire

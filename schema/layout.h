@@ -32,4 +32,7 @@ struct Share {
 // or one element, and each shard's top-k sees a fair sample of the model.
 Result<std::vector<Share>> LayOut(const Model& model, std::uint32_t shards);
 
+// Those of all shares, in the order of their index.
+std::vector<Block> AllBlocks(const std::vector<Share>& shares);
+
 }  // namespace gradwire

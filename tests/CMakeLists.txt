@@ -41,4 +41,9 @@ gradwire_test(collectives_test
 if(GRADWIRE_TORCH)
   gradwire_test(torch_test SOURCES ps_worker/torch_test.cc LIBRARIES gradwire::torch)
 endif()
+gradwire_test(device_test
+  SOURCES compression/cuda/encoders_test.cc compression/cuda/self_check_test.cc
+          ps_worker/device_test.cc
+  LIBRARIES gradwire::worker)
+add_subdirectory(gpu)
 add_subdirectory(sim)

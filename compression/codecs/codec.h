@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -10,6 +11,7 @@
 #include "gradwire/base/thread_pool.h"
 #include "gradwire/compression/block_codec.h"
 #include "gradwire/compression/codecs/knobs.h"
+#include "gradwire/compression/codecs/parts/buckets.h"
 #include "gradwire/compression/codecs/reducer.h"
 
 // docs/codecs.md describes the codecs, their bytes, and how to add one.
@@ -65,6 +67,9 @@ struct CodecKind {
   // has no values calls both too.
   void (*answer)(const Knobs& knobs, const Encoding& tensor, std::span<const float> mean) = nullptr;
   void (*conclude)(const Knobs& knobs, const Encoding& tensor, std::span<float> mean) = nullptr;
+
+  // Gives a result if the GPU's kernels can encode with these knobs.
+  std::optional<BucketCoding> (*on_device)(const Knobs& knobs) = nullptr;
 };
 
 // A codec with valid knobs. The same input gives the same bytes on any machine and thread count.

@@ -217,17 +217,6 @@ void Compressor::HandBack(std::size_t block, Entries& scratch) {
   encoded_[block].clear();
 }
 
-void Compressor::AddSent(std::size_t tensor, float scale, std::span<float> target,
-                         Entries& scratch) const {
-  const Slot& slot = slots_[tensor];
-  for (std::size_t i = 0; i < slot.tensor.block_sizes.size(); ++i) {
-    const std::size_t b = slot.first_block + i;
-    if (encoded_[b].empty()) continue;
-    GRADWIRE_CHECK(DecodeBlock(encoded_[b], places_[b].size, scratch).ok());
-    scratch.AddTo(target.subspan(places_[b].start, places_[b].size), scale);
-  }
-}
-
 double Compressor::RecentNorm() const {
   return std::sqrt(std::accumulate(squares_.begin(), squares_.end(), 0.0));
 }

@@ -48,8 +48,6 @@ class Compressor final : public Sender {
 
   [[nodiscard]] ByteView encoded(std::size_t block) const override { return encoded_[block]; }
   void HandBack(std::size_t block, Entries& scratch) override;
-  void AddSent(std::size_t tensor, float scale, std::span<float> target,
-               Entries& scratch) const override;
   [[nodiscard]] double RecentNorm() const override;
   [[nodiscard]] std::span<float> accumulator(std::size_t t) const override {
     return slots_[t].slice.residual;

@@ -20,9 +20,9 @@ std::span<const float> ScaleOnly(const Knobs& /*knobs*/, const MemorySlice& s) {
   return s.scratch;
 }
 
-std::span<const float> AddToResidual(double beta, double gamma, const MemorySlice& s) {
-  simd::Blend(static_cast<float>(gamma * s.scale), s.gradient, static_cast<float>(beta),
-              s.residual.data(), s.residual.data());
+std::span<const float> AddToResidual(Feedback feedback, const MemorySlice& s) {
+  simd::Blend(static_cast<float>(feedback.gamma * s.scale), s.gradient,
+              static_cast<float>(feedback.beta), s.residual.data(), s.residual.data());
   return s.residual;
 }
 
@@ -66,25 +66,28 @@ std::span<const float> AddAside(const Knobs& /*knobs*/, const MemorySlice& s) {
 // A tensor that is sent whole has a residual only from a push that was handed back.
 void DeferDamped(const Knobs& knobs, const MemorySlice& s, const Entries& sent) {
   if (s.whole) return std::fill(s.residual.begin(), s.residual.end(), 0);
-  AddToResidual(1, kDampingKnob.In(knobs), s);
+  AddToResidual({1, kDampingKnob.In(knobs)}, s);
   ForEachSent(sent, [&](std::size_t i, float value) { s.residual[i] = s.scratch[i] - value; });
 }
 
+Feedback TunedFeedback(const Knobs& knobs) { return {kBetaKnob.In(knobs), kGammaKnob.In(knobs)}; }
+Feedback SteppedFeedback(const Knobs& knobs) { return {1, kRateKnob.In(knobs)}; }
+Feedback PlainFeedback(const Knobs& /*knobs*/) { return {}; }
+
+template <Feedback (*kFeedback)(const Knobs&)>
+MemoryKind FeedbackMemory(std::string_view name, std::vector<Knob> knobs) {
+  const auto compensate = [](const Knobs& given, const MemorySlice& s) {
+    return AddToResidual(kFeedback(given), s);
+  };
+  return {name, std::move(knobs), compensate, SubtractSent, kFeedback};
+}
+
 std::vector<MemoryKind> ListMemories() {
-  const auto residual = [](const Knobs& knobs, const MemorySlice& s) {
-    return AddToResidual(kBetaKnob.In(knobs), kGammaKnob.In(knobs), s);
-  };
-  const auto stepped = [](const Knobs& knobs, const MemorySlice& s) {
-    return AddToResidual(1, kRateKnob.In(knobs), s);
-  };
-  const auto plain = [](const Knobs& /*knobs*/, const MemorySlice& s) {
-    return AddToResidual(1, 1, s);
-  };
   return {
       {"none", {}, ScaleOnly},
-      {"residual", {kBetaKnob, kGammaKnob}, residual, SubtractSent},
-      {"efsignsgd", {kRateKnob}, stepped, SubtractSent},
-      {"powersgd", {}, plain, SubtractSent},
+      FeedbackMemory<TunedFeedback>("residual", {kBetaKnob, kGammaKnob}),
+      FeedbackMemory<SteppedFeedback>("efsignsgd", {kRateKnob}),
+      FeedbackMemory<PlainFeedback>("powersgd", {}),
       {.name = "dgc",
        .knobs = {kDgcMomentumKnob, kClippingKnob},
        .compensate = AccumulateMomentum,

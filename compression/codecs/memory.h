@@ -23,6 +23,12 @@ struct MemorySlice {
   [[nodiscard]] MemorySlice Part(std::size_t start, std::size_t size) const;
 };
 
+// residual = gamma * gradient + beta * residual, from which what is sent is then taken.
+struct Feedback {
+  double beta = 1;
+  double gamma = 1;
+};
+
 // What a sender keeps of its gradients, and adds to later ones.
 struct MemoryKind {
   std::string_view name;
@@ -32,6 +38,9 @@ struct MemoryKind {
   std::span<const float> (*compensate)(const Knobs& knobs, const MemorySlice& slice) = nullptr;
   // Takes note of what the receivers decode of that. Null if the memory keeps nothing.
   void (*update)(const Knobs& knobs, const MemorySlice& slice, const Entries& sent) = nullptr;
+
+  // Set if the memory is just that.
+  Feedback (*feedback)(const Knobs& knobs) = nullptr;
 
   bool has_momentum = false;
   bool needs_positions = false;  // So it works only with a sparse codec.

@@ -3,6 +3,8 @@
 #include <array>
 #include <cstring>
 
+#include "gradwire/compression/codecs/parts/buckets.h"
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "gradwire/compression/simd/codec_kernels.cc"
 #include <hwy/foreach_target.h>
@@ -15,9 +17,7 @@ namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-constexpr std::size_t kLanes = 16;
-using LaneSums = std::array<float, kLanes>;
-using F32 = hn::CappedTag<float, kLanes>;
+using F32 = hn::CappedTag<float, kSumLanes>;
 using I32 = hn::RebindToSigned<F32>;
 using U32 = hn::RebindToUnsigned<F32>;
 using Ints = hn::Vec<I32>;
@@ -66,22 +66,17 @@ HWY_INLINE void AddToLanes(hn::Vec<F32> x, float* sums) {
   hn::Store(hn::Add(hn::Load(F32(), sums), x), F32(), sums);
 }
 
-HWY_INLINE float Total(const LaneSums& s) {
-  const auto quarter = [&](std::size_t i) { return (s[i] + s[i + 8]) + (s[i + 4] + s[i + 12]); };
-  return (quarter(0) + quarter(2)) + (quarter(1) + quarter(3));
-}
-
 HWY_INLINE float DotOf(const float* x, const float* y, std::size_t size) {
   const F32 d;
   HWY_ALIGN LaneSums sums{};
   std::size_t i = 0;
-  for (; i + kLanes <= size; i += kLanes) {
+  for (; i + kSumLanes <= size; i += kSumLanes) {
 #pragma GCC unroll 4
-    for (std::size_t lane = 0; lane < kLanes; lane += hn::Lanes(d)) {
+    for (std::size_t lane = 0; lane < kSumLanes; lane += hn::Lanes(d)) {
       AddToLanes(hn::Mul(hn::LoadU(d, x + i + lane), hn::LoadU(d, y + i + lane)), &sums[lane]);
     }
   }
-  for (; i < size; ++i) sums[i % kLanes] += x[i] * y[i];
+  for (; i < size; ++i) sums[i % kSumLanes] += x[i] * y[i];
   return Total(sums);
 }
 
@@ -94,13 +89,13 @@ SignSums PackSigns(std::span<const float> values, std::uint8_t* bits) {
   HWY_ALIGN LaneSums negative{};
   HWY_ALIGN LaneSums others{};
   std::size_t negatives = 0;
-  const std::size_t stream = values.size() / (kStreams * kLanes) * kLanes;
-  for (std::size_t start = 0; start < stream; start += kLanes) {
+  const std::size_t stream = values.size() / (kStreams * kSumLanes) * kSumLanes;
+  for (std::size_t start = 0; start < stream; start += kSumLanes) {
     for (std::size_t i = start; i < kStreams * stream; i += stream) {
       __builtin_prefetch(values.data() + i + 256);
       std::uint32_t signs = 0;
 #pragma GCC unroll 4
-      for (std::size_t lane = 0; lane < kLanes; lane += hn::Lanes(d)) {
+      for (std::size_t lane = 0; lane < kSumLanes; lane += hn::Lanes(d)) {
         const auto x = hn::LoadU(d, values.data() + i + lane);
         const auto below = hn::Lt(x, hn::Zero(d));
         AddToLanes(hn::IfThenElseZero(below, x), &negative[lane]);
@@ -109,7 +104,7 @@ SignSums PackSigns(std::span<const float> values, std::uint8_t* bits) {
         hn::StoreMaskBits(d, below, mask.data());
         signs |= static_cast<std::uint32_t>(mask[0] | mask[1] << 8) << lane;
       }
-      std::memcpy(bits + i / 8, &signs, kLanes / 8);
+      std::memcpy(bits + i / 8, &signs, kSumLanes / 8);
       negatives += hwy::PopCount(signs);
     }
   }
@@ -211,7 +206,7 @@ void ToHalves(std::span<const float> values, std::uint8_t* halves) {
     const Ints odd = hn::And(UpperBits<13>(m), Int(1));
     const Ints normal = UpperBits<13>(hn::Add(hn::Add(m, Int(0xfff - kHalfRebias)), odd));
     const Ints bits = hn::IfThenElse(hn::Lt(m, Int(kSmallestNormalHalf)), subnormal, normal);
-    HWY_ALIGN std::array<std::uint16_t, kLanes> packed;
+    HWY_ALIGN std::array<std::uint16_t, kSumLanes> packed;
     hn::Store(hn::DemoteTo(shorts, hn::Or(hn::ShiftLeft<15>(UpperBits<31>(x)), bits)), shorts,
               packed.data());
     std::memcpy(halves + 2 * i, packed.data(), 2 * hn::Lanes(d));
@@ -227,7 +222,7 @@ void FromHalves(const std::uint8_t* halves, std::span<float> values) {
   const hn::Rebind<std::uint16_t, I32> shorts;
   std::size_t i = 0;
   for (; i + hn::Lanes(d) <= values.size(); i += hn::Lanes(d)) {
-    HWY_ALIGN std::array<std::uint16_t, kLanes> packed;
+    HWY_ALIGN std::array<std::uint16_t, kSumLanes> packed;
     std::memcpy(packed.data(), halves + 2 * i, 2 * hn::Lanes(d));
     const Ints half = hn::PromoteTo(I32(), hn::Load(shorts, packed.data()));
     const Ints bits = hn::And(half, Int(0x7fff));

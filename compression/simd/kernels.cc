@@ -16,7 +16,6 @@ namespace hn = hwy::HWY_NAMESPACE;
 
 // At most 16 lanes, so that a run and the lanes of a sum are whole vectors. Magnitudes are
 // compared as signed integers, which every instruction set does in one step.
-constexpr std::size_t kSumLanes = 16;
 using Floats = hn::CappedTag<float, kSumLanes>;
 using Ints = hn::RebindToSigned<Floats>;
 using Words = hn::RebindToUnsigned<Floats>;
@@ -181,7 +180,7 @@ void AddScaled(std::span<const float> values, float scale, float* target) {
     const auto scaled = hn::Mul(hn::Set(d, scale), hn::LoadU(d, values.data() + i));
     hn::StoreU(hn::Add(hn::LoadU(d, target + i), scaled), d, target + i);
   }
-  for (; i < values.size(); ++i) target[i] += scale * values[i];
+  for (; i < values.size(); ++i) AddScaledElement(values[i], scale, target[i]);
 }
 
 void AddScaledToBoth(std::span<const float> base, const float* values, float scale, float* first,
@@ -387,6 +386,27 @@ void RoundToGrid(const ValueGrid& grid, std::span<float> values, std::uint32_t* 
 
 HWY_EXPORT(TargetName);
 const char* TargetName() { return HWY_DYNAMIC_DISPATCH(TargetName)(); }
+
+namespace {
+
+const std::vector<std::int64_t>& AllTargets() {
+  static const auto* const targets = new std::vector(hwy::SupportedAndGeneratedTargets());
+  return *targets;
+}
+
+}  // namespace
+
+std::vector<std::string> TargetNames() {
+  std::vector<std::string> names;
+  for (const std::int64_t target : AllTargets()) names.emplace_back(hwy::TargetName(target));
+  return names;
+}
+
+void UseTarget(const std::string& name) {
+  for (const std::int64_t target : AllTargets()) {
+    if (name == hwy::TargetName(target)) hwy::SetSupportedTargetsForTest(target);
+  }
+}
 
 }  // namespace gradwire::simd
 #endif

@@ -2,6 +2,8 @@
 
 #include <cstdint>
 #include <span>
+#include <string>
+#include <vector>
 
 #include "gradwire/compression/element.h"
 #include "gradwire/compression/value_grid.h"
@@ -9,12 +11,6 @@
 // Passes over at most one block, on the best instruction set that the processor has. Every
 // instruction set gives the same bits. Nothing needs alignment.
 namespace gradwire::simd {
-
-// A run is this many neighbouring elements, and its peak is their largest magnitude.
-inline constexpr std::size_t kRunElements = 64;
-constexpr std::size_t RunCount(std::size_t elements) {
-  return (elements + kRunElements - 1) / kRunElements;
-}
 
 Magnitude MaxMagnitude(std::span<const float> values);
 
@@ -66,5 +62,10 @@ void RoundToGrid(const ValueGrid& grid, std::span<float> values, std::uint32_t* 
 
 // The instruction set in use, such as "AVX2".
 const char* TargetName();
+
+// For benchmarks: those that this processor has, the best first, and a switch to one of them. It is
+// for the whole process, and no kernel may be running.
+std::vector<std::string> TargetNames();
+void UseTarget(const std::string& name);
 
 }  // namespace gradwire::simd

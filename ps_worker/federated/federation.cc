@@ -2,7 +2,6 @@
 
 #include <unistd.h>
 
-#include "gradwire/base/environment.h"
 #include "gradwire/base/log.h"
 #include "gradwire/ps_worker/depot.h"
 #include "gradwire/ps_worker/embedded.h"
@@ -140,7 +139,7 @@ Federation::~Federation() {
 
 Result<std::unique_ptr<Federation>> Federation::Connect(const FederationOptions& options,
                                                         const std::vector<Parameter>& parameters) {
-  GRADWIRE_TRY(ConfigureLog(Environment("GRADWIRE_LOG_LEVEL"), Environment("GRADWIRE_LOG_FORMAT")));
+  GRADWIRE_TRY(ConfigureLogFromEnvironment());
   std::unique_ptr<Federation> federation(new Federation(std::make_unique<Impl>()));
   GRADWIRE_TRY(federation->impl_->Open(options, parameters));
   return federation;

@@ -23,6 +23,9 @@ constexpr double kGradientRate = 0.01;
 constexpr double kGradientMomentum = 0.5;
 
 Status CheckApplicable(const WorkerOptions& o) {
+  if (o.device)
+    return Error(StatusCode::kInvalidArgument,
+                 "a federated host takes arrays on the host, so it has no device");
   const std::array<std::pair<std::string_view, bool>, 8> options = {{
       {"rank", o.rank.has_value()},
       {"world_size", o.world_size.has_value()},

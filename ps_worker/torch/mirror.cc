@@ -29,9 +29,9 @@ torch::Tensor Widened(const torch::Tensor& buffer) {
 
 }  // namespace
 
-torch::Tensor Plain(const torch::Tensor& tensor) {
+torch::Tensor Plain(const torch::Tensor& tensor, torch::Device device) {
   return (tensor.is_sparse() ? tensor.to_dense() : tensor.detach())
-      .to(torch::kCPU, torch::kFloat32)
+      .to(device, torch::kFloat32)
       .contiguous();
 }
 
@@ -39,8 +39,9 @@ std::span<float> SpanOf(const torch::Tensor& plain) {
   return {plain.data_ptr<float>(), static_cast<std::size_t>(plain.numel())};
 }
 
-Result<Mirror> Mirror::Of(const torch::nn::Module& model, bool stepped_here, bool with_frozen) {
-  Mirror mirror(model);
+Result<Mirror> Mirror::Of(const torch::nn::Module& model, bool stepped_here, bool with_frozen,
+                          torch::Device device) {
+  Mirror mirror(model, device);
   for (const auto& item : model.named_parameters()) {
     const torch::Tensor& parameter = item.value();
     if (!parameter.defined() || !(with_frozen || parameter.requires_grad())) continue;
@@ -57,10 +58,11 @@ Result<Mirror> Mirror::Of(const torch::nn::Module& model, bool stepped_here, boo
     }
     torch::Tensor master = parameter;
     if (parameter.dtype() != torch::kFloat32) {
-      master = stepped_here ? parameter.detach().to(torch::kFloat32) : Plain(parameter);
+      master = stepped_here ? parameter.detach().to(torch::kFloat32) : Plain(parameter, device);
     }
-    mirror.slots_.push_back({item.key(), parameter, master, Plain(master), parameter.data_ptr(),
-                             parameter._version(), !parameter.requires_grad()});
+    mirror.slots_.push_back({item.key(), parameter, master, Plain(master, device),
+                             parameter.data_ptr(), parameter._version(),
+                             !parameter.requires_grad()});
   }
   return mirror;
 }

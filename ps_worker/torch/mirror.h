@@ -11,8 +11,8 @@
 
 namespace gradwire {
 
-// The tensor as contiguous float32 on the CPU: a view if it already is, and otherwise a copy.
-torch::Tensor Plain(const torch::Tensor& tensor);
+// The tensor as contiguous float32 on `device`: a view if it already is, and otherwise a copy.
+torch::Tensor Plain(const torch::Tensor& tensor, torch::Device device = torch::kCPU);
 std::span<float> SpanOf(const torch::Tensor& plain);
 
 // A module's parameters and buffers as the worker sees them.
@@ -23,15 +23,17 @@ class Mirror {
     std::string name;
     torch::Tensor parameter;
     torch::Tensor master;   // Float32, since a narrower float would round small steps away.
-    torch::Tensor replica;  // The worker's: also contiguous and on the CPU.
+    torch::Tensor replica;  // The worker's: also contiguous, and on device().
     const void* memory = nullptr;
     std::int64_t version = 0;
     bool always_frozen = false;
   };
 
   // With `stepped_here` an optimizer needs the masters, so they stay on their devices.
-  static Result<Mirror> Of(const torch::nn::Module& model, bool stepped_here, bool with_frozen);
+  static Result<Mirror> Of(const torch::nn::Module& model, bool stepped_here, bool with_frozen,
+                           torch::Device device = torch::kCPU);
 
+  [[nodiscard]] torch::Device device() const { return device_; }
   [[nodiscard]] const std::vector<Slot>& slots() const { return slots_; }
   [[nodiscard]] std::vector<Parameter> parameters() const;
   [[nodiscard]] Result<std::size_t> Find(const torch::Tensor& parameter) const;
@@ -58,11 +60,12 @@ class Mirror {
   Status WriteBuffers(const std::vector<Buffer>& buffers) const;
 
  private:
-  explicit Mirror(const torch::nn::Module& model) : model_(&model) {}
+  Mirror(const torch::nn::Module& model, torch::Device device) : model_(&model), device_(device) {}
 
   [[nodiscard]] torch::Tensor Sums() const;
 
   const torch::nn::Module* model_;
+  torch::Device device_;
   std::vector<std::size_t> watched_;
   torch::Tensor sums_;
   std::vector<Slot> slots_;

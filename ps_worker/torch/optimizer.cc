@@ -13,6 +13,7 @@
 #include "gradwire/base/text.h"
 #include "gradwire/ps_worker/torch/archive.h"
 #include "gradwire/ps_worker/torch/mirror.h"
+#include "gradwire/ps_worker/torch/placement.h"
 #include "gradwire/ps_worker/torch/rendezvous.h"
 
 namespace gradwire {
@@ -107,7 +108,10 @@ Optimizer::Optimizer(std::unique_ptr<optim::Optimizer> inner, const torch::nn::M
   CopyGroups(*inner_, *this);
   options.optimizer = TraitsOf(param_groups_.empty() ? defaults() : param_groups_[0].options());
   const bool stepped_here = Throw(Worker::SchemeOf(options)) != Scheme::kDgc;
-  mirror_ = std::make_unique<Mirror>(Throw(Mirror::Of(model, stepped_here, options.share_frozen)));
+  const torch::Device device = Throw(Place(model, options));
+  on_device_ = options.device.has_value();
+  mirror_ = std::make_unique<Mirror>(
+      Throw(Mirror::Of(model, stepped_here, options.share_frozen, device)));
   for (const Mirror::Slot& slot : mirror_->slots()) {
     if (slot.master.is_same(slot.parameter) ||
         inner_->state().count(slot.parameter.unsafeGetTensorImpl()) == 0)
@@ -202,7 +206,7 @@ Groups Optimizer::LendGroups() {
 
 Status Optimizer::Push(const Groups& groups) {
   std::vector<SgdGroup> described;
-  std::vector<torch::Tensor> plain;
+  std::vector<torch::Tensor> kept(mirror_->slots().size());
   std::vector<Gradient> gradients(mirror_->slots().size());
   for (std::size_t g = 0; g < groups.size(); ++g) {
     const optim::OptimizerOptions& options = param_groups_[g].options();
@@ -214,7 +218,7 @@ Status Optimizer::Push(const Groups& groups) {
     }
     for (const std::size_t i : groups[g]) {
       const torch::Tensor& gradient = mirror_->slots()[i].parameter.grad();
-      if (gradient.defined()) gradients[i] = {SpanOf(plain.emplace_back(Plain(gradient))), g};
+      if (gradient.defined()) gradients[i] = GradientOf(gradient, g, on_device_, kept[i]);
     }
   }
   return worker_->Step(gradients, described);
@@ -252,7 +256,7 @@ void Optimizer::StepFromMeans(const Groups& groups) {
       master.mutable_grad().reset();
       if (values.empty()) continue;
       const torch::Tensor mean =
-          torch::from_blob(const_cast<float*>(values.data()), master.sizes());
+          torch::from_blob(const_cast<float*>(values.data()), master.sizes(), mirror_->device());
       master.mutable_grad() = torch::empty_like(master).copy_(mean);
       inner_->param_groups()[g].options().set_lr(rate);
     }

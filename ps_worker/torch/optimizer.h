@@ -77,6 +77,7 @@ class Optimizer : public torch::optim::Optimizer {
   std::unique_ptr<torch::optim::Optimizer> inner_;
   std::unique_ptr<Mirror> mirror_;
   bool share_buffers_;
+  bool on_device_ = false;
   std::unique_ptr<Worker> worker_;
 };
 

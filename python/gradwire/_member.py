@@ -8,11 +8,11 @@ from types import TracebackType
 from typing import Self
 
 import torch
+from torch.utils.dlpack import to_dlpack
 
 from gradwire import _core
 from gradwire._extras import Extras
 from gradwire._rendezvous import StoreRendezvous
-from gradwire._replicas import as_array
 
 Scalar = float | torch.Tensor
 
@@ -44,7 +44,7 @@ class Member:
         self._worker = _core.Worker(
             options,
             [(name, list(shape)) for name, shape in shapes.items()],
-            [as_array(replica) for replica in replicas],
+            [to_dlpack(replica) for replica in replicas],
             extras.read if extras else None,
             extras.write if extras else None,
             rendezvous.publish if rendezvous else None,

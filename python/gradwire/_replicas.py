@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.utils.dlpack import to_dlpack
 
+from gradwire import _core
+from gradwire._devices import CPU, choose_device
 from gradwire.errors import InvalidArgumentError
 
 _TRAINABLE = (torch.float32, torch.float16, torch.bfloat16)
@@ -21,13 +23,16 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     )
 
 
-def plain(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor as contiguous float32 on the CPU: a view if it already is, else a copy."""
-    return tensor.detach().to_dense().to("cpu", torch.float32).contiguous()
+def plain(tensor: torch.Tensor, device: torch.device = CPU) -> torch.Tensor:
+    """The tensor as contiguous float32 on `device`: a view if it already is, else a copy."""
+    return tensor.detach().to_dense().to(device, torch.float32).contiguous()
 
 
-def as_array(tensor: torch.Tensor) -> Any:
-    return to_dlpack(tensor if _is_plain(tensor) else plain(tensor))
+def as_array(tensor: torch.Tensor, device: torch.device | None = None) -> Any:
+    """For a worker on the host, or else on `device`, where it also takes floats of 16 bits."""
+    if device is None:
+        return to_dlpack(tensor if _is_plain(tensor) else plain(tensor))
+    return to_dlpack((tensor.to_dense() if tensor.is_sparse else tensor).contiguous())
 
 
 def from_view(view: memoryview, shape: torch.Size | list[int]) -> torch.Tensor:
@@ -62,19 +67,25 @@ class Replicas:
     """Keeps three forms of each parameter equal. They usually are one piece of memory.
 
     The model has the *parameter*. Its *master* is float32, since a narrower float would round small
-    steps away. The worker library has the *replica*, which is also contiguous and on the CPU.
+    steps away. The worker library has the *replica*, which is also contiguous, and on the CPU
+    unless the worker compresses on `device`.
     """
 
-    def __init__(self, model: torch.nn.Module, stepped_here: bool, with_frozen: bool) -> None:
-        """With `stepped_here`, an optimizer needs the masters, so they stay on their devices."""
+    def __init__(self, model: torch.nn.Module, stepped_here: bool, with_frozen: bool, options: _core.Options | None = None) -> None:
+        """With `stepped_here`, an optimizer needs the masters, so they stay on their devices.
+
+        `options` are those of a worker that can use a GPU, and get the choice.
+        """
         named = {name: p for name, p in model.named_parameters() if with_frozen or p.requires_grad}
         for name, parameter in named.items():
             check_trainable(name, parameter)
         self.names = list(named)
         self.parameters: list[torch.Tensor] = list(named.values())
-        narrow = (lambda p: p.detach().float()) if stepped_here else plain
+        self.device = choose_device(options, self.parameters) if options else None
+        home = self.device or CPU
+        narrow = (lambda p: p.detach().float()) if stepped_here else (lambda p: plain(p, home))
         self.masters = [p if p.dtype is torch.float32 else narrow(p) for p in self.parameters]
-        self.tensors = [plain(master) for master in self.masters]
+        self.tensors = [plain(master, home) for master in self.masters]
         self._position = {id(parameter): i for i, parameter in enumerate(self.parameters)}
         self._addresses = [parameter.data_ptr() for parameter in self.parameters]
         self._narrow = _apart(self.parameters, self.masters)

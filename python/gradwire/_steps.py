@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from gradwire import _core
-from gradwire._replicas import Replicas, as_array, from_view
+from gradwire._replicas import Replicas, as_array
 from gradwire.errors import MismatchError, NotFiniteError
 
 Closure = Callable[[], Any]
@@ -55,7 +55,7 @@ class Step:
             return self.worker.pass_round()
         group_of = self._groups_of_gradients()
         gradients = [
-            as_array(p.grad)
+            as_array(p.grad, self.replicas.device)
             for p, number in zip(self.replicas.parameters, group_of, strict=True)
             if number >= 0 and p.grad is not None
         ]
@@ -212,15 +212,15 @@ class GradientStep(Step):
             for group, rate in own_rates:
                 group["lr"] = rate
 
-    def _set_gradient(self, master: torch.Tensor, view: memoryview | None) -> None:
-        if view is None:
+    def _set_gradient(self, master: torch.Tensor, mean: torch.Tensor | None) -> None:
+        if mean is None:
             master.grad = None
         elif isinstance(self.optimizer, torch.optim.SparseAdam):
-            master.grad = from_view(view, master.shape).to_sparse(1).to(master.device)
+            master.grad = mean.view(master.shape).to_sparse(1).to(master.device)
         else:
             old = master.grad
             into = torch.empty_like(master) if old is None or old.is_sparse else old
-            master.grad = into.copy_(from_view(view, master.shape))
+            master.grad = into.copy_(mean.view(master.shape))
 
 
 BY_SCHEME: dict[_core.Scheme, type[Step]] = {

@@ -8,9 +8,10 @@ import torch
 import torch.distributed as dist
 
 from gradwire import _core, _state
+from gradwire._devices import choose_device
 from gradwire._member import Member
 from gradwire._rendezvous import StoreRendezvous
-from gradwire._replicas import as_array, check_trainable, from_view
+from gradwire._replicas import as_array, check_trainable
 from gradwire.errors import InvalidArgumentError, NotFiniteError
 from gradwire.options import Options, to_native
 
@@ -59,6 +60,7 @@ class HookState(Member):
         for name, parameter in trained.items():
             check_trainable(name, parameter)
         self._position = {id(parameter): i for i, parameter in enumerate(trained.values())}
+        self._device = choose_device(native, list(trained.values()))
         self._waiting: list[_Bucket] = []
         shapes = {name: parameter.shape for name, parameter in trained.items()}
         self._join(native, shapes, [], None, StoreRendezvous.find(native.timeout))
@@ -106,7 +108,7 @@ class HookState(Member):
         scale = self._scaler.get_scale() if self._scaler else 1
         gradients = {i: view for bucket in buckets for i, view in bucket.gradients.items()}
         group_of = [0 if i in gradients else -1 for i in range(len(self._position))]
-        arrays = [as_array(gradients[i]) for i in sorted(gradients)]
+        arrays = [as_array(gradients[i], self._device) for i in sorted(gradients)]
         # Under a scaler overflows are routine, and finding out first leaves all residuals alone.
         if self._scaler and self._scaler.is_enabled():
             finite = all(bucket.buffer.sum(dtype=torch.float32).isfinite() for bucket in buckets)
@@ -125,11 +127,8 @@ class HookState(Member):
         for bucket in buckets:
             result = bucket.buffer
             for i, gradient in bucket.gradients.items():
-                mean = (
-                    from_view(means[i][0], gradient.shape)
-                    if means[i]
-                    else torch.zeros(gradient.shape)
-                )
+                shape = gradient.shape
+                mean = means[i][0].view(shape) if means[i] else torch.zeros(shape, device=self._device)
                 if gradient.is_sparse:
                     result = (mean * scale).to_sparse(gradient.sparse_dim()).to(gradient)
                 else:

@@ -80,6 +80,7 @@ class Options(TypedDict, total=False):
     round_timeout: float | None
     lease: float | None
     threads: int | None
+    on_device: bool | None
 
 
 def _native_value(name: str, value: Any) -> Any:

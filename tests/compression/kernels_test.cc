@@ -57,7 +57,7 @@ void ExpectAccumulateMatches(std::span<const float> input, bool nesterov, bool w
     if (std::abs(want_u[i]) < 0x1p-100F) want_u[i] = 0;
     want_v[i] += 0.03F * (nesterov ? g + 0.9F * want_u[i] : want_u[i]);
   }
-  std::vector<float> peaks(simd::RunCount(input.size()));
+  std::vector<float> peaks(RunCount(input.size()));
   simd::Accumulate({0.7F, 0.9F, 0.03F, nesterov, with_target}, input, u.data(), v.data(),
                    peaks.data());
   EXPECT_EQ(Bits(u), Bits(want_u));
@@ -151,7 +151,7 @@ TEST_P(KernelTest, CountsAndFinds) {
     EXPECT_EQ(simd::CountBetween(values, half, kInfinity), want.size());
 
     std::vector<std::uint16_t> runs;
-    for (std::size_t run = 1; run < simd::RunCount(values.size()); run += 2) runs.push_back(run);
+    for (std::size_t run = 1; run < RunCount(values.size()); run += 2) runs.push_back(run);
     std::vector<float> peaks = ReferencePeaks(values);
     found.resize(simd::FindAtLeastInRuns(values, runs, half, found.data(), peaks.data()));
     EXPECT_EQ(found, want_in_odd_runs);

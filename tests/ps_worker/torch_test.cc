@@ -57,6 +57,29 @@ TEST(LibTorch, MatchesSgdWithNothingCompressed) {
   EXPECT_TRUE(model->bias.allclose(reference->bias, 0, 1e-5));
 }
 
+TEST(LibTorch, GivesTheSameBitsThroughTheGpusKernels) {
+  const auto train = [](const WorkerOptions& options, torch::ScalarType type) {
+    torch::nn::Linear model = NewLinear();
+    model->to(type);
+    Optimizer optimizer(NewSgd(model), *model, options);
+    for (int step = 0; step < 6; ++step) {
+      optimizer.zero_grad();
+      model(torch::randn({8, 40}, type)).square().mean().backward();
+      optimizer.step();
+    }
+    optimizer.close();
+    return model->weight;
+  };
+  for (const char* const recipe : {"dgc", "delta", "gradient"}) {
+    for (const torch::ScalarType type : {torch::kFloat32, torch::kBFloat16}) {
+      const torch::Tensor emulated =
+          train({.recipe = recipe, .device = {{DeviceOptions::kEmulated}}}, type);
+      EXPECT_TRUE(emulated.equal(train({.recipe = recipe}, type))) << recipe;
+      EXPECT_FALSE(emulated.equal(NewLinear()->weight.to(type)));
+    }
+  }
+}
+
 TEST(LibTorch, ResumesFromASavedStateWithTheSameBits) {
   const WorkerOptions options{.recipe = "dgc-paper", .density = 0.05};
   torch::nn::Linear model = NewLinear();

@@ -5,6 +5,7 @@ import io
 import itertools
 import sys
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import gradwire
+from gradwire import _core, _devices
 from support import adamw, assert_close, cli, digest, loss_of, new_model
 
 _jobs = itertools.count()
@@ -125,6 +127,18 @@ def check_codecs():
     for codec in ("signum", "powersgd", "qsgd"):
         digests.add(resumes_with_the_same_bits({"job": codec, "codec": codec}))
     assert len(digests) == 3
+
+
+def check_the_kernels_of_a_gpu():
+    def final(**options):
+        trainer = Trainer(new_model(), {"warmup_steps": 0, **options}, scaled=True)
+        assert (trainer.state._device is not None) == options["on_device"]
+        return digest(trainer.fit(range(6)).finish())
+
+    with mock.patch.object(_devices, "place_of", return_value=_core.EMULATED):
+        for codec in ("", "float4"):
+            assert final(codec=codec, on_device=True) == final(codec=codec, on_device=False)
+        check_channels_last_and_sparse()
 
 
 def check_refusals():

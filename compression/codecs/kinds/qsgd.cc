@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cfloat>
 #include <cmath>
 
 #include "gradwire/base/text.h"
@@ -36,25 +35,12 @@ Status CheckQsgd(const Knobs& knobs) {
 
 int QsgdWidth(std::uint32_t levels) { return static_cast<int>(std::bit_width(levels)) + 1; }
 
-// From the float32 sum, unless that has overflowed or lost its precision to underflow.
-double SquaresOf(std::span<const float> values, float quick_sum) {
-  if (quick_sum >= 0x1p-100F && quick_sum <= FLT_MAX) return quick_sum;
-  double sum = 0;
-  for (const double x : values) sum += x * x;
-  return sum;
-}
-
-float NormOf(double squares) {
-  const auto norm = static_cast<float>(std::min<double>(std::sqrt(squares), FLT_MAX));
-  return norm < kSmallestScale ? 0 : norm;
-}
-
 std::vector<float> BucketNorms(std::span<const float> block, std::size_t bucket) {
   std::vector<float> norms(DivideUp(block.size(), bucket));
   simd::BucketSquares(block, bucket, norms.data());
   for (std::size_t i = 0; i < norms.size(); ++i) {
     const auto values = block.subspan(i * bucket, std::min(bucket, block.size() - i * bucket));
-    norms[i] = NormOf(SquaresOf(values, norms[i]));
+    norms[i] = NormOf(SquaresOf(values, values.size(), norms[i]));
   }
   return norms;
 }
@@ -62,23 +48,17 @@ std::vector<float> BucketNorms(std::span<const float> block, std::size_t bucket)
 float TensorNorm(const Encoding& tensor) {
   std::vector<double> sums(tensor.out.size());
   tensor.ForEachBlock([&](std::size_t b, std::span<const float> block, Bytes& /*out*/) {
-    sums[b] = SquaresOf(block, simd::Dot(block, block.data()));
+    sums[b] = SquaresOf(block, block.size(), simd::Dot(block, block.data()));
   });
   double sum = 0;
   for (const double each : sums) sum += each;
   return NormOf(sum);
 }
 
-// Scaling by this makes the error smaller than the input, which error feedback needs.
-float Shrinkage(std::size_t elements, double levels) {
-  const auto d = static_cast<double>(elements);
-  return static_cast<float>(1 / (1 + std::min(d / (levels * levels), std::sqrt(d) / levels)));
-}
-
 void PutLevels(std::span<const float> block, std::size_t bucket, std::vector<float> factors,
                std::uint32_t levels, Dice dice, std::uint8_t* out) {
   const auto top = static_cast<float>(levels);
-  for (float& norm : factors) norm = norm == 0 ? 0 : top / norm;
+  for (float& norm : factors) norm = FactorOf(norm, top);
   const int width = QsgdWidth(levels);
   if (width == 8) return simd::RandomLevelCodes(block, bucket, factors.data(), top, dice, out);
   if (width < 8) {
@@ -94,11 +74,29 @@ void PutLevels(std::span<const float> block, std::size_t bucket, std::vector<flo
   std::copy(packed.data(), writer.end(), out);
 }
 
-void EncodeQsgd(const Knobs& knobs, const Encoding& tensor) {
+std::uint32_t QsgdLevels(const Knobs& knobs) {
   const auto bits = static_cast<int>(kLevelBitsKnob.In(knobs));
-  if (bits == kUnquantized) return SendExactly(tensor, tensor.values);
-  const auto levels =
-      bits > 0 ? (1U << bits) - 1 : static_cast<std::uint32_t>(kLevelsKnob.In(knobs));
+  return bits > 0 ? (1U << bits) - 1 : static_cast<std::uint32_t>(kLevelsKnob.In(knobs));
+}
+
+std::uint8_t* StartQsgdBlock(Bytes& out, std::uint32_t levels, std::size_t bucket,
+                             std::size_t rest) {
+  return StartBlock(out, kQsgdForm, rest, levels, static_cast<std::uint16_t>(bucket - 1));
+}
+
+std::optional<BucketCoding> QsgdOnDevice(const Knobs& knobs) {
+  if (kLevelBitsKnob.In(knobs) == kUnquantized || kBucketKnob.In(knobs) == 0) return {};
+  BucketCoding coding{.bucket = static_cast<std::uint32_t>(kBucketKnob.In(knobs)),
+                      .width = QsgdWidth(QsgdLevels(knobs)),
+                      .levels = QsgdLevels(knobs),
+                      .shrinks = kShrinkKnob.In(knobs) != 0};
+  StartQsgdBlock(coding.header, coding.levels, coding.bucket, 0);
+  return coding;
+}
+
+void EncodeQsgd(const Knobs& knobs, const Encoding& tensor) {
+  if (kLevelBitsKnob.In(knobs) == kUnquantized) return SendExactly(tensor, tensor.values);
+  const std::uint32_t levels = QsgdLevels(knobs);
   const bool whole = kBucketKnob.In(knobs) == 0;
   const auto bucket = whole ? kMaxBlockElements : static_cast<std::size_t>(kBucketKnob.In(knobs));
   const bool shrinks = kShrinkKnob.In(knobs) != 0;
@@ -107,9 +105,8 @@ void EncodeQsgd(const Knobs& knobs, const Encoding& tensor) {
   tensor.ForEachBlock([&](std::size_t b, std::span<const float> block, Bytes& out) {
     std::vector<float> norms = whole ? std::vector{tensor_norm} : BucketNorms(block, bucket);
     const std::size_t norm_bytes = norms.size() * sizeof(float);
-    std::uint8_t* const body =
-        StartBlock(out, kQsgdForm, norm_bytes + PackedBytes(block.size(), QsgdWidth(levels)),
-                   levels, static_cast<std::uint16_t>(bucket - 1));
+    std::uint8_t* const body = StartQsgdBlock(
+        out, levels, bucket, norm_bytes + PackedBytes(block.size(), QsgdWidth(levels)));
     PutLevels(block, bucket, norms, levels, {tensor.random.Fork(b).Next()}, body + norm_bytes);
     for (std::size_t i = 0; shrinks && i < norms.size(); ++i) {
       norms[i] *= Shrinkage(
@@ -161,7 +158,8 @@ CodecKind QsgdCodec() {
           .check = CheckQsgd,
           .encode = EncodeQsgd,
           .form = kQsgdForm,
-          .decode = DecodeQsgd};
+          .decode = DecodeQsgd,
+          .on_device = QsgdOnDevice};
 }
 
 }  // namespace gradwire

@@ -93,7 +93,8 @@ inline constexpr Magnitude kCodeTableHigh = MagnitudeOf(1);
 inline constexpr std::size_t kCodeTableCells = 2 * (((kCodeTableHigh - kCodeTableLow) >> 16) + 1);
 
 constexpr std::uint32_t TableCode(float y, const std::uint32_t* table) {
-  const Magnitude m = std::clamp(MagnitudeOf(y), kCodeTableLow, kCodeTableHigh) - kCodeTableLow;
+  // The signs make copies, since a GPU cannot refer to the constants.
+  const Magnitude m = std::clamp(MagnitudeOf(y), +kCodeTableLow, +kCodeTableHigh) - kCodeTableLow;
   const std::uint32_t cell = table[2 * (m >> 16) + (y < 0 ? 1 : 0)];
   return ((m & 0xffff) > cell >> 16 ? cell >> 8 : cell) & 0xff;
 }

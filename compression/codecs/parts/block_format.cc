@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cfloat>
 
 #include "gradwire/compression/codecs/parts/body.h"
 #include "gradwire/compression/simd/codec_kernels.h"
@@ -74,8 +73,8 @@ void BlockFormat::Code(std::span<const float> values, std::size_t bucket, std::s
                        std::uint8_t* codes) const {
   std::vector<float> factors(absmax.size());
   for (std::size_t i = 0; i < absmax.size(); ++i) {
-    if (absmax[i] < FLT_MIN) absmax[i] = 0;
-    factors[i] = absmax[i] == 0 ? 0 : 1 / absmax[i];
+    absmax[i] = AbsmaxOf(absmax[i]);
+    factors[i] = FactorOf(absmax[i], 1);
   }
   simd::TableCodes(values, bucket, factors.data(), table_.data(), codes);
   for (std::size_t i = 0; i < absmax.size(); ++i) {
@@ -127,6 +126,14 @@ void BlockFormat::Encode(const Encoding& tensor, std::uint8_t form) const {
     Quantize(block, absmax.data(), body + absmax_bytes);
     PutFloats(absmax, body);
   });
+}
+
+BucketCoding BlockFormat::Describe(std::uint8_t form) const {
+  return {.header = {form},
+          .bucket = static_cast<std::uint32_t>(bucket_),
+          .width = bits(),
+          .table = table_,
+          .book = book_};
 }
 
 Status BlockFormat::Decode(ByteView bytes, std::size_t size, Entries& entries) const {

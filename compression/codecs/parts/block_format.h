@@ -38,6 +38,7 @@ class BlockFormat {
   // As a codec: after the form come every absmax and then the codes.
   void Encode(const Encoding& tensor, std::uint8_t form) const;
   Status Decode(ByteView bytes, std::size_t size, Entries& entries) const;
+  [[nodiscard]] BucketCoding Describe(std::uint8_t form) const;
 
  private:
   std::vector<float> book_;
@@ -61,7 +62,15 @@ CodecKind BlockFormatCodec(std::string_view name, std::string_view memory) {
   const auto decode = [](ByteView bytes, std::size_t size, Entries& entries) {
     return kFormat().Decode(bytes, size, entries);
   };
-  return {.name = name, .encode = encode, .form = kForm, .decode = decode, .memory = memory};
+  const auto on_device = [](const Knobs& /*knobs*/) {
+    return std::optional(kFormat().Describe(kForm));
+  };
+  return {.name = name,
+          .encode = encode,
+          .form = kForm,
+          .decode = decode,
+          .memory = memory,
+          .on_device = on_device};
 }
 
 }  // namespace gradwire

@@ -1,0 +1,129 @@
+#include <cuda_runtime.h>
+
+#include <vector>
+
+#include "gradwire/base/text.h"
+#include "gradwire/compression/cuda/device.h"
+#include "gradwire/compression/cuda/kernels/all.h"
+
+namespace gradwire::cuda {
+namespace {
+
+template <typename Arguments>
+__global__ void __launch_bounds__(kLanes) Kernel(const __grid_constant__ Arguments arguments) {
+  Team team;
+  Run(arguments, team);
+}
+
+class Gpu final : public Device {
+ public:
+  Gpu(int index, CurrentStream stream) : index_(index), current_stream_(std::move(stream)) {
+    cudaDeviceProp properties{};
+    if (!Check(cudaGetDeviceProperties(&properties, index), "be opened")) return;
+    name_ = Cat(name_, " (", properties.name, ")");
+  }
+
+  ~Gpu() override {
+    if (on_device_.empty() && pinned_.empty()) return;
+    if (!begun_) Enter();
+    for (void* const memory : on_device_) cudaFree(memory);
+    for (void* const memory : pinned_) cudaFreeHost(memory);
+    Leave();
+  }
+
+  void* Allocate(std::size_t bytes) override {
+    void* memory = nullptr;
+    if (!Begin() || !Check(cudaMalloc(&memory, bytes), Cat("allocate ", bytes, " bytes")))
+      return nullptr;
+    return on_device_.emplace_back(memory);
+  }
+
+  // With unified addressing, which all 64-bit Linux has, kernels use the host's pointer.
+  void* AllocatePinned(std::size_t bytes) override {
+    void* memory = nullptr;
+    if (!Begin()) return nullptr;
+    if (!Check(cudaHostAlloc(&memory, bytes, cudaHostAllocMapped), Cat("pin ", bytes, " bytes"))) {
+      return nullptr;
+    }
+    return pinned_.emplace_back(memory);
+  }
+
+  void Copy(void* to, const void* from, std::size_t bytes) override {
+    if (bytes == 0 || !Begin()) return;
+    Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_), "copy");
+  }
+
+  void Clear(void* memory, std::size_t bytes) override {
+    if (bytes > 0 && Begin()) Check(cudaMemsetAsync(memory, 0, bytes, stream_), "clear memory");
+  }
+
+  void Run(const Launch& launch, std::size_t teams) override {
+    if (teams == 0 || !Begin()) return;
+    const auto start = [&]<typename Arguments>(const Arguments& arguments) {
+      Kernel<Arguments><<<static_cast<unsigned>(teams), kLanes, 0, stream_>>>(arguments);
+    };
+    std::visit(start, launch);
+    Check(cudaGetLastError(), "start a kernel");
+  }
+
+  Status Wait() override {
+    if (!std::exchange(begun_, false)) return status_;
+    Check(cudaStreamSynchronize(stream_), "finish its work");
+    Leave();
+    return status_;
+  }
+
+  [[nodiscard]] bool ok() const override { return status_.ok(); }
+  [[nodiscard]] std::string name() const override { return name_; }
+
+ private:
+  bool Begin() {
+    if (ok() && !std::exchange(begun_, true)) {
+      stream_ = current_stream_ ? static_cast<cudaStream_t>(current_stream_()) : nullptr;
+      Enter();
+    }
+    return ok();
+  }
+
+  // The thread's current device is the trainer's too.
+  void Enter() {
+    Check(cudaGetDevice(&previous_), "be opened");
+    Check(cudaSetDevice(index_), "be opened");
+  }
+
+  void Leave() {
+    if (previous_ != index_) Check(cudaSetDevice(previous_), "be left");
+  }
+
+  bool Check(cudaError_t error, std::string_view action) {
+    if (error == cudaSuccess) return true;
+    cudaGetLastError();  // Or another worker's next launch would seem to have failed.
+    if (!ok()) return false;
+    status_ = Error(StatusCode::kUnavailable, name_, " could not ", action, ": ",
+                    cudaGetErrorString(error), ". gradwire was built with CUDA ",
+                    CUDART_VERSION / 1000, ". To compress on the host, set on_device to false");
+    return false;
+  }
+
+  int index_;
+  CurrentStream current_stream_;
+  std::string name_ = Cat("CUDA device ", index_);
+  cudaStream_t stream_ = nullptr;
+  int previous_ = index_;
+  bool begun_ = false;
+  Status status_;
+  std::vector<void*> on_device_;
+  std::vector<void*> pinned_;
+};
+
+}  // namespace
+
+bool HasCuda() { return true; }
+
+Result<std::unique_ptr<Device>> OpenGpu(int index, CurrentStream stream) {
+  std::unique_ptr<Device> gpu = std::make_unique<Gpu>(index, std::move(stream));
+  GRADWIRE_TRY(gpu->Wait());
+  return {std::move(gpu)};
+}
+
+}  // namespace gradwire::cuda

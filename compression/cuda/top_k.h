@@ -1,0 +1,30 @@
+#pragma once
+
+#include "gradwire/compression/cuda/encoder.h"
+#include "gradwire/compression/dgc_options.h"
+
+namespace gradwire::cuda {
+
+// What Dgc does, with exact selection.
+class TopK final : public Encoder {
+ public:
+  TopK(const Tiling& tiling, const DgcOptions& options);
+
+ private:
+  void Plan(const Step& step) override;
+  Status Launch(const Step& step) override;
+  ByteView Collect(std::size_t block) override;
+
+  Status Clip();
+  void Reserve(std::uint64_t words);
+
+  DgcOptions options_;
+  Table<Scope> scopes_;
+  std::size_t scope_count_ = 0;
+  Selection selection_;
+  Extent* extents_;
+  std::uint32_t* scratch_ = nullptr;
+  std::uint32_t* out_ = nullptr;
+};
+
+}  // namespace gradwire::cuda
