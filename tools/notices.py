@@ -11,6 +11,11 @@ COMPILED_IN = ("cppzmq-dev", "libcli11-dev", "libflatbuffers-dev", "nlohmann-jso
 
 COMMON_LICENSES = Path("/usr/share/common-licenses")
 
+CUDA_RUNTIME = (
+    "NVIDIA's CUDA runtime, linked statically and distributed under the CUDA Toolkit's End User "
+    "License Agreement: https://docs.nvidia.com/cuda/eula/"
+)
+
 PREFACE = """\
 This wheel contains code from the packages below, each under the licence in its folder here.
 The full texts that those refer to are in common-licenses/.
@@ -49,9 +54,22 @@ def add_nanobind_notices(folder: Path) -> list[str]:
     files = {file.name: file for file in nanobind.files or ()}
     write(folder / "nanobind/copyright", files["LICENSE"].read_text())
     # It comes inside nanobind, with its licence as the first comment of each header.
-    comment, end, _ = files["robin_map.h"].read_text().partition("*/")
-    write(folder / "robin-map/copyright", f"{comment}{end}\n")
+    write(folder / "robin-map/copyright", first_comment(files["robin_map.h"].read_text()))
     return [f"nanobind {nanobind.version}", "robin-map, as in that nanobind"]
+
+
+def add_cuda_notices(folder: Path) -> list[str]:
+    nvcc = shutil.which("nvcc")
+    if nvcc is None:
+        raise LookupError("the wheel has GPU kernels, so put the nvcc that built them on PATH")
+    header = next(Path(nvcc).resolve().parents[1].rglob("cub/block/block_scan.cuh"))
+    write(folder / "cub/copyright", first_comment(header.read_text()))
+    return ["CUB, from the CUDA Toolkit", CUDA_RUNTIME]
+
+
+def first_comment(source: str) -> str:
+    comment, end, _ = source.partition("*/")
+    return f"{comment}{end}\n"
 
 
 def write(file: Path, text: str) -> None:
@@ -67,4 +85,7 @@ def add_notices(unpacked_wheel: Path) -> None:
     packages = sorted({*map(package_of, libraries), *COMPILED_IN})
     index = [add_debian_notice(package, folder) for package in packages]
     index += add_nanobind_notices(folder)
+    (module,) = (unpacked_wheel / "gradwire").glob("_core*.so")
+    if b".nv_fatbin" in module.read_bytes():
+        index += add_cuda_notices(folder)
     (folder / "README").write_text(PREFACE + "\n".join(index) + "\n")

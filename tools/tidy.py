@@ -31,6 +31,8 @@ def main() -> None:
     for entry in json.loads((build / "compile_commands.json").read_text()):
         if any(f"/{target}.dir/" in entry["command"] for target in SKIPPED_TARGETS):
             continue
+        if entry["file"].endswith(".cu"):  # clang 14 cannot read CUDA 13's headers.
+            continue
         words = entry["command"].split()
         flags = [f"-isystem{words[i + 1]}" for i, word in enumerate(words) if word == "-isystem"]
         flags += [word for word in words if word.startswith(("-I", "-D", "-std"))]
