@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import shutil
 import site
 import sys
 import venv
