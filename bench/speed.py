@@ -50,7 +50,7 @@ def measure(address: str, steps: int) -> dict[str, list[float]]:
     model = new_model()
     fused = torch.optim.SGD(model.parameters(), lr=0.05, momentum=MOMENTUM, fused=True)
     contenders[SGD] = (model, timed(fused.step))
-    optimizers = []
+    optimizers: list[gradwire.Optimizer] = []
     best, *others = _core.instruction_sets()
     variants = [("dgc", best), *(("dgc", each) for each in others if each == "AVX2")]
     for recipe, instructions in (*variants, ("dgc-paper", best)):

@@ -1,5 +1,7 @@
 // gradwire._core: the worker library, over DLPack arrays. It links neither LibTorch nor RocksDB.
 
+#include <bit>
+
 #include "glue.h"
 #include "gradwire/base/version.h"
 #include "gradwire/compression/cuda/device.h"
@@ -239,10 +241,7 @@ void BindOptions(nb::module_& module) {
          const std::function<std::uintptr_t(int)>& stream_of) {
         const std::optional<int> index = ValueOf(Worker::DeviceFor(o, places));
         if (!index) return false;
-        o.device = {*index, [stream_of, index] {
-                      return reinterpret_cast<void*>(
-                          stream_of(*index));  // NOLINT(performance-no-int-to-ptr)
-                    }};
+        o.device = {*index, [stream_of, index] { return std::bit_cast<void*>(stream_of(*index)); }};
         return true;
       },
       "places"_a, "stream_of"_a);

@@ -71,7 +71,13 @@ class Replicas:
     unless the worker compresses on `device`.
     """
 
-    def __init__(self, model: torch.nn.Module, stepped_here: bool, with_frozen: bool, options: _core.Options | None = None) -> None:
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        stepped_here: bool,
+        with_frozen: bool,
+        options: _core.Options | None = None,
+    ) -> None:
         """With `stepped_here`, an optimizer needs the masters, so they stay on their devices.
 
         `options` are those of a worker that can use a GPU, and get the choice.

@@ -128,7 +128,9 @@ class HookState(Member):
             result = bucket.buffer
             for i, gradient in bucket.gradients.items():
                 shape = gradient.shape
-                mean = means[i][0].view(shape) if means[i] else torch.zeros(shape, device=self._device)
+                mean = (
+                    means[i][0].view(shape) if means[i] else torch.zeros(shape, device=self._device)
+                )
                 if gradient.is_sparse:
                     result = (mean * scale).to_sparse(gradient.sparse_dim()).to(gradient)
                 else:

@@ -61,7 +61,9 @@ class Optimizer(Member, torch.optim.Optimizer):
             raise InvalidArgumentError(
                 'LBFGS needs many gradients for a step, so use it with recipe="delta"'
             )
-        self._replicas = Replicas(model, self._scheme is not _core.Scheme.DGC, native.share_frozen, native)
+        self._replicas = Replicas(
+            model, self._scheme is not _core.Scheme.DGC, native.share_frozen, native
+        )
         # The base class sets up its hooks, and its groups are thrown away.
         self._wrapped: Any = SimpleNamespace(add_param_group=lambda group: None)
         super().__init__([{"params": []}], {})

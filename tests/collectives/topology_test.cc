@@ -102,10 +102,7 @@ TEST(Topology, RefusesByName) {
 
 TEST(EdgeList, ReadsWhatPeopleAndProgramsWrite) {
   for (const char* text :
-       {"0 1\n1 12",
-        "\xef\xbb\xbf"
-        "0,1\r\n\r\n1,12\r\n",
-        "# a chain\n0\t1 # first\r1;12\r",
+       {"0 1\n1 12", "\ufeff0,1\r\n\r\n1,12\r\n", "# a chain\n0\t1 # first\r1;12\r",
         "Links of 2024\nsource,target\n\"0\",\"1\"\n1 , 12,\n,\n", "0-1\n1 -- 12;\n",
         "0 1 {}\n1 12 {}\n", "(0, 1),\n[1, 12]\n", "0.0e+00 1.0e+00\n1.0 1.2e+01\n"}) {
     EXPECT_EQ(*ParseEdgeList(text), (std::vector<Edge>{{0, 1}, {1, 12}})) << text;

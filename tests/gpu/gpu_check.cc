@@ -74,6 +74,7 @@ Status Time(Device& device, int steps, const std::vector<std::uint64_t>& sizes) 
   std::vector<double> copying;
   for (int step = -kSettling; step < steps; ++step) {
     std::vector<Source> sources;
+    sources.reserve(sizes.size());
     const float* next = pool + Dice().At(step + kSettling) % kShifts / 32 * 32;
     for (const std::uint64_t size : sizes) {
       sources.push_back({std::exchange(next, next + size), Precision::kFloat32, {1, 0.9F, 0.05F}});
