@@ -4,14 +4,13 @@ import atexit
 import sys
 import weakref
 from collections.abc import Mapping
-from types import TracebackType
-from typing import Self
 
 import torch
 from torch.utils.dlpack import to_dlpack
 
 from gradwire import _core
 from gradwire._extras import Extras
+from gradwire._leaving import Leaving
 from gradwire._rendezvous import StoreRendezvous
 
 Scalar = float | torch.Tensor
@@ -30,7 +29,7 @@ def number_of(value: Scalar) -> float:
     return value.item() if isinstance(value, torch.Tensor) else float(value)
 
 
-class Member:
+class Member(Leaving):
     def _join(
         self,
         options: _core.Options,
@@ -94,20 +93,6 @@ class Member:
         """Leaves at once, as after an error. The job stays unfinished."""
         _hosts.discard(self)
         self._worker.abandon()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        if kind is None:
-            self.close()
-        else:
-            self.abandon()
 
 
 @atexit.register

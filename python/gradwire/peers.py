@@ -5,11 +5,11 @@ import os
 import threading
 import weakref
 from collections.abc import Mapping
-from types import TracebackType
 from typing import Any, Self, Unpack
 
 from gradwire import _core
 from gradwire._keywords import PeerOptions, check_names, fill
+from gradwire._leaving import Leaving
 from gradwire._member import Scalar, number_of
 from gradwire._metrics_server import MetricsServer
 from gradwire._rendezvous import StoreRendezvous
@@ -105,7 +105,7 @@ def group_for(options: Mapping[str, Any]) -> PeerGroup:
         return _shared_groups[key]
 
 
-class Operation:
+class Operation(Leaving):
     """All ranks open the same operations for each tag, and make the same calls on each."""
 
     group: PeerGroup
@@ -139,20 +139,6 @@ class Operation:
     def abandon(self) -> None:
         """Leaves without any last exchange, as after an error."""
         self._native.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        if kind is None:
-            self.close()
-        else:
-            self.abandon()
 
 
 @atexit.register
