@@ -11,11 +11,10 @@ import torch.distributed as dist
 import gradwire
 from bench.cluster import cluster, serve
 from bench.report import Table
+from bench.stepping import GBIT, LEAD_SECONDS
 from tools.network import interface_bytes
 
 SIZE = 25_000_000
-GBIT = 1e9
-LEAD_SECONDS = 0.005
 # The density, where there is one, and whether the sum replaces the input, as Gloo's does.
 WAYS = {
     "Gloo": (None, True),
@@ -56,8 +55,10 @@ class Rank:
             dist.all_reduce(self._values)
         return time.monotonic(), interface_bytes() - before
 
-    def record(self, way: str) -> None:
+    def record(self, way: str) -> float:
+        """Returns the share of the sum's entries that are not zero."""
         self._outputs[way] += self._total
+        return int(self._total.count_nonzero()) / SIZE
 
     def error(self, way: str) -> float:
         """Between the outputs, with a last flush, and Gloo's sum of all inputs."""
@@ -68,26 +69,24 @@ class Rank:
 
 
 def measure(ranks: int, calls: int, table: Table) -> None:
-    samples: dict[str, list[tuple[float, float]]] = {way: [] for way in WAYS}
+    samples: dict[str, list[tuple[float, float, float]]] = {way: [] for way in WAYS}
     with cluster("bench.allreduce", {}, ranks, 0, bits_per_second=GBIT) as made:
         for _ in range(calls + 1):
             for way in WAYS:
                 made.ask("prepare", way)
                 start = time.monotonic() + LEAD_SECONDS
                 ends, traffic = zip(*made.ask("call", way, start), strict=True)
-                samples[way].append((max(ends) - start, sum(traffic) / ranks))
-                made.ask("record", way)
+                delivered = min(made.ask("record", way))
+                samples[way].append((max(ends) - start, sum(traffic) / ranks, delivered))
         made.shape(10 * GBIT)
         for way in WAYS:
             if (error := max(made.ask("error", way))) > 1e-4:
                 raise AssertionError(f"{way} is off by {error}")
-    gloo = median(seconds for seconds, _ in samples["Gloo"][1:])
+    gloo = median(seconds for seconds, *_ in samples["Gloo"][1:])
     for way, (_, *timed) in samples.items():  # The first call connects and touches memory.
-        seconds, traffic = zip(*timed, strict=True)
-        middle = median(seconds)
-        table.add(
-            ranks, way, middle * 1e3, max(seconds) * 1e3, gloo / middle, median(traffic) / 1e6
-        )
+        seconds, traffic, shares = zip(*timed, strict=True)
+        times = (median(seconds) * 1e3, max(seconds) * 1e3, gloo / median(seconds))
+        table.add(ranks, way, *times, median(traffic) / 1e6, median(shares))
 
 
 def main(arguments: list[str]) -> None:
@@ -96,7 +95,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--calls", type=int, default=7)
     args = parser.parse_args(arguments)
     columns = ("Ranks", "Allreduce", "Median, ms", "Slowest, ms", "Times Gloo's speed", "MB a rank")
-    table = Table("allreduce", *columns)
+    table = Table("allreduce", *columns, "Density of the sum")
     for ranks in args.ranks:
         measure(ranks, args.calls, table)
 

@@ -1,4 +1,4 @@
-"""How much of a 1 Gbit/s link one worker and one shard fill when nothing is compressed."""
+"""How much of a 1 Gbit/s link one worker and one shard fill, with no compression or journal."""
 
 import argparse
 import statistics

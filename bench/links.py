@@ -1,4 +1,7 @@
-"""A whole step beside DDP and its hooks, on links of 100 Mbit/s to 10 Gbit/s."""
+"""A step beside DDP and its hooks, on links of 100 Mbit/s to 10 Gbit/s.
+
+The backward pass costs nothing, so this is the exchange and the optimizer, with nothing hidden.
+"""
 
 import argparse
 import statistics
@@ -29,17 +32,26 @@ def contenders(workload: Workload) -> dict[str, Workload]:
 
 
 def sample(ranks: Cluster, period: int, seconds: float) -> list[float]:
-    """Each is the mean of `period` steps. A step that takes `seconds` is timed just once."""
-    samples: list[float] = []
-    while len(samples) < MOST_SAMPLES and period * sum(samples) < seconds:
-        samples.append(statistics.mean(step(ranks) for _ in range(period)))
-    return samples
+    """Whole periods of steps. One that takes `seconds` is timed just once."""
+    steps: list[float] = []
+    while len(steps) < MOST_SAMPLES and sum(steps) < seconds:
+        steps += (step(ranks) for _ in range(period))
+    return steps
+
+
+def period_of(workload: Workload) -> int:
+    """The recipe "delta" exchanges every other step."""
+    return 2 if workload.exchange == "gradwire" and workload.optimizer != "sgd" else 1
+
+
+def typical(steps: list[float], period: int) -> float:
+    """The median over periods of their mean step."""
+    means = [statistics.mean(steps[i : i + period]) for i in range(0, len(steps), period)]
+    return percentile(means, 50)
 
 
 def measure(workload: Workload, rates: Sequence[float], seconds: float) -> list[list[float]]:
-    ours = workload.exchange == "gradwire"
-    is_dgc = ours and workload.optimizer == "sgd"
-    period = 2 if ours and not is_dgc else 1  # The recipe "delta" exchanges every other step.
+    is_dgc = workload.exchange == "gradwire" and workload.optimizer == "sgd"
     with started(workload) as ranks:
         ranks.ask("join")
         for _ in range(WARMUP_STEPS + 4 if is_dgc else 4):
@@ -48,7 +60,7 @@ def measure(workload: Workload, rates: Sequence[float], seconds: float) -> list[
         times = []
         for rate in rates:
             ranks.shape(rate * GBIT)
-            times.append(sample(ranks, period, seconds))
+            times.append(sample(ranks, period_of(workload), seconds))
         check(ranks)
     return times
 
@@ -68,7 +80,7 @@ def main(arguments: Sequence[str]) -> None:
         medians = panels[title] = {}
         for name, contender in contenders(workload).items():
             times = measure(contender, args.gbits, args.seconds)
-            medians[name] = [percentile(each, 50) * 1e3 for each in times]
+            medians[name] = [typical(each, period_of(contender)) * 1e3 for each in times]
             for i, each in enumerate(times):
                 cells = (medians[name][i], percentile(each, 99) * 1e3)
                 speed_up = medians["DDP"][i] / medians[name][i]

@@ -36,7 +36,8 @@ def main(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="./dev bench race", description=__doc__)
     parser.add_argument("--accuracy", type=float, default=89)
     parser.add_argument("--mbits", type=float, default=100)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0])
+    parser.add_argument("--dense-steps", type=int, default=2, help="before PowerSGD starts")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument(
         "--methods", nargs="+", choices=names, default=["ddp", "powersgd", "gradwire"]
     )
@@ -46,7 +47,7 @@ def main(arguments: Sequence[str]) -> None:
     for seed in args.seeds:
         first = None
         for method in args.methods:
-            trial = Trial("cnn", seed, TASKS["cnn"].rate, method)
+            trial = Trial("cnn", seed, TASKS["cnn"].rate, method, dense_steps=args.dense_steps)
             steps, seconds = race(trial, args.accuracy, args.mbits * MBIT)
             first = first or seconds
             table.add(seed, names[method], steps, seconds, first / seconds)

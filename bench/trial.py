@@ -12,11 +12,11 @@ from torch import nn
 import gradwire
 from bench.cluster import cluster, serve
 from bench.peers import in_ddp
+from bench.stepping import WARMUP_STEPS
 from bench.tasks import STEPS, TASKS, WORKERS
 from tools import network
 
 SHARDS = 2
-WARMUP_STEPS = 200
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Trial:
     rate: float
     exchange: str  # "gradwire", one of peers.NAMES, or "alone": one process on whole batches.
     options: dict[str, Any] = field(default_factory=dict)  # For "gradwire".
+    dense_steps: int = WARMUP_STEPS  # Before PowerSGD starts.
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Rank:
             joined = gradwire.Optimizer(self._optimizer, self._model, **trial.options)
             self._optimizer = stack.enter_context(joined)
         elif trial.exchange != "alone":
-            self._forward = in_ddp(stack, self._model, trial.exchange, WARMUP_STEPS)
+            self._forward = in_ddp(stack, self._model, trial.exchange, trial.dense_steps)
         self._schedule = torch.optim.lr_scheduler.LambdaLR(self._optimizer, self._task.rate_factor)
 
     def train(self, steps: int) -> None:

@@ -1,5 +1,6 @@
 // gradwire._core: the worker library, over DLPack arrays. It links neither LibTorch nor RocksDB.
 
+#include <atomic>
 #include <bit>
 
 #include "glue.h"
@@ -59,15 +60,26 @@ nb::object ViewOf(std::span<const float> values) {
                               static_cast<Py_ssize_t>(values.size_bytes()), PyBUF_WRITE));
 }
 
+using StreamOf = std::function<std::uintptr_t(int device)>;
+
 // A worker, with the arrays that it writes to and the functions that it calls.
 class BoundWorker {
  public:
+  // Asks for the trainer's stream first, since Python must not run in the middle of a step.
+  template <typename Work>
+  auto OnStream(const Work& work) const {
+    if (device_) stream_ = std::bit_cast<void*>(stream_of_(device_->index));
+    return WithoutGil(work);
+  }
+
   // `arrays` is empty, and there is no `read` or `write`, for a worker that only averages.
   BoundWorker(WorkerOptions options, const std::vector<std::tuple<std::string, Shape>>& specs,
               std::vector<Weights> arrays, std::optional<Reader> read, std::optional<Writer> write,
               const std::function<void(std::string)>& publish,
-              const std::function<std::string()>& fetch)
-      : place_(options.device),
+              const std::function<std::string()>& fetch, StreamOf stream_of)
+      : device_(options.device),
+        stream_of_(std::move(stream_of)),
+        place_(options.device),
         arrays_(std::move(arrays)),
         read_(std::move(read)),
         write_(std::move(write)) {
@@ -81,6 +93,7 @@ class BoundWorker {
     }
     if (read_ && write_) options.extras = AccessThrough(*read_, *write_);
     options.interrupted = SignalRaised;
+    if (options.device) options.device->stream = [this] { return stream_.load(); };
     if (publish && fetch) {
       options.rendezvous.publish = [&](const std::string& offer) {
         publish(offer);
@@ -88,13 +101,13 @@ class BoundWorker {
       };
       options.rendezvous.fetch = [&]() -> Result<std::string> { return fetch(); };
     }
-    worker_ = ValueOf(WithoutGil([&] { return Worker::Connect(options, parameters); }));
+    worker_ = ValueOf(OnStream([&] { return Worker::Connect(options, parameters); }));
   }
 
   Worker* operator->() const { return worker_.get(); }
 
   void Call(Status (Worker::*method)()) const {
-    Raise(WithoutGil([&] { return (*worker_.*method)(); }));
+    Raise(OnStream([&] { return (*worker_.*method)(); }));
   }
 
   // A parameter without a gradient has a negative group, and no entry in `arrays`.
@@ -110,11 +123,11 @@ class BoundWorker {
     for (const auto& [rate, momentum, decay, nesterov, maximize, dampening] : options) {
       groups.push_back({rate, momentum, decay, nesterov, maximize, dampening});
     }
-    Raise(WithoutGil([&] { return worker_->Step(gradients, groups, scale); }));
+    Raise(OnStream([&] { return worker_->Step(gradients, groups, scale); }));
   }
 
   [[nodiscard]] bool Ask(Result<bool> (Worker::*method)()) const {
-    return ValueOf(WithoutGil([&] { return (*worker_.*method)(); }));
+    return ValueOf(OnStream([&] { return (*worker_.*method)(); }));
   }
 
   // For each parameter, None, or its mean and learning rate. A mean is a flat tensor over the
@@ -137,7 +150,7 @@ class BoundWorker {
 
   // For each tensor, its name, its shape, and the views of its arrays by name.
   [[nodiscard]] std::tuple<Stamp, nb::typed<nb::list, nb::any>> Save() const {
-    const WorkerState state = ValueOf(WithoutGil([&] { return worker_->State(); }));
+    const WorkerState state = ValueOf(OnStream([&] { return worker_->State(); }));
     nb::list tensors;
     for (const TensorState& tensor : state.tensors) {
       const nb::dict views;
@@ -163,10 +176,13 @@ class BoundWorker {
         if (found != arrays.end()) tensor.*array = SpanOf(found->second);
       }
     }
-    return ValueOf(WithoutGil([&] { return worker_->Load(state); }));
+    return ValueOf(OnStream([&] { return worker_->Load(state); }));
   }
 
  private:
+  std::optional<DeviceOptions> device_;
+  StreamOf stream_of_;
+  mutable std::atomic<void*> stream_ = nullptr;
   Place place_;
   std::vector<Weights> arrays_;
   std::optional<Reader> read_;
@@ -237,14 +253,12 @@ void BindOptions(nb::module_& module) {
   options.def("scheme", [](const WorkerOptions& o) { return ValueOf(Worker::SchemeOf(o)); });
   options.def(
       "choose_device",
-      [](WorkerOptions& o, const std::vector<int>& places,
-         const std::function<std::uintptr_t(int)>& stream_of) {
+      [](WorkerOptions& o, const std::vector<int>& places) {
         const std::optional<int> index = ValueOf(Worker::DeviceFor(o, places));
-        if (!index) return false;
-        o.device = {*index, [stream_of, index] { return std::bit_cast<void*>(stream_of(*index)); }};
-        return true;
+        if (index) o.device = {*index};
+        return index.has_value();
       },
-      "places"_a, "stream_of"_a);
+      "places"_a);
   options.def(
       "describe_optimizer",
       [](WorkerOptions& o, bool sgd, bool adaptive, double momentum) {
@@ -278,9 +292,10 @@ void BindWorker(nb::module_& module) {
   nb::class_<BoundWorker>(module, "Worker")
       .def(nb::init<WorkerOptions, const std::vector<std::tuple<std::string, Shape>>&,
                     std::vector<Weights>, std::optional<Reader>, std::optional<Writer>,
-                    const std::function<void(std::string)>&, const std::function<std::string()>&>(),
+                    const std::function<void(std::string)>&, const std::function<std::string()>&,
+                    StreamOf>(),
            "options"_a, "specs"_a, "arrays"_a.noconvert(), "read"_a.none(), "write"_a.none(),
-           "publish"_a.none(), "fetch"_a.none())
+           "publish"_a.none(), "fetch"_a.none(), "stream_of"_a)
       .def_prop_ro("missed", [](W w) { return w->missed(); })
       .def_prop_ro("rank", [](W w) { return w->rank(); })
       .def_prop_ro("world_size", [](W w) { return w->world_size(); })
@@ -296,11 +311,11 @@ void BindWorker(nb::module_& module) {
       .def("begin_local_step", [](W w) { return w.Ask(&Worker::BeginLocalStep); })
       .def("note_edits",
            [](W w, const std::vector<std::size_t>& parameters) {
-             Raise(WithoutGil([&] { return w->NoteEdits(parameters); }));
+             Raise(w.OnStream([&] { return w->NoteEdits(parameters); }));
            })
       .def("end_local_step",
            [](W w, const std::vector<std::size_t>& untrained) {
-             Raise(WithoutGil([&] { return w->EndLocalStep(untrained); }));
+             Raise(w.OnStream([&] { return w->EndLocalStep(untrained); }));
            })
       .def("means", &BoundWorker::Means)
       .def("checkpoint", [](W w) { return w.Ask(&Worker::Checkpoint); })

@@ -38,13 +38,36 @@ std::optional<std::vector<std::int64_t>> WholeNumbersOf(std::string_view line) {
   return numbers;
 }
 
-// It starts with a word. One word and one number are more likely an edge with a bad first cell.
+bool IsDigit(char c) { return c >= '0' && c <= '9'; }
+
+// It starts with a word. With two numbers, or one word and one number, it is more likely a mistyped
+// edge.
 bool IsHeading(std::string_view line) {
+  const std::string separators = Cat(kPadding, "-");
   line.remove_prefix(line.find_first_not_of(kPadding));
-  if (line[0] == '-' || (line[0] >= '0' && line[0] <= '9')) return false;
-  const auto rest =
-      WholeNumbersOf(line.substr(std::min(line.find_first_of(kPadding), line.size())));
-  return !rest || rest->size() != 1;
+  if (line[0] == '-' || IsDigit(line[0])) return false;
+  std::size_t words = 0;
+  std::size_t numbers = 0;
+  for (std::size_t at = 0; at < line.size(); at = line.find_first_not_of(separators, at)) {
+    ++(IsDigit(line[at]) ? numbers : words);
+    at = line.find_first_of(separators, at);
+  }
+  return numbers != 2 && (numbers != 1 || words != 1);
+}
+
+// A spreadsheet's error cell starts with # too.
+std::string_view WithoutComment(std::string_view line) {
+  const std::string_view comment = line.substr(std::min(line.find('#'), line.size()));
+  for (const std::string_view cell :
+       {"#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"}) {
+    if (comment.starts_with(cell)) return line;
+  }
+  return line.substr(0, line.size() - comment.size());
+}
+
+Status NoEdge(std::size_t number, std::string_view line) {
+  return Error(StatusCode::kInvalidArgument, "line ", number, " is ", Quote(line.substr(0, 80)),
+               ", but must be two ranks, such as \"0 1\". Start a comment with #");
 }
 
 }  // namespace
@@ -56,20 +79,23 @@ Result<std::vector<Edge>> ParseEdgeList(std::string_view text) {
     return Error(StatusCode::kInvalidArgument, "it is not UTF-8 text. Save it as that");
   }
   std::vector<Edge> edges;
+  std::size_t headings = 0;
+  Status only_headings;  // Blames the second, since the first may be one.
   for (std::size_t number = 1; !text.empty(); ++number) {
     const std::string_view whole = text.substr(0, text.find_first_of("\r\n"));
     text.remove_prefix(whole.size());
     text.remove_prefix(text.starts_with("\r\n") ? 2 : text.empty() ? 0 : 1);
-    const std::string_view line = whole.substr(0, whole.find('#'));
+    const std::string_view line = WithoutComment(whole);
     const std::optional<std::vector<std::int64_t>> ranks = WholeNumbersOf(line);
     if (ranks && ranks->size() == 2) {
       edges.emplace_back((*ranks)[0], (*ranks)[1]);
-    } else if (ranks ? !ranks->empty() : !edges.empty() || !IsHeading(line)) {
-      return Error(StatusCode::kInvalidArgument, "line ", number, " is ",
-                   Quote(whole.substr(0, 80)),
-                   ", but must be two ranks, such as \"0 1\". Start a comment with #");
+    } else if (!ranks && edges.empty() && line.find('#') == line.npos && IsHeading(line)) {
+      if (++headings <= 2) only_headings = NoEdge(number, whole);
+    } else if (!ranks || !ranks->empty()) {
+      return NoEdge(number, whole);
     }
   }
+  if (edges.empty() && headings > 1) return only_headings;
   return edges;
 }
 

@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "gradwire/base/log.h"
 #include "gradwire/collectives/settings.h"
 
 namespace gradwire::collectives {
@@ -147,6 +148,11 @@ Status Channel::CheckWait() {
       return Error(StatusCode::kUnavailable, contacts_.Name(peer), " has closed, but rank ",
                    contacts_.place.rank, " needs it for ", CallName(round_.code),
                    ". See its own output, and make the same calls on all ranks");
+    }
+    if (!lines_.at(peer).opened && contacts_.now - *waiting_since_ >= contacts_.timeout &&
+        !std::exchange(warned_, true)) {
+      LogWarning(contacts_.Name(peer), " is alive, but has not opened an operation with tag ",
+                 spec_.tag, ". Do all ranks open the same kinds, in the same order?");
     }
     if (contacts_.now - *waiting_since_ >= contacts_.round_timeout) {
       return Error(StatusCode::kUnavailable, contacts_.Name(peer), " is alive, but has not ",

@@ -63,6 +63,7 @@ class Channel final : public Mailbox {
   Header round_;  // Of the data that is sent now.
   std::optional<Millis> waiting_since_;
   std::set<Rank> awaited_;
+  bool warned_ = false;
   Status fault_;
   Status passed_on_;  // If the failure is a peer's: as that peer told it.
   Status ending_;

@@ -13,6 +13,25 @@ namespace {
 // Short enough that the search finds in the first-level cache what the addition has left there.
 constexpr std::size_t kStretchValues = 2048;
 
+// Ties, or a sample of zeros, can let far more pass than the density asks for.
+constexpr std::size_t kMostOverDensity = 4;
+constexpr std::size_t kLeastCap = 64;
+
+// The j-th of `count` equal strides gives one entry. Its place moves on by the golden ratio, or the
+// sample of a matrix could lie in one column.
+std::size_t SampledPosition(std::uint64_t j, std::uint64_t count, std::uint64_t size) {
+  const std::uint64_t start = j * size / count;
+  const std::uint64_t fraction = static_cast<std::uint32_t>(j * 0x9e3779b9U);
+  return start + (((j + 1) * size / count - start) * fraction >> 32);
+}
+
+std::size_t MostEntries(const SendRule& rule, std::size_t size) {
+  const std::size_t most = std::max<std::size_t>(
+      1, SnappedFloor(std::min(rule.size_factor, 2.0) * static_cast<double>(size) / 2));
+  if (rule.threshold) return most;
+  return std::min(most, std::max(kLeastCap, kMostOverDensity * KeepCount(rule.density, size)));
+}
+
 // Of the sum, before that is stored, so that one pass can both add and select.
 Magnitude ThresholdOf(const SendRule& rule, std::span<const float> values,
                       std::span<const float> residual) {
@@ -23,7 +42,8 @@ Magnitude ThresholdOf(const SendRule& rule, std::span<const float> values,
   const std::size_t count = std::min(size, std::max(rule.least_samples, SnappedFloor(enough)));
   std::vector<Magnitude> sample(count);
   for (std::size_t j = 0; j < count; ++j) {
-    sample[j] = MagnitudeOf(residual[j * size / count] + values[j * size / count]);
+    const std::size_t i = SampledPosition(j, count, size);
+    sample[j] = MagnitudeOf(residual[i] + values[i]);
   }
   const auto nth = sample.begin() + static_cast<std::ptrdiff_t>(KeepCount(rule.density, count)) - 1;
   std::nth_element(sample.begin(), nth, sample.end(), std::greater<>());
@@ -72,8 +92,7 @@ Result<Sparse> LossySend(const SendRule& rule, std::span<const float> values,
   if (!AllFinite(passed.values)) {
     return Error(StatusCode::kNotFinite, "a sum has overflowed float32. Scale the inputs down");
   }
-  const std::size_t most = std::max<std::size_t>(
-      1, SnappedFloor(std::min(rule.size_factor, 2.0) * static_cast<double>(values.size()) / 2));
+  const std::size_t most = MostEntries(rule, values.size());
   if (passed.values.size() > most) return Capped(passed, most, residual);
   return passed;
 }

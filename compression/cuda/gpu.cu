@@ -1,4 +1,6 @@
+#include <cuda.h>
 #include <cuda_runtime.h>
+#include <dlfcn.h>
 
 #include <vector>
 
@@ -15,12 +17,22 @@ __global__ void __launch_bounds__(kLanes) Kernel(const __grid_constant__ Argumen
   Run(arguments, team);
 }
 
+// The runtime has loaded the driver by the time that it has opened a device.
+template <typename Function>
+Function* InDriver(const char* name) {
+  static void* const driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+  GRADWIRE_CHECK(driver != nullptr);
+  return reinterpret_cast<Function*>(dlsym(driver, name));
+}
+
 class Gpu final : public Device {
  public:
   Gpu(int index, CurrentStream stream) : index_(index), current_stream_(std::move(stream)) {
     cudaDeviceProp properties{};
     if (!Check(cudaGetDeviceProperties(&properties, index), "be opened")) return;
     name_ = Cat(name_, " (", properties.name, ")");
+    get_context_ = InDriver<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+    set_context_ = InDriver<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
   }
 
   ~Gpu() override {
@@ -85,14 +97,18 @@ class Gpu final : public Device {
     return ok();
   }
 
-  // The thread's current device is the trainer's too.
+  // The thread's current context is the trainer's too. To go back by cudaSetDevice would make one
+  // on device 0 for a trainer that has never chosen a device.
   void Enter() {
-    Check(cudaGetDevice(&previous_), "be opened");
+    Check(get_context_(&previous_), "be opened");
     Check(cudaSetDevice(index_), "be opened");
   }
 
-  void Leave() {
-    if (previous_ != index_) Check(cudaSetDevice(previous_), "be left");
+  void Leave() { Check(set_context_(previous_), "be left"); }
+
+  // The runtime's errors have the driver's numbers.
+  bool Check(CUresult error, std::string_view action) {
+    return Check(static_cast<cudaError_t>(error), action);
   }
 
   bool Check(cudaError_t error, std::string_view action) {
@@ -109,7 +125,9 @@ class Gpu final : public Device {
   CurrentStream current_stream_;
   std::string name_ = Cat("CUDA device ", index_);
   cudaStream_t stream_ = nullptr;
-  int previous_ = index_;
+  decltype(&cuCtxGetCurrent) get_context_ = nullptr;
+  decltype(&cuCtxSetCurrent) set_context_ = nullptr;
+  CUcontext previous_ = nullptr;
   bool begun_ = false;
   Status status_;
   std::vector<void*> on_device_;

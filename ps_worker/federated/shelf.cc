@@ -10,6 +10,7 @@
 #include <map>
 
 #include "gradwire/base/hash.h"
+#include "gradwire/base/log.h"
 #include "gradwire/base/text.h"
 
 namespace gradwire {
@@ -124,6 +125,7 @@ class DirectoryShelf : public Shelf {
 
   Status Open(std::uint64_t run) override {
     folder_ = root_ / Cat(std::hex, std::setfill('0'), std::setw(16), run);
+    WarnOfOtherRun();
     GRADWIRE_TRY(MakeDirectory(folder_));
     return File(root_, O_RDONLY).Sync() ? Status() : Trouble("", "synced");
   }
@@ -174,6 +176,19 @@ class DirectoryShelf : public Shelf {
   }
 
  private:
+  void WarnOfOtherRun() const {
+    std::error_code error;
+    if (std::filesystem::exists(folder_, error)) return;
+    for (std::filesystem::directory_iterator entry(root_, error), end; !error && entry != end;
+         entry.increment(error)) {
+      if (entry->path() == folder_ || access((entry->path() / "lock").c_str(), F_OK) != 0) continue;
+      return LogWarning(
+          Quote(entry->path().native()), " is of another run than the shards have, so ",
+          "the clients start afresh. If that run should go on, its shards need their ",
+          "data back. Otherwise delete the folder");
+    }
+  }
+
   Status Trouble(const std::string& name, std::string_view done) const {
     const std::string cause = std::strerror(errno);
     return Error(StatusCode::kUnavailable, Where(name), " cannot be ", done, ": ", cause,

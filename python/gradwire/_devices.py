@@ -13,13 +13,13 @@ def place_of(tensor: torch.Tensor) -> int:
     return tensor.device.index if tensor.is_cuda else _core.ON_HOST
 
 
-def _stream_of(index: int) -> int:
-    return int(torch.cuda.current_stream(index).cuda_stream)
+def stream_of(index: int) -> int:
+    return 0 if index == _core.EMULATED else int(torch.cuda.current_stream(index).cuda_stream)
 
 
 def choose_device(
     options: _core.Options, parameters: Sequence[torch.Tensor]
 ) -> torch.device | None:
     """Has the worker compress on the parameters' GPU if it can, and then returns that."""
-    chosen = options.choose_device([place_of(each) for each in parameters], _stream_of)
+    chosen = options.choose_device([place_of(each) for each in parameters])
     return parameters[0].device if chosen else None

@@ -1,9 +1,10 @@
 """The keywords of the classes that need no server. The C++ library checks their values."""
 
-import difflib
 import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict
+
+from gradwire._hints import hint_for
 
 if TYPE_CHECKING:
     from gradwire.peers import PeerGroup
@@ -63,9 +64,7 @@ def check_names(options: Mapping[str, object], kind: type) -> None:
     known = kind.__annotations__
     for name in options:
         if name not in known:
-            near = difflib.get_close_matches(name, known, n=1)
-            hint = f"Did you mean {near[0]!r}?" if near else f"The options are {', '.join(known)}."
-            raise TypeError(f"there is no option {name!r} here. {hint}")
+            raise TypeError(f"there is no option {name!r} here. {hint_for(name, known)}")
 
 
 def fill(native: object, options: Mapping[str, Any]) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import torch
 from torch.utils.dlpack import to_dlpack
 
-from gradwire import _core
+from gradwire import _core, _devices
 from gradwire._extras import Extras
 from gradwire._leaving import Leaving
 from gradwire._rendezvous import StoreRendezvous
@@ -48,6 +48,7 @@ class Member(Leaving):
             extras.write if extras else None,
             rendezvous.publish if rendezvous else None,
             rendezvous.fetch if rendezvous else None,
+            _devices.stream_of,
         )
         _open_members.add(self)
         if self._worker.hosts_shard and self.world_size > 1:

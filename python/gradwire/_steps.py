@@ -1,32 +1,25 @@
 """What one step of the optimizer does, in each scheme."""
 
-import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from gradwire import _core
+from gradwire._local_step import Closure, LocalStep, sums_of
 from gradwire._replicas import Replicas, as_array
-from gradwire.errors import MismatchError, NotFiniteError
+from gradwire.errors import MismatchError
 
-Closure = Callable[[], Any]
 Group = tuple[float, float, float, bool, bool, float]
 
 
-def _sums_of(tensors: list[torch.Tensor]) -> torch.Tensor:
-    sums = [tensor.detach().sum().to(tensors[0].device) for tensor in tensors]
-    return torch.stack(sums) if sums else torch.empty(0)
-
-
-class Step:
+class Step(LocalStep):
     def __init__(
         self, worker: _core.Worker, optimizer: torch.optim.Optimizer, replicas: Replicas
     ) -> None:
+        super().__init__(optimizer, replicas)
         self.worker = worker
-        self.optimizer = optimizer
-        self.replicas = replicas
 
     def take(self, scale: float | None, closure: Closure | None, loss: Any) -> None:
         """Steps from the gradients times `scale`, or with None, after their overflow, passes.
@@ -41,15 +34,6 @@ class Step:
     def watch(self) -> None:
         """Takes the weights as they are now for unedited."""
 
-    def _groups_of_gradients(self) -> list[int]:
-        """For each parameter its group, or -1 if the optimizer has no gradient for it."""
-        group_of = [-1] * len(self.replicas.parameters)
-        for number, group in enumerate(self.optimizer.param_groups):
-            for position in self.replicas.positions(group):
-                if self.replicas.parameters[position].grad is not None:
-                    group_of[position] = number
-        return group_of
-
     def _push(self, scale: float | None, describe: Callable[[dict[str, Any]], Group]) -> None:
         if scale is None:
             return self.worker.pass_round()
@@ -61,19 +45,6 @@ class Step:
         ]
         groups = [describe(group) for group in self.optimizer.param_groups]
         return self.worker.step(gradients, group_of, groups, scale)
-
-    @contextlib.contextmanager
-    def _stepping_masters(self) -> Iterator[None]:
-        try:
-            with self.replicas.lent_to(self.optimizer):
-                yield
-        finally:
-            for master, parameter in zip(
-                self.replicas.masters, self.replicas.parameters, strict=True
-            ):
-                if master is not parameter:
-                    master.grad = None
-            self.replicas.publish_masters()
 
 
 class DgcStep(Step):
@@ -110,7 +81,7 @@ class DeltaStep(Step):
 
     def watch(self) -> None:
         # A sum shows an edit through `.data` too, which leaves the version alone.
-        self._sums = _sums_of([self.replicas.masters[i] for i in self._stepped])
+        self._sums = sums_of([self.replicas.masters[i] for i in self._stepped])
 
     def note_edits(self) -> None:
         before = self._sums
@@ -148,43 +119,6 @@ class DeltaStep(Step):
             if exchanges:
                 self.replicas.publish()
             self.watch()
-
-    def _step_locally(
-        self, positions: list[int], scale: float, closure: Closure | None, loss: Any
-    ) -> None:
-        self._hand_over(positions, scale)
-        losses = [loss]
-
-        def evaluate() -> Any:
-            """An optimizer such as L-BFGS asks more than once."""
-            if losses or closure is None:
-                return losses.pop()
-            self.replicas.publish_masters()
-            for parameter in self.replicas.parameters:
-                parameter.grad = None
-            again = closure()
-            self._hand_over(positions, scale)
-            return again
-
-        with self._stepping_masters():
-            self.optimizer.step(evaluate) if closure else self.optimizer.step()
-
-    def _hand_over(self, positions: list[int], scale: float) -> None:
-        """Gives the masters their gradients, once all are known not to spoil the optimizer."""
-        parameters = self.replicas.parameters
-        gradients = {i: g.float() for i in positions if (g := parameters[i].grad) is not None}
-        values = {i: g.coalesce().values() if g.is_sparse else g for i, g in gradients.items()}
-        # A sum is the cheapest pass that any NaN or infinity shows in.
-        if not _sums_of(list(values.values())).isfinite().all():
-            for i, each in values.items():
-                if not each.isfinite().all():
-                    raise NotFiniteError(
-                        f"the gradient of {self.replicas.names[i]!r} holds "
-                        f"{'NaN' if each.isnan().any() else 'infinity'}, so this step changed "
-                        "nothing. Check the batch and the loss, or lower the learning rate"
-                    )
-        for i, gradient in gradients.items():
-            self.replicas.masters[i].grad = gradient if scale == 1 else gradient.mul_(scale)
 
 
 class GradientStep(Step):

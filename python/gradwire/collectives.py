@@ -5,7 +5,7 @@ with the shape of the last input, and is the same kind of array, or else numpy's
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Unpack
 
 import torch
@@ -102,7 +102,7 @@ class AllReduce(_OnVector):
 
     @residual.setter
     def residual(self, array: Any) -> None:
-        self._native.set_residual(readable(array))
+        self._native.set_residual(self._read(array))
 
 
 class Gossip(_OnVector):
@@ -160,8 +160,9 @@ class RelaySum(_OnVector):
         return self._restore(average)
 
 
-def pack(tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, list[torch.Size]]:
-    """A flat copy of tensors of one dtype, and their shapes."""
+def pack(arrays: Iterable[Any]) -> tuple[torch.Tensor, list[torch.Size]]:
+    """A flat tensor with a copy of tensors or numpy arrays of one dtype, and their shapes."""
+    tensors = [torch.as_tensor(array) for array in arrays]
     if len(dtypes := {str(tensor.dtype) for tensor in tensors}) > 1:
         raise InvalidArgumentError(f"a buffer has one dtype, but these are {sorted(dtypes)}")
     flat = [tensor.detach().reshape(-1) for tensor in tensors]

@@ -10,8 +10,8 @@ import torch
 
 from gradwire import _core
 from gradwire._keywords import DecentralizedOptions, check_names, fill
+from gradwire._local_step import Closure, LocalStep
 from gradwire._replicas import Replicas, as_array, plain
-from gradwire._steps import Closure, DeltaStep
 from gradwire.collectives import averaging_options
 from gradwire.errors import InvalidArgumentError, MismatchError
 from gradwire.optimizer import _check_arguments, _Shared
@@ -22,12 +22,9 @@ _STATE_KEY = "gradwire_decentralized"
 _STATE_VERSION = 1
 
 
-class _OwnStep(DeltaStep):
-    """The delta recipe's local step, with no shard behind it."""
-
+class _OwnStep(LocalStep):
     def __init__(self, optimizer: torch.optim.Optimizer, replicas: Replicas) -> None:
-        self.optimizer = optimizer
-        self.replicas = replicas
+        super().__init__(optimizer, replicas)
         self.frozen = {i for i, p in enumerate(replicas.parameters) if not p.requires_grad}
 
     def take(self, scale: float | None, closure: Closure | None, loss: Any) -> None:

@@ -67,7 +67,7 @@ class Federation:
             frac=frac,
             min_clients=min_clients,
             weighted=weighted,
-            state_dir=None if state_dir is None else os.fspath(state_dir),
+            state_dir=None if state_dir is None else os.path.expanduser(state_dir),
             first_download=first_download,
         )
         self._replicas = Replicas(model, stepped_here=False, with_frozen=common.share_frozen)

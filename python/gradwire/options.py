@@ -1,12 +1,12 @@
 """The keywords of `Optimizer`. The C++ library checks their values and fills in the defaults."""
 
-import difflib
 import numbers
 import os
 from collections.abc import Sequence
 from typing import Any, TypedDict, cast
 
 from gradwire import _core
+from gradwire._hints import hint_for
 
 
 class Options(TypedDict, total=False):
@@ -87,7 +87,7 @@ def _native_value(name: str, value: Any) -> Any:
     if name == "servers" and not isinstance(value, str):
         return ",".join(value)
     if name == "token_file":
-        return os.fspath(value)
+        return os.path.expanduser(value)
     if name == "full_update_layers":
         return list(value)
     if name == "warmup_coeff":
@@ -101,9 +101,7 @@ def to_native(options: Options) -> _core.Options:
     known = dict.fromkeys(knobs, "float") | Options.__annotations__
     for name, value in options.items():
         if name not in known:
-            near = difflib.get_close_matches(name, known, n=1)
-            hint = f"Did you mean {near[0]!r}?" if near else f"The options are {', '.join(known)}."
-            raise TypeError(f"gradwire has no option {name!r}. {hint}")
+            raise TypeError(f"gradwire has no option {name!r}. {hint_for(name, known)}")
         if value is None:
             continue
         try:

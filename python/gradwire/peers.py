@@ -16,9 +16,19 @@ from gradwire._rendezvous import StoreRendezvous
 from gradwire.errors import InvalidArgumentError, UnavailableError
 
 _VARIABLES = ("GRADWIRE_PEERS", "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_IDENTITY = ("peers", "rank", "world_size", "listen")
 _open_groups: "weakref.WeakSet[PeerGroup]" = weakref.WeakSet()
 _shared_groups: dict[str, "PeerGroup"] = {}
 _sharing: dict[str, threading.Lock] = {}
+
+
+def _given(options: Mapping[str, Any]) -> dict[str, Any]:
+    given = {k: v for k in PeerOptions.__annotations__ if (v := options.get(k)) is not None}
+    if not isinstance(given.get("peers", ""), str):
+        given["peers"] = ",".join(given["peers"])
+    if "token_file" in given:
+        given["token_file"] = os.path.expanduser(given["token_file"])
+    return given
 
 
 class PeerGroup:
@@ -29,11 +39,7 @@ class PeerGroup:
 
     def __init__(self, **options: Unpack[PeerOptions]) -> None:
         check_names(options, PeerOptions)
-        given: dict[str, Any] = {name: each for name, each in options.items() if each is not None}
-        if not isinstance(given.get("peers", ""), str):
-            given["peers"] = ",".join(given["peers"])
-        if "token_file" in given:
-            given["token_file"] = os.fspath(given["token_file"])
+        self._given = given = _given(options)
         native = _core.PeerOptions()
         fill(native, given)
         self._store = store = StoreRendezvous.find(native.timeout)  # Rank 0's may serve the others.
@@ -88,7 +94,7 @@ class PeerGroup:
 
 
 def group_for(options: Mapping[str, Any]) -> PeerGroup:
-    given: Any = {k: v for k in PeerOptions.__annotations__ if (v := options.get(k)) is not None}
+    given = _given(options)
     group: PeerGroup | None = options.get("group")
     if group is not None:
         if not isinstance(group, PeerGroup):
@@ -96,13 +102,21 @@ def group_for(options: Mapping[str, Any]) -> PeerGroup:
         if given:
             raise InvalidArgumentError(f"with a group, give {', '.join(given)} to the PeerGroup")
         return group
-    key = repr((os.getpid(), given, [os.environ.get(name) for name in _VARIABLES]))
+    identity = [given.get(name) for name in _IDENTITY]
+    key = repr((os.getpid(), identity, [os.environ.get(name) for name in _VARIABLES]))
     with _sharing.setdefault(key, threading.Lock()):
         if key in _shared_groups and not _shared_groups[key]._native.healthy:
             _shared_groups.pop(key).close()
         if key not in _shared_groups:
             _shared_groups[key] = PeerGroup(**given)
-        return _shared_groups[key]
+        group = _shared_groups[key]
+    if differing := [name for name, each in given.items() if group._given.get(name) != each]:
+        raise InvalidArgumentError(
+            f"this operation would share the group of an earlier one, which had another "
+            f"{' and '.join(differing)}. Leave that out here, or make a gradwire.PeerGroup and "
+            "give it to both as group="
+        )
+    return group
 
 
 class Operation(Leaving):

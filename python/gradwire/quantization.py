@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypedDict, cast
 
@@ -52,7 +52,12 @@ class QuantizationReport:
         )
 
 
-def quantize(state_dict: Mapping[str, Any], quantization_type: str = "float16") -> QuantizedMessage:
+def quantize(
+    state_dict: Mapping[str, Any],
+    quantization_type: str = "float16",
+    *,
+    keep: str | Iterable[str] = ("running_mean", "running_var"),
+) -> QuantizedMessage:
     """Makes a message of torch tensors or numpy arrays, each of which keeps its kind and device.
 
     Integers, and floats that are no wider than the type, pass through without a copy. A message
@@ -61,8 +66,11 @@ def quantize(state_dict: Mapping[str, Any], quantization_type: str = "float16") 
     Args:
         state_dict: Tensors or arrays by name. It is not changed.
         quantization_type: "float16", "blockwise8", "float4" or "normfloat4".
+        keep: Names, or their last parts after a dot, that pass through too. By default BatchNorm's
+            statistics, since a small variance that is rounded to zero ruins a model.
     """
     quantizer = _find(quantization_type)
+    endings = tuple(f".{each}" for each in ([keep] if isinstance(keep, str) else keep))
     if _is_message(state_dict):
         return cast(QuantizedMessage, state_dict)
     message = QuantizedMessage(
@@ -74,8 +82,9 @@ def quantize(state_dict: Mapping[str, Any], quantization_type: str = "float16") 
     )
     for name, value in state_dict.items():
         source = message["source_datatype"][name] = _datatype(name, value)
+        wanted = _narrows(quantizer, source) and not f".{name}".endswith(endings)
         message["tensors"][name], message["quant_state"][name] = (
-            _encode(quantizer, name, value) if _narrows(quantizer, source) else (value, {})
+            _encode(quantizer, name, value) if wanted else (value, {})
         )
     return message
 
@@ -88,7 +97,8 @@ def dequantize(message: Mapping[str, Any]) -> dict[str, Any]:
         quantizer = _find(message["quantization_type"])
         restored = dict(message["tensors"])
         for name, value in restored.items():
-            if _narrows(quantizer, source := message["source_datatype"][name]):
+            if _is_coded(quantizer, message, name):
+                source = message["source_datatype"][name]
                 decoded = _decode(quantizer, name, value, message["quant_state"][name])
                 restored[name] = _like(value, decoded.to(_SOURCES[source]))
     except KeyError as missing:
@@ -107,7 +117,7 @@ def quantization_report(message: Mapping[str, Any]) -> QuantizationReport:
     for name, value in message["tensors"].items():
         source, state = message["source_datatype"][name], message["quant_state"][name]
         after += value.nbytes
-        if _narrows(quantizer, source):
+        if _is_coded(quantizer, message, name):
             quantized += 1
             before += math.prod(state.get("shape", value.shape)) * _SOURCES[source].itemsize
             side += sum(state[key].nbytes for key in ("absmax", "code") if key in state)
@@ -130,6 +140,14 @@ def _narrows(quantizer: _core.Quantizer, source: str) -> bool:
     return source in _SOURCES and quantizer.bits < 8 * _SOURCES[source].itemsize
 
 
+def _is_coded(quantizer: _core.Quantizer, message: Mapping[str, Any], name: str) -> bool:
+    """What was kept still has its own type, and no state."""
+    source = message["source_datatype"][name]
+    return _narrows(quantizer, source) and (
+        bool(message["quant_state"][name]) or _datatype(name, message["tensors"][name]) != source
+    )
+
+
 def _datatype(name: str, value: Any) -> str:
     numpy = sys.modules.get("numpy")  # If there is an array, it has been imported.
     if isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_meta:
@@ -137,9 +155,11 @@ def _datatype(name: str, value: Any) -> str:
     elif numpy and isinstance(value, numpy.ndarray):
         datatype = value.dtype.name
     else:
+        kind = type(value).__name__
+        if isinstance(value, torch.Tensor):
+            kind = f"a {value.layout} tensor on {value.device}"
         raise TypeError(
-            f"{name!r} is {type(value).__name__}, but must be a numpy array or a dense torch "
-            "tensor with values"
+            f"{name!r} is {kind}, but must be a numpy array or a dense torch tensor with values"
         )
     if datatype not in _SOURCES and not datatype.startswith(("int", "uint", "bool")):
         raise InvalidArgumentError(

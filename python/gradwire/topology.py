@@ -30,7 +30,7 @@ def _field(graph: Any) -> dict[str, object]:
     if not _is_text(graph):
         return {"edges": [tuple(_listed(edge)) for edge in graph]}
     named = isinstance(graph, str) and not ("." in graph or os.sep in graph)
-    return {"name": graph} if named else {"file": os.fspath(graph)}
+    return {"name": graph} if named else {"file": os.path.expanduser(graph)}
 
 
 def specs_of(topology: Graphs | None, options: Mapping[str, Any]) -> list[_core.TopologySpec]:

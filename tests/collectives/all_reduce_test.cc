@@ -105,11 +105,27 @@ TEST(LossySend, TakesWhatPassesEachKindOfThreshold) {
   EXPECT_EQ(sent({.density = 1, .size_factor = 0.001}, values), Indices{2});
   EXPECT_EQ(sent({.density = 0.001}, values), Indices{2});
 
-  // The sample is every fourth entry, and the 70th largest of those is 3,720.
+  // The sample has one of every four entries, and the 70th largest is that from 3,720 on.
   Floats rising(4000);
   for (std::size_t i = 0; i < rising.size(); ++i) rising[i] = static_cast<float>(i);
-  EXPECT_EQ(sent({.density = 0.07}, rising).size(), 280);
-  EXPECT_EQ(sent({.density = 0.004}, rising).front(), 2490 * 4000 / 2500);
+  EXPECT_EQ(sent({.density = 0.07}, rising).front() / 4, 3720 / 4);
+  EXPECT_EQ(sent({.density = 0.004}, rising).front() / 2, 2490 * 4000 / 2500 / 2);
+}
+
+TEST(LossySend, StaysNearTheDensityWithALoudOrDeadColumnAndWithTies) {
+  constexpr std::size_t kSide = 1000;
+  const auto sent = [](const Floats& values) {
+    Floats residual(values.size());
+    return LossySend({.density = 0.01}, values, residual)->indices.size();
+  };
+  for (const float factor : {0.0F, 1.0F, 100.0F}) {
+    Random random(1);
+    Floats matrix(kSide * kSide);
+    for (float& value : matrix) value = static_cast<float>(random.Below(1 << 24));
+    for (std::size_t row = 0; row < kSide; ++row) matrix[row * kSide] *= factor;
+    EXPECT_NEAR(sent(matrix), 12'000, 8'000) << factor;
+  }
+  EXPECT_EQ(sent(Floats(kSide * kSide, 1)), 40'000);
 }
 
 TEST(SparseCoding, HasTheStatedBytesAndRefusesOthers) {

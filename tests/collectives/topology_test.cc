@@ -103,12 +103,13 @@ TEST(Topology, RefusesByName) {
 TEST(EdgeList, ReadsWhatPeopleAndProgramsWrite) {
   for (const char* text :
        {"0 1\n1 12", "\ufeff0,1\r\n\r\n1,12\r\n", "# a chain\n0\t1 # first\r1;12\r",
-        "Links of 2024\nsource,target\n\"0\",\"1\"\n1 , 12,\n,\n", "0-1\n1 -- 12;\n",
+        "Links of 2024\nsource,target\n\"0\",\"1\"\n1 , 12,\n,\n", "node1,node2\n0-1\n1 -- 12;\n",
         "0 1 {}\n1 12 {}\n", "(0, 1),\n[1, 12]\n", "0.0e+00 1.0e+00\n1.0 1.2e+01\n"}) {
     EXPECT_EQ(*ParseEdgeList(text), (std::vector<Edge>{{0, 1}, {1, 12}})) << text;
   }
   for (const char* text : {"0 1\n1 2 0.5", "0 1\r\n2", "0 1\n1 x", "0 1\nfrom to", "\n0 1.5",
-                           "#\n0 1 2", "from,to\nNaN,1"}) {
+                           "#\n0 1 2", "from,to\nNaN,1", "\nrank 0 - rank 1\n1 2", "\nO-1\n1 2",
+                           "0 1\n#DIV/0!,1", "\n#N/A,#N/A\n0 1", "n0 n1\nn1 n2\nn2 n3"}) {
     EXPECT_TRUE(Fails(ParseEdgeList(text).status(), StatusCode::kInvalidArgument, "line 2"))
         << text;
   }

@@ -42,6 +42,8 @@ def test_a_bad_option(options, message):
 def test_a_misspelt_or_mistyped_option():
     model = new_model()
     with pytest.raises(TypeError, match="Did you mean 'density'"):
+        gradwire.options.to_native({"compress_ratio": 0.1})
+    with pytest.raises(TypeError, match="Did you mean 'density'"):
         gradwire.Optimizer(new_sgd(model), model, densty=0.1)
     with pytest.raises(TypeError, match="density is '0.1', but must be float"):  # noqa: RUF043
         gradwire.Optimizer(new_sgd(model), model, density="0.1")

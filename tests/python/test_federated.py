@@ -168,6 +168,16 @@ def test_rounds_end_without_those_who_vanish(start):
         assert f'gradwire_{name}{{training_job="j"}} {value}\n' in metrics
 
 
+def test_a_state_dir_of_a_run_that_the_shards_lack_is_named(tmp_path, monkeypatch, capfd):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for runs in (1, 2):
+        model = normed()
+        with gradwire.Federation(model, num_users=2, state_dir="~/clients") as federation:
+            play(federation, model, 1)
+        assert len(list((tmp_path / "clients").iterdir())) == runs
+        assert capfd.readouterr().err.count("is of another run") == runs - 1
+
+
 def test_the_embedded_shard_serves_narrow_frozen_and_tied_parameters():
     model = new_model().to(torch.bfloat16)
     model[0].bias.requires_grad_(False)

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -147,6 +148,20 @@ def test_nan_is_named_and_changes_nothing(start, device):
         with pytest.raises(NotFiniteError, match='"filters" holds NaN'):
             optimizer.step()
         torch.testing.assert_close(optimizer.state_dict()["gradwire"]["tensors"], before)
+
+
+def test_the_stream_is_asked_for_once_before_a_step(start, device, monkeypatch):
+    asking = mock.Mock(wraps=_devices.stream_of)
+    monkeypatch.setattr(_devices, "stream_of", asking)
+    model = awkward_model(device)
+    with join(start(), model, "dgc", on_device=True) as optimizer:
+        asking.reset_mock()
+        asking.side_effect = [KeyboardInterrupt, mock.DEFAULT]
+        with pytest.raises(KeyboardInterrupt):
+            advance(optimizer, model, 1)
+        advance(optimizer, model, 1)
+        assert (asking.call_count, optimizer.steps) == (2, 1)
+        asking.side_effect = None
 
 
 def test_a_codec_without_a_kernel_goes_through_the_host_and_says_so_once(start, device, capfd):

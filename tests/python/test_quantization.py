@@ -115,7 +115,7 @@ def test_kinds_types_and_shapes_come_back(kind):
     assert gradwire.quantize(message, "float4") is message
     restored = gradwire.dequantize(message)
     assert list(restored) == list(state)
-    skipped = {"num_batches_tracked", "mask", "counts"}
+    skipped = {"running_mean", "running_var", "num_batches_tracked", "mask", "counts"}
     if kind == "float16":
         skipped |= {"torch.float16", "torch.bfloat16", "array scalar"}
     assert {name for name in state if restored[name] is state[name]} == skipped
@@ -143,6 +143,22 @@ def test_a_message_can_be_saved_and_has_a_report():
     assert gradwire.quantization_report(gradwire.quantize(state, "blockwise8")).side_bytes == 3076
     halved = gradwire.quantization_report(gradwire.quantize(state))
     assert (halved.quantized, halved.bytes_after, halved.side_bytes) == (1, 2**21 + 138, 0)
+
+
+@pytest.mark.parametrize("kind", ["float16", "normfloat4"])
+def test_batchnorms_statistics_and_other_kept_names_stay_exact(kind):
+    values = torch.logspace(-12, 1, 64)
+    state = dict.fromkeys(["bn.running_var", "running_mean", "my_running_var", "a.bias"], values)
+
+    def exact(**options):
+        message = gradwire.quantize(state, kind, **options)
+        names = [name for name, each in gradwire.dequantize(message).items() if each.equal(values)]
+        assert gradwire.quantization_report(message).quantized == len(state) - len(names)
+        return names
+
+    assert exact() == ["bn.running_var", "running_mean"]
+    assert exact(keep="bias") == exact(keep=["a.bias"]) == ["a.bias"]
+    assert exact(keep=()) == []
 
 
 def test_what_cannot_be_quantized_is_named():

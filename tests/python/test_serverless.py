@@ -1,5 +1,6 @@
 """AllReduce, Gossip, RelaySum and their groups. tests/collectives checks the algorithms."""
 
+import functools
 import os
 import re
 import signal
@@ -163,6 +164,7 @@ def test_pack_copies_and_unpack_gives_views():
     views = gradwire.unpack(buffer, shapes)
     buffer += 1
     assert [(v - t).sum() for v, t in zip(views, tensors, strict=True)] == [6, 1, 0]
+    assert gradwire.pack([np.ones((1, 2)), np.zeros(1)])[0].tolist() == [1, 1, 0]
     with pytest.raises(gradwire.InvalidArgumentError, match="one dtype"):
         gradwire.pack([torch.ones(1), torch.ones(1).half()])
     with pytest.raises(gradwire.InvalidArgumentError, match="6 elements"):
@@ -181,6 +183,34 @@ def test_ranks_that_disagree_are_refused_by_name(pair):
         ]
         for error in errors_of(2, lambda r: gradwire.AllReduce("all-to-one", 4, group=groups[r])):
             assert "rank 1 has world_size=3" in str(error)
+
+
+def test_later_operations_share_the_first_ones_group():
+    with free_addresses(1) as peers, gradwire.Gossip(4, peers=peers, rank=0, timeout=5) as first:
+        with gradwire.AllReduce("ring", 4, peers=peers, rank=0) as second:
+            assert second.group is first.group
+        with pytest.raises(gradwire.InvalidArgumentError, match="had another timeout"):
+            gradwire.AllReduce("ring", 4, peers=peers, rank=0, timeout=6)
+    first.group.close()
+
+
+def test_a_restored_residual_is_flushed_as_its_own_kind(pair):
+    def work(rank):
+        with gradwire.AllReduce("ring", 4, group=pair[rank]) as op:
+            op.residual = np.ones((2, 2))
+            return op.flush()
+
+    for total in on_ranks(2, work):
+        assert isinstance(total, np.ndarray)
+        assert total.tolist() == [[2, 2], [2, 2]]
+
+
+def test_ranks_that_open_different_kinds_are_warned(capfd):
+    kinds = [functools.partial(gradwire.AllReduce, "ring"), gradwire.Gossip]
+    with peer_groups(2, timeout=1, round_timeout=2) as groups:
+        errors = errors_of(2, lambda rank: kinds[rank](4, group=groups[rank]))
+    assert all("with the same tag" in str(error) for error in errors)
+    assert capfd.readouterr().err.count("has not opened an operation with tag") == 2
 
 
 def test_another_token_is_refused():
