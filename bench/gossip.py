@@ -14,8 +14,9 @@ from matplotlib.figure import Figure
 
 from bench.gossip_run import CURVE_EVERY, WORKERS, Outcome, run
 from bench.plot import MARKERS
-from bench.report import FOLDER, Table
+from bench.report import Table
 from tools.loopback import peer_groups
+from tools.processes import ROOT
 
 TUNING_SEED = 0
 FIRST_RATE = 0.1
@@ -83,7 +84,9 @@ def measure(method: Method, seeds: int) -> tuple[Point, dict[Point, float], list
             return run(groups, options, method.iid, point[0], seed, scored_on, with_curve=seed == 1)
 
         def score(point: Point) -> float:
-            return train(point, TUNING_SEED, "held-out").accuracy
+            # The mean of models that have drifted apart can still be good.
+            outcome = train(point, TUNING_SEED, "held-out")
+            return min(outcome.accuracy, outcome.own_accuracy)
 
         best, tried = climb(score, method.has_stepsize)
         return best, tried, [train(best, seed, "test") for seed in range(1, seeds + 1)]
@@ -101,7 +104,7 @@ def draw(curves: list[tuple[Method, list[float]]]) -> None:
         axes.set_ylabel("mean test accuracy of the workers' own models, %")
         axes.grid(alpha=0.3)
         axes.legend(fontsize=9, loc="lower right")
-    figure.savefig(FOLDER / "gossip.png", dpi=110)
+    figure.savefig(ROOT / "docs/gossip.png", dpi=110)
 
 
 def main(arguments: list[str]) -> None:

@@ -16,10 +16,10 @@ import gradwire
 from examples.train import DATA, accuracy, load
 
 WORKERS = 8
-STEPS = 1000
+STEPS = 3000  # At 1%, CHOCO sends each value about 30 times in these.
 BATCH = 32
 HELD_OUT = 5000  # Of the training images. Tuning scores on these, and never sees the test set.
-CURVE_EVERY = 100
+CURVE_EVERY = 250
 
 
 @dataclass(frozen=True)
