@@ -84,12 +84,13 @@ def vary_workers(counts: Sequence[int]) -> list[float]:
 
 
 def vary_size() -> None:
-    table = Table("scale-size", "Parameters", "Weight decay", "p50, ms", "Over the row above")
-    for decay in (0, 1e-4):
+    columns = ("Workers", "Weight decay", "Parameters", "p50, ms", "Over the row above")
+    table = Table("scale-size", *columns)
+    for workers, decay in ((4, 0), (4, 1e-4), (64, 0)):
         before = None
         for size in (ELEMENTS // 10, ELEMENTS, ELEMENTS * 10):
-            median = run(4, size, 40, decay).median
-            table.add(size, f"{decay:g}", median, median / before if before else "")
+            median = run(workers, size, 40, decay).median
+            table.add(workers, f"{decay:g}", size, median, median / before if before else "")
             before = median
 
 
