@@ -1,6 +1,7 @@
 """How much of a 1 Gbit/s link one worker and one shard fill, with no compression or journal."""
 
 import argparse
+import os
 import statistics
 import time
 from collections.abc import Sequence
@@ -44,7 +45,8 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--steps", type=int, default=7)
     args = parser.parse_args(arguments)
 
-    workload = Workload("resnet50", "sgd", options={"density": 1})
+    cores = len(os.sched_getaffinity(0))  # As a lone worker has by default, and as the shard has.
+    workload = Workload("resnet50", "sgd", options={"density": 1, "threads": cores})
     with started(workload, ranks=1, flags=["--durability", "checkpoints"]) as ranks:
         ranks.ask("join")
         step(ranks)

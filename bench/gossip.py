@@ -103,7 +103,7 @@ def draw(curves: list[tuple[Method, list[float]]]) -> None:
         axes.set(title=f"{WORKERS} workers, data {name}", xlabel="step")
         axes.set_ylabel("mean test accuracy of the workers' own models, %")
         axes.grid(alpha=0.3)
-        axes.legend(fontsize=9, loc="lower right")
+        axes.legend(fontsize=9, loc="lower right" if iid else "center left")
     figure.savefig(ROOT / "docs/gossip.png", dpi=110)
 
 

@@ -74,19 +74,23 @@ Status Dgc::Compress(std::span<const DgcGradient> gradients, double density, con
   GRADWIRE_LET(steps, Inspect(gradients));
 
   std::atomic<bool> overflowed = false;
-  pool_.ForEach(routes_.size(), [&](std::size_t b, std::size_t /*lane*/) {
+  const auto accumulate = [&](std::size_t b, std::size_t /*lane*/) {
     const std::span<const float> input = Input(gradients, b);
     if (input.empty()) return;
     Accumulate(steps[tensor_of_block_[b]], input, b);
     if (!accumulator_.IsFinite(b)) overflowed = true;
-  });
+  };
+  // With nothing to choose, each block is taken while it is still in the cache.
+  const bool in_one_pass = density >= 1;
+  if (!in_one_pass) pool_.ForEach(routes_.size(), accumulate);
   if (overflowed) return AccumulatorOverflowed();
 
   Select(gradients, density, random);
 
   for (Outbox& outbox : outboxes_) outbox.update = {};
   const auto take = [&](std::size_t b, std::size_t lane, Bytes& out) {
-    if (Input(gradients, b).empty()) return out.clear();
+    if (in_one_pass) accumulate(b, lane);
+    if (Input(gradients, b).empty() || overflowed) return out.clear();
     Take(b, density, sent_[lane], out);
   };
   relay_.Run(routes_.size(), pool_, take, [&](std::size_t b, ByteView bytes) {
@@ -94,7 +98,7 @@ Status Dgc::Compress(std::span<const DgcGradient> gradients, double density, con
     outboxes_[routes_[b].shard].packer.Add(routes_[b].index, bytes);
   });
   for (Outbox& outbox : outboxes_) outbox.update = outbox.packer.Finish();
-  return {};
+  return overflowed ? AccumulatorOverflowed() : Status();
 }
 
 void Dgc::Take(std::size_t block, double density, Entries& sent, Bytes& out) {

@@ -31,12 +31,38 @@ NewTensor TensorFrom(std::vector<float> values) {
   return TensorOver(std::move(owner), span);
 }
 
-// It asks for huge pages, without which first touching a large result costs more than computing it.
-NewTensor ZeroTensor(std::size_t size) {
-  auto owner = std::make_unique<FloatBuffer>(size);
-  const std::span<float> span = owner->span();
-  return TensorOver(std::move(owner), span);
-}
+// Makes an operation's results. First touching a large one costs more than computing it, so it has
+// huge pages, and the memory of the last that was dropped serves again. The GIL guards that.
+class Results {
+ public:
+  explicit Results(std::size_t size) : size_(size) {}
+
+  // With any contents.
+  NewTensor Make() {
+    auto lease =
+        std::make_unique<Lease>(*spare_ ? std::move(**spare_) : FloatBuffer(size_), spare_);
+    spare_->reset();
+    const std::span<float> span = lease->buffer.span();
+    return TensorOver(std::move(lease), span);
+  }
+
+ private:
+  using Spare = std::optional<FloatBuffer>;
+
+  struct Lease {
+    Lease(FloatBuffer lent, std::weak_ptr<Spare> lender)
+        : buffer(std::move(lent)), home(std::move(lender)) {}
+    ~Lease() {
+      if (const std::shared_ptr<Spare> spare = home.lock()) *spare = std::move(buffer);
+    }
+
+    FloatBuffer buffer;
+    std::weak_ptr<Spare> home;
+  };
+
+  std::size_t size_;
+  std::shared_ptr<Spare> spare_ = std::make_shared<Spare>();
+};
 
 template <typename Call>
 void RunFreely(const Call& call) {
@@ -246,7 +272,7 @@ void BindOperations(nb::module_& module) {
 void BindCollectives(nb::module_& module) {
   BindCollectiveOptions(module);
   BindTopology(module);
-  module.def("zeros", &ZeroTensor);
+  nb::class_<Results>(module, "Results").def(nb::init<std::size_t>()).def("make", &Results::Make);
   nb::class_<PeerGroup>(module, "PeerGroup")
       .def_static("connect", &ConnectGroup, "options"_a, "publish"_a.none(), "fetch"_a.none())
       .def_prop_ro("rank", &PeerGroup::rank)

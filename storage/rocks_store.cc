@@ -14,7 +14,7 @@
 namespace gradwire {
 namespace {
 
-constexpr std::size_t kMemtableBytes = std::size_t{4} << 20;
+constexpr std::size_t kMemtableBytes = std::size_t{3} << 20;
 constexpr std::chrono::microseconds kSettleWait{200};
 constexpr std::size_t kBlobBytes = 1024;
 constexpr std::size_t kInfoLogBytes = std::size_t{1} << 20;

@@ -4,6 +4,7 @@ They take numpy arrays and anything with `__dlpack__`, and compute in float32. A
 with the shape of the last input, and is the same kind of array, or else numpy's.
 """
 
+import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Unpack
@@ -32,6 +33,10 @@ class _OnVector(Operation):
         self.size = size
         self.group = group_for(options)
         self._restore: Restore = torch.Tensor.detach
+
+    @functools.cached_property
+    def _results(self) -> _core.Results:
+        return _core.Results(self.size)
 
     def _read(self, array: Any) -> Any:
         values = readable(array)
@@ -72,13 +77,13 @@ class AllReduce(_OnVector):
     def __call__(self, array: Any, *, out: Any = None) -> Any:
         """The sum. With `out`, which may be `array` itself, nothing is allocated for it."""
         values = self._read(array)
-        total: Any = _core.zeros(self.size) if out is None else writable(out)
+        total: Any = self._results.make() if out is None else writable(out)
         self._native.apply(values, total)
         return self._restore(total) if out is None else out
 
     def flush(self) -> Any:
         """The exact sum of all ranks' residuals, which it zeroes. Apply it as one more update."""
-        total: Any = _core.zeros(self.size)
+        total: Any = self._results.make()
         self._native.flush(total)
         return self._restore(total)
 
@@ -155,7 +160,7 @@ class RelaySum(_OnVector):
         self._native.send(self._read(parcel))
 
     def receive_average(self) -> Any:
-        average: Any = _core.zeros(self.size)
+        average: Any = self._results.make()
         self._native.receive_average(average)
         return self._restore(average)
 

@@ -194,6 +194,23 @@ def test_later_operations_share_the_first_ones_group():
     first.group.close()
 
 
+@pytest.mark.parametrize("algorithm", ["all-to-one", "ring", "big-ring"])
+@pytest.mark.parametrize("density", [0.5, 1])
+def test_a_result_reuses_only_a_dropped_ones_memory_and_none_of_its_values(
+    pair, algorithm, density
+):
+    def work(rank):
+        with gradwire.AllReduce(algorithm, 4, density, group=pair[rank]) as op:
+            kept = op(torch.tensor([1.0, 0, 0, 0]))[:2]
+            for call in (lambda: op(torch.zeros(4)), op.flush):
+                dropped = op(torch.zeros(4)).fill_(7).data_ptr()
+                result = call()
+                assert (result.data_ptr(), result.tolist()) == (dropped, [0] * 4)
+        assert kept.tolist() == [2, 0]
+
+    on_ranks(2, work)
+
+
 def test_a_restored_residual_is_flushed_as_its_own_kind(pair):
     def work(rank):
         with gradwire.AllReduce("ring", 4, group=pair[rank]) as op:
