@@ -20,7 +20,7 @@ constexpr std::size_t kMaxPrefixBytes = 13;
 constexpr std::size_t kUsualChunkBytes = kMaxBlockElements * sizeof(float) + 64;
 constexpr std::size_t kUsualChunks = 4096;
 
-constexpr std::size_t kBlocksAtOncePerThread = 16;
+constexpr std::size_t kBlocksAtOncePerThread = 8;
 
 }  // namespace
 
@@ -128,12 +128,17 @@ void Update::Read(std::size_t block, std::size_t size, Entries& entries) const {
 }
 
 void BlockRelay::Run(std::size_t count, ThreadPool& pool, const Encode& encode, const Pack& pack) {
-  encoded_.resize(pool.threads() == 1 ? 1 : pool.threads() * kBlocksAtOncePerThread);
-  for (std::size_t first = 0; first < count; first += encoded_.size()) {
-    const std::size_t batch = std::min(encoded_.size(), count - first);
-    pool.ForEach(batch,
-                 [&](std::size_t i, std::size_t lane) { encode(first + i, lane, encoded_[i]); });
-    for (std::size_t i = 0; i < batch; ++i) pack(first + i, encoded_[i]);
+  const std::size_t batch = pool.threads() == 1 ? 1 : pool.threads() * kBlocksAtOncePerThread;
+  encoded_.resize(2 * batch);
+  const auto slot = [&](std::size_t index) -> Bytes& { return encoded_[index % encoded_.size()]; };
+  for (std::size_t packed = 0, first = 0; packed < count;) {
+    const std::size_t end = std::min(first + batch, count);
+    // Task 0 packs the last batch, while the others encode this one.
+    pool.ForEach(1 + end - first, [&](std::size_t task, std::size_t lane) {
+      if (task > 0) return encode(first + task - 1, lane, slot(first + task - 1));
+      for (; packed < first; ++packed) pack(packed, slot(packed));
+    });
+    first = end;
   }
 }
 

@@ -74,8 +74,8 @@ class Update {
   std::shared_ptr<const Body> body_ = std::make_shared<Body>();
 };
 
-// Calls `encode` on the pool for each index below `count`, and `pack` on this thread with each
-// result in order. It goes a few blocks at a time, so that no update is ever in memory twice.
+// Calls `encode` on the pool for each index below `count`, and `pack` with each result, one at
+// a time and in order. It goes a few blocks at a time, so that no update is ever in memory twice.
 class BlockRelay {
  public:
   using Encode = std::function<void(std::size_t index, std::size_t lane, Bytes& out)>;
