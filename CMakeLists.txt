@@ -29,8 +29,7 @@ if(GRADWIRE_SANITIZE)
   add_link_options(-fsanitize=${GRADWIRE_SANITIZE})
 endif()
 if(GRADWIRE_FUZZ)
-  # Clang 14 cannot compile coroutines with the function sanitizer.
-  add_compile_options(-fsanitize=fuzzer-no-link -fno-sanitize=function)
+  add_compile_options(-fsanitize=fuzzer-no-link)
 endif()
 
 include(cmake/Dependencies.cmake)

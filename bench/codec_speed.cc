@@ -8,6 +8,7 @@
 #include <cstring>
 #include <iostream>
 #include <numbers>
+#include <numeric>
 
 #include "gradwire/base/float_buffer.h"
 #include "gradwire/base/text.h"
@@ -24,7 +25,7 @@ constexpr std::size_t kElements = kShape[0] * kShape[1];
 double MedianSeconds(const std::function<void()>& work) {
   std::vector<double> times;
   work();
-  for (double total = 0; times.size() < 15 && total < 0.5; total += times.back()) {
+  while (times.size() < 15 && std::accumulate(times.begin(), times.end(), 0.0) < 0.5) {
     const auto start = std::chrono::steady_clock::now();
     work();
     times.push_back(
@@ -83,7 +84,7 @@ void Measure(const Codec& codec, std::span<const float> values, std::span<float>
     error += std::pow(values[i] - decoded[i], 2);
     norm += std::pow(values[i], 2);
   }
-  std::cout << encoding << ' ' << decoding << ' ' << std::sqrt(error / norm) << std::endl;
+  std::cout << encoding << ' ' << decoding << ' ' << std::sqrt(error / norm) << '\n' << std::flush;
 }
 
 Status Run(const std::vector<std::string>& arguments) {

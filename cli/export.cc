@@ -54,6 +54,7 @@ class Snapshot {
 
   Status Uneven() const {
     std::vector<std::string> rounds;
+    rounds.reserve(transfers_.size());
     for (const Transfer& transfer : transfers_) {
       rounds.push_back(
           Cat(caller_.Name(transfer.shard()), " is at round ", transfer.pinned_round()));

@@ -47,6 +47,7 @@ std::vector<Row> WorkerRows(const wire::JobStatusT& job) {
     if (!worker->report || worker->report->steps == 0) continue;
     const wire::ReportT& report = *worker->report;
     std::vector<std::string> scalars;
+    scalars.reserve(report.scalars.size());
     for (const auto& each : report.scalars)
       scalars.push_back(Cat(each->name, "=", Brief(each->value)));
     row.push_back(Fixed(report.encode_seconds * 1e3 / static_cast<double>(report.steps), 2, " ms"));

@@ -43,6 +43,8 @@ ExtrasAccess Staged(const ExtrasAccess& access, DeviceModel* device) {
 // The order of calls in each scheme.
 class Worker::Impl {
  public:
+  Impl(const Impl&) = delete;
+  Impl& operator=(const Impl&) = delete;
   Impl(std::unique_ptr<Connection> opened, const WorkerOptions& options)
       : connection(std::move(opened)),
         core(connection->core()),

@@ -160,6 +160,7 @@ Task<> WorkerCore::Join() {
         LogWarning("the shards have no job ", Quote(config_.job), " to resume, so it is created");
       }
       std::vector<std::uint64_t> replaces;
+      replaces.reserve(links_.size());
       for (const ShardLink& link : links_) replaces.push_back(link.generation());
       co_await Seed(wire::Purpose::Create, std::move(replaces));
     }

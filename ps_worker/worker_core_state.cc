@@ -40,6 +40,7 @@ WorkerState WorkerCore::Save() const {
 
 Status WorkerCore::CheckState(const WorkerState& state) const {
   std::vector<TensorSpec> specs;
+  specs.reserve(state.tensors.size());
   for (const TensorState& tensor : state.tensors) specs.push_back({tensor.name, tensor.shape});
   GRADWIRE_LET(saved_model, Model::Create(specs));
   GRADWIRE_TRY(saved_model.CheckSame("the saved state", model_, "this model"));

@@ -37,7 +37,7 @@ struct Place {
   }
 
   template <typename NdArray>
-  const NdArray& Checked(const NdArray& array) const {
+  NdArray Checked(const NdArray& array) const {
     if (array.device_type() == type && array.device_id() == id) return array;
     throw nb::type_error("an array is not on the device that the worker uses");
   }

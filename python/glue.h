@@ -95,6 +95,7 @@ inline ExtrasAccess AccessThrough(nb::handle reader, nb::handle writer) {
   const auto write = [writer](const Extras& extras, bool whole) {
     const auto pack = [](const auto& bytes) { return nb::bytes(bytes.data(), bytes.size()); };
     std::vector<PackedBuffer> buffers;
+    buffers.reserve(extras.buffers.size());
     for (const Buffer& b : extras.buffers)
       buffers.emplace_back(b.name, b.type, b.shape, pack(b.bytes));
     writer(PackedExtras(buffers, extras.aliases, pack(extras.optimizer_state)), whole);

@@ -8,18 +8,11 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-TARGETS = (
-    "requests",
-    "responses",
-    "host",
-    "store",
-    "update",
-    "block",
-    "safetensors",
-    "extras",
-    "text",
-    "peers",
-)
+# The inputs of a short run. One that is a whole conversation takes 10 to 100 times as long.
+RUNS = {
+    **dict.fromkeys(("requests", "host", "responses", "peers"), 2_000),
+    **dict.fromkeys(("store", "update", "block", "safetensors", "extras", "text"), 10_000),
+}
 
 
 def fuzz(build: Path, target: str, runs: int, seed: int) -> bool:
@@ -39,11 +32,13 @@ def fuzz(build: Path, target: str, runs: int, seed: int) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("build", type=Path)
-    parser.add_argument("--runs", type=int, default=10_000)
+    parser.add_argument("--runs", type=int, help="inputs for each target")
     parser.add_argument("--seed", type=int, default=1)
     args = parser.parse_args()
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        passed = list(pool.map(lambda name: fuzz(args.build, name, args.runs, args.seed), TARGETS))
+        passed = list(
+            pool.map(lambda name: fuzz(args.build, name, args.runs or RUNS[name], args.seed), RUNS)
+        )
     sys.exit(0 if all(passed) else 1)
 
 

@@ -11,12 +11,14 @@ from tools.processes import ROOT
 
 # Other people's code, and a copy of ours that a test edits.
 SKIPPED_TARGETS = ("nanobind-static", "mutant_server")
+# Older versions also match every check against system headers, which doubles the time.
+PROGRAM = "clang-tidy-22"
 
 
 def tidy(arguments: list[str]) -> bool:
     config = f"--config-file={ROOT / '.clang-tidy'}"
     result = subprocess.run(
-        ["clang-tidy", "--quiet", config, *arguments], capture_output=True, text=True
+        [PROGRAM, "--quiet", config, *arguments], capture_output=True, text=True
     )
     if result.returncode:
         print(result.stdout or result.stderr, flush=True)
@@ -31,7 +33,7 @@ def main() -> None:
     for entry in json.loads((build / "compile_commands.json").read_text()):
         if any(f"/{target}.dir/" in entry["command"] for target in SKIPPED_TARGETS):
             continue
-        if entry["file"].endswith(".cu"):  # clang 14 cannot read CUDA 13's headers.
+        if entry["file"].endswith(".cu"):  # Its flags are nvcc's.
             continue
         words = entry["command"].split()
         flags = [f"-isystem{words[i + 1]}" for i, word in enumerate(words) if word == "-isystem"]

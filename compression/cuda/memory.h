@@ -31,7 +31,7 @@ T* AllocateZeros(Device& device, std::size_t count) {
 template <typename T>
 const T* Install(Device& device, std::span<const T> values) {
   T* const memory = Allocate<T>(device, values.size());
-  device.Copy(memory, values.data(), values.size_bytes());
+  device.Copy(static_cast<void*>(memory), std::as_bytes(values).data(), values.size_bytes());
   std::ignore = device.Wait();  // The next Wait repeats any error.
   return memory;
 }

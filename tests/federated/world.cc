@@ -37,6 +37,7 @@ World::World(std::uint32_t shards, std::int64_t elements, std::uint64_t seed)
 FederationOptions World::Options(std::int64_t num_users, double frac) const {
   FederationOptions options{.num_users = num_users, .frac = frac, .state_dir = "fake"};
   std::vector<std::string> servers;
+  servers.reserve(machines.size());
   for (std::size_t s = 0; s < machines.size(); ++s) servers.push_back(Cat("127.0.0.1:", s + 1));
   options.common.servers = gradwire::Join(servers, ",");
   options.common.job = "j";

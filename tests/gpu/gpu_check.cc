@@ -36,7 +36,7 @@ Status Test(Device& device) {
   };
   for (const auto& [name, trial] : trials) {
     GRADWIRE_TRY(CompareWithEmulator(device, trial));
-    std::cout << "same bits on " << device.name() << ": " << name << std::endl;
+    std::cout << "same bits on " << device.name() << ": " << name << '\n' << std::flush;
   }
   return {};
 }

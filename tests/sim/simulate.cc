@@ -20,7 +20,7 @@ int main(int argc, char** argv) {
     total += report;
     if (report.violation.empty()) continue;
     ++failed;
-    std::cout << "seed " << seed << ": " << report.violation << std::endl;
+    std::cout << "seed " << seed << ": " << report.violation << '\n' << std::flush;
   }
   std::cout << total.crashes << " shard crashes, " << total.reseeds << " re-seedings, "
             << total.evictions << " evictions, " << total.restarts << " worker deaths, "

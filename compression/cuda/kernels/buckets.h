@@ -95,7 +95,8 @@ GRADWIRE_KERNEL void CodeGroup(const CodeBuckets& k, const Values& values, std::
       AddScaledElement(level * sent_scale, -1, residual[i]);
     }
     pending |= std::uint64_t{code} << count;
-    if ((count += k.width) < 32) continue;
+    count += k.width;
+    if (count < 32) continue;
     *word++ = static_cast<std::uint32_t>(pending);
     pending >>= 32;
     count -= 32;

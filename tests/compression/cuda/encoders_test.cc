@@ -114,6 +114,7 @@ class BothDgcs {
 
   void Step(double density) {
     std::vector<DgcGradient> inputs;
+    inputs.reserve(gradients.floats.size());
     for (std::size_t t = 0; t < gradients.floats.size(); ++t) {
       inputs.push_back({gradients.floats[t], gradients.sources[t].step});
     }
