@@ -49,6 +49,8 @@ Status CheckReport(const wire::ReportT& report) {
 
 Status CheckRequest(const Message& request, wire::Place place) {
   if (request.As<wire::InspectT>() != nullptr) return {};
+  // Such a ping follows an Inspect of all jobs.
+  if (request.As<wire::PingT>() != nullptr && request.header.job.empty()) return {};
   GRADWIRE_TRY(CheckName("the job's name", request.header.job, kMaxJobNameBytes));
   if (request.header.report) GRADWIRE_TRY(CheckReport(*request.header.report));
   if (const auto* push = request.As<wire::PushT>()) {

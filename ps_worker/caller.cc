@@ -137,8 +137,9 @@ void Caller::OnMessage(std::size_t shard, const Frames& frames) {
   }
   const std::uint64_t id = message.header.id;
   if (const auto* pong = message.As<wire::PongT>()) return OnPong(shard, id, *pong);
-  // A shard that cannot read a request cannot quote its id either.
-  if (const auto* failure = message.As<wire::FailureT>(); failure && (id == line.id || id == 0)) {
+  // A shard that cannot read a request cannot quote its id either. One that refuses a later ping
+  // would refuse the request too, and will never send the Pong that gets a lost one resent.
+  if (const auto* failure = message.As<wire::FailureT>(); failure && (id >= line.id || id == 0)) {
     Fail(ToStatus(*failure).Within(Name(shard)));
     return;
   }

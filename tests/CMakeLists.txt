@@ -24,7 +24,8 @@ gradwire_test(codecs_test
   LIBRARIES gradwire::compression PkgConfig::hwy)
 gradwire_test(protocol_test
   SOURCES base/machine_test.cc ps_server/gathering_test.cc
-          ps_server/rounds_test.cc ps_server/store_test.cc ps_worker/worker_test.cc
+          ps_server/rounds_test.cc ps_server/store_test.cc
+          ps_worker/caller_test.cc ps_worker/worker_test.cc
           monitoring/timeline_test.cc
           schema/fixture_test.cc schema/layout_test.cc schema/message_test.cc transport/address_test.cc
           transport/door_test.cc

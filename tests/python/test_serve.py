@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -37,6 +38,18 @@ def test_several_jobs_survive_sigterm(start):
         optimizer, model = join(shards, job=name, if_exists="resume")
         optimizer.close()
         assert digest(model) == expected
+
+
+def test_status_waits_for_a_shard_that_starts_after_it(start):
+    (shard,) = start()
+    shard.kill()
+    with ThreadPoolExecutor() as pool:
+        asked = pool.submit(cli, "status", "--json", "--servers", shard.address, "--timeout", 25)
+        time.sleep(0.5)
+        shard.start()
+        status, output = asked.result()
+    assert status == 0, output
+    assert json.loads(output.splitlines()[-1])[0]["refused_messages"] == 0
 
 
 @pytest.mark.parametrize(("interval", "finished"), [(0.2, False), (1000, True)])

@@ -1,0 +1,65 @@
+// A call ends the same way whether or not its request reached the shard at the first try.
+
+#include "gradwire/ps_worker/caller.h"
+
+#include "gradwire/base/limits.h"
+#include "tests/support/conversation.h"
+#include "tests/support/status_matchers.h"
+
+namespace gradwire::testing {
+namespace {
+
+wire::DescribeT Describe() {
+  wire::DescribeT describe;
+  describe.place = Box(wire::Place(0, 1));
+  return describe;
+}
+
+// Loses the first GetParam() messages to the shard.
+class CallerAfterLosses : public ::testing::TestWithParam<int> {
+ protected:
+  Status Call(const std::string& job, const std::optional<Token>& token, Message request) {
+    Caller caller(CallerOptions::For({{"shard", 1}}, job, token));
+    int losses = GetParam();
+    const Counterpart network = [&](const auto& sent, std::vector<Frames>& answers) {
+      for (const Caller::Outgoing& message : sent) {
+        if (losses-- > 0) continue;
+        shard->OnMessage({.route = "caller", .admin = token->is_admin()}, message.frames);
+        const std::vector<Outgoing> replies = *shard->Flush();
+        for (const Outgoing& reply : replies) answers.push_back(reply.frames);
+      }
+      return caller.now() < Millis(2000);
+    };
+    if (Drive(caller, network, Ask(caller, std::move(request)))) return {};
+    return caller.failure().ok() ? Error(StatusCode::kUnavailable, "it hangs") : caller.failure();
+  }
+
+  static Task<> Ask(Caller& caller, Message request) {
+    co_await caller.Call(0, std::move(request));
+    co_return true;
+  }
+
+  const Token admin = *Token::Parse(Token::NewAdminSecret());
+  const Token for_j = *Token::Parse(admin.NewJobToken("j"));
+  const std::unique_ptr<Shard> shard = *Shard::Open({.token = admin}, nullptr, 1);
+};
+
+TEST_P(CallerAfterLosses, GetsItsAnswerWithOrWithoutAJob) {
+  EXPECT_OK(Call("", admin, wire::InspectT()));
+  EXPECT_OK(Call("j", for_j, wire::InspectT()));
+  EXPECT_OK(Call("j", for_j, Describe()));
+  EXPECT_EQ(shard->Inspect().refused_messages, 0);
+}
+
+TEST_P(CallerAfterLosses, HearsWhyItIsRefused) {
+  EXPECT_TRUE(Fails(Call("", for_j, wire::InspectT()), StatusCode::kDenied, "open all jobs"));
+  EXPECT_TRUE(Fails(Call("k", for_j, Describe()), StatusCode::kDenied, "open job \"k\""));
+  for (const std::string& name : {std::string(), std::string(kMaxJobNameBytes + 1, 'j')}) {
+    EXPECT_THAT(Call(name, admin, Describe()).message(), ::testing::HasSubstr("the job's name"));
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Caller, CallerAfterLosses, ::testing::Values(0, 1, 3));
+
+}  // namespace
+}  // namespace gradwire::testing
