@@ -37,6 +37,7 @@ std::pair<torch::Tensor, torch::Tensor> Load(const std::string& prefix, std::int
 
 void Train(std::int64_t epochs, const std::string& folder) {
   const auto [images, labels] = Load(folder + "/train", 60000);
+  torch::manual_seed(0);
   nn::Sequential model(nn::Conv2d(nn::Conv2dOptions(1, 16, 5).stride(2).padding(2)), nn::ReLU(),
                        nn::Conv2d(nn::Conv2dOptions(16, 32, 3).stride(2).padding(1)), nn::ReLU(),
                        nn::Flatten(), nn::Linear(32 * 7 * 7, 256), nn::ReLU(), nn::Linear(256, 10));

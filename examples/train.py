@@ -53,6 +53,7 @@ def main() -> None:
     args = parser.parse_args()
 
     data = load(args.data, "train")
+    torch.manual_seed(0)
     model = cnn()
     sgd = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
     with gradwire.Optimizer(sgd, model) as optimizer:

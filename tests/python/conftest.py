@@ -13,6 +13,7 @@ from tools.processes import fleet
 @pytest.fixture(autouse=True)
 def clean_environment(monkeypatch):
     torch.set_num_threads(1)
+    torch.manual_seed(0)
     for name in list(os.environ):
         if name.startswith(("GRADWIRE_", "MASTER_")) or name in ("RANK", "WORLD_SIZE"):
             monkeypatch.delenv(name)

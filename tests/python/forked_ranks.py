@@ -79,6 +79,7 @@ def copy_of(model):
 def _be_rank(function, keywords, rank, ranks, port, folder):
     signal.alarm(RANK_SECONDS)
     os.chdir(folder)
+    torch.manual_seed(rank)
     if ranks:
         place = {"RANK": rank, "NODE_RANK": rank, "WORLD_SIZE": ranks, "MASTER_PORT": port}
         alone = {"LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1"}

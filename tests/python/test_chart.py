@@ -1,15 +1,14 @@
 """The chart's life on a real control plane, with real shards run from the pods that it makes."""
 
-import gzip
 import json
 import subprocess
 
 import pytest
 
 from control_plane import RefusedError
-from examples.train import DATA
 from pod_player import container_of
 from release import CHART, Release, name_of
+from small_data import write_small_data_set
 from support import cli, get, wait_until
 from tools.processes import new_token, reaped
 
@@ -18,15 +17,6 @@ TOKEN = "gw-gradwire-token", "token"
 
 def uids(items):
     return [item["metadata"]["uid"] for item in items]
-
-
-def write_small_data_set(folder, images):
-    """The first images of Fashion-MNIST, so that an epoch is a few steps."""
-    folder.mkdir()
-    for source in DATA.glob("*-ubyte.gz"):
-        size = 16 + images * 28 * 28 if "images" in source.name else 8 + images
-        with gzip.open(source) as file:
-            (folder / source.name).write_bytes(gzip.compress(file.read(size), 1))
 
 
 def helm_test(release, player):

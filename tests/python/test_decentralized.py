@@ -1,7 +1,7 @@
 """DecentralizedOptimizer, with ranks as threads and under torchrun."""
 
-import gzip
 import io
+import re
 import sys
 
 import pytest
@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import gradwire
+from small_data import write_small_data_set
 from support import adamw, assert_close, digest, fit, loss_of, new_model, new_sgd, on_ranks
 from tools.loopback import peer_groups
 from tools.processes import ROOT, output_of
@@ -180,13 +181,8 @@ def test_other_models_states_and_step_counts_are_refused(pair):
 
 
 def test_the_example_runs_under_torchrun(tmp_path):
-    labels = torch.arange(2048) % 2
-    images = labels.view(-1, 1).expand(-1, 28 * 28) * 255
-    for split in ("train", "t10k"):
-        for name, header, values in (("images-idx3", 16, images), ("labels-idx1", 8, labels)):
-            data = bytes(header) + values.byte().numpy().tobytes()
-            (tmp_path / f"{split}-{name}-ubyte.gz").write_bytes(gzip.compress(data, 1))
+    data = write_small_data_set(tmp_path / "data", images=8192)
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    example = [ROOT / "examples/serverless.py", "--data", tmp_path, "--epochs", 1]
+    example = [ROOT / "examples/serverless.py", "--data", data, "--epochs", 1]
     printed = output_of(sys.executable, *torchrun, "--nproc-per-node", 2, *example)
-    assert "test accuracy 100.00%" in printed
+    assert float(re.search(r"test accuracy (.*)%", printed)[1]) > 70

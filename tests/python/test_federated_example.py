@@ -1,4 +1,3 @@
-import gzip
 import re
 import subprocess
 import sys
@@ -9,20 +8,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.utils.data import TensorDataset
 
 from examples import federated
-from examples.train import DATA
+from small_data import write_small_data_set
 from support import cli, get
 from tools.processes import ROOT, reaped, servers, spawn
-
-
-@pytest.fixture
-def little_data(tmp_path):
-    """The first 1,000 test images, for both splits."""
-    for name, header, size in [("images-idx3", 16, 784), ("labels-idx1", 8, 1)]:
-        with gzip.open(DATA / f"t10k-{name}-ubyte.gz") as file:
-            packed = gzip.compress(file.read(header + 1000 * size), 1)
-        for split in ("train", "t10k"):
-            (tmp_path / f"{split}-{name}-ubyte.gz").write_bytes(packed)
-    return tmp_path
 
 
 @pytest.mark.parametrize(("iid", "labels"), [(True, 10), (False, 2)])
@@ -34,24 +22,25 @@ def test_the_splits_share_out_all_data(iid, labels):
     assert max(len(share.tensors[1].unique()) for share in shares) == labels
 
 
-def test_the_example_logs_and_resumes_after_kills(start, little_data, monkeypatch, capsys):
+def test_the_example_logs_and_resumes_after_kills(start, tmp_path, monkeypatch, capsys):
+    data = write_small_data_set(tmp_path / "data", images=1000)
     (shard,) = shards = start()
 
     def arguments(job):
-        places = ["--data", little_data, "--state-dir", little_data / job, "--job", job]
+        places = ["--data", data, "--state-dir", tmp_path / job, "--job", job]
         run = ["--epochs", 10, "--vanish", 0.2, "--local-ep", 2, "--unequal"]
         return [str(each) for each in [*places, *run, "--servers", servers(shards)]]
 
     def finish(job, *more):
         monkeypatch.setattr(sys, "argv", ["federated.py", *arguments(job), *more])
         federated.main()
-        path = little_data / f"{job}.safetensors"
+        path = tmp_path / f"{job}.safetensors"
         assert cli("export", "--servers", servers(shards), "--job", job, path)[0] == 0
         return capsys.readouterr().out, path.read_bytes().replace(job.encode(), b"")
 
-    output, weights = finish("calm", "--tensorboard", str(little_data / "board"))
+    output, weights = finish("calm", "--tensorboard", str(tmp_path / "board"))
     lines = re.findall(r"loss +(\S+) +accuracy +\S+ +up \S+ MB instead of \S+ +down", output)
-    board = EventAccumulator(str(little_data / "board")).Reload()
+    board = EventAccumulator(str(tmp_path / "board")).Reload()
     assert len(lines) == 10
     assert [e.value for e in board.Scalars("loss")] == pytest.approx([*map(float, lines)], abs=1e-3)
     metrics = get(shard.http, "/metrics")
