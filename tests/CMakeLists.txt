@@ -14,26 +14,23 @@ function(gradwire_test name)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 600)
 endfunction()
 
+# The programs are few because each one pays for the same headers again.
 gradwire_test(compression_test
   SOURCES compression/block_codec_test.cc compression/dgc_test.cc compression/kernels_test.cc
           compression/residual_test.cc compression/schedule_test.cc
-  LIBRARIES gradwire::compression PkgConfig::hwy)
-gradwire_test(codecs_test
-  SOURCES compression/codecs/block_format_test.cc compression/codecs/every_codec_test.cc
+          compression/codecs/block_format_test.cc compression/codecs/every_codec_test.cc
           compression/codecs/examples_test.cc compression/codecs/method_test.cc
-  LIBRARIES gradwire::compression PkgConfig::hwy)
+          compression/cuda/encoders_test.cc compression/cuda/self_check_test.cc
+  LIBRARIES gradwire::compression gradwire::cuda PkgConfig::hwy)
 gradwire_test(protocol_test
-  SOURCES base/machine_test.cc ps_server/gathering_test.cc
-          ps_server/rounds_test.cc ps_server/store_test.cc
-          ps_worker/caller_test.cc ps_worker/worker_test.cc
-          monitoring/timeline_test.cc
-          schema/fixture_test.cc schema/layout_test.cc schema/message_test.cc transport/address_test.cc
-          transport/door_test.cc
-  LIBRARIES gradwire::worker gradwire::storage gradwire::monitoring nlohmann_json::nlohmann_json
-            PkgConfig::zmq)
-gradwire_test(federated_test
-  SOURCES federated/rounds_test.cc federated/storm_test.cc federated/world.cc
-  LIBRARIES gradwire::worker)
+  SOURCES base/machine_test.cc monitoring/timeline_test.cc
+          federated/rounds_test.cc federated/storm_test.cc federated/world.cc
+          ps_server/gathering_test.cc ps_server/rounds_test.cc ps_server/store_test.cc
+          ps_worker/caller_test.cc ps_worker/device_test.cc ps_worker/worker_test.cc
+          schema/fixture_test.cc schema/layout_test.cc schema/message_test.cc
+          sim/sim_test.cc transport/address_test.cc transport/door_test.cc
+  LIBRARIES simulator gradwire::worker gradwire::storage gradwire::monitoring
+            nlohmann_json::nlohmann_json PkgConfig::zmq)
 gradwire_test(collectives_test
   SOURCES collectives/all_reduce_test.cc collectives/averaging_test.cc collectives/faults_test.cc
           collectives/processes_test.cc collectives/topology_test.cc collectives/training_test.cc
@@ -42,9 +39,5 @@ gradwire_test(collectives_test
 if(GRADWIRE_TORCH)
   gradwire_test(torch_test SOURCES ps_worker/torch_test.cc LIBRARIES gradwire::torch)
 endif()
-gradwire_test(device_test
-  SOURCES compression/cuda/encoders_test.cc compression/cuda/self_check_test.cc
-          ps_worker/device_test.cc
-  LIBRARIES gradwire::worker)
 add_subdirectory(gpu)
 add_subdirectory(sim)

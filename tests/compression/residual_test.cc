@@ -33,10 +33,10 @@ std::vector<float> SendTopK(std::vector<float>& values, const std::vector<std::u
   return sent;
 }
 
-using Shape = float (*)(float x, std::size_t index);
+using Distortion = float (*)(float x, std::size_t index);
 
 TEST(Residual, SelectsExactlyWhatAStableSortDoes) {
-  const std::vector<std::pair<const char*, Shape>> shapes = {
+  const std::vector<std::pair<const char*, Distortion>> shapes = {
       {"uniform", [](float x, std::size_t) { return x; }},
       {"few values", [](float x, std::size_t) { return std::round(x * 3); }},
       {"all equal", [](float x, std::size_t) { return std::copysign(2.0F, x); }},

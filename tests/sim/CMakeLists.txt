@@ -26,7 +26,6 @@ mutate(shard.cc "Commit(outbox_needs_disk_)"
 add_library(mutant_server OBJECT ${sources})
 target_link_libraries(mutant_server PUBLIC gradwire::schema gradwire::transport)
 
-gradwire_test(sim_test SOURCES sim_test.cc LIBRARIES simulator)
 if(NOT GRADWIRE_SANITIZE)
   gradwire_test(mutant_test SOURCES mutant_test.cc LIBRARIES mutant_server simulator)
 else()
