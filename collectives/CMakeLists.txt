@@ -1,9 +1,10 @@
 gradwire_component(collectives
-  SOURCES all_reduce.cc averaging.cc decentralized.cc exchange.cc floats.cc peer_group.cc
+  SOURCES all_reduce.cc averaging.cc decentralized.cc peer_group.cc
+          plan/dense_sums.cc plan/exchange.cc plan/floats.cc plan/settings.cc
           net/channel.cc net/link.cc net/mesh.cc net/operation.cc net/packet.cc net/rendezvous.cc
-          net/switchboard.cc settings.cc
+          net/switchboard.cc
           graph/edge_list.cc graph/named_graphs.cc graph/spectrum.cc topology.cc
-          sum/all_reduce_core.cc sum/dense_sums.cc sum/lossy_send.cc sum/sparse_coding.cc
+          sum/all_reduce_core.cc sum/lossy_send.cc sum/sparse_coding.cc
           mix/averaging_cores.cc mix/gossip.cc mix/neighbourhood.cc mix/relay.cc
           train/averaging_mixers.cc train/compressed_mixers.cc train/quantizer.cc
           train/training_core.cc

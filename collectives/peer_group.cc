@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "gradwire/collectives/net/operation.h"
-#include "gradwire/collectives/settings.h"
+#include "gradwire/collectives/plan/settings.h"
 
 namespace gradwire {
 

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "gradwire/collectives/core.h"
 #include "gradwire/collectives/mix/gossip.h"
 #include "gradwire/collectives/mix/relay.h"
+#include "gradwire/collectives/plan/core.h"
 
 // Gossip and RelaySum on a plain vector. averaging.h has the contract of each call.
 namespace gradwire::collectives {

@@ -3,7 +3,7 @@
 #include <map>
 
 #include "gradwire/collectives/averaging.h"
-#include "gradwire/collectives/sum/dense_sums.h"
+#include "gradwire/collectives/plan/dense_sums.h"
 
 namespace gradwire::collectives {
 

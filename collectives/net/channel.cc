@@ -3,7 +3,7 @@
 #include <array>
 
 #include "gradwire/base/log.h"
-#include "gradwire/collectives/settings.h"
+#include "gradwire/collectives/plan/settings.h"
 
 namespace gradwire::collectives {
 namespace {

@@ -4,8 +4,8 @@
 #include <string>
 
 #include "gradwire/base/text.h"
-#include "gradwire/collectives/exchange.h"
 #include "gradwire/collectives/net/link.h"
+#include "gradwire/collectives/plan/exchange.h"
 
 namespace gradwire::collectives {
 

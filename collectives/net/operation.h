@@ -1,7 +1,7 @@
 #pragma once
 
-#include "gradwire/collectives/core.h"
 #include "gradwire/collectives/net/mesh.h"
+#include "gradwire/collectives/plan/core.h"
 
 namespace gradwire::collectives {
 

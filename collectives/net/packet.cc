@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "gradwire/base/text.h"
-#include "gradwire/collectives/settings.h"
+#include "gradwire/collectives/plan/settings.h"
 
 namespace gradwire::collectives {
 

@@ -6,12 +6,12 @@
 
 #include "gradwire/base/bytes.h"
 #include "gradwire/base/status.h"
+#include "gradwire/collectives/plan/exchange.h"
 
 // What ranks send each other. docs/serverless.md describes the bytes.
 namespace gradwire::collectives {
 
 inline constexpr std::uint8_t kPacketVersion = 1;
-inline constexpr std::size_t kMaxBodyBytes = std::size_t{1} << 18;
 
 // Append only. Those from kOpen to kBye are numbered, and sent again until they are acknowledged.
 enum class PacketKind : std::uint8_t {

@@ -4,8 +4,8 @@
 #include <optional>
 #include <vector>
 
-#include "gradwire/collectives/exchange.h"
 #include "gradwire/collectives/peer_group.h"
+#include "gradwire/collectives/plan/exchange.h"
 #include "gradwire/transport/listener.h"
 
 namespace gradwire::collectives {

@@ -2,7 +2,7 @@
 
 #include "gradwire/base/float_buffer.h"
 #include "gradwire/collectives/all_reduce.h"
-#include "gradwire/collectives/core.h"
+#include "gradwire/collectives/plan/core.h"
 #include "gradwire/collectives/sum/lossy_send.h"
 
 namespace gradwire::collectives {

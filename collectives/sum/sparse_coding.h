@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "gradwire/collectives/floats.h"
+#include "gradwire/collectives/plan/floats.h"
 
 // docs/serverless.md describes the bytes.
 namespace gradwire::collectives {

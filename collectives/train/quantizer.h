@@ -1,7 +1,7 @@
 #pragma once
 
 #include "gradwire/collectives/decentralized.h"
-#include "gradwire/collectives/floats.h"
+#include "gradwire/collectives/plan/floats.h"
 #include "gradwire/compression/codecs/codec.h"
 
 namespace gradwire::collectives {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "gradwire/collectives/core.h"
+#include "gradwire/collectives/plan/core.h"
 #include "gradwire/collectives/train/mixer.h"
 
 namespace gradwire::collectives {

@@ -1,6 +1,5 @@
-#include "gradwire/collectives/sum/dense_sums.h"
+#include "gradwire/collectives/plan/dense_sums.h"
 
-#include "gradwire/collectives/net/packet.h"
 #include "gradwire/compression/simd/kernels.h"
 
 namespace gradwire::collectives {

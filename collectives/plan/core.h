@@ -1,6 +1,6 @@
 #pragma once
 
-#include "gradwire/collectives/sum/dense_sums.h"
+#include "gradwire/collectives/plan/dense_sums.h"
 
 namespace gradwire::collectives {
 

@@ -15,6 +15,9 @@ namespace gradwire::collectives {
 
 using Rank = std::uint32_t;
 
+// Of a packet. A longer message travels in several, and is delivered when all have arrived.
+inline constexpr std::size_t kMaxBodyBytes = std::size_t{1} << 18;
+
 struct Place {
   Rank rank = 0;
   Rank world_size = 1;

@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "gradwire/collectives/floats.h"
+#include "gradwire/collectives/plan/floats.h"
 #include "gradwire/collectives/topology.h"
 
 // Exact sums, as stages of a plan, within a round that the caller has begun. Vectors travel in

@@ -1,4 +1,4 @@
-#include "gradwire/collectives/exchange.h"
+#include "gradwire/collectives/plan/exchange.h"
 
 #include "gradwire/base/thread_pool.h"
 

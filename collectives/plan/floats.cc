@@ -1,4 +1,4 @@
-#include "gradwire/collectives/floats.h"
+#include "gradwire/collectives/plan/floats.h"
 
 #include <algorithm>
 #include <array>

@@ -1,4 +1,4 @@
-#include "gradwire/collectives/settings.h"
+#include "gradwire/collectives/plan/settings.h"
 
 #include <algorithm>
 #include <array>

@@ -4,8 +4,8 @@
 #include <string_view>
 #include <vector>
 
-#include "gradwire/collectives/exchange.h"
-#include "gradwire/collectives/settings.h"
+#include "gradwire/collectives/plan/exchange.h"
+#include "gradwire/collectives/plan/settings.h"
 
 // Whole vectors of float32, in memory and in messages.
 namespace gradwire::collectives {
