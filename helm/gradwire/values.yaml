@@ -92,6 +92,9 @@ podSecurityContext:
   runAsUser: 10001
   runAsGroup: 10001
   fsGroup: 10001
+# For every pod: an account that exists, as a service mesh or a security policy may ask for. No pod
+# mounts its token.
+serviceAccountName: ""
 
 clusterDomain: cluster.local
 # Listens on [::] in place of 0.0.0.0, for clusters whose pods have IPv6 addresses first.

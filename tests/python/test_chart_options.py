@@ -142,7 +142,9 @@ def test_placement_and_identity_reach_the_pods(release):
         "nodeSelector": {"pool": "1"},
         "affinity": {"nodeAffinity": required},
         "imagePullSecrets": [{"name": "pull"}],
+        "serviceAccountName": "mesh",
     }
+    release.kubectl("create", "serviceaccount", "mesh")
     toleration = {"key": "reserved", "operator": "Exists"}
     note = 'a "b": {{ c }}\n$(D)'
     release.install(

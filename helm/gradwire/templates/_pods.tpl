@@ -2,6 +2,9 @@
 {{- define "gradwire.pod" -}}
 {{- $values := (first .).Values -}}
 automountServiceAccountToken: false
+{{- with $values.serviceAccountName }}
+serviceAccountName: {{ quote . }}
+{{- end }}
 {{- /* A Service named gradwire would add GRADWIRE_* variables, which the program reads. */}}
 enableServiceLinks: false
 securityContext:
