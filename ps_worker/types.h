@@ -111,6 +111,8 @@ struct WorkerState {
   std::vector<TensorState> tensors;
   std::uint32_t local_steps = 0;    // Since the last exchange.
   std::uint32_t skipped_steps = 0;  // Those of them that were passed.
+  // The recipe, codec and memory, which give the arrays their meaning. Checked unless empty.
+  std::string method;
 };
 
 }  // namespace gradwire

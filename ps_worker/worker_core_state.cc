@@ -16,6 +16,13 @@ std::span<float> Writable(std::span<const float> values) {
   return {const_cast<float*>(values.data()), values.size()};
 }
 
+// Saved states hold this text, so it must not change.
+std::string MethodName(const wire::SettingsT& settings) {
+  std::string name = Cat("recipe=", kRecipeNames[static_cast<std::size_t>(settings.recipe)]);
+  if (!settings.codecs || settings.codecs->codec.empty()) return name;
+  return Cat(name, " codec=", settings.codecs->codec, " memory=", settings.codecs->memory);
+}
+
 }  // namespace
 
 TensorState WorkerCore::StateOf(std::size_t t) const {
@@ -31,6 +38,7 @@ TensorState WorkerCore::StateOf(std::size_t t) const {
 
 WorkerState WorkerCore::Save() const {
   WorkerState state{links_[0].generation(), round_, config_.rank, hello_.worker->incarnation(), {}};
+  state.method = MethodName(config_.settings);
   for (const std::size_t t : tensor_of_parameter_) state.tensors.push_back(StateOf(t));
   if (local_)
     std::tie(state.local_steps, state.skipped_steps) =
@@ -44,6 +52,12 @@ Status WorkerCore::CheckState(const WorkerState& state) const {
   for (const TensorState& tensor : state.tensors) specs.push_back({tensor.name, tensor.shape});
   GRADWIRE_LET(saved_model, Model::Create(specs));
   GRADWIRE_TRY(saved_model.CheckSame("the saved state", model_, "this model"));
+  const std::string method = MethodName(config_.settings);
+  if (!state.method.empty() && state.method != method) {
+    return Error(StatusCode::kMismatch, "the state was saved with ", Quote(state.method),
+                 ", but this worker has ", Quote(method),
+                 ". Load it with the same, or start a new job from the model's weights");
+  }
   if (state.round > kMaxRound || state.skipped_steps > state.local_steps) {
     return Error(StatusCode::kInvalidArgument, "the saved state has an impossible round");
   }

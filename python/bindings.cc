@@ -14,7 +14,7 @@ namespace {
 
 using Group = std::tuple<double, double, double, bool, bool, double>;
 using Stamp = std::tuple<std::uint64_t, std::uint64_t, std::uint32_t, std::uint64_t, std::uint32_t,
-                         std::uint32_t>;
+                         std::uint32_t, std::string>;
 using SavedTensor = std::tuple<std::string, Shape, std::map<std::string, Input>>;
 
 using Weights = nb::ndarray<float, nb::c_contig>;
@@ -161,14 +161,14 @@ class BoundWorker {
       tensors.append(nb::make_tuple(tensor.name, tensor.shape, views));
     }
     return {{state.run, state.round, state.rank, state.incarnation, state.local_steps,
-             state.skipped_steps},
+             state.skipped_steps, state.method},
             tensors};
   }
 
   [[nodiscard]] bool Load(const Stamp& stamp, const std::vector<SavedTensor>& tensors) const {
     WorkerState state;
     std::tie(state.run, state.round, state.rank, state.incarnation, state.local_steps,
-             state.skipped_steps) = stamp;
+             state.skipped_steps, state.method) = stamp;
     for (const auto& [name, shape, arrays] : tensors) {
       TensorState& tensor = state.tensors.emplace_back(TensorState{name, shape});
       for (const auto& [key, array] : kStateArrays) {

@@ -46,6 +46,7 @@ void WriteArchive(const SavedWorker& saved, torch::serialize::OutputArchive& arc
                                             state.skipped_steps,
                                             std::ssize(saved.buffers)};
   archive.write("gradwire", c10::IValue(header));
+  archive.write("method", c10::IValue(state.method));
   for (std::size_t i = 0; i < state.tensors.size(); ++i) {
     const TensorState& tensor = state.tensors[i];
     std::vector<c10::IValue> fields = {tensor.name, tensor.shape};
@@ -78,6 +79,7 @@ Result<SavedWorker> ReadArchive(torch::serialize::InputArchive& archive) {
                      static_cast<std::uint32_t>(header[kSkippedSteps])},
                     {},
                     static_cast<std::size_t>(header[kGroups])};
+  if (archive.try_read("method", value)) saved.state.method = value.toStringRef();
   for (std::int64_t i = 0; i < header[kTensors]; ++i) {
     archive.read(Cat("tensor", i), value);
     const auto& fields = value.toTupleRef().elements();

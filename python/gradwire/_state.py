@@ -24,7 +24,7 @@ def _copies(views: dict[str, memoryview], shape: list[int]) -> dict[str, torch.T
 
 
 def save(worker: _core.Worker) -> dict[str, Any]:
-    (run, round_, rank, incarnation, local_steps, skipped_steps), tensors = worker.save()
+    (run, round_, rank, incarnation, local_steps, skipped_steps, method), tensors = worker.save()
     return {
         "version": VERSION,
         "run": f"{run:016x}",
@@ -33,6 +33,7 @@ def save(worker: _core.Worker) -> dict[str, Any]:
         "incarnation": f"{incarnation:016x}",
         "local_steps": local_steps,
         "skipped_steps": skipped_steps,
+        "method": method,
         "tensors": {name: _copies(views, shape) for name, shape, views in tensors},
         "shapes": {name: shape for name, shape, _ in tensors},
     }
@@ -69,5 +70,6 @@ def load(worker: _core.Worker, state: dict[str, Any]) -> bool:
         int(state["incarnation"], 16),
         state.get("local_steps", 0),
         state.get("skipped_steps", 0),
+        state.get("method", ""),
     )
     return worker.load(stamp, tensors)

@@ -1,3 +1,4 @@
+#include <gmock/gmock.h>
 #include <gtest/gtest.h>
 #include <torch/nn/modules/batchnorm.h>
 #include <torch/nn/modules/linear.h>
@@ -96,6 +97,21 @@ TEST(LibTorch, ResumesFromASavedStateWithTheSameBits) {
   EXPECT_EQ(second.round(), 5);
   Fit(resumed, second, 5, 10);
   EXPECT_TRUE(resumed->weight.equal(model->weight));
+}
+
+TEST(LibTorch, RefusesAStateOfAnotherCodec) {
+  torch::nn::Linear model = NewLinear();
+  const auto with = [&](const char* codec) {
+    WorkerOptions options;
+    options.codec = codec;
+    options.memory = "residual";
+    return Optimizer(NewSgd(model), *model, options);
+  };
+  std::stringstream file;
+  torch::save(with("qsgd"), file);
+  Optimizer other = with("sign");
+  EXPECT_THAT([&] { torch::load(other, file); },
+              testing::ThrowsMessage<std::exception>(testing::HasSubstr("codec=qsgd")));
 }
 
 std::unique_ptr<torch::optim::AdamW> NewAdamW(const torch::nn::Module& model) {

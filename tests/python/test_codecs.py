@@ -216,20 +216,44 @@ def test_workers_stay_equal_when_a_shard_loses_a_step_of_two_rounds(start):
     assert job_status(shards[1])["reseeds"] == 1
 
 
-def test_other_codecs_knobs_and_states_are_refused(start):
+def test_other_codecs_and_knobs_are_refused(start):
     shards = start()
 
     def enter(rank=0, **options):
         model = new_model()
         return attach(shards, new_sgd(model), model, rank, 1 + rank, **options)
 
-    with enter(codec="qsgd") as optimizer, enter(job="other", codec="signum") as other:
+    with enter(codec="qsgd"):
         with pytest.raises(gradwire.MismatchError, match="codec is sign in this worker but qsgd"):
             enter(1, codec="sign")
         with pytest.raises(gradwire.MismatchError, match=r"quantum_num=3 in this .*=127 in the"):
             enter(1, codec="qsgd", quantum_num=3)
-        with pytest.raises(gradwire.MismatchError, match="same codec"):
-            optimizer.load_state_dict(other.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("saved", "loaded", "message"),
+    [
+        ({"codec": "qsgd"}, {"codec": "signum"}, "codec=qsgd.*codec=signum"),
+        (
+            {"codec": "qsgd", "memory": "residual"},
+            {"codec": "sign", "memory": "residual"},
+            "codec=qsgd.*codec=sign ",
+        ),
+        # Both have a momentum and a residual, but only one has the learning rate in them.
+        ({"recipe": "dgc"}, {"codec": "topk", "memory": "dgc"}, 'recipe=dgc".*memory=dgc'),
+    ],
+)
+def test_a_state_of_another_method_is_refused_by_name(start, saved, loaded, message):
+    shards = start()
+    first, second = new_model(), new_model()
+    with attach(shards, new_sgd(first), first, 0, 1, job="first", **saved) as optimizer:
+        state = optimizer.state_dict()
+    with attach(shards, new_sgd(second), second, 0, 1, job="second", **loaded) as optimizer:
+        with pytest.raises(gradwire.MismatchError, match=message):
+            optimizer.load_state_dict(state)
+        loss_of(second, 0, 0).backward()
+        optimizer.step()
+        assert optimizer.steps == 1
 
 
 @pytest.mark.parametrize(
