@@ -57,9 +57,8 @@ Status SetSelection(const WorkerOptions& options, const Defaults& defaults, wire
   s.density = options.density.value_or(defaults.density);
   s.pull_density =
       options.pull_density.value_or(std::min(defaults.pulls_per_push * s.density, 1.0));
-  const bool exact = s.density == 1 && s.pull_density == 1;
-  GRADWIRE_TRY(SetCount("value_bits", options.value_bits.value_or(exact ? 32 : defaults.value_bits),
-                        s.value_bits));
+  const std::int64_t bits = CompressesNothing(options) ? 32 : defaults.value_bits;
+  GRADWIRE_TRY(SetCount("value_bits", options.value_bits.value_or(bits), s.value_bits));
   s.pull_overshoot = options.pull_overshoot.value_or(defaults.pull_overshoot);
   s.residual_decay = options.residual_decay.value_or(1);
   s.per_tensor = options.per_tensor.value_or(paper);
