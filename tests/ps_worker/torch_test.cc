@@ -111,7 +111,7 @@ TEST(LibTorch, RefusesAStateOfAnotherCodec) {
   torch::save(with("qsgd"), file);
   Optimizer other = with("sign");
   EXPECT_THAT([&] { torch::load(other, file); },
-              testing::ThrowsMessage<std::exception>(testing::HasSubstr("codec=qsgd")));
+              ::testing::ThrowsMessage<Exception>(::testing::HasSubstr("codec=qsgd")));
 }
 
 std::unique_ptr<torch::optim::AdamW> NewAdamW(const torch::nn::Module& model) {
