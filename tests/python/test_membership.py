@@ -52,18 +52,16 @@ def test_a_worker_killed_between_its_pushes_to_two_shards(start, launch):
     shards = start(2)
     options = {"world_size": 2, "lease": 2}
     survivor, model = join(shards, **options)
-    (victim,) = launch(shards, [1], 100, **options)
+    (victim,) = launch(shards, [1], 100, hold_at=5, **options)
     with survivor:
-        fit(survivor, model, 4)
-        wait_until(lambda: [job_status(shard)["waiting_for"] for shard in shards] == [[0], [0]])
-        # Its push for round 5 reaches shard 0 alone: shard 1 is away from just before it.
-        victim.send_signal(signal.SIGSTOP)
         fit(survivor, model, 5)
-        shards[1].process.send_signal(signal.SIGSTOP)
-        victim.send_signal(signal.SIGCONT)
+        assert "5\n" in victim.stdout
+        # Its push for round 5 reaches shard 0 alone: shard 1 is away from just before it.
+        shards[1].kill()
+        print(file=victim.stdin, flush=True)
         wait_until(lambda: job_status(shards[0])["waiting_for"] == [0])
         victim.kill()
-        shards[1].kill()
+        victim.wait()
         shards[1].start()
         assert job_status(shards[1])["waiting_for"] == []
         fit(survivor, model, 20)
