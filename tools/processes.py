@@ -7,9 +7,11 @@ import subprocess
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
+
+from tools.ports import free_ports
 
 ROOT = Path(__file__).resolve().parent.parent
 PROGRAM = Path(os.environ.get("GRADWIRE_PROGRAM", ROOT / "build/release/gradwire"))
@@ -82,10 +84,11 @@ class ShardProcess:
         host: str = "127.0.0.1",
         prefix: Sequence[object] = (),
         threads: int = 1,
+        ports: Sequence[int] = (0, 0),
     ) -> None:
         self.data_dir = folder / f"shard{shard}"
         self.log_path = folder / f"shard{shard}.log"
-        self.address = self.http = f"{host}:0"
+        self.address, self.http = (f"{host}:{port}" for port in ports)
         self.flags = ["--shard", shard, "--shards", shards, "--threads", threads, *flags]
         self.env = env
         self.prefix = prefix
@@ -126,14 +129,14 @@ class ShardProcess:
 
 @contextmanager
 def fleet(folder: Path, count: int, **options: Any) -> Iterator[list[ShardProcess]]:
-    shards: list[ShardProcess] = []
-    try:
+    """The shards' ports stay theirs while they are down."""
+    with ExitStack() as stack:
+        shards = []
         for shard in range(count):
-            shards.append(ShardProcess(folder, shard, count, **options))
+            ports = stack.enter_context(free_ports(2))
+            shards.append(ShardProcess(folder, shard, count, ports=ports, **options))
+            stack.callback(shards[-1].kill)
         yield shards
-    finally:
-        for process in shards:
-            process.kill()
 
 
 def servers(shards: Sequence[ShardProcess]) -> str:

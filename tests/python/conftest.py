@@ -7,6 +7,7 @@ import torch
 from control_plane import TOOLS, control_plane
 from pod_player import PodPlayer
 from release import Release
+from tools.ports import free_ports
 from tools.processes import fleet
 
 
@@ -28,6 +29,13 @@ def start(tmp_path):
             return stack.enter_context(fleet(tmp_path / name, count, **options))
 
         yield start_fleet
+
+
+@pytest.fixture
+def port():
+    """On loopback. Nothing listens there unless the test starts it."""
+    with free_ports(1) as (held,):
+        yield held
 
 
 @pytest.fixture(scope="session")

@@ -4,13 +4,13 @@ import itertools
 import json
 import os
 import secrets
-import socket
 import ssl
 import subprocess
 import urllib.request
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 from support import wait_until
+from tools.ports import free_ports
 from tools.processes import ROOT, reaped, spawn
 
 TOOLS = ROOT / "build/kubernetes/bin"
@@ -19,12 +19,6 @@ CONTROLLERS = "statefulset,job,garbagecollector,serviceaccount,pvc-protection,di
 
 class RefusedError(Exception):
     """A command failed. The text is what it said."""
-
-
-def free_ports(count):
-    with ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in held]
 
 
 class Cluster:
@@ -92,7 +86,12 @@ class Cluster:
 
 @contextmanager
 def control_plane(folder):
-    client, peer, port = free_ports(3)
+    with free_ports(3) as ports, _control_plane_on(folder, *ports) as cluster:
+        yield cluster
+
+
+@contextmanager
+def _control_plane_on(folder, client, peer, port):
     cluster = Cluster(folder, port)
     key, tokens = folder / "server.key", folder / "tokens.csv"
     tokens.write_text(f"{cluster.token},admin,admin,system:masters\n")

@@ -5,7 +5,6 @@ import json
 import multiprocessing
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -16,6 +15,7 @@ from pathlib import Path
 
 import torch
 
+from tools.ports import free_ports
 from tools.processes import ROOT, spawn
 
 RANK_SECONDS = 180
@@ -54,11 +54,6 @@ def forked_ranks(module):
             yield run
         finally:
             os.killpg(server.pid, signal.SIGKILL)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def difference(one, other):
@@ -100,15 +95,16 @@ def _serve(module):
     fork = multiprocessing.get_context("fork")
     for line in sys.stdin:
         name, ranks, folder, keywords = json.loads(line)
-        function, port = getattr(functions, name), free_port()
-        processes = [
-            fork.Process(target=_be_rank, args=(function, keywords, rank, ranks, port, folder))
-            for rank in range(ranks or 1)
-        ]
-        for process in processes:
-            process.start()
-        for process in processes:
-            process.join()
+        function = getattr(functions, name)
+        with free_ports(1) as (port,):
+            processes = [
+                fork.Process(target=_be_rank, args=(function, keywords, rank, ranks, port, folder))
+                for rank in range(ranks or 1)
+            ]
+            for process in processes:
+                process.start()
+            for process in processes:
+                process.join()
         print(json.dumps([process.exitcode for process in processes]), file=answers, flush=True)
 
 

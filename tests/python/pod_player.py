@@ -8,11 +8,11 @@ import math
 import re
 import subprocess
 import sys
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 
-from control_plane import free_ports
 from release import name_of, selects
 from support import get, wait_until
+from tools.ports import free_addresses
 from tools.processes import PROGRAM, ROOT, spawn
 
 ENTRYPOINTS = {
@@ -44,22 +44,22 @@ def expand(text, variables):
 class PodPlayer(AbstractContextManager):
     def __init__(self, release, folder):
         self.release, self.folder = release, folder
-        self._ports = {}
+        self._addresses = {}
+        self._held = ExitStack()
         self._processes = {}
 
     def __exit__(self, *error):
         for process in self._processes.values():
             process.kill()
             process.wait()
+        self._held.close()
 
     def address(self, pod, port):
         """Where that port of the pod is on loopback. A pod's successor has the same."""
         key = name_of(pod), port_number(pod, port)
-        while key not in self._ports:
-            (free,) = free_ports(1)
-            if free not in self._ports.values():
-                self._ports[key] = free
-        return f"127.0.0.1:{self._ports[key]}"
+        if key not in self._addresses:
+            (self._addresses[key],) = self._held.enter_context(free_addresses(1))
+        return self._addresses[key]
 
     def resolve(self, text):
         """Replaces each pod's DNS name, having checked that the cluster would answer for it."""

@@ -82,8 +82,8 @@ class Release:
 
     def pods(self, component, count):
         """Waits until the controllers have made just that many."""
-        wait_until(lambda: len(self.all("pods", component)) == count)
-        return self.all("pods", component)
+        (pods,) = wait_until(lambda: len(pods := self.all("pods", component)) == count and [pods])
+        return pods
 
     def claims(self):
         return [name_of(claim) for claim in self.all("persistentvolumeclaims")]

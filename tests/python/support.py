@@ -16,6 +16,9 @@ from torch import nn
 import gradwire
 from tools.processes import PROGRAM, servers, spawn
 
+# For a timeout or lease that a test lets run out. Its set-up runs under it too, disk syncs and all.
+SHORT_SECONDS = 4
+
 _seeding = threading.Lock()
 
 

@@ -10,7 +10,7 @@ import torch
 
 import gradwire
 import make_fixture
-from support import cli, digest, fit, job_status, join, new_model, on_ranks, train
+from support import SHORT_SECONDS, cli, digest, fit, job_status, join, new_model, on_ranks, train
 from tools.processes import servers
 
 FIXTURE = Path(__file__).parent.parent / "fixtures/v1"
@@ -45,13 +45,13 @@ def test_exports_during_training_are_each_of_one_round(start, tmp_path, recipe):
 
 def test_idle_shards_that_differ_are_named(start, tmp_path):
     shards = start(2)
-    optimizer, model = join(shards, timeout=1.5)
+    optimizer, model = join(shards, timeout=SHORT_SECONDS)
     fit(optimizer, model, 3)
     shards[1].kill()
     with pytest.raises(gradwire.UnavailableError), optimizer:
         fit(optimizer, model, 4)
     shards[1].start()
-    status, output = admin("export", shards, tmp_path / "out", "--timeout", 1)
+    status, output = admin("export", shards, tmp_path / "out", "--timeout", SHORT_SECONDS)
     assert status == 1
     assert (
         f"{shards[0].address} is at round 4, shard 1 at {shards[1].address} is at round 3" in output

@@ -188,5 +188,6 @@ def test_a_trainers_job_is_replaced_only_under_a_new_name(release, player):
         release.upgrade("--set=trainer.workers=3")
     release.upgrade("--set=trainer.workers=3,trainer.job=second")
     assert release.one("jobs")["metadata"]["uid"] != first
+    wait_until(lambda: name_of(pod) not in map(name_of, release.all("pods")))
     ranks = [player.variables(pod)["RANK"] for pod in release.pods("trainer", 3)]
     assert ranks == ["0", "1", "2"]

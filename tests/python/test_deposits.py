@@ -12,6 +12,7 @@ from torch import nn
 
 import gradwire
 from support import (
+    SHORT_SECONDS,
     adamw,
     attach,
     cli,
@@ -110,7 +111,8 @@ def test_a_worker_that_trains_on_holds_up_no_sync(start):
 
 def test_a_sync_that_waits_in_vain_names_the_rank(start):
     shards = start()
-    first, second = (enter(shards, "dgc", normed(), rank, 2, round_timeout=0.3) for rank in (0, 1))
+    first = enter(shards, "dgc", normed(), 0, 2, round_timeout=SHORT_SECONDS)
+    second = enter(shards, "dgc", normed(), 1, 2)
     with pytest.raises(gradwire.UnavailableError, match=r"buffers .* ranks \[1\] have yet to"):
         first.sync()
     first.abandon()

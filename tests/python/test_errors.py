@@ -1,14 +1,25 @@
 """Each mistake gets its cause and its remedy, and leaves the shards as they were."""
 
 import signal
-import socket
 import threading
 
 import pytest
 import torch
 
 import gradwire
-from support import cli, digest, fit, job_status, join, loss_of, new_model, new_sgd, train
+from support import (
+    SHORT_SECONDS,
+    cli,
+    digest,
+    fit,
+    job_status,
+    join,
+    loss_of,
+    new_model,
+    new_sgd,
+    train,
+    wait_until,
+)
 from tools.processes import servers
 
 
@@ -112,10 +123,8 @@ def test_a_nan_gradient_changes_nothing(start):
 
 
 @pytest.fixture
-def closed_port():
-    with socket.socket() as reserved:
-        reserved.bind(("127.0.0.1", 0))
-        yield f"127.0.0.1:{reserved.getsockname()[1]}"
+def closed_port(port):
+    return f"127.0.0.1:{port}"
 
 
 def test_an_absent_server(closed_port):
@@ -137,8 +146,8 @@ def test_ctrl_c_ends_a_wait(closed_port):
 def test_an_absent_rank_0_and_a_stuck_rank(start):
     shards = start()
     with pytest.raises(gradwire.UnavailableError, match='rank 0 has not created job "j"'):
-        join(shards, rank=1, world_size=2, timeout=1)
-    optimizer, model = join(shards, world_size=2, round_timeout=2)
+        join(shards, rank=1, world_size=2, timeout=SHORT_SECONDS)
+    optimizer, model = join(shards, world_size=2, round_timeout=SHORT_SECONDS)
     stuck, _ = join(shards, rank=1, world_size=2)
     with pytest.raises(gradwire.UnavailableError, match=r"ranks \[1\] to push"), optimizer:
         fit(optimizer, model, 1)
@@ -192,8 +201,12 @@ def test_a_signal_handler_that_uses_the_optimizer_in_mid_step(start):
             refused.append(call)
         other.close()
 
+    def signal_in_mid_step():
+        wait_until(lambda: job_status(shards[0])["waiting_for"] == [1])
+        signal.raise_signal(signal.SIGUSR1)
+
     previous = signal.signal(signal.SIGUSR1, handler)
-    threading.Timer(0.5, signal.raise_signal, [signal.SIGUSR1]).start()
+    threading.Thread(target=signal_in_mid_step).start()
     with optimizer:
         fit(optimizer, model, 1)
     signal.signal(signal.SIGUSR1, previous)

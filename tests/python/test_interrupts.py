@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import threading
 import time
 
@@ -65,9 +64,7 @@ def test_a_wait_for_another_workers_weights(start):
 
 
 @pytest.mark.parametrize("store_is_up", [False, True])
-def test_a_wait_for_rank_0_to_host(monkeypatch, store_is_up):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+def test_a_wait_for_rank_0_to_host(monkeypatch, port, store_is_up):
     store = store_is_up and torch.distributed.TCPStore("127.0.0.1", port, is_master=True)
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
     monkeypatch.setenv("MASTER_PORT", str(port))

@@ -9,6 +9,9 @@ from bench.scale import LOAD, rounds_in_checkpoints
 from support import job_status
 from tools.processes import output_of, servers
 
+# While a round is open, a worker pings each shard. A pong names up to 16 ranks.
+PING_SECONDS, PING_BYTES = 0.25, 160
+
 
 def load(shards, workers, *flags):
     job = ["--servers", servers(shards), "--job", "j", "--elements", 300_000, "--rounds", 5]
@@ -19,7 +22,9 @@ def test_bytes_for_each_worker_do_not_grow_with_the_workers(start):
     shards = start(2)
     few, many = load(shards, 8)[-1], load(shards, 256, "--replace")[-1]
     for way in ("bytes_pushed", "bytes_pulled"):
-        assert many[way] == pytest.approx(few[way], rel=0.15)
+        for one, other in ((few, many), (many, few)):
+            pings = len(shards) * PING_BYTES * (one["seconds"] // PING_SECONDS)
+            assert one[way] - pings < 1.15 * other[way]
     for shard in shards:
         status = job_status(shard)
         assert (status["state"], status["round"], len(status["workers"])) == ("finished", 5, 256)

@@ -13,7 +13,17 @@ import pytest
 import torch
 
 import gradwire
-from support import digest, fit, job_status, join, new_model, on_ranks, train, wait_until
+from support import (
+    SHORT_SECONDS,
+    digest,
+    fit,
+    job_status,
+    join,
+    new_model,
+    on_ranks,
+    train,
+    wait_until,
+)
 from tools.processes import reaped, servers, spawn
 
 
@@ -50,7 +60,7 @@ def shard_digest(shards, **options):
 
 def test_a_worker_killed_between_its_pushes_to_two_shards(start, launch):
     shards = start(2)
-    options = {"world_size": 2, "lease": 2}
+    options = {"world_size": 2, "lease": SHORT_SECONDS}
     survivor, model = join(shards, **options)
     (victim,) = launch(shards, [1], 100, hold_at=5, **options)
     with survivor:
@@ -71,7 +81,7 @@ def test_a_worker_killed_between_its_pushes_to_two_shards(start, launch):
 
 def test_a_paused_worker_is_left_behind_and_catches_up(start, launch):
     shards = start(2)
-    options = {"world_size": 2, "lease": 2}
+    options = {"world_size": 2, "lease": SHORT_SECONDS}
     optimizer, model = join(shards, **options)
     (sleeper,) = launch(shards, [1], 60, **options)
     with optimizer:
@@ -104,9 +114,11 @@ def test_uneven_data_and_a_long_evaluation(start):
     shards = start(2)
 
     def work(rank):
-        optimizer, model = join(shards, rank=rank, world_size=2, lease=1.5)
+        optimizer, model = join(shards, rank=rank, world_size=2, lease=SHORT_SECONDS)
         with optimizer:
-            fit(optimizer, model, 100, lambda step: time.sleep(3 if (step, rank) == (50, 0) else 0))
+            fit(optimizer, model, 50)
+            time.sleep(2 * SHORT_SECONDS if rank == 0 else 0)
+            fit(optimizer, model, 100)
             at_100 = digest(model)
             fit(optimizer, model, (100, 103)[rank])
         return at_100, digest(model)

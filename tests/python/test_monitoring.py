@@ -2,7 +2,6 @@
 
 import json
 import re
-import socket
 import subprocess
 import threading
 import time
@@ -78,7 +77,7 @@ def watched(start):
 
 
 @contextmanager
-def prometheus(folder, shards):
+def prometheus(folder, port, shards):
     """Yields a function from a query to its series."""
     targets = [{"targets": [shard.http for shard in shards]}]
     config = {
@@ -87,8 +86,7 @@ def prometheus(folder, shards):
         "scrape_configs": [{"job_name": "gradwire", "static_configs": targets}],
     }
     (folder / "prometheus.yml").write_text(json.dumps(config))
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    address = f"127.0.0.1:{port}"
     flags = [f"--config.file={folder}/prometheus.yml", f"--storage.tsdb.path={folder}/tsdb"]
 
     def query(text):
@@ -119,11 +117,11 @@ def dashboard_queries():
     }
 
 
-def test_every_dashboard_query_shows_a_real_run(watched, tmp_path):
+def test_every_dashboard_query_shows_a_real_run(watched, tmp_path, port):
     shards, run = watched
     panels = dashboard_queries()
     assert next(iter(panels)) == "Compression ratio"
-    with prometheus(tmp_path, shards) as query:
+    with prometheus(tmp_path, port, shards) as query:
         wait_until(lambda: len(query("gradwire_rounds_total")) == 2)
         counted = run.ratio_over(6)
         ((labels, shown),) = query(panels["Compression ratio"][0])

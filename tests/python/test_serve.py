@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import gradwire
-from support import cli, digest, fit, job_status, join, on_ranks, train, wait_until
+from support import cli, digest, fit, join, on_ranks, train, wait_until
 from tools.processes import PROGRAM, ROOT, reaped, servers, spawn
 
 ODD_NAME = '../a "b" {c}\\ <é> %s'
@@ -54,15 +54,14 @@ def test_status_waits_for_a_shard_that_starts_after_it(start):
 
 @pytest.mark.parametrize(("interval", "finished"), [(0.2, False), (1000, True)])
 def test_checkpoints_come_by_the_clock_and_at_the_end(start, interval, finished):
-    (shard,) = start(flags=["--durability", "checkpoints", "--checkpoint-interval", interval])
+    flags = ["--durability", "checkpoints", "--checkpoint-interval", interval]
+    (shard,) = start(flags=[*flags, "--log-level", "debug"])
     optimizer, model = join([shard])
-    fit(optimizer, model, 4)
-    done = job_status(shard)["checkpoints"]
     fit(optimizer, model, 5)
     if finished:
         optimizer.close()
-    wait_until(lambda: job_status(shard)["checkpoints"] > done)
-    time.sleep(0.5)  # That one may have begun before the last round.
+    wait_until(lambda: "checkpointed at round 5" in shard.log())
+    assert cli("status", "--servers", shard.address)[0] == 0  # It commits before it answers.
     shard.kill()
     shard.start()
     second, restored = join([shard], if_exists="resume")

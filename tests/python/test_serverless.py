@@ -14,8 +14,9 @@ import pytest
 import torch
 
 import gradwire
-from support import get, on_ranks, wait_until
-from tools.loopback import free_addresses, peer_groups
+from support import SHORT_SECONDS, get, on_ranks, wait_until
+from tools.loopback import peer_groups
+from tools.ports import free_addresses
 from tools.processes import ROOT, output_of
 
 INPUTS = [[4.0, 1, 0, 2], [1.0, 3, -5, 1]]
@@ -224,7 +225,7 @@ def test_a_restored_residual_is_flushed_as_its_own_kind(pair):
 
 def test_ranks_that_open_different_kinds_are_warned(capfd):
     kinds = [functools.partial(gradwire.AllReduce, "ring"), gradwire.Gossip]
-    with peer_groups(2, timeout=1, round_timeout=2) as groups:
+    with peer_groups(2, timeout=SHORT_SECONDS, round_timeout=2 * SHORT_SECONDS) as groups:
         errors = errors_of(2, lambda rank: kinds[rank](4, group=groups[rank]))
     assert all("with the same tag" in str(error) for error in errors)
     assert capfd.readouterr().err.count("has not opened an operation with tag") == 2

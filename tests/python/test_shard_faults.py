@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import gradwire
-from support import cli, digest, fit, get, job_status, join, train, wait_until
+from support import SHORT_SECONDS, cli, digest, fit, get, job_status, join, train, wait_until
 from tools import network
 from tools.processes import ShardProcess, new_token, reaped, spawn
 
@@ -82,7 +82,7 @@ def test_a_shard_that_lost_state_is_reseeded_and_says_so(start, tmp_path, loss, 
 
 def test_edited_weights_never_reseed_a_shard(start):
     (shard,) = start()
-    optimizer, model = join([shard], timeout=2)
+    optimizer, model = join([shard], timeout=SHORT_SECONDS)
     shard.kill()
     shutil.rmtree(shard.data_dir)
     shard.start()
