@@ -5,6 +5,9 @@ include_directories(${PROJECT_SOURCE_DIR})
 add_library(test_main OBJECT support/main.cc)
 target_link_libraries(test_main PUBLIC gradwire::base GTest::gmock)
 
+add_library(jitter MODULE EXCLUDE_FROM_ALL support/jitter.cc)
+set_target_properties(jitter PROPERTIES CXX_VISIBILITY_PRESET default)
+
 function(gradwire_test name)
   cmake_parse_arguments(ARG "" "" "SOURCES;LIBRARIES" ${ARGN})
   add_executable(${name} ${ARG_SOURCES})
