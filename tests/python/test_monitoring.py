@@ -1,6 +1,7 @@
 """Metrics, alerts, the dashboard and the live page, watching a real run."""
 
 import json
+import math
 import re
 import subprocess
 import threading
@@ -24,12 +25,17 @@ SCALAR = "</select><b>'x'"
 SLOW_RANK = 1
 
 
+def others_have_pushed(shards):
+    return all(job_status(shard, JOB)["waiting_for"] == [SLOW_RANK] for shard in shards)
+
+
 class Run:
-    """Three workers that train until `finish`, one of them slowly."""
+    """Three workers that train until `finish`. One of them is the last in every round."""
 
     def __init__(self, shards, pool, **options):
         self.optimizers = {}
         self.stopping = threading.Event()
+        self.until = math.inf
         self.done = pool.submit(on_ranks, 3, lambda rank: self.work(shards, rank, options))
 
     def work(self, shards, rank, options):
@@ -37,11 +43,16 @@ class Run:
         self.optimizers[rank] = optimizer
         with optimizer:
             while not self.stopping.is_set():
+                if optimizer.round >= self.until:
+                    time.sleep(0.01)
+                    continue
                 optimizer.zero_grad()
                 loss = loss_of(model, optimizer.round, rank)
                 loss.backward()
                 optimizer.report({SCALAR: rank}, loss=loss)
-                time.sleep(0.03 if rank == SLOW_RANK else 0)
+                if rank == SLOW_RANK:
+                    wait_until(lambda: self.stopping.is_set() or others_have_pushed(shards))
+                    time.sleep(0.02)
                 optimizer.step()
 
     def counted(self):
@@ -52,9 +63,14 @@ class Run:
             for kind in ("dense_", "")
         ]
 
-    def ratio_over(self, seconds):
+    def hold_after(self, rounds):
+        """Trains that many rounds more, and then waits for the next call."""
+        self.until = rounds + max(each.round for each in self.optimizers.values())
+        wait_until(lambda: all(each.round >= self.until for each in self.optimizers.values()))
+
+    def ratio_over(self, rounds):
         dense_before, real_before = self.counted()
-        time.sleep(seconds)
+        self.hold_after(rounds)
         dense, real = self.counted()
         return (dense - dense_before) / (real - real_before)
 
@@ -89,9 +105,10 @@ def prometheus(folder, port, shards):
     address = f"127.0.0.1:{port}"
     flags = [f"--config.file={folder}/prometheus.yml", f"--storage.tsdb.path={folder}/tsdb"]
 
-    def query(text):
+    def query(text, at=None):
+        fields = urllib.parse.urlencode({"query": text, "time": at or time.time()})
         try:
-            answer = get(address, "/api/v1/query?" + urllib.parse.urlencode({"query": text}))
+            answer = get(address, f"/api/v1/query?{fields}")
         except OSError:
             return []
         series = json.loads(answer)["data"]["result"]
@@ -103,11 +120,11 @@ def prometheus(folder, port, shards):
         yield query
 
 
-def dashboard_queries():
+def dashboard_queries(seconds):
     """For each panel's title, its queries as Grafana sends them with everything selected."""
     dashboard = json.loads((ROOT / "monitoring/dashboard.json").read_text())
     values = {each["name"]: each.get("allValue") for each in dashboard["templating"]["list"]}
-    values["__rate_interval"] = "6s"
+    values["__rate_interval"] = f"{seconds * 1000:.0f}ms"
     return {
         panel["title"]: [
             re.sub(r"\$(\w+)", lambda name: values[name[1]], target["expr"])
@@ -119,24 +136,38 @@ def dashboard_queries():
 
 def test_every_dashboard_query_shows_a_real_run(watched, tmp_path, port):
     shards, run = watched
-    panels = dashboard_queries()
-    assert next(iter(panels)) == "Compression ratio"
     with prometheus(tmp_path, port, shards) as query:
-        wait_until(lambda: len(query("gradwire_rounds_total")) == 2)
-        counted = run.ratio_over(6)
-        ((labels, shown),) = query(panels["Compression ratio"][0])
+
+        def after_a_scrape():
+            scraped = f"timestamp(gradwire_rounds_total) > {time.time()}"
+            wait_until(lambda: len(query(scraped)) == 2)
+            return time.time()
+
+        # The run is held at both ends of the window, so that both sides count the same rounds.
+        run.hold_after(2)
+        began = time.time()
+        after_a_scrape()
+        counted = run.ratio_over(50)
+        ended = after_a_scrape()
+        panels = dashboard_queries(ended - began)
+        assert next(iter(panels)) == "Compression ratio"
+
+        def panel(title):
+            return query(panels[title][0], ended)
+
+        ((labels, shown),) = panel("Compression ratio")
         assert labels == {"training_job": JOB}
         assert shown == pytest.approx(counted, rel=0.02)
 
         for title, queries in panels.items():
             for text in queries:
-                values = [value for _, value in query(text)]
+                values = [value for _, value in query(text, ended)]
                 assert values, (title, text)
                 assert all(value >= 0 for value in values), (title, text, values)
-        lag = {labels["rank"]: value for labels, value in query(panels["Slowest workers"][0])}
+        lag = {labels["rank"]: value for labels, value in panel("Slowest workers")}
         assert max(lag, key=lag.get) == str(SLOW_RANK)
-        assert all(value > 0 for _, value in query(panels["Time in a round"][0]))
-        density = {each["direction"]: value for each, value in query(panels["Density"][0])}
+        assert all(value > 0 for _, value in panel("Time in a round"))
+        density = {each["direction"]: value for each, value in panel("Density")}
         assert density == pytest.approx({"push": 0.05, "pull": 0.2}, rel=0.05)
         scalars = {each["name"]: value for each, value in query("gradwire_trainer_scalar")}
         assert scalars[SCALAR] == (0 + 1 + 2) / 3
@@ -196,7 +227,10 @@ def test_the_live_page_follows_a_run(watched, browser):
     assert browser.title == "gradwire: shard 1 of 2"
     assert texts("#shard") == ["shard 1 of 2"]
     assert [n > 1 for n in points("ratio-chart") + points("traffic-chart")] == [True] * 3
-    assert float(texts("#ratio")[0][:-1]) == pytest.approx(run.ratio_over(1), rel=0.15)
+    # The page's window may at first still include the download of the weights.
+    wait_until(
+        lambda: pytest.approx(run.ratio_over(30), rel=0.15) == float(texts("#ratio")[0][:-1])
+    )
     assert texts("#workers td")[0] == str(SLOW_RANK)
     assert texts("#job option") == [JOB]
     assert texts("#scalar option:checked") == ["loss"]
