@@ -144,10 +144,11 @@ def test_every_dashboard_query_shows_a_real_run(watched, tmp_path, port):
             return time.time()
 
         # The run is held at both ends of the window, so that both sides count the same rounds.
-        run.hold_after(2)
-        began = time.time()
+        # More rounds come before it than in it, or rate() would extrapolate some counters to zero.
+        run.hold_after(80)
+        began = after_a_scrape()
         after_a_scrape()
-        counted = run.ratio_over(50)
+        counted = run.ratio_over(40)
         ended = after_a_scrape()
         panels = dashboard_queries(ended - began)
         assert next(iter(panels)) == "Compression ratio"
