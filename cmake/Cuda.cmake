@@ -10,8 +10,17 @@ if(NOT DEFINED GRADWIRE_CUDA)
 endif()
 
 if(GRADWIRE_CUDA)
-  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-    set(CMAKE_CUDA_ARCHITECTURES 80-real 90)  # The last also as PTX, for later GPUs.
+  # find_package(Torch) discards CMAKE_CUDA_ARCHITECTURES and adds flags for a list of its own,
+  # which may name GPUs that this nvcc no longer knows.
+  if(TARGET torch_cuda)
+    string(REGEX REPLACE "-gencode +[^ ]+" "" CMAKE_CUDA_FLAGS "${CMAKE_CUDA_FLAGS}")
+  endif()
+  if(TARGET torch_cuda OR NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+    if(DEFINED ENV{CUDAARCHS})
+      set(CMAKE_CUDA_ARCHITECTURES $ENV{CUDAARCHS})
+    else()
+      set(CMAKE_CUDA_ARCHITECTURES 80-real 90)  # The last also as PTX, for later GPUs.
+    endif()
   endif()
   find_package(CUDAToolkit 12 REQUIRED)
   if(NOT CMAKE_CUDA_COMPILER)
