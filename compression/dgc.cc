@@ -93,7 +93,7 @@ Status Dgc::Compress(std::span<const DgcGradient> gradients, double density, con
     if (Input(gradients, b).empty() || overflowed) return out.clear();
     Take(b, density, sent_[lane], out);
   };
-  relay_.Run(routes_.size(), pool_, take, [&](std::size_t b, ByteView bytes) {
+  relay_.Run(routes_.size(), density, pool_, take, [&](std::size_t b, ByteView bytes) {
     routes_[b].handed_back = false;
     outboxes_[routes_[b].shard].packer.Add(routes_[b].index, bytes);
   });

@@ -20,7 +20,16 @@ constexpr std::size_t kMaxPrefixBytes = 13;
 constexpr std::size_t kUsualChunkBytes = kMaxBlockElements * sizeof(float) + 64;
 constexpr std::size_t kUsualChunks = 4096;
 
-constexpr std::size_t kBlocksAtOncePerThread = 8;
+constexpr std::size_t kFewestBlocksPerThread = 8;
+
+// Each batch wakes the pool's threads and waits for them, so a batch of sparse blocks grows until
+// each thread has half a dense block's entries.
+std::size_t BlocksAtOnce(std::size_t count, double density, std::size_t threads) {
+  if (threads == 1) return 1;
+  const double worth = 0.5 * static_cast<double>(threads);
+  if (density * static_cast<double>(count) <= worth) return count;
+  return std::max(static_cast<std::size_t>(worth / density), kFewestBlocksPerThread * threads);
+}
 
 }  // namespace
 
@@ -127,9 +136,10 @@ void Update::Read(std::size_t block, std::size_t size, Entries& entries) const {
   GRADWIRE_CHECK(DecodeBlock(bytes, size, entries).ok());
 }
 
-void BlockRelay::Run(std::size_t count, ThreadPool& pool, const Encode& encode, const Pack& pack) {
-  const std::size_t batch = pool.threads() == 1 ? 1 : pool.threads() * kBlocksAtOncePerThread;
-  encoded_.resize(2 * batch);
+void BlockRelay::Run(std::size_t count, double density, ThreadPool& pool, const Encode& encode,
+                     const Pack& pack) {
+  const std::size_t batch = BlocksAtOnce(count, density, pool.threads());
+  encoded_.resize(std::min(2 * batch, count));
   const auto slot = [&](std::size_t index) -> Bytes& { return encoded_[index % encoded_.size()]; };
   for (std::size_t packed = 0, first = 0; packed < count;) {
     const std::size_t end = std::min(first + batch, count);

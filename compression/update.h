@@ -75,13 +75,15 @@ class Update {
 };
 
 // Calls `encode` on the pool for each index below `count`, and `pack` with each result, one at
-// a time and in order. It goes a few blocks at a time, so that no update is ever in memory twice.
+// a time and in order. It goes in batches, so that no large update is ever in memory twice.
 class BlockRelay {
  public:
   using Encode = std::function<void(std::size_t index, std::size_t lane, Bytes& out)>;
   using Pack = std::function<void(std::size_t index, ByteView bytes)>;
 
-  void Run(std::size_t count, ThreadPool& pool, const Encode& encode, const Pack& pack);
+  // `density` is about the fraction of the elements that are sent, up to 1.
+  void Run(std::size_t count, double density, ThreadPool& pool, const Encode& encode,
+           const Pack& pack);
 
  private:
   std::vector<Bytes> encoded_;

@@ -90,7 +90,7 @@ Result<std::uint64_t> Weights::Step(const RoundInput& input, double density, Cod
       residual_.Take(active[i], coding, scratch_[lane], out);
       publish(active[i], scratch_[lane]);
     };
-    relay_.Run(active.size(), pool_, take,
+    relay_.Run(active.size(), density, pool_, take,
                [&](std::size_t i, ByteView bytes) { packer_.Add(active[i], bytes); });
     delta.update = packer_.Finish();
   }

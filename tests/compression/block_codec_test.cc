@@ -1,5 +1,6 @@
 #include "gradwire/compression/block_codec.h"
 
+#include <atomic>
 #include <cfloat>
 #include <cmath>
 #include <map>
@@ -159,6 +160,37 @@ TEST(Update, APackerReusesOnlyChunksThatNobodyHolds) {
   EXPECT_EQ(second.encoded(3).back(), 2);
   EXPECT_TRUE(std::ranges::any_of(second.frames(),
                                   [&](const Frame& f) { return f.view().data() == released; }));
+}
+
+// The most blocks that were encoded and not yet packed. All must arrive whole and in order.
+std::size_t MostInFlight(BlockRelay& relay, std::size_t count, double density, ThreadPool& pool) {
+  std::atomic<std::size_t> encoded = 0;
+  std::size_t packed = 0;
+  std::size_t most = 0;
+  const auto encode = [&](std::size_t index, std::size_t /*lane*/, Bytes& out) {
+    out.assign(1 + index / 256, static_cast<std::uint8_t>(index));
+    ++encoded;
+  };
+  relay.Run(count, density, pool, encode, [&](std::size_t index, ByteView bytes) {
+    most = std::max(most, encoded - packed);
+    EXPECT_EQ(index, packed++);
+    EXPECT_EQ(Bytes(bytes.begin(), bytes.end()),
+              Bytes(1 + index / 256, static_cast<std::uint8_t>(index)));
+  });
+  EXPECT_EQ(packed, count);
+  return most;
+}
+
+TEST(BlockRelay, HoldsFewDenseBlocksAndTakesASparseUpdateAtOnce) {
+  ThreadPool pool(2);
+  BlockRelay relay;
+  for (const std::size_t count : {900, 0, 1, 16, 17, 33, 65, 129}) {
+    EXPECT_LE(MostInFlight(relay, count, 1, pool), 32);
+    EXPECT_EQ(MostInFlight(relay, count, 0.001, pool), count);
+    EXPECT_LE(MostInFlight(relay, count, 0.25, pool), 32);
+    EXPECT_LE(MostInFlight(relay, count, 0.03125, pool), 64);
+    EXPECT_EQ(MostInFlight(relay, count, 0, pool), count);
+  }
 }
 
 }  // namespace
