@@ -7,6 +7,7 @@
 #include "gradwire/base/float_buffer.h"
 #include "gradwire/collectives/all_reduce.h"
 #include "gradwire/collectives/decentralized.h"
+#include "gradwire/transport/fork_shield.h"
 
 #define GRADWIRE_FIELD(type, name) def_rw(#name, &type::name)
 
@@ -270,6 +271,10 @@ void BindOperations(nb::module_& module) {
 }  // namespace
 
 void BindCollectives(nb::module_& module) {
+  nb::class_<ForkShield>(module, "PortShield")
+      .def("__init__", [](ForkShield* self, std::string host, std::uint16_t port) {
+        new (self) ForkShield(ForkShield::End::kOwn, {std::move(host), port});
+      });
   BindCollectiveOptions(module);
   BindTopology(module);
   nb::class_<Results>(module, "Results").def(nb::init<std::size_t>()).def("make", &Results::Make);

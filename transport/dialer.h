@@ -31,6 +31,10 @@ class Dialer {
   // Does not block. A message that cannot be queued is dropped.
   void Send(std::size_t peer, const Frames& frames);
 
+  // The same on a second connection, so that a small message can overtake a large one. That
+  // connection lasts only while it is used, and its answers arrive like any others.
+  void SendAside(std::size_t peer, const Frames& frames);
+
   // Hands over what has arrived, waiting at most `timeout` for something. Connections are remade
   // only in here.
   void Receive(Millis timeout, const Handler& handler);
@@ -38,7 +42,11 @@ class Dialer {
   // Why there is no connection to the peer. Empty if there is one.
   [[nodiscard]] const std::string& trouble(std::size_t peer) const;
 
-  // Whether the peer has broken off several handshakes and never finished one.
+  // Whether the last Receive saw part of a long message come or go on the first connection.
+  [[nodiscard]] bool flowing(std::size_t peer) const;
+
+  // Whether the peer has never accepted the token, and has turned it down several times in a row.
+  // A port where nothing speaks ZeroMQ's protocol, or where nothing answers, turns nothing down.
   [[nodiscard]] bool rejected(std::size_t peer) const;
 
  private:

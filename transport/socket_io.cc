@@ -8,7 +8,9 @@ namespace gradwire {
 namespace {
 
 constexpr int kQueuedMessages = 32;
-constexpr int kUnacknowledgedMs = 10'000;
+// This also ends a connection whose window stays shut, as that of a proxy before a slow link does.
+// So it is long, and a dialer finds a vanished machine sooner with a TcpWatch.
+constexpr int kUnacknowledgedMs = 300'000;
 constexpr int kKeepaliveIdleSeconds = 30;
 constexpr int kKeepaliveIntervalSeconds = 5;
 constexpr std::size_t kLargestCopiedFrame = 8192;

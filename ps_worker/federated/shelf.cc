@@ -73,9 +73,9 @@ class File {
     return true;
   }
 
-  [[nodiscard]] bool LockByte(off_t position) const {
+  [[nodiscard]] bool LockByte(off_t position, short type = F_WRLCK) const {
     const struct flock range = {
-        .l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = position, .l_len = 1, .l_pid = 0};
+        .l_type = type, .l_whence = SEEK_SET, .l_start = position, .l_len = 1, .l_pid = 0};
     return fcntl(descriptor_, F_OFD_SETLK, &range) == 0;
   }
 
@@ -133,7 +133,9 @@ class DirectoryShelf : public Shelf {
   Result<std::shared_ptr<void>> Lock(std::uint32_t client) override {
     auto file = std::make_shared<File>(folder_ / "lock", O_RDWR | O_CREAT);
     if (!file->is_open()) return Trouble("lock", "opened");
-    if (file->LockByte(client)) return std::shared_ptr<void>(std::move(file));
+    // Closing the file would not do: a child that was forked meanwhile has it open too.
+    const auto unlock = [file, client](void*) { std::ignore = file->LockByte(client, F_UNLCK); };
+    if (file->LockByte(client)) return std::shared_ptr<void>(file.get(), unlock);
     if (errno != EAGAIN && errno != EACCES) return Trouble("lock", "locked");
     return Error(StatusCode::kMismatch, "another process is using client ", client, " in ",
                  Quote(folder_.native()), ". Give each client one host");

@@ -7,6 +7,7 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from urllib.parse import urlsplit
 
+from gradwire import _core
 from gradwire.errors import UnavailableError
 
 
@@ -41,6 +42,8 @@ class MetricsServer:
             raise UnavailableError(
                 f"cannot serve metrics on {address!r}: {error}. Give each rank a port of its own"
             ) from None
+        # A forked child, such as a DataLoader's worker, must not keep the port.
+        self._shield = _core.PortShield(*self._server.socket.getsockname()[:2])
         self.address = f"{parts.netloc.rpartition(':')[0]}:{self._server.server_port}"
         threading.Thread(target=self._server.serve_forever, args=[0.1], daemon=True).start()
 

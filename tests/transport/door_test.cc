@@ -1,5 +1,9 @@
 // Who gets through to a listener, over real sockets on loopback.
 
+#include <netinet/in.h>
+#include <sys/socket.h>
+
+#include <thread>
 #include <zmq.hpp>
 
 #include "gradwire/transport/dialer.h"
@@ -39,6 +43,73 @@ TEST(Door, NamesTheTokenWhenTheSidesDisagree) {
   EXPECT_THAT(Knock(*Listen(NewAdmin()), NewAdmin()), HasSubstr("another token"));
   EXPECT_THAT(Knock(*Listen(NewAdmin()), {}), HasSubstr("wants a token"));
   EXPECT_THAT(Knock(*Listen({}), NewAdmin()), HasSubstr("has none"));
+}
+
+// Accepts connections, says `answer` and closes them. Without an answer it keeps them.
+class Impostor {
+ public:
+  explicit Impostor(std::optional<std::string> answer) {
+    sockaddr_in own{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+    socklen_t size = sizeof own;
+    auto* const generic = reinterpret_cast<sockaddr*>(&own);
+    GRADWIRE_CHECK(bind(socket_, generic, size) == 0 && listen(socket_, 64) == 0 &&
+                   getsockname(socket_, generic, &size) == 0);
+    address.port = ntohs(own.sin_port);
+    if (!answer) return;
+    thread_ = std::jthread([this, text = *answer] {
+      for (int client = 0; (client = accept(socket_, nullptr, nullptr)) >= 0; ++connections) {
+        send(client, text.data(), text.size(), MSG_NOSIGNAL);
+        close(client);
+      }
+    });
+  }
+  Impostor(const Impostor&) = delete;
+  ~Impostor() {
+    shutdown(socket_, SHUT_RDWR);
+    thread_ = {};
+    close(socket_);
+  }
+
+  Address address{"127.0.0.1", 0};
+  std::atomic<int> connections = 0;
+
+ private:
+  int socket_ = socket(AF_INET, SOCK_STREAM, 0);
+  std::jthread thread_;
+};
+
+// Whether the dialer comes to complain in these words, and never of the token.
+bool Complains(Dialer& dialer, std::string_view words, const std::function<bool()>& enough) {
+  for (int turn = 0; turn < 6000; ++turn) {
+    dialer.Receive(Millis(5), [](std::size_t, const Frames&) {});
+    const std::string& trouble = dialer.trouble(0);
+    if (dialer.rejected(0) || trouble.find("token") != std::string::npos) return false;
+    if (trouble.find(words) != std::string::npos && enough()) return true;
+  }
+  return false;
+}
+
+TEST(Door, DoesNotBlameTheTokenForWhatIsNoShard) {
+  for (const auto& [answer, words] : {std::pair{"", "closes them, as a proxy"},
+                                      {"HTTP/1.1 503 Unavailable\r\n\r\n", "not gradwire"}}) {
+    const Impostor proxy(answer);
+    EXPECT_TRUE(Complains(**Dialer::Create({proxy.address}, NewAdmin()), words,
+                          [&] { return proxy.connections > 24; }));
+  }
+  const Impostor mute(std::nullopt);
+  EXPECT_TRUE(Complains(**Dialer::Create({mute.address}, {}), "accepts connections and does not",
+                        [] { return true; }));
+}
+
+TEST(Door, WaitsForAListenerThatIsNotYetAnswering) {
+  const Token admin = NewAdmin();
+  const std::unique_ptr<Listener> listener = Listen(admin);
+  const std::unique_ptr<Dialer> dialer = *Dialer::Create({listener->address()}, admin);
+  EXPECT_TRUE(Complains(*dialer, "still starting", [] { return true; }));
+  EXPECT_TRUE(Complains(*dialer, "", [&] {
+    listener->Wait(Millis(0));
+    return dialer->trouble(0).empty();
+  }));
 }
 
 TEST(Door, RefusesAStrangerWhoKnowsTheServersKey) {
