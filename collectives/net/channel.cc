@@ -154,7 +154,7 @@ Status Channel::CheckWait() {
       LogWarning(contacts_.Name(peer), " is alive, but has not opened an operation with tag ",
                  spec_.tag, ". Do all ranks open the same kinds, in the same order?");
     }
-    if (contacts_.now - *waiting_since_ >= contacts_.round_timeout) {
+    if (contacts_.Waited(*waiting_since_) >= contacts_.round_timeout) {
       return Error(StatusCode::kUnavailable, contacts_.Name(peer), " is alive, but has not ",
                    "taken its turn in ", CallName(round_.code), " with tag ", spec_.tag, " for ",
                    ToSeconds(contacts_.round_timeout), " s. Make the same calls on all ranks, ",

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <string>
 
@@ -36,6 +37,20 @@ struct Contacts {
 
   Millis now{0};
   std::map<Rank, Contact> known;
+
+  // Goes up with each large packet that any rank receives. Beats spread it, since a rank may be
+  // waiting for a transfer between two others.
+  std::uint64_t progress = 0;
+  Millis progress_at{0};
+
+  void NoteProgress(std::uint64_t count) {
+    if (count <= progress) return;
+    progress = count;
+    progress_at = now;
+  }
+
+  // Since `since`, or since something large last moved if that is later.
+  [[nodiscard]] Millis Waited(Millis since) const { return now - std::max(since, progress_at); }
 
   // Makes contact, if there is none yet.
   Contact& operator[](Rank peer) {

@@ -92,7 +92,7 @@ Status Mesh::Drain(Millis patience) {
       // A peer that has gone may not have got its last acknowledgement out.
       const Millis limit = contact.trouble.empty() ? patience : kPartingPatience;
       if (contacts.now - contact.heard_at >= limit || !contacts.Check(peer).ok()) continue;
-      if (contacts.now - since < contacts.round_timeout) return false;
+      if (contacts.Waited(since) < contacts.round_timeout) return false;
       return Error(StatusCode::kUnavailable, contacts.Name(peer), " has not taken this rank's ",
                    "last messages in ", ToSeconds(contacts.round_timeout), " s");
     }
@@ -128,6 +128,7 @@ void Mesh::Serve() {
     }
     if (now >= tend_at) {
       TendConnections();
+      BeatBackwards();
       tend_at = now + kTendInterval;
     }
     SendAll();
@@ -143,8 +144,15 @@ void Mesh::OnPacket(const Peer& sender, const Frames& frames) {
   if (!sender.admin) status = Error(StatusCode::kDenied, "a job token does not open a rank");
   if (status.ok()) status = board_.Admit(packet->header);
   if (status.ok() && packet->header.kind == PacketKind::kJoin) status = OnJoin(sender, *packet);
-  if (status.ok()) return board_.Receive(*packet);
-  listener_->Send(sender, Packet::Telling(PacketKind::kRefusal, status).Encode());
+  if (!status.ok()) {
+    return listener_->Send(sender, Packet::Telling(PacketKind::kRefusal, status).Encode());
+  }
+  board_.Receive(*packet);
+  const auto& known = board_.contacts().known;
+  const auto contact = known.find(packet->header.from);
+  if (contact != known.end() && contact->second.session == packet->header.session) {
+    routes_[contact->first] = sender;
+  }
 }
 
 Status Mesh::OnJoin(const Peer& sender, const Packet& join) {
@@ -168,7 +176,9 @@ void Mesh::OnAnswer(Rank peer, const Frames& frames) {
   Contacts& contacts = board_.contacts();
   Contact& contact = contacts[peer];
   Result<Packet> answer = Packet::Decode(frames);
-  if (answer.ok() && answer->header.kind == PacketKind::kRoster) {
+  if (answer.ok() && answer->header.kind == PacketKind::kBeat) {
+    contact.heard_at = contacts.now;
+  } else if (answer.ok() && answer->header.kind == PacketKind::kRoster) {
     contact.heard_at = contacts.now;
     if (peer != 0) return;
     roster_.AddAll(answer->text());
@@ -188,9 +198,7 @@ void Mesh::TendConnections() {
     Contact& contact = contacts[peer];
     contact.trouble = dialer_->trouble(connection);
     if (!dialer_->rejected(connection) || !contact.failure.ok()) continue;
-    contact.failure =
-        Error(StatusCode::kDenied, contacts.Name(peer), " broke off the handshake, ",
-              "so it has another token or is no rank. Give all ranks the same ", "GRADWIRE_TOKEN");
+    contact.failure = Error(StatusCode::kDenied, contacts.Name(peer), ": ", contact.trouble);
   }
   if (!must_join_ || contacts.now < join_at_) return;
   if (!contacts[0].trouble.empty() || !connections_.contains(0)) return;
@@ -198,6 +206,20 @@ void Mesh::TendConnections() {
   board_.Address(join.header, 0);
   dialer_->Send(connections_[0], join.Encode());
   join_at_ = contacts.now + kJoinInterval;
+}
+
+// On a slow link one packet can outlast the timeout, and the beats queue behind it. Nothing large
+// goes the other way on the connection that the peer has dialed.
+void Mesh::BeatBackwards() {
+  Contacts& contacts = board_.contacts();
+  if (contacts.now < beat_at_) return;
+  beat_at_ = contacts.now + Link::kBeatInterval;
+  for (const auto& [peer, route] : routes_) {
+    const Contact& contact = contacts[peer];
+    if (contact.trouble.empty() && contact.link.backlog_bytes() > 0) {
+      listener_->Send(route, Packet().Encode());
+    }
+  }
 }
 
 void Mesh::SendAll() {

@@ -55,6 +55,7 @@ class Mesh {
   Status OnJoin(const Peer& sender, const Packet& join);
   void OnAnswer(Rank peer, const Frames& frames);
   void TendConnections();
+  void BeatBackwards();
   void SendAll();
   Result<bool> AllJoined();
 
@@ -70,6 +71,8 @@ class Mesh {
   bool must_join_;
   std::map<Rank, Peer> joiners_;  // On rank 0, those that wait for the whole roster.
   Millis join_at_{0};
+  std::map<Rank, Peer> routes_;  // The connection that each peer has dialed.
+  Millis beat_at_{0};
   std::unique_ptr<Dialer> dialer_;
   std::vector<Rank> dialed_;  // By the dialer's numbers.
   std::map<Rank, std::size_t> connections_;

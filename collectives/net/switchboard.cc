@@ -65,7 +65,9 @@ void Switchboard::Receive(const Packet& packet) {
   Contact& contact = contacts_[header.from];
   contact.session = header.session;
   contact.heard_at = contacts_.now;
+  if (header.kind == PacketKind::kBeat) contacts_.NoteProgress(header.round);
   if (!contact.link.Accept(packet) || !contact.failure.ok()) return;
+  if (packet.body.size() >= kLargeBodyBytes) contacts_.NoteProgress(contacts_.progress + 1);
   if (header.kind == PacketKind::kBye) {
     contact.left = true;
     return;
@@ -123,6 +125,7 @@ std::optional<Packet> Switchboard::Next(Rank peer) {
   if (!packet) return {};
   Address(packet->header, peer);
   packet->header.peer_session = contact.session;
+  if (packet->header.kind == PacketKind::kBeat) packet->header.round = contacts_.progress;
   return packet;
 }
 

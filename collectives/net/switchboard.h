@@ -13,6 +13,9 @@ class Switchboard {
   // What a peer may have sent for operations that this rank has yet to open.
   static constexpr std::size_t kMaxEarlyBytes = std::size_t{32} << 20;
 
+  // A packet of this size counts as progress in a transfer.
+  static constexpr std::size_t kLargeBodyBytes = kMaxBodyBytes / 4;
+
   explicit Switchboard(Contacts contacts) : contacts_(std::move(contacts)) {}
   Switchboard(const Switchboard&) = delete;
 

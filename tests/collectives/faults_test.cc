@@ -141,5 +141,14 @@ TEST(Link, CarriesMoreThanItsWindowInOrder) {
   }));
 }
 
+TEST(Faults, ATransferMayOutlastTheRoundTimeoutOfRanksThatOnlyWaitForIt) {
+  constexpr std::size_t kSize = 8 * kMaxBodyBytes / sizeof(float);
+  World world(3, 0);
+  Summers summers(world, kSize, {.algorithm = "all-to-one", .density = 1});
+  world.Throttle(2, World::kTimeout * 3 / 4);
+  EXPECT_TRUE(summers.Apply(Rows(3, Floats(kSize, 1))) == Floats(kSize, 3));
+  EXPECT_GT(world.now(), 6 * World::kTimeout);
+}
+
 }  // namespace
 }  // namespace gradwire::collectives

@@ -18,6 +18,12 @@ void World::Tick() {
     board(rank).contacts().now = now_;
     for (const auto& [peer, contact] : board(rank).contacts().known) {
       while (const std::optional<Packet> packet = board(rank).Next(peer)) {
+        if (const auto found = throttles_.find(rank); found != throttles_.end()) {
+          auto& [time, free_at] = found->second;
+          free_at = std::max(free_at, now_) + (packet->body.size() > 1024 ? time : Millis(0));
+          in_flight_.emplace(free_at, packet->Encode());
+          continue;
+        }
         if (chance(12)) continue;
         do {
           in_flight_.emplace(now_ + Millis(chance(8) ? random_.Below(60) : 0), packet->Encode());

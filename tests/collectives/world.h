@@ -36,6 +36,9 @@ class World {
   // From now on the rank does nothing at all.
   void Kill(Rank rank) { dead_.insert(rank); }
 
+  // From now on each large packet from the rank takes `time`.
+  void Throttle(Rank rank, Millis time) { throttles_[rank] = {time, now_}; }
+
   // Runs a plan on each live rank until all have ended.
   using Channels = std::vector<std::shared_ptr<Channel>>;
   Statuses Run(const Channels& channels, const std::function<Status(Rank, Plan&)>& make);
@@ -48,6 +51,7 @@ class World {
   Millis now_{0};
   std::vector<std::unique_ptr<Switchboard>> boards_;
   std::set<Rank> dead_;
+  std::map<Rank, std::pair<Millis, Millis>> throttles_;  // With when the link is free again.
   std::multimap<Millis, Frames> in_flight_;
 };
 
