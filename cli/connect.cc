@@ -8,7 +8,11 @@ Result<FleetOptions> OptionsOf(const FleetArguments& arguments) {
   GRADWIRE_LET(servers, ParseServers(arguments.servers));
   if (servers.empty()) return Error(StatusCode::kInvalidArgument, "--servers names no shard");
   GRADWIRE_LET(token, Token::Find({}, arguments.token_file));
-  return FleetOptions{servers, token, arguments.job, FromSeconds(arguments.timeout)};
+  return FleetOptions{.servers = servers,
+                      .token = token,
+                      .job = arguments.job,
+                      .timeout = FromSeconds(arguments.timeout),
+                      .observer = true};
 }
 
 Result<std::unique_ptr<Fleet>> Connect(const FleetArguments& arguments) {

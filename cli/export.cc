@@ -37,7 +37,7 @@ class Snapshot {
     std::uint64_t reached = transfer.pinned_round();
     for (const Millis since = caller_.now(); reached < round_;) {
       // Shards that are training close a round soon after each other. Idle ones never will.
-      if (caller_.now() - since > caller_.options().timeout) co_await caller_.Fail(Uneven());
+      if (caller_.Waited(since) > caller_.options().timeout) co_await caller_.Fail(Uneven());
       deltas = co_await transfer.DeltasSince(transfer.pinned_round());
       if (deltas.As<wire::OutcomeT>() == nullptr) break;
       reached = deltas.As<wire::OutcomeT>()->round;
@@ -123,7 +123,7 @@ Result<Found> AwaitDeposit(Depot& depot, const wire::JobSpecT& spec, Millis time
     const bool imported = !spec.settings;
     if (imported || (listing && listing->Reaches(spec.generation, round))) return Found{listing};
     const bool hopeless = !offer || (offer->donor == wire::Donor::Nobody && !offer->finished);
-    if (hopeless || caller.now() >= timeout) return Found{listing, /*fresh=*/false};
+    if (hopeless || caller.Waited({}) >= timeout) return Found{listing, /*fresh=*/false};
     GRADWIRE_TRY(depot.fleet().Pause(caller.now(), ""));
   }
 }

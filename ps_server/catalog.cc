@@ -8,12 +8,17 @@
 namespace gradwire {
 namespace {
 
-constexpr Millis kUploadTimeout{30'000};
 constexpr std::size_t kDeletedRunsKept = 4096;
 
 Message Superseded(std::string_view name) {
   return FailureMessage(Error(StatusCode::kFenced, JobLabel(name),
                               " was deleted, replaced or rewound by others. Stop this worker"));
+}
+
+Message WaitForWriting(const Catalog::Entry& entry, std::string reason) {
+  Message wait = WaitMessage(std::move(reason));
+  wait.As<wire::WaitT>()->working = entry.since_writing < kTransferLull;
+  return wait;
 }
 
 }  // namespace
@@ -75,6 +80,18 @@ void Catalog::CountRequest(const std::string& name, std::uint64_t bytes) {
   }
 }
 
+bool Catalog::IsMoving(const std::string& name) const {
+  const auto moves = [this](const std::string& each) {
+    const auto staged = staged_.find(each);
+    const auto entry = entries_.find(each);
+    return (staged != staged_.end() && staged->second.idle < kTransferLull) ||
+           (entry != entries_.end() &&
+            std::min(entry->second.since_moving, entry->second.since_writing) < kTransferLull);
+  };
+  const std::string job(JobOf(name));
+  return moves(job) || moves(DepositOf(job));
+}
+
 Message Catalog::Absent() const {
   wire::AbsentT absent;
   absent.boot_nonce = boot_nonce_;
@@ -128,11 +145,14 @@ Message Catalog::OnUpload(const std::string& name, const wire::UploadT& upload) 
   if (const auto other = staged_.find(name); other != staged_.end()) {
     if (other->second.upload.uploader == upload.uploader) return wire::DoneT();
     // Replicas that race to re-seed, and hosts that race to create, must let the first finish.
-    // Anyone else starts over.
+    // Anyone else takes the place of an upload that has stalled. Between two that are going on the
+    // higher id wins, on every shard, or each would cut the other short for ever.
     const bool federated = upload.job->settings && upload.job->settings->federated;
     const bool queues = upload.purpose == wire::Purpose::Restore ||
                         (federated && upload.purpose == wire::Purpose::Create);
-    if (queues) return WaitMessage("another upload to end");
+    const bool outranked =
+        other->second.idle < kTransferLull && other->second.upload.uploader > upload.uploader;
+    if (queues || outranked) return WaitMessage("another upload to end");
     staged_.erase(other);
   }
   if (!IsDeposit(name) && !entries_.contains(name) && CountJobs() >= kMaxJobs) {
@@ -247,7 +267,7 @@ Message Catalog::OnPin(const std::string& name, const wire::PinT& pin) {
     job.Pause(true);
     journal_->Pin(name, state, mark);
   }
-  return WaitMessage("its checkpoint to be written");
+  return WaitForWriting(entries_.at(name), "its checkpoint to be written");
 }
 
 Message Catalog::OnRewind(const std::string& name, const wire::RewindT& rewind) {
@@ -307,16 +327,22 @@ void Catalog::Install(const std::string& name, std::unique_ptr<JobState> state,
   Entry& entry = entries_[name];
   entry.job = std::make_unique<Job>(name, std::move(state), History(), entry.counters, pool_);
   entry.founding = journal_ != nullptr;
+  if (entry.founding) entry.since_writing = {};
   if (journal_ != nullptr) journal_->Found(name, entry.job->state(), pin);
 }
 
 Message Catalog::DoneOnceDurable(const std::string& name) {
-  return entries_.at(name).founding ? WaitMessage("the weights to be written") : wire::DoneT();
+  const Entry& entry = entries_.at(name);
+  return entry.founding ? WaitForWriting(entry, "the weights to be written") : wire::DoneT();
 }
 
 void Catalog::Tick(Millis elapsed) {
+  for (auto& [name, entry] : entries_) {
+    entry.since_moving += elapsed;
+    entry.since_writing += elapsed;
+  }
   for (auto& [name, staged] : staged_) staged.idle += elapsed;
-  std::erase_if(staged_, [](const auto& entry) { return entry.second.idle > kUploadTimeout; });
+  std::erase_if(staged_, [](const auto& entry) { return entry.second.idle > kTransferTimeout; });
 }
 
 }  // namespace gradwire

@@ -20,6 +20,10 @@ class Catalog {
     wire::JobStatusT counters;  // They outlive the job's epochs.
     std::unique_ptr<Job> job;
     bool founding = false;  // Its first checkpoint is not done, so it must not act.
+    // Since a client last had something large on its way, and since a slice was last written of a
+    // checkpoint that someone waits for.
+    Millis since_moving = kTransferLull;
+    Millis since_writing = kTransferLull;
 
     // For monitoring. The times are by the shard's stopwatch.
     bool journaled = false;  // It has records that the next Flush commits.
@@ -41,6 +45,9 @@ class Catalog {
   // Counts a request's bytes towards its job, or the upload that will make one.
   void CountRequest(const std::string& name, std::uint64_t bytes);
 
+  // Whether something large of the job's, or of its deposit, is being sent or written.
+  [[nodiscard]] bool IsMoving(const std::string& name) const;
+
   // The response about a job that this shard does not have, or has lost.
   [[nodiscard]] Message Absent() const;
 
@@ -49,6 +56,9 @@ class Catalog {
                        const Frames& payload);
   Message OnCommit(const std::string& name, const wire::CommitT& commit);
   Message OnDelete(const std::string& name);
+
+  // Takes what a ping says of transfers. The response is the job's business.
+  void OnPing(const std::string& name, const wire::PingT& ping);
 
   // These need the job to exist.
   Message OnPin(const std::string& name, const wire::PinT& pin);

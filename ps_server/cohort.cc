@@ -24,10 +24,15 @@ void Cohort::NotePush(const wire::PushT& push) {
 
 void Cohort::Tick(Millis elapsed) {
   if (started_) age_ += elapsed;
+  still_ += elapsed;
   if (silent_) *silent_ += elapsed;
 }
 
-bool Cohort::IsOver() const { return missing_.empty() || (wanted_ && age_ >= deadline()); }
+bool Cohort::IsOver() const {
+  if (missing_.empty()) return true;
+  const bool enough = contributors_ >= state_.federated()->min_clients;
+  return wanted_ && age_ >= deadline() && (enough || still_ >= kTransferLull);
+}
 
 bool Cohort::IsActive() const {
   constexpr Millis kLeastPatience{30'000};

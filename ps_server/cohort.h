@@ -6,6 +6,7 @@
 
 #include "gradwire/base/clock.h"
 #include "gradwire/ps_server/job_state.h"
+#include "gradwire/ps_server/snapshots.h"
 
 namespace gradwire {
 
@@ -26,11 +27,15 @@ class Cohort {
   void NotePush(const wire::PushT& push);
   void NoteWaiter() { started_ = wanted_ = true; }
 
+  // Some host has something large on its way.
+  void NoteMoving() { still_ = {}; }
+
   void NoteRequest() { silent_ = Millis(0); }
   void Tick(Millis elapsed);
 
   // A round that is past its deadline lasts until a host waits for it. So a job that all have left
-  // stands still, and one whose only host is slow or restarts loses no client.
+  // stands still, and one whose only host is slow or restarts loses no client. One that would be
+  // skipped also lasts while a transfer goes on, or slow links would have every round skipped.
   [[nodiscard]] bool IsOver() const;
 
   // Whether hosts have been heard from lately.
@@ -47,6 +52,7 @@ class Cohort {
   bool started_ = false;
   bool wanted_ = false;
   Millis age_{0};
+  Millis still_ = kTransferTimeout;
   std::optional<Millis> silent_;  // Nothing until a host has come.
 };
 

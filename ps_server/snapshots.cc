@@ -8,7 +8,6 @@ namespace gradwire {
 namespace {
 
 constexpr std::size_t kMaxSnapshots = 2;
-constexpr Millis kReaderTimeout{30'000};
 
 wire::PageT PageOf(std::uint64_t round, std::uint64_t hash) {
   wire::PageT page;
@@ -19,6 +18,23 @@ wire::PageT PageOf(std::uint64_t round, std::uint64_t hash) {
 
 }  // namespace
 
+Message Snapshots::Busy() const {
+  Message wait = WaitMessage("other downloads to end");
+  for (const auto& [round, snapshot] : by_round_) {
+    for (const auto& [reader, idle] : snapshot.idle_readers) {
+      wait.header.moving = wait.header.moving || idle < kTransferLull;
+    }
+  }
+  return wait;
+}
+
+void Snapshots::Renew(std::uint64_t reader) {
+  for (auto& [round, snapshot] : by_round_) {
+    const auto found = snapshot.idle_readers.find(reader);
+    if (found != snapshot.idle_readers.end()) found->second = {};
+  }
+}
+
 Message Snapshots::Open(const wire::PullT& pull) {
   Release(pull.reader);
   const Slices slices = state_.ReplicaSlices();
@@ -27,11 +43,11 @@ Message Snapshots::Open(const wire::PullT& pull) {
     return PageOf(state_.round(), current_hash_);
   }
   if (!by_round_.contains(state_.round())) {
-    if (by_round_.size() == kMaxSnapshots) return WaitMessage("other downloads to end");
+    if (by_round_.size() == kMaxSnapshots) return Busy();
     by_round_[state_.round()] = {current_hash_, slices, {}, {}};
   }
   auto& readers = by_round_[state_.round()].idle_readers;
-  if (readers.size() >= kMaxWorkers) return WaitMessage("other downloads to end");
+  if (readers.size() >= kMaxWorkers) return Busy();
   readers[pull.reader] = {};
   return PageOf(state_.round(), current_hash_);
 }
@@ -83,7 +99,7 @@ void Snapshots::Tick(Millis elapsed) {
   for (auto& [round, snapshot] : by_round_) {
     for (auto& [reader, idle] : snapshot.idle_readers) {
       idle += elapsed;
-      if (idle > kReaderTimeout) gone.push_back(reader);
+      if (idle > kTransferTimeout) gone.push_back(reader);
     }
   }
   for (const std::uint64_t reader : gone) Release(reader);

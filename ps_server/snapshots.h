@@ -10,6 +10,11 @@
 
 namespace gradwire {
 
+// A client with something large on its way says so twice a second. After this long without a word
+// it no longer counts as making progress, and after the second its upload or download is dropped.
+inline constexpr Millis kTransferLull{3000};
+inline constexpr Millis kTransferTimeout{30'000};
+
 // Serves full pulls, each from one round while training goes on. A pinned round is read in place,
 // and is copied only if the next one closes first.
 class Snapshots {
@@ -18,6 +23,9 @@ class Snapshots {
 
   // Adds the float32 size of what it sends to `dense_bytes`.
   Message Serve(const wire::PullT& pull, std::uint64_t& dense_bytes);
+
+  // The reader, if it is one, is still at work.
+  void Renew(std::uint64_t reader);
 
   // Call it before the published weights change.
   void Detach();
@@ -33,6 +41,7 @@ class Snapshots {
   };
 
   Message Open(const wire::PullT& pull);
+  [[nodiscard]] Message Busy() const;
   void Release(std::uint64_t reader);
 
   const JobState& state_;

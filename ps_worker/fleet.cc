@@ -20,6 +20,7 @@ Result<std::unique_ptr<Fleet>> Fleet::Connect(const FleetOptions& options, bool 
   CallerOptions calls = CallerOptions::For(options.servers, options.job, options.token);
   calls.timeout = options.timeout;
   calls.deposit = deposit;
+  calls.observer = options.observer;
   return Connect(options, std::move(calls));
 }
 

@@ -12,6 +12,7 @@ struct FleetOptions {
   std::string job;
   Millis timeout{0};
   std::function<bool()> interrupted;
+  bool observer = false;  // No rank waits for this client's downloads.
 };
 
 // Connections to the shards for blocking calls, outside any worker's rounds.
@@ -32,7 +33,7 @@ class Fleet {
   // One request. An error leaves the other shards within reach.
   Result<Message> Call(std::size_t shard, Message request);
 
-  // Waits a little, or fails with `reason` once the timeout has passed since `since`.
+  // Waits a little, or fails with `reason` as Caller::Retry does.
   Status Pause(Millis since, std::string_view reason);
 
   // The error for a shard that answers Absent.

@@ -16,7 +16,11 @@ Status Pump::RunUntil(const std::function<bool()>& done) {
   std::vector<std::uint64_t> beats_seen(caller.shards());
   while (caller.failure().ok() && !done()) {
     for (const Caller::Outgoing& message : caller.TakeOutbox()) {
-      dialer.Send(message.shard, message.frames);
+      if (message.aside) {
+        dialer.SendAside(message.shard, message.frames);
+      } else {
+        dialer.Send(message.shard, message.frames);
+      }
     }
     dialer.Receive(kPollInterval, [&](std::size_t shard, const Frames& frames) {
       caller.OnMessage(shard, frames);
@@ -26,7 +30,7 @@ Status Pump::RunUntil(const std::function<bool()>& done) {
       if (caller.calling(shard) && dialer.rejected(shard)) {
         caller.Fail(Error(StatusCode::kDenied, caller.Name(shard), ": ", dialer.trouble(shard)));
       }
-      // A shard that is still receiving a large request answers only on the other connection.
+      if (dialer.flowing(shard)) caller.NoteFlow(shard);
       const std::uint64_t beats = heartbeat == nullptr ? 0 : heartbeat->answers(shard);
       if (std::exchange(beats_seen[shard], beats) != beats) caller.NoteAlive(shard);
     }

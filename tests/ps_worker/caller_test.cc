@@ -2,7 +2,12 @@
 
 #include "gradwire/ps_worker/caller.h"
 
+#include <future>
+
 #include "gradwire/base/limits.h"
+#include "gradwire/ps_server/porter.h"
+#include "gradwire/ps_server/server.h"
+#include "gradwire/ps_worker/fleet.h"
 #include "tests/support/conversation.h"
 #include "tests/support/status_matchers.h"
 
@@ -60,6 +65,45 @@ TEST_P(CallerAfterLosses, HearsWhyItIsRefused) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Caller, CallerAfterLosses, ::testing::Values(0, 1, 3));
+
+// This thread plays the recovery.
+class CallerAtThePorter : public ::testing::Test {
+ protected:
+  static constexpr Millis kTimeout{4000};
+
+  std::future<Status> Call(const Token& with, Message request) {
+    const FleetOptions options{{listener->address()}, with, "j", kTimeout};
+    return std::async(std::launch::async, [options, request = std::move(request)] {
+      return (*Fleet::Connect(options))->Call(0, request).status();
+    });
+  }
+
+  const Token token = *Token::Parse(Token::NewAdminSecret());
+  std::unique_ptr<Listener> listener = *Listener::Bind({{"127.0.0.1", 0}, token});
+  std::optional<Porter> porter{*listener};
+};
+
+TEST_F(CallerAtThePorter, OutwaitsItsTimeoutWhileTheRecoveryGoesOn) {
+  std::future<Status> patient = Call(token, Describe());
+  const auto working_until = [](std::future<Status> call) {
+    while (call.wait_for(Millis(50)) != std::future_status::ready) continue;
+    return call.get();
+  };
+  EXPECT_TRUE(Fails(working_until(Call(token, wire::InspectT())), StatusCode::kUnavailable,
+                    "for its store to be recovered"));
+  EXPECT_TRUE(Fails(working_until(Call(*Token::Parse(Token::NewAdminSecret()), Describe())),
+                    StatusCode::kDenied, "another token"));
+  porter.reset();
+  Server server(std::move(listener), *Shard::Open({.token = token}, nullptr, 1));
+  std::atomic<bool> stop = false;
+  const std::jthread serving([&] { EXPECT_OK(server.Run(stop)); });
+  EXPECT_OK(patient.get());
+  stop = true;
+}
+
+TEST_F(CallerAtThePorter, GivesUpOnARecoveryThatHangs) {
+  EXPECT_TRUE(Fails(Call(token, Describe()).get(), StatusCode::kUnavailable, "to be recovered"));
+}
 
 }  // namespace
 }  // namespace gradwire::testing
