@@ -13,9 +13,10 @@ RUN cmake -S . -B /build -G Ninja -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BAT
  && cmake --install /build --component program --strip
 
 FROM debian:12-slim
+# curl is for the chart's Job that stores a token.
 RUN apt-get update \
  && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-      libcpp-httplib0.11 libhwy1 libprometheus-cpp-core1.0 librocksdb7.8 libsodium23 \
+      curl libcpp-httplib0.11 libhwy1 libprometheus-cpp-core1.0 librocksdb7.8 libsodium23 \
       libspdlog1.10 libxxhash0 libzmq5 \
  && rm -rf /var/lib/apt/lists/* \
  && groupadd --gid 10001 gradwire \

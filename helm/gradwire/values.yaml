@@ -17,7 +17,7 @@ imagePullSecrets: []
 
 token:
   # A Secret that holds the admin secret. By default the chart makes one and keeps it across
-  # upgrades. Set this wherever `helm template` does the rendering, as in Argo CD.
+  # upgrades.
   existingSecret: ""
   key: token
 
@@ -111,7 +111,7 @@ networkPolicy:
     - namespaceSelector:
         matchLabels:
           kubernetes.io/metadata.name: monitoring
-  # A shard opens no connection, but an injected sidecar may have to.
+  # A shard's pod may reach only DNS and the other shards, but an injected sidecar may need more.
   allowEgress: false
 
 # A Service for each shard, for workers outside the cluster. It leaves out the HTTP port.

@@ -5,7 +5,9 @@ on loopback, names that the cluster's DNS would answer lead there, and volumes b
 """
 
 import math
+import os
 import re
+import shutil
 import subprocess
 import sys
 from contextlib import AbstractContextManager, ExitStack
@@ -13,7 +15,7 @@ from contextlib import AbstractContextManager, ExitStack
 from release import name_of, selects
 from support import get, wait_until
 from tools.ports import free_addresses
-from tools.processes import PROGRAM, ROOT, spawn
+from tools.processes import PROGRAM, ROOT, output_of, spawn
 
 ENTRYPOINTS = {
     "gradwire": [PROGRAM],
@@ -126,6 +128,21 @@ class PodPlayer(AbstractContextManager):
         with (self.folder / f"{name_of(pod)}.log").open("w") as log:
             process = spawn([*entrypoint, *arguments], env, stdout=log, stderr=log, cwd=cwd)
         self._processes[name_of(pod)] = process
+
+    def run_with_account(self, pod):
+        """Runs a pod's own command to its end, with its service account at the API server."""
+        container, cluster = container_of(pod), self.release.cluster
+        folder = self._mounts(pod)[container["workingDir"]]
+        account = pod["spec"]["serviceAccountName"]
+        (folder / "token").write_text(self.release.kubectl("create", "token", account))
+        shutil.copy(cluster.certificate, folder / "ca.crt")
+        env = {
+            name: value.replace("https://kubernetes.default.svc", cluster.server)
+            for name, value in self.variables(pod).items()
+        }
+        command = [expand(word, env) for word in container["command"]]
+        path = f"{PROGRAM.parent}:{os.defpath}"
+        output_of(*command, env={**env, "PATH": path, "no_proxy": "*"}, cwd=folder)
 
     def log(self, pod):
         return (self.folder / f"{name_of(pod)}.log").read_text()

@@ -125,6 +125,26 @@ def test_the_generated_token_is_never_lost_or_replaced_under_the_shards(release)
     assert '"name": "new"' in json.dumps(release.one("statefulsets")["spec"])
 
 
+def test_helm_template_renders_the_same_each_time_and_its_job_makes_the_token_once(release, player):
+    def sync(*flags):
+        """As Argo CD does. Returns the token after the new Job has run."""
+        before = uids(release.all("pods", "token"))
+        release.kubectl("apply", "-f", "-", stdin=release.template("--no-hooks", *flags))
+        (pod,) = wait_until(
+            lambda: [p for p in release.all("pods", "token") if uids([p])[0] not in before]
+        )
+        player.run_with_account(pod)
+        return release.secret(*TOKEN)
+
+    assert release.template() == release.template()
+    token = sync()
+    player.serve(release.pods("shard", 2))
+    assert sync("--set=image.tag=next") == token
+    account = f"--as=system:serviceaccount:{release.namespace}:{TOKEN[0]}"
+    with pytest.raises(RefusedError, match="Forbidden"):
+        release.kubectl("get", "secret", "another", account)
+
+
 def test_a_new_chart_version_alone_restarts_nothing(release, tmp_path):
     release.install(trainer={"enabled": True, "workers": 1})
     before = [release.one(kind)["spec"] for kind in ("statefulsets", "jobs")]

@@ -1,7 +1,9 @@
 """The chart's optional parts, as the API server stores them."""
 
 import json
+import re
 import textwrap
+from string import Template
 
 import pytest
 
@@ -9,6 +11,7 @@ from control_plane import RefusedError
 from pod_player import container_of, port_number
 from release import CHART, name_of, selects
 from support import get, wait_until
+from tools.processes import output_of
 
 OFFICE = "192.0.2.0/24"
 
@@ -106,7 +109,7 @@ def test_the_network_policy_with_no_peers_admits_only_the_charts_pods(release):
         True
     ] * 2
     assert not selects(spec["podSelector"]["matchLabels"], trainer)
-    assert (spec["policyTypes"], spec.get("egress")) == (["Ingress", "Egress"], None)
+    assert spec["policyTypes"] == ["Ingress", "Egress"]
     ((port, (peer,)),) = peers_by_port(release).items()
     assert port == 7600
     assert peer["podSelector"]["matchLabels"]["app.kubernetes.io/instance"] == release.name
@@ -114,6 +117,47 @@ def test_the_network_policy_with_no_peers_admits_only_the_charts_pods(release):
 
     release.upgrade("--set=networkPolicy.enabled=false,disruptionBudget.enabled=false")
     assert not release.all("networkpolicies") + release.all("poddisruptionbudgets")
+
+
+def test_the_network_policy_lets_a_shard_reach_dns_and_the_shards_and_nothing_else(release):
+    release.install(networkPolicy={"workers": []}, trainer={"enabled": True, "workers": 1})
+    shards, (trainer,) = release.pods("shard", 2), release.pods("trainer", 1)
+    rules = release.one("networkpolicies")["spec"]["egress"]
+    allowed = {(p["protocol"], p["port"]): rule.get("to") for rule in rules for p in rule["ports"]}
+    assert {port for _, port in allowed} == {53, 5353, 7600}
+    assert allowed["UDP", 53] is allowed["TCP", 53] is None
+    (to,), (admitted,) = allowed["TCP", 7600], peers_by_port(release)[7600]
+    for peer in (to, admitted):
+        assert all(selects(peer["podSelector"]["matchLabels"], pod) for pod in shards)
+    assert not selects(to["podSelector"]["matchLabels"], trainer)
+
+
+def test_the_dashboard_keeps_namespaces_apart(tmp_path):
+    text = (CHART / "files/dashboard.json").read_text()
+    dashboard = json.loads(text)
+    everything = {each["name"]: each.get("allValue") for each in dashboard["templating"]["list"]}
+    series = [
+        {"series": f'{name}{{namespace="{space}",job="gw",training_job="j",le="{le}"}}'}
+        for name in set(re.findall(r"gradwire_\w+", text))
+        for space in "ab"
+        for le in (["1", "+Inf"] if name.endswith("_bucket") else [""])
+    ]
+    checks = [
+        {
+            "expr": Template(f"group by (namespace) ({target['expr']})").substitute(
+                everything, namespace=chosen, __rate_interval="3m"
+            ),
+            "eval_time": "5m",
+            "exp_samples": [{"labels": f'{{namespace="{each}"}}', "value": 1} for each in shown],
+        }
+        for panel in dashboard["panels"]
+        for target in panel["targets"]
+        for chosen, shown in ((everything["namespace"], "ab"), ("b", "b"))
+    ]
+    inputs = [{**each, "values": "1+1x5"} for each in series]
+    cases = {"tests": [{"interval": "1m", "input_series": inputs, "promql_expr_test": checks}]}
+    (tmp_path / "cases.json").write_text(json.dumps(cases))
+    output_of("promtool", "test", "rules", tmp_path / "cases.json")
 
 
 def test_a_drain_takes_one_shard_at_a_time(release, player):

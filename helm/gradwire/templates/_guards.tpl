@@ -30,6 +30,11 @@ Refuses values that do not fit what the cluster holds. Each guard gets this as i
 {{- end -}}
 {{- end -}}
 
+{{/* Not empty under `helm template`, and so Argo CD. With a cluster, even a list of none is a map. */}}
+{{- define "gradwire.offline" -}}
+{{- if not (lookup "v1" "PersistentVolumeClaim" .Release.Namespace "") }}offline{{ end -}}
+{{- end -}}
+
 {{/* (list CONTEXT SHARDS) */}}
 {{- define "gradwire.deleteClaims" -}}
 kubectl -n {{ (first .).root.Release.Namespace }} delete pvc

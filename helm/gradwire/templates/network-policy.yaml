@@ -13,6 +13,27 @@ spec:
     {{- if not .Values.networkPolicy.allowEgress }}
     - Egress
     {{- end }}
+  {{- if not .Values.networkPolicy.allowEgress }}
+  {{- /* For `kubectl exec POD -- gradwire status`, which asks every shard by its name. */}}
+  egress:
+    - ports:
+        - port: {{ include "gradwire.port" . }}
+      to:
+        - podSelector:
+            matchLabels: {{- include "gradwire.selector" (list . "shard") | nindent 14 }}
+    {{- /* To any address, since a resolver on the node is no pod. */}}
+    - ports:
+        - {port: 53, protocol: UDP}
+        - {port: 53, protocol: TCP}
+    {{- /* OpenShift's resolvers listen here, behind their Service's port 53. */}}
+    - ports:
+        - {port: 5353, protocol: UDP}
+        - {port: 5353, protocol: TCP}
+      to:
+        - namespaceSelector:
+            matchLabels:
+              kubernetes.io/metadata.name: openshift-dns
+  {{- end }}
   ingress:
     - ports:
         - port: {{ include "gradwire.port" . }}

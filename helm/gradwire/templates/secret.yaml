@@ -6,7 +6,7 @@
 {{- end }}
 {{- else }}
 {{- $token := dig "data" .Values.token.key "" $old }}
-{{- if not $token }}
+{{- if not (or $token (include "gradwire.offline" .)) }}
 {{- /* A new token would reach only the shards that happen to restart. */}}
 {{- $fleet := lookup "apps/v1" "StatefulSet" .Release.Namespace (include "gradwire.name" .) }}
 {{- if and (dig "spec" "replicas" 0 $fleet) (contains (quote $name) (toJson $fleet)) }}
@@ -21,6 +21,9 @@ metadata:
   namespace: {{ quote .Release.Namespace }}
   labels: {{- include "gradwire.labels" (list . "token") | nindent 4 }}
 type: Opaque
+{{- /* Otherwise the Job of token-maker.yaml fills it. */}}
+{{- with $token }}
 data:
-  {{ quote .Values.token.key }}: {{ quote $token }}
+  {{ quote $.Values.token.key }}: {{ quote . }}
+{{- end }}
 {{- end }}
