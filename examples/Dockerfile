@@ -19,6 +19,7 @@ FROM debian:12-slim
 RUN apt-get update \
  && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
       dataset-fashion-mnist libhwy1 libsodium23 libspdlog1.10 libxxhash0 libzmq5 python3-venv \
+      tini \
  && rm -rf /var/lib/apt/lists/* \
  && groupadd --gid 10001 gradwire \
  && useradd --uid 10001 --gid 10001 --no-log-init --home-dir /tmp gradwire \
@@ -38,4 +39,5 @@ USER 10001:10001
 RUN python -c "import gradwire"
 # PyTorch would name this folder after the user, and fails on a user id that has no name.
 ENV TORCHINDUCTOR_CACHE_DIR=/tmp/torchinductor
-ENTRYPOINT ["python", "-u", "examples/train.py"]
+# Process 1 gets no signal that it has no handler for, and Python has none for SIGTERM.
+ENTRYPOINT ["tini", "--", "python", "-u", "examples/train.py"]

@@ -3,10 +3,15 @@
     torchrun --nproc-per-node 4 examples/train.py
 
 Rank 0 hosts the shard, unless GRADWIRE_SERVERS and GRADWIRE_JOB name a job on running ones.
+There, a worker that is stopped and started again takes up the job at the step that it has reached.
 """
 
 import argparse
 import gzip
+import itertools
+import math
+import signal
+import sys
 from pathlib import Path
 
 import torch
@@ -52,6 +57,8 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=4)
     args = parser.parse_args()
 
+    # An exception leaves the job at once, and unfinished, so that the others need not wait.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     data = load(args.data, "train")
     torch.manual_seed(0)
     model = cnn()
@@ -60,10 +67,15 @@ def main() -> None:
         sampler = DistributedSampler[int](data, optimizer.world_size, optimizer.rank)
         loader = DataLoader(data, 32, sampler=sampler, drop_last=True)
         steps = args.epochs * len(loader)
-        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-        for epoch in range(args.epochs):
+        schedule = torch.optim.lr_scheduler.LambdaLR(
+            optimizer, lambda _: (1 + math.cos(math.pi * optimizer.steps / steps)) / 2
+        )
+        while optimizer.steps < steps:
+            epoch, done = divmod(optimizer.steps, len(loader))
             sampler.set_epoch(epoch)
-            for images, labels in loader:
+            for images, labels in itertools.islice(loader, done, None):
+                if optimizer.steps >= steps:  # A worker that was late has skipped some.
+                    break
                 optimizer.zero_grad()
                 loss = nn.functional.cross_entropy(model(images), labels)
                 loss.backward()

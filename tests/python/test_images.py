@@ -88,6 +88,7 @@ def test_server_image_is_small_and_unprivileged(server):
     assert server.entrypoint == ["gradwire"]
     assert shell(server, "echo $(id -u):$(id -g)").stdout == f"{USER}:{USER}\n"
     assert "Read-only file system" in shell(server, "touch /var/lib/gradwire/file").stderr
+    assert shell(server, "curl --version").returncode == 0
     for unwanted in ("libtorch*", "python3*", "cc1plus"):
         assert not list((server.root / "usr").rglob(unwanted))
     assert images.megabytes(server.root) < 250
@@ -149,3 +150,16 @@ def test_trainer_image_learns(trainer, start, tmp_path, user):
     assert process.returncode == 0
     assert float(re.search(r"test accuracy ([\d.]+)%", printed)[1]) > 80
     assert job_status(shard)["round"] == 60_000 // 32
+
+
+def test_trainer_image_ends_on_sigterm_even_with_no_handler(trainer):
+    *interpreter, _ = trainer.entrypoint
+    script = "import time; print('up'); time.sleep(600)"
+    command = dataclasses.replace(trainer, entrypoint=interpreter).command(["-c", script])
+    with reaped([spawn(command, stdout=subprocess.PIPE)]) as (process,):
+        assert process.stdout.readline() == "up\n"
+        pid = process.pid
+        while not re.search(r"NSpid:(\t\d+){2,}\t1\n", Path(f"/proc/{pid}/status").read_text()):
+            pid = int(Path(f"/proc/{pid}/task/{pid}/children").read_text())
+        os.kill(pid, signal.SIGTERM)
+        assert process.wait(60) == 128 + signal.SIGTERM
