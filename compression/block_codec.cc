@@ -84,6 +84,10 @@ void Entries::AddTo(std::span<float> block, float scale) const {
   for (std::size_t i = 0; i < values.size(); ++i) block[positions[i]] += scale * values[i];
 }
 
+void Entries::AssignTo(std::span<float> block) const {
+  for (std::size_t i = 0; i < values.size(); ++i) block[whole() ? i : positions[i]] = values[i];
+}
+
 void EncodeBlock(Entries& entries, std::size_t size, int value_bits, Bytes& out) {
   out.clear();
   const bool exact = value_bits == kExactBits;

@@ -22,6 +22,9 @@ struct Entries {
 
   // block += scale * entries
   void AddTo(std::span<float> block, float scale) const;
+
+  // Gives these elements of `block` these values.
+  void AssignTo(std::span<float> block) const;
 };
 
 // Replaces `out` with the finite `entries` of a block of `size` elements, at `value_bits` a value.

@@ -31,6 +31,11 @@ std::size_t BlocksAtOnce(std::size_t count, double density, std::size_t threads)
   return std::max(static_cast<std::size_t>(worth / density), kFewestBlocksPerThread * threads);
 }
 
+void DecodeChecked(ByteView bytes, std::size_t size, Entries& entries) {
+  if (bytes.empty()) return entries.clear();
+  GRADWIRE_CHECK(DecodeBlock(bytes, size, entries).ok());
+}
+
 }  // namespace
 
 struct Update::Packer::Spares {
@@ -89,21 +94,36 @@ Result<Update> Update::Parse(Frames frames, std::span<const std::uint32_t> block
                              ThreadPool& pool) {
   GRADWIRE_LET(update, Index(std::move(frames), block_sizes.size()));
   const std::vector<Part>& parts = update.body_->parts;
+  const std::vector<Part>& edits = update.body_->edits;
   std::vector<Entries> scratch(pool.threads());
-  std::vector<Status> verdicts(parts.size());
-  pool.ForEach(parts.size(), [&](std::size_t i, std::size_t lane) {
-    const Part& part = parts[i];
+  std::vector<Status> verdicts(parts.size() + edits.size());
+  pool.ForEach(verdicts.size(), [&](std::size_t i, std::size_t lane) {
+    const Part& part = i < parts.size() ? parts[i] : edits[i - parts.size()];
     verdicts[i] = DecodeBlock(part.bytes, block_sizes[part.block], scratch[lane]);
   });
   for (const Status& verdict : verdicts) GRADWIRE_TRY(verdict);
   return update;
 }
 
+Update Update::WithEdits(const Update& edits) const {
+  if (edits.frames().empty()) return *this;
+  Frames all = frames();
+  all.emplace_back();
+  all.insert(all.end(), edits.frames().begin(), edits.frames().end());
+  return *Index(std::move(all), SIZE_MAX);
+}
+
 Result<Update> Update::Index(Frames frames, std::size_t blocks) {
-  Body body{std::move(frames), {}};
+  Body body{std::move(frames), {}, {}};
+  std::vector<Part>* parts = &body.parts;
   std::size_t block = 0;
   for (const Frame& frame : body.frames) {
-    if (frame.size() == 0) return Error(StatusCode::kCorrupt, "an update has an empty frame");
+    if (frame.size() == 0) {
+      if (parts == &body.edits || &frame == &body.frames.back())
+        return Error(StatusCode::kCorrupt, "an update has an empty frame");
+      parts = &body.edits;
+      block = 0;
+    }
     for (ByteView rest = frame.view(); !rest.empty(); ++block) {
       BitReader reader(rest);
       block += reader.GetGolomb(kSkipOrder);
@@ -114,7 +134,7 @@ Result<Update> Update::Index(Frames frames, std::size_t blocks) {
       if (block >= blocks) {
         return Error(StatusCode::kCorrupt, "an update names block ", block, " of ", blocks);
       }
-      body.parts.push_back({block, rest.subspan(reader.bytes_read(), length)});
+      parts->push_back({block, rest.subspan(reader.bytes_read(), length)});
       rest = rest.subspan(reader.bytes_read() + length);
     }
   }
@@ -123,17 +143,20 @@ Result<Update> Update::Index(Frames frames, std::size_t blocks) {
   return update;
 }
 
-ByteView Update::encoded(std::size_t block) const {
-  const std::vector<Part>& parts = body_->parts;
+ByteView Update::Find(const std::vector<Part>& parts, std::size_t block) {
   const auto part = std::partition_point(parts.begin(), parts.end(),
                                          [&](const Part& other) { return other.block < block; });
   return part == parts.end() || part->block != block ? ByteView() : part->bytes;
 }
 
+ByteView Update::encoded(std::size_t block) const { return Find(body_->parts, block); }
+
 void Update::Read(std::size_t block, std::size_t size, Entries& entries) const {
-  const ByteView bytes = encoded(block);
-  if (bytes.empty()) return entries.clear();
-  GRADWIRE_CHECK(DecodeBlock(bytes, size, entries).ok());
+  DecodeChecked(encoded(block), size, entries);
+}
+
+void Update::ReadEdits(std::size_t block, std::size_t size, Entries& entries) const {
+  DecodeChecked(Find(body_->edits, block), size, entries);
 }
 
 void BlockRelay::Run(std::size_t count, double density, ThreadPool& pool, const Encode& encode,

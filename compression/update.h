@@ -15,6 +15,8 @@ namespace gradwire {
 
 // A change to some of a shard's blocks, still encoded: the payload of a push or of a delta.
 // Every block in it is known to decode. Immutable; copies share the bytes.
+//
+// It may have edits: new values for some elements, which are assigned before the change is added.
 class Update {
  public:
   static constexpr std::size_t kMaxChunkBytes = std::size_t{1} << 20;
@@ -49,7 +51,12 @@ class Update {
   static Result<Update> Parse(Frames frames, std::span<const std::uint32_t> block_sizes,
                               ThreadPool& pool);
 
-  // Chunks of at most kMaxChunkBytes, each a sequence of whole blocks.
+  // This one, which must have no edits, with the blocks of `edits` as its edits.
+  [[nodiscard]] Update WithEdits(const Update& edits) const;
+  [[nodiscard]] bool has_edits() const { return !body_->edits.empty(); }
+
+  // Chunks of at most kMaxChunkBytes, each a sequence of whole blocks. Those of any edits follow an
+  // empty frame, which a release that knows no edits refuses.
   [[nodiscard]] const Frames& frames() const { return body_->frames; }
 
   // Empty if the update leaves the block alone.
@@ -57,6 +64,7 @@ class Update {
 
   // Decodes one block of `size` elements. It has no entries if the update leaves it alone.
   void Read(std::size_t block, std::size_t size, Entries& entries) const;
+  void ReadEdits(std::size_t block, std::size_t size, Entries& entries) const;
 
  private:
   struct Part {
@@ -67,8 +75,10 @@ class Update {
   struct Body {
     Frames frames;
     std::vector<Part> parts;
+    std::vector<Part> edits;
   };
 
+  static ByteView Find(const std::vector<Part>& parts, std::size_t block);
   static Result<Update> Index(Frames frames, std::size_t blocks);
 
   std::shared_ptr<const Body> body_ = std::make_shared<Body>();

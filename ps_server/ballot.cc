@@ -4,6 +4,7 @@
 
 #include "gradwire/base/text.h"
 #include "gradwire/ps_server/roster.h"
+#include "gradwire/schema/settings.h"
 
 namespace gradwire {
 
@@ -27,8 +28,8 @@ Message Ballot::Cast(const wire::VoteT& vote, const JobState& state) {
   std::uint64_t newest = 0;
   for (const auto& [rank, each] : votes_) newest = std::max(newest, each.first_cast);
 
-  std::vector<std::uint32_t> missing;
-  std::uint32_t leader = own_rank;
+  missing_.clear();
+  std::vector<std::uint32_t> voters;
   const std::uint32_t seats = state.seats().rbegin()->first + 1;
   for (std::uint32_t rank = 0; rank < std::max(vote.world_size, seats); ++rank) {
     const auto seat = state.seats().find(rank);
@@ -36,23 +37,49 @@ Message Ballot::Cast(const wire::VoteT& vote, const JobState& state) {
     // Members that joined later have a say too, unless they are to be fenced.
     if (rank >= vote.world_size && (vote.force || !seated || !seat->second.member)) continue;
     const auto other = votes_.find(rank);
-    if (!seated || other == votes_.end() || !other->second.Counts(seat->second, newest)) {
-      if (vote.force || !seated || !seat->second.finished) missing.push_back(rank);
-      continue;
+    if (seated && other != votes_.end() && other->second.Counts(seat->second, newest)) {
+      voters.push_back(rank);
+    } else if (vote.force || !seated || !seat->second.finished) {
+      missing_.push_back(rank);
     }
-    const wire::Mark& saved = other->second.saved;
-    if (saved.round() != vote.saved->round() || saved.generation() != vote.saved->generation()) {
-      return FailureMessage(Error(StatusCode::kMismatch, "rank ", own_rank,
-                                  " loaded a state from round ", vote.saved->round(), " and rank ",
-                                  rank, " another, from round ", saved.round(),
+  }
+  carried_ = missing_.empty() && !voters.empty();
+  if (carried_) return Rule(own_rank, voters, state);
+  missing_.resize(std::min(missing_.size(), Roster::kMissingRanksNamed));
+  return WaitMessage(Cat("ranks [", Join(missing_), "] to load their state too, or to train on"));
+}
+
+Message Ballot::Rule(std::uint32_t own_rank, std::span<const std::uint32_t> voters,
+                     const JobState& state) {
+  const auto age = [&](std::uint32_t rank) {
+    const wire::Mark& saved = votes_.at(rank).saved;
+    return std::tuple(saved.generation() == state.spec().generation, saved.round(),
+                      saved.generation());
+  };
+  const std::uint32_t leader = *std::ranges::max_element(voters, {}, age);
+  const std::uint32_t oldest = *std::ranges::min_element(voters, {}, age);
+  const Vote& newest = votes_.at(leader);
+  if (age(leader) != age(oldest)) {
+    const bool of_this_job = newest.saved.generation() == state.spec().generation;
+    const bool shards_are_ahead = of_this_job && state.round() > newest.saved.round();
+    // Those who ask for a rewind to different rounds that they have all trained past have mixed up
+    // their files, as have those whose states are of different runs.
+    const bool trained_past = state.seats().at(leader).rank_pushed_until > newest.saved.round();
+    const auto of_another_run = [&](std::uint32_t rank) {
+      return votes_.at(rank).saved.generation() != newest.saved.generation();
+    };
+    if (of_this_job ? newest.force && trained_past : std::ranges::any_of(voters, of_another_run)) {
+      return FailureMessage(Error(StatusCode::kMismatch, "rank ", leader,
+                                  " loaded a state from round ", newest.saved.round(), " and rank ",
+                                  oldest, " another, from round ", votes_.at(oldest).saved.round(),
                                   ". Load the same checkpoint on every rank"));
     }
-    leader = std::min(leader, rank);
-  }
-  carried_ = missing.empty();
-  if (!carried_) {
-    missing.resize(std::min(missing.size(), Roster::kMissingRanksNamed));
-    return WaitMessage(Cat("ranks [", Join(missing), "] to load their state too, or to train on"));
+    if (shards_are_ahead && ShardsHoldWeights(*state.spec().settings)) {
+      votes_.erase(own_rank);
+      for (auto& [rank, vote] : votes_) vote.vetoed = true;
+      carried_ = false;
+      return wire::RulingT();
+    }
   }
   if (leader != own_rank) return WaitMessage(Cat("rank ", leader, " to rewind the job"));
   wire::RulingT ruling;
@@ -62,8 +89,9 @@ Message Ballot::Cast(const wire::VoteT& vote, const JobState& state) {
 
 void Ballot::Veto(std::uint32_t rank) {
   votes_.erase(rank);
+  missing_.clear();
   if (carried_) return;
-  for (auto& [other, vote] : votes_) vote.vetoed = !vote.force;
+  for (auto& [other, vote] : votes_) vote.vetoed = vote.vetoed || !vote.force;
 }
 
 }  // namespace gradwire

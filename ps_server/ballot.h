@@ -2,6 +2,8 @@
 
 #include <cstdint>
 #include <map>
+#include <span>
+#include <vector>
 
 #include "gradwire/ps_server/job_state.h"
 #include "gradwire/schema/message.h"
@@ -10,6 +12,7 @@ namespace gradwire {
 
 // Tells one restarted worker from a restart of them all. A worker that loads a saved state votes
 // to rewind to it. The job rewinds once every rank has; a worker that goes on training vetoes.
+// Ranks that were stopped at different steps go on from the newest weights that anyone has.
 // Voters ask until they have a ruling, so none of this needs to be durable.
 class Ballot {
  public:
@@ -17,6 +20,9 @@ class Ballot {
 
   // Call it on each sign that `rank` is training.
   void Veto(std::uint32_t rank);
+
+  // Some of the ranks that the voters are waiting for.
+  [[nodiscard]] const std::vector<std::uint32_t>& missing() const { return missing_; }
 
  private:
   struct Vote {
@@ -30,7 +36,11 @@ class Ballot {
     [[nodiscard]] bool Counts(const wire::SeatT& seat, std::uint64_t newest_voter) const;
   };
 
+  Message Rule(std::uint32_t own_rank, std::span<const std::uint32_t> voters,
+               const JobState& state);
+
   std::map<std::uint32_t, Vote> votes_;
+  std::vector<std::uint32_t> missing_;
   std::uint64_t casts_ = 0;
   bool carried_ = false;
 };

@@ -2,82 +2,155 @@
 
 #include <algorithm>
 
+#include "gradwire/base/hash.h"
 #include "gradwire/base/text.h"
 #include "gradwire/ps_server/roster.h"
 #include "gradwire/schema/buffers.h"
 
 namespace gradwire {
+namespace {
 
-bool Gathering::Fits(const wire::ContributeT& request, const Frames& frames) const {
-  const Frames& others = open_.begin()->second.frames;
-  return request.layout == first_.layout && request.merges == first_.merges &&
-         std::ranges::equal(frames, others, {}, &Frame::size, &Frame::size);
+// Ranks that are about to call sync() themselves get this long to do so.
+constexpr Millis kIdleAfter{2000};
+
+std::uint64_t HashOf(const Frames& frames) {
+  std::uint64_t hash = 0;
+  for (const Frame& frame : frames) hash = Hash(frame.view(), hash);
+  return hash;
 }
 
-Message Gathering::Contribute(const wire::ContributeT& request, Frames frames) {
+}  // namespace
+
+bool Gathering::Fits(const wire::ContributeT& request, const Frames& frames) const {
+  const Share& other = open_.begin()->second;
+  return request.layout == other.request.layout && request.merges == other.request.merges &&
+         std::ranges::equal(frames, other.frames, {}, &Frame::size, &Frame::size);
+}
+
+// A rank that was only late gets what the others got, unless its buffers have changed since.
+bool Gathering::Redeem(const wire::ContributeT& request, const Frames& frames, Effects& effects) {
+  const wire::Identity& worker = *request.worker;
+  const auto node = advances_.extract(worker.rank());
+  if (node.empty()) return false;
+  const Advance& advance = node.mapped();
+  if (request.keeps || advance.incarnation != worker.incarnation() ||
+      advance.pushed_until != state_.seats().at(worker.rank()).pushed_until ||
+      advance.hash != HashOf(frames)) {
+    return false;
+  }
+  wire::GatheredT gathered;
+  gathered.takers.emplace_back(worker.incarnation(), request.number, worker.rank());
+  effects.journal.push_back(state_.PutMerger(gathered, advance.merged));
+  return true;
+}
+
+Message Gathering::Contribute(const wire::ContributeT& request, Frames frames, Effects& effects) {
   const std::uint32_t rank = request.worker->rank();
-  const auto done = merged_.find(rank);
-  if (done != merged_.end() && done->second.incarnation == request.worker->incarnation() &&
-      done->second.number >= request.number) {
+  const auto done = state_.mergers().find(rank);
+  if (request.idle) {
+    if (WantedFrom(rank) == 0) return wire::DoneT();
+  } else if ((done != state_.mergers().end() &&
+              done->second.incarnation == request.worker->incarnation() &&
+              done->second.number >= request.number) ||
+             Redeem(request, frames, effects)) {
     return wire::DoneT();
   }
-  merged_.erase(rank);
-  open_.erase(rank);
   // What a process left behind when it died or gave up is out of date.
-  std::erase_if(open_, [this](const auto& entry) {
+  std::erase_if(open_, [&](const auto& entry) {
     const wire::SeatT& seat = state_.seats().at(entry.first);
-    return seat.left || seat.incarnation != entry.second.incarnation;
+    return entry.first == rank || seat.left || seat.incarnation != entry.second.incarnation;
   });
   if (open_.empty()) {
-    first_ = request;
     round_ = state_.round();
+    asks_idle_ = 0;
+    age_ = {};
+    excused_.clear();
   } else if (!Fits(request, frames)) {
-    return FailureMessage(Error(StatusCode::kMismatch, "the buffers of rank ", rank,
-                                " have other names, types or shapes than those of rank ",
-                                open_.begin()->first, ". Set share_buffers to false if they must"));
+    const std::uint32_t other = open_.begin()->first;
+    return FailureMessage(
+        request.gradients
+            ? Error(StatusCode::kMismatch, "ranks ", rank, " and ", other, " clip the gradients ",
+                    "of different parameters. Clip the same ones, in the same order, on every rank")
+            : Error(StatusCode::kMismatch, "the buffers of rank ", rank,
+                    " have other names, types or shapes than those of rank ", other,
+                    ". Set share_buffers to false if they must"));
   }
-  open_[rank] = {request.worker->incarnation(), request.number, std::move(frames)};
+  asks_idle_ = std::max(asks_idle_, request.asks_idle);
+  open_[rank] = {request.worker->incarnation(), request, std::move(frames)};
   return wire::DoneT();
 }
 
-Message Gathering::Collect(const wire::CollectT& request) {
-  const auto find = [&](const std::map<std::uint32_t, Share>& shares) -> const Share* {
-    const auto found = shares.find(request.worker->rank());
-    const bool same = found != shares.end() && found->second.number == request.number &&
-                      found->second.incarnation == request.worker->incarnation();
-    return same ? &found->second : nullptr;
-  };
-  if (find(open_) != nullptr) {
+bool Gathering::Has(const wire::Identity& worker) const {
+  const auto share = open_.find(worker.rank());
+  return share != open_.end() && share->second.incarnation == worker.incarnation() &&
+         !share->second.request.idle;
+}
+
+Message Gathering::Collect(const wire::CollectT& request, Effects& effects) {
+  const wire::Identity& worker = *request.worker;
+  if (Has(worker) && open_.at(worker.rank()).request.number == request.number) {
     const std::vector<std::uint32_t> missing = Missing();
     if (!missing.empty()) {
-      return DeclinedMessage(Cat("ranks [", Join(missing), "] have yet to sync, close or step"));
+      return DeclinedMessage(Cat("ranks [", Join(missing), "] have yet to do the same or to step"));
     }
-    Finish();
+    Finish(effects);
   }
-  const Share* const merged = find(merged_);
-  return merged == nullptr ? wire::StaleT() : Message(wire::DoneT(), merged->frames);
+  const auto done = state_.mergers().find(worker.rank());
+  if (done == state_.mergers().end() || done->second.number != request.number ||
+      done->second.incarnation != worker.incarnation()) {
+    return wire::StaleT();
+  }
+  return {wire::DoneT(), done->second.frames};
+}
+
+bool Gathering::IsMissing(const wire::SeatT& seat) const {
+  return seat.member && seat.pushed_until <= round_ && !open_.contains(seat.rank) &&
+         !excused_.contains(seat.rank);
 }
 
 std::vector<std::uint32_t> Gathering::Missing() const {
   std::vector<std::uint32_t> missing;
   for (const auto& [rank, seat] : state_.seats()) {
-    if (seat.member && seat.pushed_until <= round_ && !open_.contains(rank))
-      missing.push_back(rank);
+    if (IsMissing(seat)) missing.push_back(rank);
     if (missing.size() == Roster::kMissingRanksNamed) break;
   }
   return missing;
 }
 
-void Gathering::Finish() {
-  Frames merged = open_.begin()->second.frames;
+std::uint64_t Gathering::WantedFrom(std::uint32_t rank) const {
+  if (open_.empty() || age_ < kIdleAfter) return 0;
+  const auto seat = state_.seats().find(rank);
+  return seat != state_.seats().end() && IsMissing(seat->second) ? asks_idle_ : 0;
+}
+
+Frames Gathering::Merge() const {
+  const auto keeps = [](const auto& entry) { return entry.second.request.keeps; };
+  const auto keeper = std::ranges::find_if(open_, keeps);
+  if (keeper != open_.end() && !std::ranges::all_of(open_, keeps)) return keeper->second.frames;
+  const Share& first = open_.begin()->second;
+  Frames merged = first.frames;
   for (std::size_t f = 0; f < merged.size(); ++f) {
     std::vector<ByteView> parts;
     parts.reserve(open_.size());
     for (const auto& [rank, share] : open_) parts.push_back(share.frames[f].view());
-    merged[f] = Frame(Merged(first_.merges[f], parts));
+    merged[f] = Frame(Merged(first.request.merges[f], parts));
   }
-  for (const auto& [rank, share] : open_) merged_[rank] = {share.incarnation, share.number, merged};
-  open_.clear();
+  return merged;
+}
+
+void Gathering::Finish(Effects& effects) {
+  const Frames merged = Merge();
+  wire::GatheredT gathered;
+  advances_.clear();
+  for (const auto& [rank, share] : std::exchange(open_, {})) {
+    if (share.request.idle) {
+      advances_[rank] = {share.incarnation, state_.seats().at(rank).pushed_until,
+                         HashOf(share.frames), merged};
+    } else {
+      gathered.takers.emplace_back(share.incarnation, share.request.number, rank);
+    }
+  }
+  effects.journal.push_back(state_.PutMerger(gathered, merged));
 }
 
 std::uint64_t Gathering::held_bytes() const {

@@ -2,41 +2,67 @@
 
 #include <cstdint>
 #include <map>
+#include <set>
 
+#include "gradwire/base/clock.h"
+#include "gradwire/ps_server/effects.h"
 #include "gradwire/ps_server/job_state.h"
 #include "gradwire/schema/message.h"
 
 namespace gradwire {
 
-// Merges the workers' buffers, outside the rounds. It ends once every member has contributed or has
-// pushed for a later round, so a worker that trains on holds nobody up. Workers contribute again
-// if it is lost, so none of it is durable.
+// Merges the workers' buffers or gradients, outside the rounds. It ends once every member has
+// contributed or trains on. Workers contribute again if it is lost, so only its result is durable.
 class Gathering {
  public:
-  explicit Gathering(const JobState& state) : state_(state) {}
+  explicit Gathering(JobState& state) : state_(state) {}
 
   // Both need a checked request from a process that holds its seat.
-  Message Contribute(const wire::ContributeT& request, Frames frames);
-  Message Collect(const wire::CollectT& request);
+  Message Contribute(const wire::ContributeT& request, Frames frames, Effects& effects);
+  Message Collect(const wire::CollectT& request, Effects& effects);
+
+  void Tick(Millis elapsed) { age_ += elapsed; }
+
+  // Says that `rank` is in its next step, as a push would.
+  void Excuse(std::uint32_t rank) { excused_.insert(rank); }
+
+  // Whether it is open, and has this rank's contribution.
+  [[nodiscard]] bool Has(const wire::Identity& worker) const;
+
+  // For Pong.buffers_wanted.
+  [[nodiscard]] std::uint64_t WantedFrom(std::uint32_t rank) const;
 
   [[nodiscard]] std::uint64_t held_bytes() const;
 
  private:
   struct Share {
     std::uint64_t incarnation = 0;
-    std::uint64_t number = 0;
+    wire::ContributeT request;
     Frames frames;
   };
 
-  [[nodiscard]] bool Fits(const wire::ContributeT& request, const Frames& frames) const;
-  [[nodiscard]] std::vector<std::uint32_t> Missing() const;
-  void Finish();
+  // What a rank gave while it idled, and what came of it.
+  struct Advance {
+    std::uint64_t incarnation = 0;
+    std::uint64_t pushed_until = 0;
+    std::uint64_t hash = 0;
+    Frames merged;
+  };
 
-  const JobState& state_;
-  wire::ContributeT first_;  // Of the open gathering, as is the next.
-  std::uint64_t round_ = 0;
+  [[nodiscard]] bool Fits(const wire::ContributeT& request, const Frames& frames) const;
+  [[nodiscard]] bool IsMissing(const wire::SeatT& seat) const;
+  [[nodiscard]] std::vector<std::uint32_t> Missing() const;
+  [[nodiscard]] Frames Merge() const;
+  bool Redeem(const wire::ContributeT& request, const Frames& frames, Effects& effects);
+  void Finish(Effects& effects);
+
+  JobState& state_;
   std::map<std::uint32_t, Share> open_;
-  std::map<std::uint32_t, Share> merged_;  // Each rank's latest, in case the answer is lost.
+  std::uint64_t round_ = 0;  // Of the open gathering, as are the next three.
+  std::uint64_t asks_idle_ = 0;
+  Millis age_{0};
+  std::set<std::uint32_t> excused_;
+  std::map<std::uint32_t, Advance> advances_;
 };
 
 }  // namespace gradwire

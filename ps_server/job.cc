@@ -17,7 +17,8 @@ Job::Job(std::string_view name, std::unique_ptr<JobState> state, History history
       meter_(label_, *state_, counters),
       roster_(label_, *state_),
       snapshots_(*state_, pool),
-      gathering_(*state_),
+      buffers_(*state_),
+      gradients_(*state_),
       donors_(*state_, roster_),
       cohort_(*state_) {}
 
@@ -37,6 +38,8 @@ void Job::OnTick(Millis elapsed, Effects& effects) {
   if (lost_) orphaned_for_ += elapsed;
   snapshots_.Tick(elapsed);
   donors_.Tick(elapsed);
+  buffers_.Tick(elapsed);
+  round_age_ = roster_.AnyLive() ? round_age_ + elapsed : Millis(0);
   if (federated()) cohort_.Tick(elapsed);
   counters_.evictions += roster_.Tick(elapsed, effects);
   if (!state_->held().empty()) {
@@ -64,14 +67,14 @@ Job::Response Job::Dispatch(const Origin& origin, Message& request, Effects& eff
   }
   if (const auto* vote = request.As<wire::VoteT>()) return OnVote(*vote);
   if (const auto* want = request.As<wire::WantT>()) return OnWant(*want, effects);
-  if (const auto* contribute = request.As<wire::ContributeT>()) {
-    if (roster_.Renew(*contribute->worker) == nullptr) return wire::StaleT();
-    return gathering_.Contribute(*contribute, std::move(request.payload));
-  }
+  if (const auto* contribute = request.As<wire::ContributeT>())
+    return OnContribute(*contribute, std::move(request.payload), effects);
   if (const auto* collect = request.As<wire::CollectT>()) {
     if (roster_.Renew(*collect->worker) == nullptr) return wire::StaleT();
     ballot_.Veto(collect->worker->rank());
-    return gathering_.Collect(*collect);
+    if (!gradients_.Has(*collect->worker)) return buffers_.Collect(*collect, effects);
+    buffers_.Excuse(collect->worker->rank());
+    return gradients_.Collect(*collect, effects);
   }
   if (const auto* pull = request.As<wire::PullT>()) {
     if (pull->epoch != state_->ledger().epoch) return wire::StaleT();
@@ -99,7 +102,9 @@ Job::Response Job::OnHello(const wire::HelloT& hello, Effects& effects) {
                                 R"("gradient" the workers hold the weights. Load the file into )",
                                 "the model instead, and choose another job name"));
   }
-  if (same.ok() && spec.settings) same = CheckSameSettings(*hello.job->settings, *spec.settings);
+  wire::SettingsT asked = *hello.job->settings;
+  if (hello.any_lookahead && spec.settings) asked.lookahead = spec.settings->lookahead;
+  if (same.ok() && spec.settings) same = CheckSameSettings(asked, *spec.settings);
   if (same.ok() && federated()) same = state_->clientele().CheckSameExtras(hello.job->extras);
   if (!same.ok()) {
     return FailureMessage(Error(same.code(), label_, " differs: ", same.message(),
@@ -122,6 +127,7 @@ Job::Response Job::OnHello(const wire::HelloT& hello, Effects& effects) {
   welcome.generation = spec.generation;
   welcome.epoch = state_->ledger().epoch;
   welcome.round = state_->round();
+  if (hello.any_lookahead) welcome.lookahead = asked.lookahead;
   welcome.untrained = !state_->ledger().trained;
   if (seated)
     welcome.rank_pushed_until = state_->seats().at(hello.worker->rank()).rank_pushed_until;
@@ -172,9 +178,7 @@ Job::Response Job::OnPush(const Origin& origin, const wire::PushT& push, Frames 
     ballot_.Veto(seat.rank);
     donors_.Satisfy(seat.rank);
     meter_.CountPush(push, late);
-    if (late && !RoundsCloseEarly(settings)) {
-      return history_.Outcome(push.base, state_->round(), /*handed_back=*/true);
-    }
+    if (late && !RoundsCloseEarly(settings)) return OutcomeSince(push.base, /*handed_back=*/true);
     effects.journal.push_back(state_->Hold(std::move(*parsed)));
   }
   const std::uint64_t lead = std::min<std::uint64_t>(settings.max_staleness, push.round + 1);
@@ -197,9 +201,7 @@ Job::Response Job::OnCatchUp(const Origin& origin, const wire::CatchUpT& catch_u
 }
 
 Job::Response Job::Await(std::uint32_t rank, Waiter waiter) {
-  if (waiter.until <= state_->round()) {
-    return history_.Outcome(waiter.base, state_->round(), /*handed_back=*/false);
-  }
+  if (waiter.until <= state_->round()) return OutcomeSince(waiter.base);
   Waiter& current = waiters_[rank];
   if (current.incarnation != waiter.incarnation || current.origin.id <= waiter.origin.id) {
     current = std::move(waiter);
@@ -211,6 +213,7 @@ Job::Response Job::OnPing(const Origin& origin, const wire::PingT& ping) {
   if (lost_ && !newcomers_.contains(ping.worker->incarnation())) orphaned_for_ = {};
   wire::PongT pong;
   pong.deposit_until = donors_.WantedFrom(*ping.worker);
+  pong.buffers_wanted = buffers_.WantedFrom(ping.worker->rank());
   const auto waiter = waiters_.find(ping.worker->rank());
   if (roster_.Renew(*ping.worker) != nullptr && waiter != waiters_.end() &&
       waiter->second.incarnation == ping.worker->incarnation() &&
@@ -227,11 +230,18 @@ Job::Response Job::OnPing(const Origin& origin, const wire::PingT& ping) {
 Job::Response Job::OnLeave(const wire::LeaveT& leave, Effects& effects) {
   if (const wire::SeatT* const seat = roster_.Renew(*leave.worker)) {
     waiters_.erase(seat->rank);
-    roster_.Leave(*seat, leave.finished, effects);
+    roster_.Leave(*seat, leave, effects);
   }
   wire::DoneT done;
-  done.last = state_->ledger().finished;
+  done.last = roster_.Members().empty();
   return done;
+}
+
+Job::Response Job::OnContribute(const wire::ContributeT& contribute, Frames payload,
+                                Effects& effects) {
+  if (roster_.Renew(*contribute.worker) == nullptr) return wire::StaleT();
+  if (!contribute.gradients) return buffers_.Contribute(contribute, std::move(payload), effects);
+  return gradients_.Contribute(contribute, std::move(payload), effects);
 }
 
 Job::Response Job::OnWant(const wire::WantT& want, Effects& effects) {
@@ -248,6 +258,7 @@ Job::Response Job::OnVote(const wire::VoteT& vote) {
     wire::RulingT done;
     done.rewind = true;
     done.generation = state_->spec().generation;
+    done.round = state_->round();
     return done;
   }
   if (roster_.Renew(*vote.worker) == nullptr) return wire::StaleT();
@@ -300,12 +311,18 @@ void Job::Answer(Effects& effects) {
   }
 }
 
-Message Job::OutcomeFor(const Waiter& waiter) {
-  Message response = history_.Outcome(waiter.base, state_->round(), /*handed_back=*/false);
-  if (!federated()) return response;
+Message Job::OutcomeSince(std::uint64_t base, bool handed_back) const {
+  Message response = history_.Outcome(base, state_->round(), handed_back);
   wire::OutcomeT& outcome = *response.As<wire::OutcomeT>();
   outcome.contributors = state_->ledger().contributors;
-  if (!outcome.deltas.empty()) meter_.CountDownload();
+  outcome.rates = state_->ledger().rates;
+  return response;
+}
+
+Message Job::OutcomeFor(const Waiter& waiter) {
+  Message response = OutcomeSince(waiter.base);
+  if (!federated()) return response;
+  if (!response.As<wire::OutcomeT>()->deltas.empty()) meter_.CountDownload();
   if (waiter.buffers) response.payload.push_back(state_->clientele().buffers());
   return response;
 }
@@ -322,13 +339,26 @@ void Job::CloseRound(Effects& effects) {
   }
   if (disagree && !disagreeing_) {
     LogWarning(label_, ": from round ", delta.next - 1, " the workers' learning rates or other ",
-               "hyperparameters differ. The shard uses the lowest rank's");
+               "hyperparameters differ. The job goes by the lowest rank's learning rates");
   }
   disagreeing_ = disagree;
   effects.journal.push_back(std::move(*record));
   history_.Add(std::move(delta), *state_);
   meter_.CountRound();
   deadline_age_ = {};
+  last_round_took_ = std::exchange(round_age_, {});
+}
+
+// A member is gone or has not come, restarted ranks are waiting for others, or the round is late.
+bool Job::IsHeldUp() const {
+  constexpr Millis kLeastDelay{30'000};
+  constexpr int kRoundsLate = 4;
+  const auto absent = [this](const auto& entry) {
+    return entry.second.member && !roster_.IsLive(entry.second);
+  };
+  return !ballot_.missing().empty() || round_age_ > kLeastDelay + kRoundsLate * last_round_took_ ||
+         (!RoundsCloseEarly(*state_->spec().settings) &&
+          std::ranges::any_of(state_->seats(), absent));
 }
 
 void Job::Report(wire::JobStatusT& status) const {
@@ -337,6 +367,12 @@ void Job::Report(wire::JobStatusT& status) const {
   status.members = roster_.Members();
   if (!state_->held().empty()) status.waiting_for = roster_.Missing(state_->held().begin()->first);
   status.state = status.members.empty() ? "idle" : "training";
+  if (!status.members.empty() && state_->spec().settings && IsHeldUp()) {
+    status.state = "waiting";
+    if (status.waiting_for.empty())
+      status.waiting_for =
+          ballot_.missing().empty() ? roster_.Missing(status.round) : ballot_.missing();
+  }
   if (federated()) ReportFederated(status);
   if (state_->ledger().finished) status.state = "finished";
   if (lost_) status.state = "lost";

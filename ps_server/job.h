@@ -34,7 +34,7 @@ class Job {
 
   // What workers have sent and the job still holds.
   [[nodiscard]] std::uint64_t held_bytes() const {
-    return state_->held_bytes() + gathering_.held_bytes();
+    return state_->held_bytes() + buffers_.held_bytes() + gradients_.held_bytes();
   }
 
   // Gives up the state. Only the destructor may follow.
@@ -77,6 +77,7 @@ class Job {
   Response OnPing(const Origin& origin, const wire::PingT& ping);
   Response OnLeave(const wire::LeaveT& leave, Effects& effects);
   Response OnVote(const wire::VoteT& vote);
+  Response OnContribute(const wire::ContributeT& contribute, Frames payload, Effects& effects);
   Response OnWant(const wire::WantT& want, Effects& effects);
   Response Await(std::uint32_t rank, Waiter waiter);
 
@@ -88,7 +89,9 @@ class Job {
   void Advance(Effects& effects);
   void Answer(Effects& effects);
   void CloseRound(Effects& effects);
+  [[nodiscard]] Message OutcomeSince(std::uint64_t base, bool handed_back = false) const;
   [[nodiscard]] Message OutcomeFor(const Waiter& waiter);
+  [[nodiscard]] bool IsHeldUp() const;
 
   // For a federated job, whose hosts hold no seats.
   [[nodiscard]] bool federated() const { return state_->federated() != nullptr; }
@@ -111,12 +114,15 @@ class Job {
   Roster roster_;
   Snapshots snapshots_;
   Ballot ballot_;
-  Gathering gathering_;
+  Gathering buffers_;
+  Gathering gradients_;
   Donors donors_;
   Cohort cohort_;
   std::map<std::uint64_t, Waiter> waiters_;  // By rank, or by a host's incarnation.
 
   Millis deadline_age_{0};  // Since the lowest round got its first on-time push.
+  Millis round_age_{0};     // Since the last round closed, while there were members.
+  Millis last_round_took_{0};
   std::set<std::uint64_t> newcomers_;
   Millis orphaned_for_{0};
   Status failure_;

@@ -34,6 +34,38 @@ std::vector<float> SharesOf(const std::vector<HeldPush>& pushes) {
   return shares;
 }
 
+// Picks the updates and the edits that count. Workers that close together leave the job with the
+// model of the first that keeps its own. While any trains on, those that close do not edit it.
+void TakePushes(const std::vector<HeldPush>& pushes, RoundInput& input,
+                std::vector<const wire::HyperT*>& hypers) {
+  const bool last =
+      std::ranges::all_of(pushes, [](const HeldPush& each) { return each.held.push->closing; });
+  const auto keeper =
+      std::ranges::find_if(pushes, [](const HeldPush& each) { return each.held.push->keeps; });
+  for (const HeldPush& each : pushes) {
+    if (last && keeper != pushes.end() && &each != &*keeper) continue;
+    const wire::PushT& push = *each.held.push;
+    if (each.update.has_edits() && (last || !push.closing)) input.edits.push_back(each.update);
+    if (!push.hyper) continue;
+    input.pushes.push_back(each.update);
+    hypers.push_back(push.hyper.get());
+  }
+}
+
+// The first push's own learning rates if another that is on time has others, and else none.
+std::vector<float> LeadingRates(const std::vector<HeldPush>& pushes, wire::Recipe recipe) {
+  std::vector<float> first;
+  for (const HeldPush& each : pushes) {
+    const wire::PushT& push = *each.held.push;
+    if (!push.hyper || push.round != each.held.into) continue;
+    const std::vector<float> rates =
+        push.rates.empty() && recipe == wire::Recipe::Dgc ? RatesOf(*push.hyper) : push.rates;
+    if (first.empty()) first = rates;
+    if (!rates.empty() && rates != first) return first;
+  }
+  return {};
+}
+
 Status Damaged(std::string_view what) { return Error(StatusCode::kCorrupt, "the journal ", what); }
 
 }  // namespace
@@ -99,6 +131,7 @@ void JobState::Reset(std::uint64_t generation, const wire::LedgerT& ledger) {
   clientele_.LoadReceipts(std::exchange(ledger_.receipts, {}));
   held_.clear();
   relayed_.reset();
+  mergers_.clear();
   held_bytes_ = 0;
 }
 
@@ -123,12 +156,22 @@ Record JobState::PutSeat(const wire::SeatT& seat) {
   return seat;
 }
 
+Record JobState::PutMerger(const wire::GatheredT& gathered, const Frames& frames) {
+  for (const wire::Taker& taker : gathered.takers)
+    mergers_[taker.rank()] = {taker.incarnation(), taker.number(), frames};
+  return {gathered, frames};
+}
+
 Result<HeldPush> JobState::ParsePush(const wire::PushT& push, std::uint64_t into,
                                      Frames payload) const {
   if (push.hyper) GRADWIRE_TRY(CheckHyper(*push.hyper, model_.tensors().size()));
-  if (!push.hyper && !payload.empty()) return Error(StatusCode::kCorrupt, "a pass has a payload");
+  GRADWIRE_TRY(CheckRates(push.rates));
+  if (!push.hyper && !payload.empty() && payload[0].size() != 0)
+    return Error(StatusCode::kCorrupt, "a pass has a payload");
   if (federated() != nullptr) GRADWIRE_TRY(clientele_.Check(push, *federated()));
   GRADWIRE_LET(update, Update::Parse(std::move(payload), weights_.share().block_sizes, pool_));
+  if (update.has_edits() && (federated() != nullptr || !ShardsHoldWeights(*spec_.settings)))
+    return Error(StatusCode::kCorrupt, "this kind of job takes no edits");
   HeldPush parsed{{}, std::move(update)};
   parsed.held.push = std::make_unique<wire::PushT>(push);
   parsed.held.into = into;
@@ -162,18 +205,20 @@ void JobState::Insert(HeldPush push) {
   pushes.insert(after, std::move(push));
 }
 
-RoundInput JobState::OpenRound(Delta& delta, bool& disagree) {
+RoundInput JobState::OpenRound(bool evened, Delta& delta, bool& disagree) {
   const auto& [round, pushes] = *held_.begin();
   RoundInput input;
   std::vector<const wire::HyperT*> hypers;
-  for (const HeldPush& push : pushes) {
-    if (!push.held.push->hyper) continue;
-    input.pushes.push_back(push.update);
-    hypers.push_back(push.held.push->hyper.get());
-  }
+  TakePushes(pushes, input, hypers);
   input.hyper = MergeHypers(hypers, model_.tensors().size(), disagree);
   disagree = disagree && pushes.back().held.push->round == round;  // A late one's rate is old.
   const wire::SettingsT& settings = *spec_.settings;
+  ledger_.rates = LeadingRates(pushes, settings.recipe);
+  for (std::size_t p = 0; evened && disagree && p < hypers.size(); ++p)
+    input.own_hypers.push_back(*hypers[p]);
+  disagree = disagree || !ledger_.rates.empty();
+  input.rests_at_zero =
+      settings.recipe == wire::Recipe::Dgc || (IsDgc(settings) && !ReplicasDecay(settings));
   ledger_.decaying = ledger_.decaying || (IsDgc(settings) && HasWeightDecay(input.hyper));
   input.apply_rate = settings.recipe == wire::Recipe::DgcPaper;
   input.apply_decay = ledger_.decaying && !ReplicasDecay(settings);
@@ -204,19 +249,28 @@ void JobState::AverageBuffers() {
 }
 
 void JobState::FinishRound(const Delta& delta) {
-  if (federated() != nullptr) AverageBuffers();
+  if (federated() != nullptr) {
+    AverageBuffers();
+  } else if (spec_.settings->outer_growth > 0) {
+    ledger_.contributors = static_cast<std::uint32_t>(held_.begin()->second.size());
+  }
   for (const HeldPush& push : held_.begin()->second) held_bytes_ -= BytesOf(push);
   held_.erase(held_.begin());
   ledger_.round = delta.next;
   ledger_.trained = true;
-  if (!ShardsHoldWeights(*spec_.settings)) relayed_ = delta;
+  const bool irreplaceable = !ShardsHoldWeights(*spec_.settings) || delta.update.has_edits();
+  relayed_ = irreplaceable ? std::optional(delta) : std::nullopt;
 }
 
 Result<Record> JobState::CloseRound(Delta& delta, bool& disagree) {
   const wire::SettingsT& settings = *spec_.settings;
-  const RoundInput input = OpenRound(delta, disagree);
+  // Workers take up the lowest rank's rates a round late. A push with no residual behind it is
+  // this one step times its rate, so it can be put right at once.
+  const bool evened = settings.recipe == wire::Recipe::Dgc && settings.density >= 1;
+  const RoundInput input = OpenRound(evened, delta, disagree);
   wire::ClosedT closed;
   closed.round = delta.next - 1;
+  closed.evened = !input.own_hypers.empty();
   const double density = DensityAt(settings, closed.round, settings.pull_density);
   GRADWIRE_LET(checksum, weights_.Step(input, density, PullCoding(settings), delta));
   closed.checksum = checksum;
@@ -275,6 +329,10 @@ Status JobState::Replay(const Record& record, Replayer& replayer, std::vector<De
     Skip(skipped->next, deltas.emplace_back());
     return {};
   }
+  if (const auto* const gathered = record.As<wire::GatheredT>()) {
+    PutMerger(*gathered, record.payload);
+    return {};
+  }
   if (record.As<wire::FinishedT>() != nullptr) {
     Finish();
     return {};
@@ -297,7 +355,7 @@ Status JobState::Replay(const Record& record, Replayer& replayer, std::vector<De
   Delta& delta = deltas.emplace_back();
   delta.update = std::move(update);
   bool disagree = false;
-  RoundInput input = OpenRound(delta, disagree);
+  RoundInput input = OpenRound(closed->evened, delta, disagree);
   FinishRound(delta);
   return replayer.Add({std::move(input), delta, closed->checksum});
 }

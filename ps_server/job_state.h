@@ -17,6 +17,13 @@ struct HeldPush {
   Update update;
 };
 
+// What a worker gets for its contribution to a merge.
+struct Merger {
+  std::uint64_t incarnation = 0;
+  std::uint64_t number = 0;
+  Frames frames;
+};
+
 // Everything about a job that must outlive the shard's process. Each change returns the record
 // that, given to Replay, makes the same change again.
 class JobState {
@@ -46,8 +53,12 @@ class JobState {
 
   [[nodiscard]] std::uint64_t held_bytes() const { return held_bytes_; }
 
-  // The last round's delta, if the shard keeps no weights that could stand in for it.
+  // The last round's delta, if the shard's weights could not stand in for it: there are none, or
+  // they do not show which elements were edited.
   [[nodiscard]] const std::optional<Delta>& relayed() const { return relayed_; }
+
+  // Each rank's latest. Checkpoints leave them out: workers collect one as soon as it is there.
+  [[nodiscard]] const std::map<std::uint32_t, Merger>& mergers() const { return mergers_; }
 
   // Whether `push` is a resend.
   [[nodiscard]] bool HasCounted(const wire::PushT& push) const;
@@ -63,6 +74,7 @@ class JobState {
   // Checks the untrusted `extras`.
   Result<Record> Claim(const wire::SettingsT& settings, const std::vector<float>& extras);
   Record PutSeat(const wire::SeatT& seat);
+  Record PutMerger(const wire::GatheredT& gathered, const Frames& frames);
 
   // Checks an untrusted push against the model.
   Result<HeldPush> ParsePush(const wire::PushT& push, std::uint64_t into, Frames payload) const;
@@ -91,7 +103,7 @@ class JobState {
   JobState(wire::JobSpecT spec, Model model, Share share, ThreadPool& pool);
 
   void Insert(HeldPush push);
-  RoundInput OpenRound(Delta& delta, bool& disagree);
+  RoundInput OpenRound(bool evened, Delta& delta, bool& disagree);
   void AverageBuffers();
   void FinishRound(const Delta& delta);
 
@@ -106,6 +118,7 @@ class JobState {
   std::map<std::uint64_t, std::vector<HeldPush>> held_;
   std::uint64_t held_bytes_ = 0;
   std::optional<Delta> relayed_;
+  std::map<std::uint32_t, Merger> mergers_;
 };
 
 }  // namespace gradwire

@@ -14,6 +14,9 @@ constexpr std::size_t kRetiredRemembered = 16;
 constexpr int kTakeoversPerLease = 4;
 constexpr int kSignsOfLife = 2;
 
+// Ranks that leave at most this many rounds apart have stopped together.
+constexpr std::uint64_t kRoundsToStop = 2;
+
 }  // namespace
 
 Roster::Roster(std::string label, JobState& state) : label_(std::move(label)), state_(state) {
@@ -78,7 +81,7 @@ std::optional<Message> Roster::Admit(const wire::HelloT& hello, Effects& effects
   seat.lease_ms = hello.lease_ms;
   seat.patience_ms = 0;
   seat.pushed_until = 0;
-  seat.left = seat.finished = false;
+  seat.left = seat.finished = seat.interrupted = false;
   Put(seat, effects);
   presence_[seat.rank] = {};
   return {};
@@ -138,11 +141,21 @@ void Roster::MakeMember(const wire::SeatT& seat, Effects& effects) {
   Put(member, effects);
 }
 
-void Roster::Leave(const wire::SeatT& seat, bool finished, Effects& effects) {
+// A signal often reaches one rank, which then tells the others to stop. They have not finished.
+void Roster::Leave(const wire::SeatT& seat, const wire::LeaveT& leave, Effects& effects) {
   wire::SeatT left = seat;
   left.member = false;
   left.left = true;
-  left.finished = finished;
+  left.finished = leave.finished;
+  left.interrupted = leave.interrupted;
+  for (const auto& [rank, other] : state_.seats()) {
+    if (other.pushed_until + kRoundsToStop < seat.pushed_until) continue;
+    if (other.interrupted) left.finished = false;
+    if (!other.finished || !leave.interrupted) continue;
+    wire::SeatT stopped = other;
+    stopped.finished = false;
+    Put(stopped, effects);
+  }
   Put(left, effects);
   if (state_.ledger().finished) LogInfo(label_, ": finished at round ", state_.round());
 }

@@ -35,7 +35,7 @@ class Roster {
   static Status Fenced(const wire::Identity& worker);
 
   void MakeMember(const wire::SeatT& seat, Effects& effects);
-  void Leave(const wire::SeatT& seat, bool finished, Effects& effects);
+  void Leave(const wire::SeatT& seat, const wire::LeaveT& leave, Effects& effects);
 
   // Returns how many members it evicted.
   std::size_t Tick(Millis elapsed, Effects& effects);

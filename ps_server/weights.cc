@@ -1,8 +1,11 @@
 #include "gradwire/ps_server/weights.h"
 
 #include <atomic>
+#include <cmath>
+#include <ranges>
 
 #include "gradwire/base/text.h"
+#include "gradwire/compression/block_form.h"
 #include "gradwire/compression/density.h"
 
 namespace gradwire {
@@ -51,11 +54,52 @@ std::vector<std::uint32_t> Weights::ActiveBlocks(const RoundInput& input) const 
 
 Result<std::uint64_t> Weights::Step(const RoundInput& input, double density, Coding coding,
                                     Delta& delta) {
+  if (input.edits.empty()) return Descend(input, density, coding, delta);
+  const Update edits = MergeEdits(input.edits);
+  const Update only_edits = Update().WithEdits(edits);
+  pool_.ForEach(share_.blocks.size(),
+                [&](std::size_t block, std::size_t lane) { Edit(only_edits, block, lane); });
+  GRADWIRE_LET(checksum, Descend(input, density, coding, delta));
+  delta.update = delta.update.WithEdits(edits);
+  return checksum;
+}
+
+Update Weights::MergeEdits(std::span<const Update> edits) {
+  const auto merge = [&](std::size_t block, std::size_t lane, Bytes& out) {
+    const std::size_t size = share_.block_sizes[block];
+    Entries& entries = scratch_[lane];
+    std::vector<float>& values = means_[lane];
+    values.clear();
+    for (const Update& update : std::views::reverse(edits)) {
+      update.ReadEdits(block, size, entries);
+      if (!entries.values.empty()) values.resize(size, NAN);  // No edit is NaN.
+      entries.AssignTo(values);
+    }
+    entries.clear();
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      if (std::isnan(values[i])) continue;
+      entries.positions.push_back(static_cast<std::uint16_t>(i));
+      entries.values.push_back(values[i]);
+    }
+    EncodeBlock(entries, size, kExactBits, out);
+  };
+  relay_.Run(share_.blocks.size(), 1, pool_, merge,
+             [&](std::size_t block, ByteView bytes) { packer_.Add(block, bytes); });
+  return packer_.Finish();
+}
+
+void Weights::Edit(const Update& update, std::size_t block, std::size_t lane) {
+  update.ReadEdits(block, share_.block_sizes[block], scratch_[lane]);
+  scratch_[lane].AssignTo(planes(block)[0]);
+}
+
+Result<std::uint64_t> Weights::Descend(const RoundInput& input, double density, Coding coding,
+                                       Delta& delta) {
   if (input.codecs && input.codecs->opens_step()) {
     delta.update = input.codecs->ExactMean(input.pushes, pool_);
     return 0;
   }
-  const std::vector<std::uint32_t> active = ActiveBlocks(input);
+  std::vector<std::uint32_t> active = ActiveBlocks(input);
   std::atomic<bool> overflowed = false;
   std::atomic<std::uint64_t> pushed = 0;
   pool_.ForEach(active.size(), [&](std::size_t i, std::size_t lane) {
@@ -69,6 +113,10 @@ Result<std::uint64_t> Weights::Step(const RoundInput& input, double density, Cod
                  "checkpoint with a lower learning rate or weight decay");
   }
 
+  std::erase_if(active, [&](std::uint32_t b) {
+    return input.rests_at_zero &&
+           GroupOf(input.hyper, share_.blocks[b].tensor)->learning_rate() == 0;
+  });
   std::uint64_t elements = 0;
   for (const std::uint32_t b : active) elements += share_.block_sizes[b];
   std::atomic<std::uint64_t> pulled = 0;
@@ -104,6 +152,7 @@ Result<std::uint64_t> Weights::Step(const RoundInput& input, double density, Cod
 
 std::uint64_t Weights::Replay(const RoundInput& input, const Delta& delta, std::size_t block,
                               std::size_t lane) {
+  Edit(delta.update, block, lane);
   if (GroupOf(input.hyper, share_.blocks[block].tensor) == nullptr) return 0;
   if (input.codecs && input.codecs->opens_step()) return 0;
   Entries& entries = scratch_[lane];
@@ -142,8 +191,13 @@ std::size_t Weights::Absorb(const RoundInput& input, std::size_t block, std::siz
   for (std::size_t p = 0; p < input.pushes.size(); ++p) {
     input.pushes[p].Read(block, residual.size(), entries);
     count += entries.values.size();
-    const float part = input.shares.empty() ? scale / static_cast<float>(input.pushes.size())
-                                            : scale * input.shares[p];
+    float part = input.shares.empty() ? scale / static_cast<float>(input.pushes.size())
+                                      : scale * input.shares[p];
+    const wire::Group* const own = input.own_hypers.empty()
+                                       ? nullptr
+                                       : GroupOf(input.own_hypers[p], share_.blocks[block].tensor);
+    if (own != nullptr && own->learning_rate() > 0)
+      part *= group.learning_rate() / own->learning_rate();
     if (has_state) {
       entries.AddTo(means_[lane], part);
     } else {

@@ -21,6 +21,10 @@ struct RoundInput {
   std::vector<Update> pushes;  // In the order to add them.
   std::vector<float> shares;   // Each one's part of the mean. Empty: equal parts.
   wire::HyperT hyper;          // Tensors without a group are left alone.
+  std::vector<Update> edits;   // Where several have an element, the first counts.
+  // If not empty, each push's own groups. It is scaled from their rates to those of `hyper`.
+  std::vector<wire::HyperT> own_hypers;
+  bool rests_at_zero = false;  // Nothing is published of a tensor whose learning rate is 0.
   bool apply_rate = false;     // The pushes are gradients, not yet steps.
   bool apply_decay = false;
   bool relay = false;  // The pushes' mean is what goes out, and there are no weights to publish.
@@ -49,9 +53,9 @@ class Weights {
   // For monitoring: the residual's norm, and what fraction of the elements the last Step moved.
   void Report(wire::JobStatusT& status) const;
 
-  // Takes an SGD step on the residual, moves its largest entries into `delta.update`, and
-  // publishes `delta`. Returns a checksum of the weights that changed. Fails with kNotFinite if the
-  // residual overflows, and then publishes nothing.
+  // Makes the edits, takes an SGD step on the residual, moves its largest entries into
+  // `delta.update`, and publishes `delta`. Returns a checksum of the weights that changed. Fails
+  // with kNotFinite if the residual overflows, and then publishes nothing.
   Result<std::uint64_t> Step(const RoundInput& input, double density, Coding coding, Delta& delta);
 
   // Repeats one block of a Step from its input and its delta, with no selection or encoding, on a
@@ -60,6 +64,10 @@ class Weights {
                        std::size_t lane);
 
  private:
+  Result<std::uint64_t> Descend(const RoundInput& input, double density, Coding coding,
+                                Delta& delta);
+  [[nodiscard]] Update MergeEdits(std::span<const Update> edits);
+  void Edit(const Update& update, std::size_t block, std::size_t lane);
   // Returns how many entries the pushes have in the block.
   std::size_t Absorb(const RoundInput& input, std::size_t block, std::size_t lane);
   std::uint64_t Publish(const RoundInput& input, const Delta& delta, std::size_t block,

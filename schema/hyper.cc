@@ -40,6 +40,20 @@ Status CheckHyper(const wire::HyperT& hyper, std::size_t tensors) {
   return {};
 }
 
+Status CheckRates(std::span<const float> rates) {
+  if (rates.empty()) return {};
+  wire::HyperT hyper;
+  for (const float rate : rates) hyper.groups.emplace_back(rate, 0, 0, false);
+  return CheckHyper(hyper, 0);
+}
+
+std::vector<float> RatesOf(const wire::HyperT& hyper) {
+  std::vector<float> rates;
+  rates.reserve(hyper.groups.size());
+  for (const wire::Group& group : hyper.groups) rates.push_back(group.learning_rate());
+  return rates;
+}
+
 const wire::Group* GroupOf(const wire::HyperT& hyper, std::size_t tensor) {
   const std::uint16_t group = hyper.tensor_groups.empty() ? 0 : hyper.tensor_groups[tensor];
   return group == kNoGroup ? nullptr : &hyper.groups[group];

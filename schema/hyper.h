@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "gradwire/base/status.h"
 #include "gradwire/compression/element.h"
@@ -13,6 +14,10 @@ namespace gradwire {
 inline constexpr std::uint16_t kNoGroup = 0xffff;
 
 Status CheckHyper(const wire::HyperT& hyper, std::size_t tensors);
+
+// Learning rates, one for each parameter group.
+Status CheckRates(std::span<const float> rates);
+std::vector<float> RatesOf(const wire::HyperT& hyper);
 
 // Null if the tensor has no gradient.
 const wire::Group* GroupOf(const wire::HyperT& hyper, std::size_t tensor);

@@ -145,6 +145,27 @@ TEST(Update, SplitsIntoBoundedFramesAndSkipsEmptyBlocks) {
   EXPECT_TRUE(Fails(Update::Parse({cut}, sizes, pool).status(), StatusCode::kCorrupt, "truncated"));
 }
 
+TEST(Update, CarriesEditsApartFromItsChange) {
+  const auto pack = [](Entries entries) {
+    Bytes bytes;
+    EncodeBlock(entries, 8, 32, bytes);
+    return Update::Pack(1, [&](std::size_t /*block*/) { return ByteView(bytes); });
+  };
+  Frames frames = pack({{1}, {5}}).WithEdits(pack({{2, 6}, {0, -3}})).frames();
+  const std::array<std::uint32_t, 1> sizes = {8};
+  ThreadPool pool(1);
+  const Update update = *Update::Parse(frames, sizes, pool);
+  std::vector<float> block(8, 1);
+  Entries entries;
+  update.ReadEdits(0, 8, entries);
+  entries.AssignTo(block);
+  update.Read(0, 8, entries);
+  entries.AddTo(block, 1);
+  EXPECT_EQ(block, (std::vector<float>{1, 6, 0, 1, 1, 1, -3, 1}));
+  frames.pop_back();
+  EXPECT_TRUE(Fails(Update::Parse(frames, sizes, pool).status(), StatusCode::kCorrupt, "empty"));
+}
+
 TEST(Update, APackerReusesOnlyChunksThatNobodyHolds) {
   Update::Packer packer;
   const auto pack = [&](std::uint8_t fill) {

@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "tests/support/memory_store.h"
 #include "tests/support/shard_rig.h"
 #include "tests/support/status_matchers.h"
 
@@ -48,6 +49,57 @@ TEST(Gathering, EndsOnceEveryMemberHasComeOrPushed) {
   EXPECT_TRUE(Collected(rig, 0, 2).empty());
   rig.Send(1, ShardRig::Leave(1));
   EXPECT_EQ(Collected(rig, 0, 2), std::vector<float>(4, 9));
+}
+
+TEST(Gathering, ItsResultOutlivesTheShard) {
+  MemoryStore store;
+  ShardRig rig(&store);
+  rig.Start(2);
+  rig.Send(0, Contribution(0, {1}));
+  rig.Send(1, Contribution(1, {3}));
+  const std::vector<float> merged = {2, 1};
+  EXPECT_EQ(Collected(rig, 0), merged);
+  ASSERT_OK(rig.Boot());
+  EXPECT_EQ(Collected(rig, 1), merged);
+}
+
+TEST(Gathering, AsksARankThatIdlesAndGivesItTheSameResultLater) {
+  ShardRig rig;
+  rig.Start(2);
+  const auto wanted = [&] {
+    rig.Send(0, ShardRig::Ping(0));
+    return rig.Send(1, ShardRig::Ping(1))->As<wire::PongT>()->buffers_wanted;
+  };
+  Message asking = Contribution(0, {1});
+  asking.As<wire::ContributeT>()->asks_idle = 8;
+  rig.Send(0, asking);
+  for (int i = 0; i < 4; ++i) {
+    EXPECT_EQ(wanted(), 0);
+    rig.Tick(Millis(500));
+  }
+  EXPECT_EQ(wanted(), 8);
+  Message idle = Contribution(1, {3}, 0);
+  idle.As<wire::ContributeT>()->idle = true;
+  rig.Send(1, idle);
+  const std::vector<float> merged = {2, 1};
+  EXPECT_EQ(Collected(rig, 0), merged);
+  rig.Send(1, Contribution(1, {3}));
+  EXPECT_EQ(Collected(rig, 1), merged);
+}
+
+TEST(Leaving, RanksThatStopWithAnInterruptedOneHaveNotFinished) {
+  for (const std::uint32_t first : {0, 1}) {
+    ShardRig rig;
+    rig.Start(2);
+    for (const std::uint32_t rank : {first, 1 - first}) {
+      wire::LeaveT leave = ShardRig::Leave(rank);
+      leave.interrupted = rank == 0;
+      leave.finished = rank != 0;
+      EXPECT_EQ(rig.Send(rank, leave)->As<wire::DoneT>()->last, rank != first);
+    }
+    EXPECT_FALSE(rig.state().ledger().finished);
+    EXPECT_FALSE(rig.state().seats().at(1).finished);
+  }
 }
 
 TEST(Gathering, RefusesBuffersOfAnotherSize) {
