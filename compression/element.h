@@ -68,4 +68,15 @@ constexpr void ChangeElement(float weight, float ahead, float& anchor, float& pe
   pending = 0 - extra;
 }
 
+// A tensor's fingerprint is the sum of this over its elements, modulo 2^32. A change to one element
+// always changes it, and the order of the sum does not matter.
+inline constexpr std::uint32_t kIndexMixer = 0x9e3779b9;
+inline constexpr std::uint32_t kBitMixer = 0x85ebca6b;
+constexpr std::uint32_t FingerprintElement(float value, std::uint64_t index) {
+  std::uint32_t x =
+      std::bit_cast<std::uint32_t>(value) + static_cast<std::uint32_t>(index) * kIndexMixer;
+  x = (x ^ (x >> 16)) * kBitMixer;
+  return x ^ (x >> 15);
+}
+
 }  // namespace gradwire

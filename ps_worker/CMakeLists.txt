@@ -5,7 +5,8 @@ gradwire_component(worker
           federated/client_store.cc federated/federation.cc federated/host.cc
           federated/host_config.cc federated/host_join.cc federated/shelf.cc parameters.cc
           local_arrays.cc device/device_arrays.cc device/device_model.cc device/device_sender.cc
-          device/placement.cc
+          device/placement.cc averager.cc edits.cc fingerprints.cc joined_weights.cc stop_signals.cc
+          worker_impl.cc
   PUBLIC gradwire::server gradwire::cuda)
 
 if(GRADWIRE_TORCH)

@@ -62,10 +62,10 @@ Status Connection::Guard(const std::function<Status()>& work) {
   return status;
 }
 
-Result<bool> Connection::Run(Task<> task, const std::function<Status()>& chores) {
+Status Connection::RunUntil(const std::function<bool()>& done,
+                            const std::function<Status()>& chores) {
   Pump pump{core_->caller(), *dialer_, &*heartbeat_, interrupted_, chores};
-  GRADWIRE_TRY(Guard([&] { return pump.RunUntil([&] { return task.done(); }); }));
-  return task.result();
+  return Guard([&] { return pump.RunUntil(done); });
 }
 
 Status Connection::TimeExchange(Pump pump) {
@@ -110,9 +110,9 @@ Status Connection::Settle() {
   });
 }
 
-Result<bool> Connection::Leave() {
+Result<bool> Connection::Leave(bool interrupted) {
   core_->Enclose(reporter_.Take());
-  return Run(core_->Leave(/*finished=*/true));
+  return Run(core_->Leave(/*finished=*/true, interrupted));
 }
 
 void Connection::Disconnect() {
@@ -163,14 +163,16 @@ WorkerStats Connection::CoreStats() const {
   return stats;
 }
 
-WorkerStats Connection::stats(const WorkerStats& others) const {
+WorkerStats Connection::stats(std::initializer_list<WorkerStats> others) const {
   WorkerStats stats = exchanging() ? before_exchange_ : CoreStats();
-  stats.bytes_pushed +=
-      others.bytes_pushed + (heartbeat_ ? heartbeat_->bytes_sent() : measured_.bytes_pushed);
-  stats.bytes_pulled +=
-      others.bytes_pulled + (heartbeat_ ? heartbeat_->bytes_received() : measured_.bytes_pulled);
-  stats.dense_bytes_pushed += others.dense_bytes_pushed;
-  stats.dense_bytes_pulled += others.dense_bytes_pulled;
+  stats.bytes_pushed += heartbeat_ ? heartbeat_->bytes_sent() : measured_.bytes_pushed;
+  stats.bytes_pulled += heartbeat_ ? heartbeat_->bytes_received() : measured_.bytes_pulled;
+  for (const WorkerStats& other : others) {
+    stats.bytes_pushed += other.bytes_pushed;
+    stats.bytes_pulled += other.bytes_pulled;
+    stats.dense_bytes_pushed += other.dense_bytes_pushed;
+    stats.dense_bytes_pulled += other.dense_bytes_pulled;
+  }
   stats.compression_ratio = CompressionRatio(Dense(stats), Real(stats));
   stats.compress_seconds = reporter_.encode_seconds();
   stats.exchange_seconds = measured_.exchange_seconds;

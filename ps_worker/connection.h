@@ -44,26 +44,31 @@ class Connection {
   Status Guard(const std::function<Status()>& work);
 
   // `chores` are done now and then if the task has to wait.
-  Result<bool> Run(Task<> task, const std::function<Status()>& chores = {});
+  template <typename T>
+  Result<T> Run(Task<T> task, const std::function<Status()>& chores = {}) {
+    GRADWIRE_TRY(RunUntil([&] { return task.done(); }, chores));
+    return task.result();
+  }
   Status Exchange(const std::function<Status()>& chores);
 
   // An exchange on another thread. Settle waits for it, if there is one.
   void StartExchange();
   Status Settle();
 
-  // True if that finishes the job.
-  Result<bool> Leave();
+  // True if the job then has no members.
+  Result<bool> Leave(bool interrupted);
 
   // Ends the heartbeats. The host of the shard then waits for the other ranks.
   Status Close();
   void Abandon();
 
   // With `others`, bytes that went over other connections.
-  [[nodiscard]] WorkerStats stats(const WorkerStats& others = {}) const;
+  [[nodiscard]] WorkerStats stats(std::initializer_list<WorkerStats> others) const;
 
  private:
   Connection() = default;
 
+  Status RunUntil(const std::function<bool()>& done, const std::function<Status()>& chores);
   Status TimeExchange(Pump pump);
   void Disconnect();
   [[nodiscard]] WorkerStats CoreStats() const;

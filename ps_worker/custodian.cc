@@ -2,49 +2,18 @@
 
 #include <algorithm>
 
-#include "gradwire/base/hash.h"
 #include "gradwire/base/log.h"
 #include "gradwire/schema/buffers.h"
 #include "gradwire/schema/settings.h"
 
 namespace gradwire {
-namespace {
 
-// All buffers with one rule go end to end, since a model may have hundreds of tiny ones.
-Frames PackBuffers(const std::vector<Buffer>& buffers, std::vector<wire::Merge>& merges) {
-  Frames frames;
-  for (const wire::Merge merge : wire::EnumValuesMerge()) {
-    Bytes all;
-    for (const Buffer& buffer : buffers) {
-      if (MergeOf(buffer) == merge) all.insert(all.end(), buffer.bytes.begin(), buffer.bytes.end());
-    }
-    for (ByteView rest = all; !rest.empty(); rest = rest.subspan(frames.back().size())) {
-      frames.push_back(Frame::CopyOf(rest.first(std::min(rest.size(), Update::kMaxChunkBytes))));
-      merges.push_back(merge);
-    }
-  }
-  return frames;
-}
-
-void UnpackBuffers(const Frames& frames, std::vector<Buffer>& buffers) {
-  Bytes all;
-  for (const Frame& frame : frames) all.insert(all.end(), frame.view().begin(), frame.view().end());
-  const std::uint8_t* next = all.data();
-  for (const wire::Merge merge : wire::EnumValuesMerge()) {
-    for (Buffer& buffer : buffers) {
-      if (MergeOf(buffer) != merge) continue;
-      std::copy_n(next, buffer.bytes.size(), buffer.bytes.begin());
-      next += buffer.bytes.size();
-    }
-  }
-}
-
-}  // namespace
-
-Custodian::Custodian(Connection& connection, ExtrasAccess access, std::vector<Parameter> parameters)
+Custodian::Custodian(Connection& connection, ExtrasAccess access, std::vector<Parameter> parameters,
+                     bool allow_stale)
     : connection_(connection),
       core_(connection.core()),
       access_(std::move(access)),
+      allow_stale_(allow_stale),
       whole_(!ShardsHoldWeights(core_.config().settings)),
       deposits_(core_.config().settings.deposits &&
                 !(connection.hosts_shard() && core_.config().world_size == 1)),
@@ -116,20 +85,30 @@ Result<bool> Custodian::AdoptWeights(Depot& depot, bool& holding, std::string& o
     return align(Take(depot, *listing), listing->round);
   }
   if (offer->donor == wire::Donor::Yourself) return align(Put(depot, offer->round), offer->round);
-  if (offer->donor == wire::Donor::Another) {
+  if (offer->donor == wire::Donor::Another || expects_donor_) {
     obstacle = "no other worker has shared its weights. One does so at its next step";
     return false;
   }
-  if (offer->round > 0) {
-    LogError("job ", Quote(core_.config().job), " is at round ", offer->round,
-             ", but no running worker has its weights. Unless a saved state is loaded, it goes on ",
-             "from ", listing ? Cat("those of round ", listing->round) : "this model's");
+  // The weights move only in the last round of a step.
+  const std::uint64_t step_start = offer->round - offer->round % core_.rounds_per_step();
+  if (step_start > 0 && !(listing && listing->Reaches(core_.links()[0].generation(), step_start))) {
+    const std::string loss = Cat("job ", Quote(core_.config().job), " is at round ", offer->round,
+                                 ", but no running worker has its weights");
+    const std::string fallback = listing ? Cat("those of round ", listing->round) : "this model's";
+    if (!allow_stale_) {
+      lack_ = Error(StatusCode::kMismatch, loss, ". Load the workers' saved states before the ",
+                    "first step, or set allow_stale to go on from ", fallback);
+      return true;
+    }
+    LogWarning(loss, ", so it goes on from ", fallback);
   }
   return align(listing ? Take(depot, *listing) : Found(depot, offer->round, obstacle),
                offer->round);
 }
 
-Status Custodian::Adopt(bool holding) {
+Status Custodian::Adopt(bool holding, bool expects_donor) {
+  lack_ = {};
+  expects_donor_ = expects_donor;
   if (!deposits_) {
     core_.Align(core_.round());
     return {};
@@ -157,7 +136,7 @@ Status Custodian::Renew(Depot& depot, std::uint64_t round) {
 }
 
 Status Custodian::Donate() {
-  if (!deposits_ || (whole_ && !core_.in_step())) return {};
+  if (!deposits_ || !lack_.ok() || (whole_ && !core_.in_step())) return {};
   const std::uint64_t until = connection_.heartbeat().TakeRequest();
   if (until == 0) return {};
   GRADWIRE_TRY(connection_.Settle());
@@ -183,23 +162,6 @@ Status Custodian::Bequeath() {
   if (!deposits_ || core_.config().embedded) return {};
   // Averaging has changed the buffers since any deposit of this round.
   return WithDepot([&](Depot& depot) { return Renew(depot, UINT64_MAX); });
-}
-
-Status Custodian::AverageBuffers() {
-  if (!deposits_ || !core_.config().share_buffers) return {};
-  return connection_.Guard([&] {
-    GRADWIRE_LET(extras, ReadExtras(access_, /*with_buffers=*/true, /*whole=*/false));
-    if (extras.buffers.empty()) return Status();
-    wire::ContributeT contribute;
-    contribute.layout = Hash(AsBytes(Join(LayoutOf(extras))));
-    Frames frames = PackBuffers(extras.buffers, contribute.merges);
-    GRADWIRE_TRY(
-        connection_.Run(core_.Gather(contribute, frames), [this] { return Donate(); }).status());
-    traffic_.dense_bytes_pushed += TotalBytes(frames);
-    traffic_.dense_bytes_pulled += TotalBytes(frames);
-    UnpackBuffers(frames, extras.buffers);
-    return access_.write(extras, /*whole=*/false);
-  });
 }
 
 }  // namespace gradwire

@@ -12,11 +12,17 @@ namespace gradwire {
 // deposits it does nothing. Its errors become the connection's failure.
 class Custodian {
  public:
-  Custodian(Connection& connection, ExtrasAccess access, std::vector<Parameter> parameters);
+  Custodian(Connection& connection, ExtrasAccess access, std::vector<Parameter> parameters,
+            bool allow_stale);
 
   // Gives a new worker what the job has, or a new job what this worker has. `holding` says that
-  // the worker has trained, and has only missed a round.
-  Status Adopt(bool holding);
+  // the worker has trained, and has only missed a round. `expects_donor` says that another has
+  // loaded the weights, though shard 0 cannot know that until it pushes.
+  Status Adopt(bool holding, bool expects_donor = false);
+
+  // An error if Adopt found that nobody has the job's weights, and none have been loaded since.
+  [[nodiscard]] const Status& lack() const { return lack_; }
+  void NoteLoaded() { lack_ = {}; }
 
   // Renews the deposit if shard 0 has asked for that. Only an interruption is an error.
   Status Donate();
@@ -26,10 +32,6 @@ class Custodian {
 
   // Renews it for good.
   Status Bequeath();
-
-  Status AverageBuffers();
-
-  [[nodiscard]] bool has_deposits() const { return deposits_; }
 
   // Only the bytes.
   [[nodiscard]] const WorkerStats& traffic() const { return traffic_; }
@@ -49,10 +51,13 @@ class Custodian {
   Connection& connection_;
   WorkerCore& core_;
   ExtrasAccess access_;
+  bool allow_stale_;
   bool whole_;                      // Deposits have the weights and the optimizer's state.
   bool deposits_;                   // Someone could read them.
   std::vector<Parameter> weights_;  // Those in a deposit.
   WorkerStats traffic_;
+  Status lack_;
+  bool expects_donor_ = false;
 };
 
 }  // namespace gradwire

@@ -167,8 +167,9 @@ Result<wire::SettingsT> SettingsFrom(const WorkerOptions& given) {
   GRADWIRE_LET(recipe, ChooseRecipe(given));
   s.recipe = recipe;
   if (IsDgc(s) && !options.optimizer.sgd) {
-    return Error(StatusCode::kInvalidArgument, "the recipes dgc and dgc-paper are for SGD. With ",
-                 R"(another optimizer, use the recipe "delta" or "gradient")");
+    return Error(
+        StatusCode::kInvalidArgument, "the recipes dgc and dgc-paper are for SGD's own ",
+        R"(step, without dampening. With another optimizer, use the recipe "delta" or "gradient")");
   }
   const Defaults& defaults = kDefaults[static_cast<std::size_t>(recipe)];
   GRADWIRE_TRY(SetSelection(options, defaults, s));

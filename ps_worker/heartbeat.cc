@@ -8,10 +8,10 @@ namespace {
 
 constexpr Millis kStopInterval{25};
 
-std::uint64_t DepositUntil(const Frames& frames) {
+wire::PongT PongIn(const Frames& frames) {
   Message message;
   const auto* const pong = Decode(frames, message).ok() ? message.As<wire::PongT>() : nullptr;
-  return pong == nullptr ? 0 : pong->deposit_until;
+  return pong == nullptr ? wire::PongT() : *pong;
 }
 
 }  // namespace
@@ -37,7 +37,10 @@ void Heartbeat::Beat(const std::stop_token& stop) {
                      [&](std::size_t shard, const Frames& pong) {
                        ++answers_[shard];
                        bytes_received_ += WireBytes(pong, encrypted_);
-                       if (shard == 0) deposit_until_ = DepositUntil(pong);
+                       if (shard != 0) return;
+                       const wire::PongT requests = PongIn(pong);
+                       deposit_until_ = requests.deposit_until;
+                       buffers_wanted_ = requests.buffers_wanted;
                      });
   }
 }

@@ -42,12 +42,12 @@ class HostArrays final : public LocalArrays {
     });
   }
 
-  Status SetAside(Tensors tensors, float scale) override {
+  Status SetAside(Tensors tensors) override {
     ForEachPiece(tensors, [&](const Piece& piece) {
       if (!HasMoved(piece)) return;
       const std::span<float> anchor = piece.Of(anchor_);
       simd::AddScaled(piece.Of(weights_), -1, anchor.data());
-      simd::AddScaled(anchor, scale, piece.Of(pending_).data());
+      simd::AddScaled(anchor, 1, piece.Of(pending_).data());
       CopyFloats(piece.Of(weights_), anchor);
     });
     return {};
@@ -87,6 +87,8 @@ class HostArrays final : public LocalArrays {
       scratch[lane].AddTo(pieces_[b].Of(weights_), -share);
     });
   }
+
+  [[nodiscard]] std::span<float> anchor(std::size_t t) const override { return anchor_[t]; }
 
   void Show(std::size_t tensor, TensorState& state) const override {
     state.local = weights_[tensor];

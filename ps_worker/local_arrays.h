@@ -25,8 +25,8 @@ class LocalArrays {
   // Those of these that have moved or, with `or_pending`, have a pending change.
   virtual Result<std::vector<std::size_t>> FindMoved(Tensors tensors, bool or_pending) = 0;
 
-  // Adds `scale` times their fall to the pending change, and anchors them where they are.
-  virtual Status SetAside(Tensors tensors, float scale) = 0;
+  // Adds their fall to the pending change, and anchors them where they are.
+  virtual Status SetAside(Tensors tensors) = 0;
 
   // Applies ChangeElement, which leaves the change in change().
   virtual Status TakeChange(Tensors tensors, float ahead) = 0;
@@ -38,6 +38,8 @@ class LocalArrays {
 
   // Takes `share` of the last push off all weights and anchors.
   virtual void DeductSent(float share) = 0;
+
+  [[nodiscard]] virtual std::span<float> anchor(std::size_t tensor) const = 0;
 
   // Fills in `local`, `anchor` and `pending`.
   virtual void Show(std::size_t tensor, TensorState& state) const = 0;

@@ -19,13 +19,13 @@ void LocalModel::SetSteps(std::uint32_t steps, std::uint32_t skipped) {
 
 Result<bool> LocalModel::Count(bool skipped) {
   const bool due = exchanges_next();
-  if (due) GRADWIRE_TRY(CheckFinite(all_));
+  if (due) GRADWIRE_TRY(CheckFinite());
   SetSteps(steps_ + 1, skipped_ + (skipped ? 1 : 0));
   return due;
 }
 
-Status LocalModel::CheckFinite(std::span<const std::size_t> tensors) {
-  GRADWIRE_LET(bad, arrays_->FindNotFinite(tensors));
+Status LocalModel::CheckFinite() {
+  GRADWIRE_LET(bad, arrays_->FindNotFinite(all_));
   if (!bad) return {};
   return Error(StatusCode::kNotFinite, "the optimizer has made ",
                Quote(model_.tensors()[*bad].name),
@@ -33,29 +33,15 @@ Status LocalModel::CheckFinite(std::span<const std::size_t> tensors) {
                "lower learning rate");
 }
 
-Status LocalModel::Mark() { return SetAside(all_, 1); }
-
-Status LocalModel::SetAside(std::span<const std::size_t> tensors, float scale) {
-  GRADWIRE_TRY(CheckFinite(tensors));
-  return arrays_->SetAside(tensors, scale);
-}
-
-// Such a tensor is usually set from others. What is still on its way would then be sent again at
-// each assignment, and it would swing ever wider.
-Status LocalModel::CheckStill(std::span<const std::size_t> tensors) const {
-  GRADWIRE_LET(moved, arrays_->FindMoved(tensors, /*or_pending=*/false));
-  if (moved.empty()) return {};
-  return Error(
-      StatusCode::kMismatch, Quote(model_.tensors()[moved[0]].name),
-      " has changed, though the optimizer does not train it. If it follows other weights, ",
-      "as a moving average does, freeze it and set share_frozen to false, so that each ",
-      "rank keeps its own");
+Status LocalModel::Mark() {
+  GRADWIRE_TRY(CheckFinite());
+  return arrays_->SetAside(all_);
 }
 
 Result<std::vector<Gradient>> LocalModel::TakeChange() {
   // Fewer steps than usual are the last ones: nothing lies ahead, and nothing can wait.
   const bool whole = steps_ == settings_.local_steps;
-  if (!whole) GRADWIRE_TRY(CheckFinite(all_));
+  if (!whole) GRADWIRE_TRY(CheckFinite());
   const float ahead = whole ? static_cast<float>(settings_.lookahead / steps_) : 0;
 
   GRADWIRE_LET(moved, arrays_->FindMoved(all_, /*or_pending=*/!whole));

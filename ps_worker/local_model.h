@@ -31,12 +31,6 @@ class LocalModel {
   // Sets aside the progress so far, for the next push.
   Status Mark();
 
-  // The same for some tensors, whose progress is then pushed times `scale`, with no lookahead.
-  Status SetAside(std::span<const std::size_t> tensors, float scale);
-
-  // Fails if one of these has moved.
-  Status CheckStill(std::span<const std::size_t> tensors) const;
-
   // What is to be pushed, for each tensor that has moved. The views hold until Rebase, which must
   // follow.
   Result<std::vector<Gradient>> TakeChange();
@@ -47,10 +41,15 @@ class LocalModel {
   // Makes the parameters the replica, and drops any progress since the last Mark.
   void Restart();
 
+  // On the host. For a device, that is the array's side there.
+  [[nodiscard]] std::span<float> anchor(std::size_t tensor) const {
+    return arrays_->anchor(tensor);
+  }
+
   void Show(std::size_t tensor, TensorState& state) const { arrays_->Show(tensor, state); }
 
  private:
-  Status CheckFinite(std::span<const std::size_t> tensors);
+  Status CheckFinite();
 
   const wire::SettingsT& settings_;
   const Model& model_;

@@ -25,14 +25,17 @@ struct OptimizerTraits {
   double momentum = 0;    // Or Adam's first beta.
 };
 
-// How a worker reaches what its trainer has besides the parameters. Set both or neither. They are
-// called only from within the worker's own calls, on the caller's thread.
+// How a worker reaches what its trainer has besides the parameters. Set the first two or neither.
+// They are called only from within the worker's own calls, on the caller's thread.
 struct ExtrasAccess {
   // With `whole`, it includes the optimizer's state, and the parameters' arrays must be up to date.
   std::function<Result<Extras>(bool whole)> read;
   // Takes the buffers. With `whole`, the parameters have been replaced by another worker's, and
   // the optimizer's state must be too.
   std::function<Status(const Extras& extras, bool whole)> write;
+  // Optional: read(false), on a thread of the worker's, at any time. It lets another rank's Sync
+  // end while this trainer is waiting for that rank.
+  std::function<Result<Extras>()> read_aside;
 };
 
 // Where the trainer's arrays are, if not on the host. docs/gpu.md has the rules.
@@ -118,6 +121,8 @@ struct WorkerOptions {
 
   std::optional<DeviceOptions> device;
   bool on_device = true;  // For the faces, which then set `device` if Worker::DeviceFor gives one.
+
+  bool allow_stale = false;
 };
 
 }  // namespace gradwire

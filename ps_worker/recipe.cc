@@ -102,10 +102,10 @@ Result<wire::HyperT> Recipe::Compress(std::span<const Gradient> gradients,
   }
   wire::HyperT hyper;
   for (const SgdGroup& group : groups) {
-    if (group.dampening != 0) {
+    if (group.dampening != 0 && group.momentum != 0) {
       return Error(StatusCode::kInvalidArgument,
                    "DGC is defined without dampening, but a group has ", group.dampening,
-                   ". Set it to 0");
+                   R"(. Use the recipe "delta")");
     }
     hyper.groups.emplace_back(static_cast<float>(group.learning_rate),
                               static_cast<float>(group.momentum),

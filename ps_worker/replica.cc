@@ -1,9 +1,22 @@
 #include "gradwire/ps_worker/replica.h"
 
 #include "gradwire/base/text.h"
-#include "gradwire/schema/delta.h"
 
 namespace gradwire {
+namespace {
+
+// Beyond this share of a block, reading all of it again is quicker than following its entries.
+constexpr std::size_t kElementsPerFollowedEntry = 32;
+
+std::uint32_t FingerprintAt(const Entries& entries, const Block& block,
+                            std::span<const float> weights) {
+  std::uint32_t sum = 0;
+  for (const std::uint16_t i : entries.positions)
+    sum += FingerprintElement(weights[i], block.start + i);
+  return sum;
+}
+
+}  // namespace
 
 Replica::Replica(Share share, const Slices& weights, const Slices& decay_momentum, ThreadPool& pool)
     : share_(std::move(share)), tensors_(weights.size()), pool_(pool) {
@@ -23,13 +36,44 @@ Replica Replica::OfGradients(Share share, const Slices& inbox, ThreadPool& pool)
 }
 
 void Replica::NoteAll() {
+  for (const Block& block : share_.blocks) {
+    if (log_ != nullptr) (*log_)[block.index].NoteAll();
+    if (edit_log_ == nullptr) continue;
+    BlockHistory& history = (*edit_log_)[block.index];
+    history.rewritten = history.downloaded = true;
+  }
+}
+
+void Replica::ApplyToBlock(const Delta& delta, std::size_t b, Entries& entries) {
+  const Block& block = share_.blocks[b];
+  const std::span<float> weights = targets_[b];
+  const bool has_decay = targets_.size() == 2 * share_.blocks.size();
+  const bool decays = has_decay && delta.DecayGroup(block.tensor) != nullptr;
+  BlockHistory unlogged{.rewritten = true};
+  BlockHistory& history = edit_log_ == nullptr ? unlogged : (*edit_log_)[block.index];
+
+  delta.update.ReadEdits(b, block.size, entries);
+  entries.AssignTo(weights);
+  if (log_ != nullptr) (*log_)[block.index].Note(entries, block.size);
+  if (!entries.values.empty()) {
+    history.rewritten = true;
+    history.assigned.resize(block.size);
+    for (std::size_t i = 0; i < entries.values.size(); ++i)
+      history.assigned[entries.whole() ? i : entries.positions[i]] = true;
+  }
+
+  delta.update.Read(b, block.size, entries);
+  if (decays || entries.values.size() * kElementsPerFollowedEntry > block.size)
+    history.rewritten = true;
+  if (!history.rewritten) history.drift -= FingerprintAt(entries, block, weights);
+  delta.Apply(entries, block.tensor, weights,
+              has_decay ? targets_[share_.blocks.size() + b] : std::span<float>());
+  if (!history.rewritten) history.drift += FingerprintAt(entries, block, weights);
   if (log_ == nullptr) return;
-  for (const Block& block : share_.blocks) (*log_)[block.index].NoteAll();
+  decays ? (*log_)[block.index].NoteAll() : (*log_)[block.index].Note(entries, block.size);
 }
 
 Status Replica::Apply(const Message& outcome, std::uint64_t until) {
-  const std::size_t blocks = share_.blocks.size();
-  const bool decays = targets_.size() == 2 * blocks;
   std::vector<Delta> deltas;
   std::span<const Frame> payload = outcome.payload;
   for (const auto& entry : outcome.As<wire::OutcomeT>()->deltas) {
@@ -48,16 +92,8 @@ Status Replica::Apply(const Message& outcome, std::uint64_t until) {
   if (deltas.empty()) return {};
 
   std::vector<Entries> scratch(pool_.threads());
-  pool_.ForEach(blocks, [&](std::size_t b, std::size_t lane) {
-    for (const Delta& delta : deltas) {
-      delta.update.Read(b, share_.block_sizes[b], scratch[lane]);
-      delta.Apply(scratch[lane], share_.blocks[b].tensor, targets_[b],
-                  decays ? targets_[blocks + b] : std::span<float>());
-      if (log_ == nullptr) continue;
-      BlockChanges& changes = (*log_)[share_.blocks[b].index];
-      changes.Note(scratch[lane], share_.block_sizes[b]);
-      if (decays && delta.DecayGroup(share_.blocks[b].tensor) != nullptr) changes.NoteAll();
-    }
+  pool_.ForEach(share_.blocks.size(), [&](std::size_t b, std::size_t lane) {
+    for (const Delta& delta : deltas) ApplyToBlock(delta, b, scratch[lane]);
   });
   round_ = deltas.back().next;
   applied_ += deltas.size();

@@ -4,6 +4,8 @@
 #include <optional>
 
 #include "gradwire/ps_worker/change_log.h"
+#include "gradwire/ps_worker/edit_log.h"
+#include "gradwire/schema/delta.h"
 #include "gradwire/schema/layout.h"
 #include "gradwire/schema/message.h"
 #include "gradwire/schema/pages.h"
@@ -34,6 +36,7 @@ class Replica {
 
   // From now on it notes in `log` what it writes. Whoever writes to its slices calls NoteAll.
   void LogTo(ChangeLog& log) { log_ = &log; }
+  void LogTo(EditLog& log) { edit_log_ = &log; }
   void NoteAll();
 
   // How many deltas it has applied, and the groups that came with the last.
@@ -41,12 +44,15 @@ class Replica {
   [[nodiscard]] const std::optional<wire::HyperT>& hyper() const { return hyper_; }
 
  private:
+  void ApplyToBlock(const Delta& delta, std::size_t b, Entries& entries);
+
   Share share_;
   std::size_t tensors_;
   Slices slices_;
   Slices targets_;  // Of deltas.
   ThreadPool& pool_;
   ChangeLog* log_ = nullptr;
+  EditLog* edit_log_ = nullptr;
   std::uint64_t round_ = 0;
   std::uint64_t applied_ = 0;
   std::optional<wire::HyperT> hyper_;

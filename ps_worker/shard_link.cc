@@ -118,6 +118,8 @@ Task<Message> ShardLink::Push(wire::PushT push, Frames update) {
   if (const auto* const outcome = response.As<wire::OutcomeT>()) {
     answered_until_ = round + 1;
     if (!outcome->handed_back) counted_until_ = round + 1;
+    leading_rates_ = outcome->rates;
+    contributors_ = outcome->contributors;
   }
   co_return response;
 }
@@ -162,7 +164,7 @@ Task<> ShardLink::Gather(wire::ContributeT contribute, Frames& frames) {
     if (response.As<wire::DoneT>() != nullptr) break;
     const auto* const declined = response.As<wire::DeclinedT>();
     const std::string reason =
-        Cat("the buffers cannot be averaged, as ",
+        Cat(contribute.gradients ? "the gradients" : "the buffers", " cannot be averaged, as ",
             declined == nullptr ? "the shard keeps losing them" : declined->reason);
     co_await caller_.Retry(shard_, since, reason, caller_.options().round_timeout);
   }
@@ -233,15 +235,18 @@ Task<> ShardLink::Rewind(wire::Mark saved, std::uint64_t next) {
 Task<> ShardLink::Enter(std::uint64_t generation) {
   welcome_->generation = generation;
   sent_until_ = 0;
+  contributors_ = 0;
+  leading_rates_.clear();
   transfer_.Disown();
   return Recover(wire::StaleT());
 }
 
-Task<> ShardLink::Leave(bool finished) {
+Task<> ShardLink::Leave(bool finished, bool interrupted) {
   leaving_ = true;
   wire::LeaveT leave;
   leave.worker = Box(*hello_.worker);
-  leave.finished = finished;
+  leave.finished = finished && !interrupted;
+  leave.interrupted = interrupted;
   Message request(std::move(leave));
   request.header.report = std::move(report_);
   // The last weights are worth re-seeding a shard for, but a worker that gives up is in a hurry.

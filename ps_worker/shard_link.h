@@ -23,6 +23,10 @@ class ShardLink {
   [[nodiscard]] const std::optional<wire::WelcomeT>& welcome() const { return welcome_; }
   [[nodiscard]] std::uint64_t generation() const { return welcome_ ? welcome_->generation : 0; }
 
+  // What the last answer to a push said of the last round: Outcome's `rates` and `contributors`.
+  [[nodiscard]] const std::vector<float>& leading_rates() const { return leading_rates_; }
+  [[nodiscard]] std::uint32_t contributors() const { return contributors_; }
+
   // It goes with the next push or leave.
   void Enclose(const wire::ReportT& report) { report_ = Box(report); }
   std::unique_ptr<wire::ReportT> TakeReport() { return std::move(report_); }
@@ -57,8 +61,8 @@ class ShardLink {
   // Moves to a generation that a Rewind has started.
   Task<> Enter(std::uint64_t generation);
 
-  // True if that finishes the job.
-  Task<> Leave(bool finished);
+  // True if the job then has no members. With `interrupted` it stays unfinished all the same.
+  Task<> Leave(bool finished, bool interrupted = false);
 
   // What creates this worker's job on the shard.
   [[nodiscard]] wire::UploadT NewUpload(wire::Purpose purpose, std::uint64_t run,
@@ -89,6 +93,8 @@ class ShardLink {
   std::uint64_t sent_until_ = 0;
   std::uint64_t answered_until_ = 0;
   std::uint64_t counted_until_ = 0;
+  std::vector<float> leading_rates_;
+  std::uint32_t contributors_ = 0;
   bool was_current_ = false;
   bool leaving_ = false;
 };

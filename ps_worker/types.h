@@ -34,7 +34,7 @@ struct SgdGroup {
   double weight_decay = 0;
   bool nesterov = false;
   bool maximize = false;
-  double dampening = 0;  // Must be 0.
+  double dampening = 0;  // Must be 0, unless the momentum is.
 };
 
 struct Gradient {
@@ -52,6 +52,13 @@ struct Gradient {
 struct MeanGradient {
   std::span<const float> values;  // Empty: no worker had one.
   float learning_rate = 0;        // The lowest rank's. Using it keeps the workers equal.
+};
+
+// How the trainer's optimizer is to take a local step.
+struct LocalRates {
+  std::vector<double> learning_rates;  // The lowest rank's, for each group. Empty: its own.
+  // For weight decay that does not pass through the gradient. The outer rate multiplies it back.
+  double decay_scale = 1;
 };
 
 struct WorkerStats {
@@ -89,10 +96,11 @@ struct TensorState {
   std::span<const float> anchor;       // What its progress is measured from.
   std::span<const float> pending;      // What the next push takes besides that progress.
   std::span<const float> codec_state;  // Unlike the others, of any size.
+  std::span<const float> edited;       // The trainer's weights, if it has ever edited this tensor.
 };
 
 // The arrays of a TensorState, with the names that saved states give them.
-inline constexpr std::array<std::pair<std::string_view, std::span<const float> TensorState::*>, 8>
+inline constexpr std::array<std::pair<std::string_view, std::span<const float> TensorState::*>, 9>
     kStateArrays = {{{"weights", &TensorState::weights},
                      {"momentum", &TensorState::momentum},
                      {"residual", &TensorState::residual},
@@ -100,7 +108,8 @@ inline constexpr std::array<std::pair<std::string_view, std::span<const float> T
                      {"local", &TensorState::local},
                      {"anchor", &TensorState::anchor},
                      {"pending", &TensorState::pending},
-                     {"codec_state", &TensorState::codec_state}}};
+                     {"codec_state", &TensorState::codec_state},
+                     {"edited", &TensorState::edited}}};
 
 // All that one worker needs to go on from a round.
 struct WorkerState {

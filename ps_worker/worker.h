@@ -17,6 +17,9 @@ namespace gradwire {
 // An error in a call's arguments, NaN in a gradient included, changes nothing, and the worker can
 // go on. After an error in talking to the shards every later call repeats it, and the parameters
 // may be from between two rounds.
+//
+// The trainer may edit its parameters between calls, as clamping does. The worker notices, keeps
+// the edit, and passes it on to the job. Under kGradient it stays on this worker, as under DDP.
 class Worker {
  public:
   // The scheme of the recipe that these options ask for, or what is wrong with its settings.
@@ -43,6 +46,9 @@ class Worker {
   [[nodiscard]] bool closed() const;
   [[nodiscard]] WorkerStats stats() const;
 
+  // Whether each step is that of one process on the mean gradient: nothing is compressed or late.
+  [[nodiscard]] bool exact() const;
+
   // kDgc: one round. Takes a gradient for each parameter, in Connect's order, to be multiplied by
   // `scale`, and updates the parameters.
   // kGradient: the same, but it leaves the parameters alone, and of the groups it takes only the
@@ -50,16 +56,34 @@ class Worker {
   Status Step(std::span<const Gradient> gradients, std::span<const SgdGroup> groups,
               float scale = 1);
 
+  // kDgc: gives a parameter the momentum of an optimizer that has already trained, from the host.
+  Status SetMomentum(std::size_t parameter, std::span<const float> values);
+
   // kDelta: call these before and after the trainer's optimizer steps the parameters. Every
   // `local_steps` steps the second exchanges the change and overwrites them. A trainer whose
   // weights live elsewhere must copy them to the parameters and back only if the first says true.
-  // The exchange is refused if one of the `untrained` parameters has changed.
+  // Edits to the `untrained` parameters are kept exactly.
   Result<bool> BeginLocalStep();
   Status EndLocalStep(std::span<const std::size_t> untrained = {});
 
-  // kDelta: says that something other than the optimizer has changed these trained parameters, as
-  // clamping does. The default lookahead and outer rate would amplify such changes.
-  Status NoteEdits(std::span<const std::size_t> parameters);
+  // kDelta: between those two, takes the optimizer's rate for each group, and says how to step.
+  Result<LocalRates> RatesFor(std::span<const double> learning_rates);
+
+  // kDelta: the job's weights for each parameter, on the host and until the next call, with no
+  // effect on training. One is empty if the trainer has edited it since the last step, and all are
+  // after an error or Close.
+  Result<std::vector<std::span<const float>>> SharedWeights();
+
+  // Sync, but with no buffers and no request to the shards.
+  Status TakeSharedWeights();
+
+  // Says that the trainer has saved the shared weights. Unless a step follows, they are then what
+  // the job ends with.
+  void NoteSaved();
+
+  // Replaces these floats on the host with their mean over the ranks that do the same in this step.
+  // It is for clipping as under DDP, and costs a dense exchange.
+  Status AverageGradients(std::span<float> gradients);
 
   // A step without a contribution, as after an overflow in mixed precision. Under kDelta it takes
   // the place of EndLocalStep.
@@ -75,13 +99,8 @@ class Worker {
   // a push about once a second, as the mean of those given since the last.
   Status Report(std::string_view name, double value);
 
-  // Says that the trainer has written to the parameters. Under kDgc the next step then fails, and
-  // puts the shared weights back, unless they are unchanged or a state was just loaded. In the
-  // other schemes that goes only for a write to most of them before the first step.
-  void NoteWrite();
-
-  // Makes the parameters the shared weights. If there are buffers, it waits until each other rank
-  // has called Sync or Close, or has pushed, and averages them with those that called.
+  // Makes the parameters the shared weights, but for those edited since the last step. If there are
+  // buffers, it averages them with those of the other ranks that have taken as many steps.
   Status Sync();
 
   // Has the shards keep their state of this round. All ranks call it at the same step and then
@@ -91,12 +110,13 @@ class Worker {
   // Local. The arrays are views of the worker's own, on the host, and hold until the next call.
   Result<WorkerState> State();
 
-  // If all ranks load a state, the job rewinds to it. If the others train on, this one joins
-  // them, and the result is false. It blocks until it knows which.
+  // If all ranks load a state, the job rewinds to it. If the others train on, or have newer states,
+  // this one joins them, and the result is false. It blocks until it knows which.
   Result<bool> Load(const WorkerState& state);
 
-  // Pushes any local steps, averages the buffers as Sync does, and leaves at the end of training.
-  // Rank 0, if it hosts the shard, waits for the others.
+  // Pushes any local steps and edits, averages the buffers, and leaves at the end of training. If
+  // the process has handled a signal such as SIGTERM since Connect, the job stays unfinished. Rank
+  // 0, if it hosts the shard, waits for the others.
   Status Close();
 
   // Leaves at once, as far as the shards can be reached, and the job stays unfinished.

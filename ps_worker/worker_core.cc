@@ -87,6 +87,12 @@ WorkerCore::WorkerCore(WorkerConfig config, Model model, std::vector<Share> shar
                                                recipe_.memory(), config_.threads));
   }
   if (ReplicasDecay(config_.settings)) decay_momentum_ = model_.Split(decay_buffer_.span());
+  if (ShardsHoldWeights(config_.settings)) {
+    Edits::Arrays arrays{parameters_, replica_, {}};
+    for (std::size_t t = 0; local_ && t < parameters_.size(); ++t)
+      arrays.anchor.push_back(local_->anchor(t));
+    edits_.emplace(shares, std::move(arrays), device_.get(), config_.threads);
+  }
   links_.reserve(shares.size());
   for (Share& share : shares) {
     links_.emplace_back(caller_, links_.size(),
@@ -95,6 +101,7 @@ WorkerCore::WorkerCore(WorkerConfig config, Model model, std::vector<Share> shar
                             : Replica::OfGradients(std::move(share), replica_, pool_),
                         hello_);
     if (device_) links_.back().transfer().replica().LogTo(device_->changes());
+    if (edits_) links_.back().transfer().replica().LogTo(edits_->log());
   }
 }
 
@@ -135,7 +142,9 @@ Task<> WorkerCore::Replace() {
   }
 }
 
-Task<> WorkerCore::Join() {
+Task<> WorkerCore::Join(JoinOptions options) {
+  allow_stale_ = options.allow_stale;
+  hello_.any_lookahead = options.any_lookahead;
   wire::IfExists if_exists = config_.if_exists;
   if (config_.rank == 0 && if_exists == wire::IfExists::Replace) {
     co_await Replace();
@@ -172,6 +181,8 @@ Task<> WorkerCore::Join() {
                       caller_.Name(odd->shard()), ". Start it with the same servers and job name");
     co_await caller_.Retry(0, since, reason);
   }
+  if (hello_.any_lookahead)
+    hello_.job->settings->lookahead = config_.settings.lookahead = links_[0].welcome()->lookahead;
   const auto download = [](ShardLink& link) { return link.Download(); };
   co_await ForAll(links_, download);
   const bool overwritten = std::any_of(links_.begin(), links_.end(), [](const ShardLink& link) {
@@ -183,7 +194,7 @@ Task<> WorkerCore::Join() {
                R"(replace this model's. To start from this model's, set if_exists to "replace")");
   }
   FollowShards();
-  co_await WarnOfLaggards();
+  co_await LookForLaggards();
   if (local_) local_->Restart();
   Align(round_);
   if (!links_[0].welcome()->untrained) {
@@ -195,14 +206,21 @@ Task<> WorkerCore::Join() {
 
 // Shards that train together stay within a round or two of each other. One that is still far
 // behind on a second look is an old copy, and no worker is left that could have re-seeded it.
-Task<> WorkerCore::WarnOfLaggards() {
+Task<> WorkerCore::LookForLaggards() {
+  laggard_ = {};
   const std::uint64_t slack = config_.settings.max_staleness + 2;
   for (ShardLink& link : links_) {
     if (link.replica().round() + slack < round_) co_await link.Probe();
     if (link.replica().round() + slack >= round_) continue;
-    LogError(caller_.Name(link.shard()), " is at round ", link.replica().round(), " of job ",
-             Quote(config_.job), " and another shard at round ", round_, ", so its part of the ",
-             "model is out of date. Restore all shards from one time, or load a checkpoint");
+    const std::string gap = Cat(caller_.Name(link.shard()), " is at round ", link.replica().round(),
+                                " of job ", Quote(config_.job), " and another shard at round ",
+                                round_, ", so its part of the model is out of date");
+    if (allow_stale_) {
+      LogWarning(gap);
+    } else {
+      laggard_ = Error(StatusCode::kMismatch, gap, ". Restore all shards from one time, load the ",
+                       "workers' saved states before the first step, or set allow_stale to go on");
+    }
   }
   FollowShards();
   co_return true;
@@ -247,6 +265,10 @@ Task<> WorkerCore::Watch(ShardLink& link, Task<> task, std::size_t& unfinished) 
 Task<> WorkerCore::Push(ShardLink& link) {
   const Share& share = link.replica().share();
   Frames update = prepared_.hyper ? recipe_.UpdateFor(share) : Frames();
+  if (!prepared_edits_.empty() && !prepared_edits_[link.shard()].frames().empty()) {
+    const Frames& edits = prepared_edits_[link.shard()].frames();
+    update.insert(update.end(), edits.begin(), edits.end());
+  }
   const bool handed_back = co_await link.Exchange(prepared_, std::move(update));
   if (handed_back && prepared_.hyper) {
     recipe_.HandBack(share);
@@ -272,6 +294,7 @@ Task<> WorkerCore::Exchange() {
     stats_.dense_bytes_pulled += bytes;
   }
   prepared_ = {};
+  prepared_edits_.clear();
   for (auto& [epoch, deltas] : progress_) ++deltas;
   in_step_at_ = in_step() && progress_ == Progress() ? std::optional(round_ + 1) : std::nullopt;
   ++round_;
@@ -321,11 +344,11 @@ Task<> WorkerCore::Checkpoint() {
   co_return pinned;
 }
 
-Task<> WorkerCore::Leave(bool finished) {
+Task<> WorkerCore::Leave(bool finished, bool interrupted) {
   if (finished) co_await Drain();
   // Shard 0 alone decides who is last.
-  Task<> first = links_[0].Leave(finished);
-  const auto leave = [finished](ShardLink& link) { return link.Leave(finished); };
+  Task<> first = links_[0].Leave(finished, interrupted);
+  const auto leave = [=](ShardLink& link) { return link.Leave(finished, interrupted); };
   auto others = std::span(links_).subspan(1);
   co_await ForAll(others, leave);
   co_return co_await first;

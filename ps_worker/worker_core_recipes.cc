@@ -1,13 +1,20 @@
 // What WorkerCore does for each recipe around a round: preparing the push, and taking up the reply.
 
-#include <set>
+#include <algorithm>
 
 #include "gradwire/base/text.h"
+#include "gradwire/compression/block_form.h"
 #include "gradwire/ps_worker/worker_core.h"
 #include "gradwire/schema/hyper.h"
 #include "gradwire/schema/settings.h"
 
 namespace gradwire {
+namespace {
+
+// A named codec has no density to go by. This is a tenth of the bytes of one bit for each element.
+constexpr double kEditsBesideCodecs = 1.0 / 320;
+
+}  // namespace
 
 Status WorkerCore::Compress(std::span<const Gradient> gradients, std::span<const SgdGroup> groups,
                             float scale) {
@@ -18,42 +25,87 @@ Status WorkerCore::Compress(std::span<const Gradient> gradients, std::span<const
   std::vector<Gradient> by_tensor(gradients.size());
   for (std::size_t i = 0; i < gradients.size(); ++i)
     by_tensor[tensor_of_parameter_[i]] = gradients[i];
-  return Prepare(by_tensor, groups, scale);
-}
+  if (config_.settings.recipe != wire::Recipe::Dgc) return Prepare(by_tensor, groups, scale);
 
-// Every rank tends to make the same edit. So it is not noise that the mean shortens, and the growth
-// of the outer rate would make it overshoot, again and again.
-Status WorkerCore::NoteEdits(std::span<const std::size_t> parameters) {
-  GRADWIRE_LET(tensors, TensorsAt(parameters));
-  const double scale = config_.settings.outer_lr / OuterRate(config_.settings, config_.world_size);
-  return local_->SetAside(tensors, static_cast<float>(scale));
-}
-
-Status WorkerCore::CheckUntrained(std::span<const std::size_t> parameters) const {
-  GRADWIRE_LET(tensors, TensorsAt(parameters));
-  return local_->CheckStill(tensors);
-}
-
-Result<std::vector<std::size_t>> WorkerCore::TensorsAt(
-    std::span<const std::size_t> parameters) const {
-  std::set<std::size_t> tensors;
-  for (const std::size_t i : parameters) {
-    if (i >= parameters_.size())
-      return Error(StatusCode::kInvalidArgument, "there is no parameter ", i);
-    tensors.insert(tensor_of_parameter_[i]);
+  // This recipe applies the rate before the shards see the push.
+  FollowLeadingRates();
+  std::vector<SgdGroup> applied(groups.begin(), groups.end());
+  const bool adopts = adopted_rates_.size() == groups.size();
+  own_rates_.clear();
+  for (std::size_t g = 0; g < groups.size(); ++g) {
+    own_rates_.push_back(static_cast<float>(groups[g].learning_rate));
+    if (adopts) applied[g].learning_rate = adopted_rates_[g];
   }
-  return std::vector(tensors.begin(), tensors.end());
+  GRADWIRE_TRY(CheckRates(own_rates_));
+  GRADWIRE_TRY(Prepare(by_tensor, applied, scale));
+  pushed_rates_ = own_rates_;
+  if (adopts) prepared_.rates = own_rates_;
+  return {};
+}
+
+// It is called only between exchanges, so with overlap too it does not depend on timing.
+void WorkerCore::FollowLeadingRates() {
+  const std::vector<float>& leading = links_[0].leading_rates();
+  adopted_rates_ = leading == pushed_rates_ ? std::vector<float>() : leading;
+  contributors_ = links_[0].contributors();
+}
+
+// Every rank's decay is the same. So it is not noise that the mean shortens, which is what the
+// growth of the outer rate makes up for.
+Result<LocalRates> WorkerCore::RatesFor(std::span<const double> own_rates) {
+  std::vector<float> rates(own_rates.begin(), own_rates.end());
+  GRADWIRE_TRY(CheckRates(rates));
+  own_rates_ = std::move(rates);
+  LocalRates local;
+  if (adopted_rates_.size() == own_rates.size())
+    local.learning_rates.assign(adopted_rates_.begin(), adopted_rates_.end());
+  local.decay_scale = config_.settings.outer_lr / outer_rate();
+  return local;
+}
+
+double WorkerCore::outer_rate() const {
+  return OuterRate(config_.settings, contributors_ > 0 ? contributors_ : config_.world_size);
 }
 
 Status WorkerCore::CompressChange() {
+  FollowLeadingRates();
   prepared_.steps = local_->steps() - local_->skipped();
   if (prepared_.steps == 0) return local_->Mark();
+  prepared_.rates = pushed_rates_ = own_rates_;
   GRADWIRE_LET(changes, local_->TakeChange());
   const SgdGroup whole{.learning_rate = 1};
   return Prepare(changes, {&whole, 1}, 1);
 }
 
-void WorkerCore::Rebase() { local_->Rebase(/*in_flight=*/prepared_.hyper != nullptr); }
+void WorkerCore::Rebase(bool exchanged) {
+  if (exchanged) FollowLeadingRates();
+  local_->Rebase(/*in_flight=*/prepared_.hyper != nullptr);
+}
+
+// Edits may take about as many bytes as the values of a push do.
+bool WorkerCore::AddDueEdits() {
+  if (!edits_ || !edits_->any()) return false;
+  const double allowance = 2 * recipe_.DensityAt(round_) * config_.settings.value_bits / kExactBits;
+  prepared_edits_ = edits_->Due(round_, config_.settings.codecs ? kEditsBesideCodecs : allowance);
+  return std::ranges::any_of(prepared_edits_, &Update::has_edits);
+}
+
+void WorkerCore::AddLastEdits(bool keeps) {
+  prepared_.closing = true;
+  prepared_.keeps = keeps;
+  prepared_edits_ = edits_->Final();
+}
+
+bool WorkerCore::TakeContinuity() {
+  bool unbroken = continuity_.size() == links_.size();
+  continuity_.resize(links_.size());
+  for (const ShardLink& link : links_) {
+    const auto [epoch, round] =
+        std::exchange(continuity_[link.shard()], {link.welcome()->epoch, link.replica().round()});
+    unbroken = unbroken && epoch == link.welcome()->epoch && link.replica().round() <= round + 1;
+  }
+  return unbroken;
+}
 
 Status WorkerCore::Prepare(std::span<const Gradient> by_tensor, std::span<const SgdGroup> groups,
                            float scale) {

@@ -39,7 +39,11 @@ TensorState WorkerCore::StateOf(std::size_t t) const {
 WorkerState WorkerCore::Save() const {
   WorkerState state{links_[0].generation(), round_, config_.rank, hello_.worker->incarnation(), {}};
   state.method = MethodName(config_.settings);
-  for (const std::size_t t : tensor_of_parameter_) state.tensors.push_back(StateOf(t));
+  for (const std::size_t t : tensor_of_parameter_) {
+    TensorState& tensor = state.tensors.emplace_back(StateOf(t));
+    if (!edits_ || edits_->base(t).empty()) continue;
+    tensor.edited = std::exchange(local_ ? tensor.local : tensor.weights, edits_->base(t));
+  }
   if (local_)
     std::tie(state.local_steps, state.skipped_steps) =
         std::pair(local_->steps(), local_->skipped());
@@ -70,7 +74,8 @@ Status WorkerCore::CheckState(const WorkerState& state) const {
                  "an exchange. Load it with the recipe and local_steps that saved it");
   }
   for (const TensorState& tensor : state.tensors) {
-    const TensorState own = StateOf(model_.Find(tensor.name));
+    TensorState own = StateOf(model_.Find(tensor.name));
+    if (edits_ && !tensor.edited.empty()) own.edited = own.weights;
     for (const auto& [name, array] : kStateArrays) {
       if ((tensor.*array).size() != (own.*array).size()) {
         return Error(StatusCode::kMismatch, "the saved arrays of ", Quote(tensor.name),
@@ -117,35 +122,59 @@ void WorkerCore::RestoreUnsent(const WorkerState& state) {
   if (local_) local_->SetSteps(state.local_steps, state.skipped_steps);
 }
 
-Task<> WorkerCore::Load(const WorkerState& state) {
-  const bool current =
-      state.round == round_ && state.run == links_[0].generation() && GenerationsAgree();
+Status WorkerCore::SetMomentum(std::size_t tensor, std::span<const float> values) {
+  const std::span<float> momentum = recipe_.memory().momentum(tensor);
+  if (values.size() != momentum.size() || simd::MaxMagnitude(values) >= kInfinity) {
+    return Error(StatusCode::kInvalidArgument, "the momentum of ",
+                 Quote(model_.tensors()[tensor].name), " must be finite and have its shape");
+  }
+  CopyFloats(values, momentum);
+  if (device_) device_->WriteState({momentum});
+  return {};
+}
+
+Task<WorkerCore::Loaded> WorkerCore::Load(const WorkerState& state) {
+  const bool of_this_run = state.run == links_[0].generation() && GenerationsAgree();
   const bool own = state.incarnation == hello_.worker->incarnation();
-  if (current && (own || has_pushed_)) {  // Nothing has restarted, so there is nothing to decide.
+  // Nothing has restarted, so there is nothing to decide.
+  if (of_this_run && state.round == round_ && (own || has_pushed_)) {
     if (own) RestoreUnsent(state);
     if (!ShardsHoldWeights(config_.settings)) Restore(state, {&TensorState::weights});
-    co_return true;
+    co_return Loaded::kRestored;
   }
 
+  // What a former process has pushed from this residual must not be sent again.
+  const bool unsent = of_this_run && std::ranges::all_of(links_, [&](const ShardLink& link) {
+                        return !has_pushed_ && link.welcome()->rank_pushed_until <= state.round;
+                      });
   const wire::Mark saved(state.run, state.round);
   const wire::RulingT ruling =
       co_await links_[0].Vote(saved, /*force=*/config_.if_exists == wire::IfExists::Resume);
-  if (ruling.rewind) co_return co_await Rewind(state, ruling.generation);
+  if (ruling.rewind) laggard_ = {};
+  if (ruling.rewind && (ruling.generation == 0 || ruling.round == state.round)) {
+    co_await Rewind(state, ruling.generation);
+    co_return Loaded::kRestored;
+  }
+  if (ruling.rewind) co_await Enter(ruling.generation, ruling.round);
+  CarryOver(state, unsent);
+  co_return ruling.rewind ? Loaded::kFollowed : Loaded::kJoined;
+}
 
-  // What a former process has pushed from this residual must not be sent again.
-  const bool unsent = current && std::all_of(links_.begin(), links_.end(), [&](const auto& link) {
-                        return link.welcome()->rank_pushed_until <= state.round;
-                      });
+// Takes from a state what is still of use at the job's later round.
+void WorkerCore::CarryOver(const WorkerState& state, bool unsent) {
   const bool same_rank = state.rank == config_.rank;
-  if (local_) local_->Restart();
   if (same_rank) Restore(state, {&TensorState::momentum, &TensorState::codec_state});
   if (same_rank && unsent) RestoreUnsent(state);
-  if (!same_rank || !unsent) {
-    LogWarning("the other workers are training on, so rank ", config_.rank, " joins them at round ",
-               round_, " without the residual that rank ", state.rank, " saved at round ",
-               state.round);
+  if (local_ && state.round != round_) local_->SetSteps(0, 0);
+  if (local_ && !(same_rank && unsent && state.round == round_)) {
+    // The state's own steps were taken from older weights, and are still to be pushed.
+    if (same_rank && unsent) std::ignore = local_->Mark();
+    local_->Restart();
   }
-  co_return false;
+  if (!same_rank || !unsent) {
+    LogWarning("the job has trained on, so rank ", config_.rank, " joins it at round ", round_,
+               " without the residual that rank ", state.rank, " saved at round ", state.round);
+  }
 }
 
 // With `generation` 0 this worker leads: it rewinds the shards before anyone enters.
@@ -177,9 +206,13 @@ Task<> WorkerCore::Rewind(const WorkerState& state, std::uint64_t generation) {
                    ? ", with the shards' own state of that round"
                    : ", from this rank's saved weights, as the shards have not pinned that round");
   }
+  co_return co_await Enter(generation, state.round);
+}
+
+Task<> WorkerCore::Enter(std::uint64_t generation, std::uint64_t round) {
   const auto enter = [generation](ShardLink& link) { return link.Enter(generation); };
   co_await ForAll(links_, enter);
-  round_ = state.round;
+  round_ = round;
   Align(round_);
   FollowShards();
   co_return true;

@@ -91,7 +91,15 @@ class BoundWorker {
                                 ? std::span<float>()
                                 : SpanOf(place_.Checked(arrays_.at(parameters.size())))});
     }
-    if (read_ && write_) options.extras = AccessThrough(*read_, *write_);
+    if (read_ && write_) {
+      options.extras = AccessThrough(*read_, *write_);
+      options.extras.read_aside = [read = options.extras.read] {
+        const nb::gil_scoped_acquire acquired;
+        Result<Extras> extras = read(/*whole=*/false);
+        PyErr_Clear();  // This thread has nobody to raise it to.
+        return extras;
+      };
+    }
     options.interrupted = SignalRaised;
     if (options.device) options.device->stream = [this] { return stream_.load(); };
     if (publish && fetch) {
@@ -103,6 +111,13 @@ class BoundWorker {
     }
     worker_ = ValueOf(OnStream([&] { return Worker::Connect(options, parameters); }));
   }
+
+  // A thread of the worker's may be waiting for the GIL.
+  ~BoundWorker() {
+    WithoutGil([this] { worker_.reset(); });
+  }
+  BoundWorker(const BoundWorker&) = delete;
+  BoundWorker& operator=(const BoundWorker&) = delete;
 
   Worker* operator->() const { return worker_.get(); }
 
@@ -146,6 +161,14 @@ class BoundWorker {
       means.append(nb::make_tuple(nb::cast(mean, nb::rv_policy::reference), rate));
     }
     return means;
+  }
+
+  // For each parameter, None or a view.
+  [[nodiscard]] nb::typed<nb::list, nb::any> SharedWeights() const {
+    nb::list views;
+    for (const auto values : ValueOf(OnStream([&] { return worker_->SharedWeights(); })))
+      views.append(values.empty() ? nb::none() : ViewOf(values));
+    return views;
   }
 
   // For each tensor, its name, its shape, and the views of its arrays by name.
@@ -245,6 +268,7 @@ void BindOptions(nb::module_& module) {
   GRADWIRE_OPTION(knobs);
   GRADWIRE_OPTION(full_update_layers);
   GRADWIRE_OPTION(on_device);
+  GRADWIRE_OPTION(allow_stale);
 #undef GRADWIRE_OPTION
   nb::enum_<Scheme>(module, "Scheme")
       .value("DGC", Scheme::kDgc)
@@ -297,6 +321,7 @@ void BindWorker(nb::module_& module) {
            "options"_a, "specs"_a, "arrays"_a.noconvert(), "read"_a.none(), "write"_a.none(),
            "publish"_a.none(), "fetch"_a.none(), "stream_of"_a)
       .def_prop_ro("missed", [](W w) { return w->missed(); })
+      .def_prop_ro("exact", [](W w) { return w->exact(); })
       .def_prop_ro("rank", [](W w) { return w->rank(); })
       .def_prop_ro("world_size", [](W w) { return w->world_size(); })
       .def_prop_ro("hosts_shard", [](W w) { return w->hosts_shard(); })
@@ -306,12 +331,23 @@ void BindWorker(nb::module_& module) {
       .def("report",
            [](W w, const std::string& name, double value) { Raise(w->Report(name, value)); })
       .def("pass_round", [](W w) { w.Call(&Worker::Pass); })
-      .def("note_write", [](W w) { w->NoteWrite(); })
+      .def("set_momentum",
+           [](W w, std::size_t parameter, const Input& values) {
+             Raise(w.OnStream([&] { return w->SetMomentum(parameter, SpanOf(values)); }));
+           })
+      .def("average_gradients",
+           [](W w, const Array& values) {
+             Raise(w.OnStream([&] { return w->AverageGradients(SpanOf(values)); }));
+           })
+      .def("shared_weights", &BoundWorker::SharedWeights)
+      .def("take_shared_weights", [](W w) { w.Call(&Worker::TakeSharedWeights); })
+      .def("note_saved", [](W w) { w->NoteSaved(); })
       .def("sync", [](W w) { w.Call(&Worker::Sync); })
       .def("begin_local_step", [](W w) { return w.Ask(&Worker::BeginLocalStep); })
-      .def("note_edits",
-           [](W w, const std::vector<std::size_t>& parameters) {
-             Raise(w.OnStream([&] { return w->NoteEdits(parameters); }));
+      .def("rates_for",
+           [](W w, const std::vector<double>& own) {
+             const LocalRates rates = ValueOf(w->RatesFor(own));
+             return std::tuple(rates.learning_rates, rates.decay_scale);
            })
       .def("end_local_step",
            [](W w, const std::vector<std::size_t>& untrained) {

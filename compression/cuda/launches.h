@@ -193,7 +193,6 @@ struct Survey {
 };
 struct SetAside {
   LocalTensors local;
-  float scale;
 };
 struct TakeChange {
   LocalTensors local;
@@ -206,8 +205,15 @@ struct Rebase {
   float share;
 };
 
-using Launch =
-    std::variant<Inspect, SumSquares, Accumulate, CountDigit, ResolveDigit, CountTies, RationTies,
-                 Take, CodeBuckets, ApplyPatches, Survey, SetAside, TakeChange, Rebase>;
+// For each tile: adds FingerprintElement of its elements to its tensor's sum.
+struct Fingerprint {
+  const Part* tiles;
+  Tensors values;
+  std::uint64_t* sums;  // Only the lower halves count.
+};
+
+using Launch = std::variant<Inspect, SumSquares, Accumulate, CountDigit, ResolveDigit, CountTies,
+                            RationTies, Take, CodeBuckets, ApplyPatches, Survey, SetAside,
+                            TakeChange, Rebase, Fingerprint>;
 
 }  // namespace gradwire::cuda

@@ -30,9 +30,7 @@ Result<std::vector<std::uint32_t>> LocalPasses::Survey(Chosen tensors) {
   return std::vector(findings_.host().begin(), findings_.host().end());
 }
 
-Status LocalPasses::SetAside(Chosen tensors, float scale) {
-  return Run<cuda::SetAside>(tensors, scale);
-}
+Status LocalPasses::SetAside(Chosen tensors) { return Run<cuda::SetAside>(tensors); }
 
 Status LocalPasses::TakeChange(Chosen tensors, float ahead) {
   return Run<cuda::TakeChange>(tensors, ahead);
@@ -40,6 +38,16 @@ Status LocalPasses::TakeChange(Chosen tensors, float ahead) {
 
 Status LocalPasses::Rebase(const Twin& replica, const Twin* residual, Chosen sharing, float share) {
   return Run<cuda::Rebase>(sharing, replica.table(), residual ? residual->table() : nullptr, share);
+}
+
+Result<std::vector<std::uint32_t>> Fingerprinter::Of(const Twin& values) {
+  Device& device = tiling_.device();
+  device.Clear(sums_.on_device(), tiling_.tensors().size() * sizeof(std::uint64_t));
+  device.Run(Fingerprint{tiling_.tiles_on_device(), values.table(), sums_.on_device()},
+             tiling_.tiles());
+  sums_.Download();
+  GRADWIRE_TRY(device.Wait());
+  return std::vector<std::uint32_t>(sums_.host().begin(), sums_.host().end());
 }
 
 }  // namespace gradwire::cuda

@@ -17,7 +17,7 @@ class LocalPasses {
 
   // The Findings for each of the model's tensors.
   Result<std::vector<std::uint32_t>> Survey(Chosen tensors);
-  Status SetAside(Chosen tensors, float scale);
+  Status SetAside(Chosen tensors);
   Status TakeChange(Chosen tensors, float ahead);
   Status Rebase(const Twin& replica, const Twin* residual, Chosen sharing, float share);
 
@@ -32,6 +32,20 @@ class LocalPasses {
   Twin pending_;
   Table<std::uint8_t> chosen_;
   Table<std::uint32_t> findings_;
+};
+
+// Takes the fingerprint of each of a model's tensors, as element.h defines it.
+class Fingerprinter {
+ public:
+  explicit Fingerprinter(const Tiling& tiling)
+      : tiling_(tiling), sums_(tiling.device(), tiling.tensors().size()) {}
+
+  // Waits for the device.
+  Result<std::vector<std::uint32_t>> Of(const Twin& values);
+
+ private:
+  const Tiling& tiling_;
+  Table<std::uint64_t> sums_;
 };
 
 }  // namespace gradwire::cuda

@@ -117,12 +117,15 @@ class Player {
     const std::span<const std::size_t> most = std::span(all).subspan(1);
     const Twin replica(tiling_);
     LocalPasses local(tiling_, inputs_);
+    Fingerprinter fingerprinter(tiling_);
     Patcher patcher(tiling_);
     for (const Texture texture : trial_.textures) {
       NextSources(texture, /*narrow=*/false);
       GRADWIRE_LET(survey, local.Survey(most));
       Keep("the survey of local steps", AsBytes(survey));
-      GRADWIRE_TRY(local.SetAside(most, 0.5F));
+      GRADWIRE_LET(fingerprints, fingerprinter.Of(inputs_));
+      Keep("the fingerprints", AsBytes(fingerprints));
+      GRADWIRE_TRY(local.SetAside(most));
       NextSources(texture, /*narrow=*/false);
       GRADWIRE_TRY(local.TakeChange(all, 1.5F));
       GRADWIRE_TRY(Keep("the change", &local.anchor()));

@@ -208,6 +208,24 @@ void TakeChange(std::span<const float> weights, float ahead, float* anchor, floa
   for (; i < weights.size(); ++i) ChangeElement(weights[i], ahead, anchor[i], pending[i]);
 }
 
+std::uint32_t Fingerprint(std::span<const float> values, std::uint64_t first) {
+  const Words d;
+  const auto stride = hn::Set(d, static_cast<std::uint32_t>(hn::Lanes(d)) * kIndexMixer);
+  auto indices = hn::Mul(hn::Add(hn::Iota(d, 0), hn::Set(d, static_cast<std::uint32_t>(first))),
+                         hn::Set(d, kIndexMixer));
+  auto sums = hn::Zero(d);
+  std::size_t i = 0;
+  for (; i + hn::Lanes(d) <= values.size(); i += hn::Lanes(d)) {
+    auto x = hn::Add(hn::BitCast(d, hn::LoadU(Floats(), values.data() + i)), indices);
+    x = hn::Mul(hn::Xor(x, hn::ShiftRight<16>(x)), hn::Set(d, kBitMixer));
+    sums = hn::Add(sums, hn::Xor(x, hn::ShiftRight<15>(x)));
+    indices = hn::Add(indices, stride);
+  }
+  std::uint32_t sum = hn::GetLane(hn::SumOfLanes(d, sums));
+  for (; i < values.size(); ++i) sum += FingerprintElement(values[i], first + i);
+  return sum;
+}
+
 std::size_t CountBetween(std::span<const float> values, Magnitude low, Magnitude high) {
   std::size_t count = 0;
   for (std::size_t start = 0; start < values.size(); start += kRunElements) {
@@ -345,6 +363,11 @@ HWY_EXPORT(AddScaledToBoth);
 void AddScaledToBoth(std::span<const float> base, const float* values, float scale, float* first,
                      float* second) {
   HWY_DYNAMIC_DISPATCH(AddScaledToBoth)(base, values, scale, first, second);
+}
+
+HWY_EXPORT(Fingerprint);
+std::uint32_t Fingerprint(std::span<const float> values, std::uint64_t first) {
+  return HWY_DYNAMIC_DISPATCH(Fingerprint)(values, first);
 }
 
 HWY_EXPORT(TakeChange);

@@ -34,6 +34,9 @@ void AddScaledToBoth(std::span<const float> base, const float* values, float sca
 // Applies ChangeElement to each element.
 void TakeChange(std::span<const float> weights, float ahead, float* anchor, float* pending);
 
+// Sums FingerprintElement over `values`, the first of which has the index `first`.
+std::uint32_t Fingerprint(std::span<const float> values, std::uint64_t first);
+
 // Counts the magnitudes in [low, high].
 std::size_t CountBetween(std::span<const float> values, Magnitude low, Magnitude high);
 

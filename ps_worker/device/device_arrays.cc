@@ -29,9 +29,7 @@ class DeviceArrays final : public LocalArrays {
     return Find(tensors, or_pending ? cuda::kMoved | cuda::kHasPending : cuda::kMoved);
   }
 
-  Status SetAside(Tensors tensors, float scale) override {
-    return passes_.SetAside(tensors, scale);
-  }
+  Status SetAside(Tensors tensors) override { return passes_.SetAside(tensors); }
 
   Status TakeChange(Tensors tensors, float ahead) override {
     return passes_.TakeChange(tensors, ahead);
@@ -55,6 +53,10 @@ class DeviceArrays final : public LocalArrays {
       device_.AddLater(weights_, b, sent, -share);
     }
     std::ignore = device_.Publish();
+  }
+
+  [[nodiscard]] std::span<float> anchor(std::size_t tensor) const override {
+    return passes_.anchor().host()[tensor];
   }
 
   void Show(std::size_t tensor, TensorState& state) const override {

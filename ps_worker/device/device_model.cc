@@ -106,4 +106,12 @@ void DeviceModel::WriteState(const Slices& arrays) {
   std::ignore = device_->Wait();
 }
 
+Status DeviceModel::Read(const Slices& arrays) {
+  for (const std::span<float> array : arrays) {
+    const auto place = places_.find(array.data());
+    if (place != places_.end()) device_->Copy(array.data(), place->second, array.size_bytes());
+  }
+  return device_->Wait();
+}
+
 }  // namespace gradwire

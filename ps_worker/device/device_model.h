@@ -52,8 +52,10 @@ class DeviceModel {
   void Keep(const cuda::Twin* twin);
   Status ReadState();
 
-  // Copies these tensors of the state to the device, given their host's side. Others are ignored.
+  // Copy these tensors of the state to or from the device, given their host's side. Others are
+  // ignored. The second does not publish, so it may run during an exchange.
   void WriteState(const Slices& arrays);
+  Status Read(const Slices& arrays);
 
  private:
   struct Addition {

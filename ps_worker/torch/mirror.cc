@@ -20,6 +20,15 @@ constexpr std::array<std::pair<std::string_view, c10::ScalarType>, 9> kBufferTyp
 
 bool Apart(const torch::Tensor& a, const torch::Tensor& b) { return a.data_ptr() != b.data_ptr(); }
 
+bool IsNarrow(const torch::Tensor& tensor) {
+  return tensor.dtype() == torch::kFloat16 || tensor.dtype() == torch::kBFloat16;
+}
+
+bool IsTrainable(const torch::Tensor& tensor) {
+  return IsNarrow(tensor) ||
+         ((tensor.is_floating_point() || tensor.is_complex()) && Real(tensor).element_size() >= 4);
+}
+
 torch::Tensor Widened(const torch::Tensor& buffer) {
   const bool narrow = buffer.is_floating_point() && buffer.element_size() < 4;
   return buffer.detach()
@@ -29,8 +38,12 @@ torch::Tensor Widened(const torch::Tensor& buffer) {
 
 }  // namespace
 
+torch::Tensor Real(const torch::Tensor& tensor) {
+  return tensor.is_complex() ? at::view_as_real(tensor.resolve_conj()) : tensor;
+}
+
 torch::Tensor Plain(const torch::Tensor& tensor, torch::Device device) {
-  return (tensor.is_sparse() ? tensor.to_dense() : tensor.detach())
+  return Real(tensor.is_sparse() ? tensor.to_dense() : tensor.detach())
       .to(device, torch::kFloat32)
       .contiguous();
 }
@@ -44,25 +57,28 @@ Result<Mirror> Mirror::Of(const torch::nn::Module& model, bool stepped_here, boo
   Mirror mirror(model, device);
   for (const auto& item : model.named_parameters()) {
     const torch::Tensor& parameter = item.value();
-    if (!parameter.defined() || !(with_frozen || parameter.requires_grad())) continue;
+    if (!parameter.defined()) continue;
+    if (!parameter.requires_grad() && !(with_frozen && IsTrainable(parameter))) {
+      mirror.left_out_.insert(parameter.unsafeGetTensorImpl());
+      if (with_frozen) mirror.untrainable_.emplace_back(item.key(), parameter);
+      continue;
+    }
     const auto [position, is_new] =
         mirror.positions_.emplace(parameter.unsafeGetTensorImpl(), mirror.slots_.size());
     if (!is_new) {
       mirror.aliases_[item.key()] = mirror.slots_[position->second].name;
       continue;
     }
-    if (!parameter.is_floating_point() || parameter.dtype() == torch::kFloat64) {
-      return Error(
-          StatusCode::kInvalidArgument, Quote(item.key()), " is ", parameter.dtype(),
-          ", but gradwire trains in float32. Convert the model to that or a narrower float");
+    if (!IsTrainable(parameter)) {
+      return Error(StatusCode::kInvalidArgument, Quote(item.key()), " is ", parameter.dtype(),
+                   ", which gradwire cannot train. Convert it to a float of 16 bits or more");
     }
     torch::Tensor master = parameter;
-    if (parameter.dtype() != torch::kFloat32) {
+    if (IsNarrow(parameter)) {
       master = stepped_here ? parameter.detach().to(torch::kFloat32) : Plain(parameter, device);
     }
-    mirror.slots_.push_back({item.key(), parameter, master, Plain(master, device),
-                             parameter.data_ptr(), parameter._version(),
-                             !parameter.requires_grad()});
+    mirror.slots_.push_back(
+        {item.key(), parameter, master, Plain(master, device), parameter.detach()});
   }
   return mirror;
 }
@@ -71,7 +87,7 @@ std::vector<Parameter> Mirror::parameters() const {
   std::vector<Parameter> parameters;
   parameters.reserve(slots_.size());
   for (const Slot& slot : slots_)
-    parameters.push_back({slot.name, slot.parameter.sizes().vec(), SpanOf(slot.replica)});
+    parameters.push_back({slot.name, slot.replica.sizes().vec(), SpanOf(slot.replica)});
   return parameters;
 }
 
@@ -82,109 +98,111 @@ Result<std::size_t> Mirror::Find(const torch::Tensor& parameter) const {
                "model's. Give gradwire a module that holds them all");
 }
 
+bool Mirror::LeavesOut(const torch::Tensor& parameter) const {
+  return !parameter.requires_grad() && left_out_.contains(parameter.unsafeGetTensorImpl());
+}
+
+Status Mirror::BringHome() {
+  const torch::NoGradGuard no_grad;
+  std::vector<std::pair<const Slot*, torch::Tensor>> away;
+  for (const Slot& slot : slots_) {
+    if (!Apart(slot.parameter, slot.home)) continue;
+    if (slot.parameter.dtype() != slot.home.dtype() ||
+        slot.parameter.device() != slot.home.device() || !slot.parameter.is_same_size(slot.home)) {
+      return CheckPlaces();
+    }
+    away.emplace_back(&slot, slot.parameter.clone());  // It may have been given another's home.
+  }
+  for (const auto& [slot, values] : away) slot->parameter.set_data(slot->home.copy_(values));
+  return {};
+}
+
 Status Mirror::CheckPlaces() const {
   for (const Slot& slot : slots_) {
-    if (slot.parameter.data_ptr() == slot.memory) continue;
+    if (!Apart(slot.parameter, slot.home)) continue;
     return Error(StatusCode::kInvalidArgument, Quote(slot.name), " has moved to other memory. ",
-                 "Move and convert the model before creating the optimizer");
+                 "Move and convert the model before creating the optimizer, and edit it in place");
   }
   return {};
 }
 
-bool Mirror::CollectWrites() {
+void Mirror::CollectWrites() {
   const torch::NoGradGuard no_grad;
-  bool written = false;
   for (const Slot& slot : slots_) {
-    if (slot.parameter._version() == slot.version) continue;
-    written = true;
     if (!Apart(slot.parameter, slot.master)) continue;
-    const torch::Tensor kept = slot.parameter == slot.master.to(slot.parameter);
-    slot.master.copy_(
-        slot.master.where(kept.to(slot.master.device()), slot.parameter.to(slot.master)));
+    const torch::Tensor rounded = slot.master.to(slot.parameter);
+    if (rounded.equal(slot.parameter)) continue;
+    const torch::Tensor kept = (slot.parameter == rounded).to(slot.master.device());
+    slot.master.copy_(slot.master.where(kept, slot.parameter.to(slot.master)));
   }
-  if (written) Stage();
-  return written;
-}
-
-torch::Tensor Mirror::Sums() const {
-  std::vector<torch::Tensor> sums;
-  sums.reserve(watched_.size());
-  for (const std::size_t i : watched_)
-    sums.push_back(slots_[i].master.detach().sum().to(slots_[0].master.device()));
-  return sums.empty() ? torch::Tensor() : torch::stack(sums);
-}
-
-void Mirror::Watch(std::vector<std::size_t> positions) {
-  watched_ = std::move(positions);
-  sums_ = Sums();
-}
-
-std::vector<std::size_t> Mirror::Edited() const {
-  std::vector<std::size_t> edited;
-  if (watched_.empty()) return edited;
-  const torch::Tensor differs = Sums().ne(sums_).cpu();
-  for (std::size_t w = 0; w < watched_.size(); ++w) {
-    if (differs.data_ptr<bool>()[w]) edited.push_back(watched_[w]);
-  }
-  return edited;
 }
 
 void Mirror::Stage() {
   const torch::NoGradGuard no_grad;
   for (const Slot& slot : slots_) {
-    if (Apart(slot.master, slot.replica)) slot.replica.copy_(slot.master);
+    if (Apart(slot.master, slot.replica)) slot.replica.copy_(Real(slot.master.detach()));
   }
 }
 
 void Mirror::Publish() {
   const torch::NoGradGuard no_grad;
   for (const Slot& slot : slots_) {
-    if (Apart(slot.master, slot.replica)) slot.master.copy_(slot.replica);
+    if (!Apart(slot.master, slot.replica)) continue;
+    const torch::Tensor master = Real(slot.master.detach());
+    // A frozen float64 keeps its low bits.
+    if (!slot.parameter.requires_grad() && master.to(slot.replica).equal(slot.replica)) continue;
+    master.copy_(slot.replica);
   }
   PublishMasters();
 }
 
 void Mirror::PublishMasters() {
   const torch::NoGradGuard no_grad;
-  for (Slot& slot : slots_) {
+  for (const Slot& slot : slots_) {
     if (Apart(slot.parameter, slot.master)) slot.parameter.copy_(slot.master);
     slot.parameter.unsafeGetTensorImpl()->bump_version();
-    slot.version = slot.parameter._version();
-    slot.always_frozen = slot.always_frozen && !slot.parameter.requires_grad();
   }
+}
+
+std::vector<std::pair<std::string, torch::Tensor>> Mirror::Buffers() const {
+  auto buffers = untrainable_;
+  for (const auto& item : model_->named_buffers()) {
+    if (item.value().defined()) buffers.emplace_back(item.key(), item.value());
+  }
+  return buffers;
 }
 
 Result<Extras> Mirror::ReadBuffers(bool share_buffers) const {
   Extras extras{{}, aliases_};
   if (!share_buffers) return extras;
   std::unordered_map<const void*, std::string> first_names;
-  for (const auto& item : model_->named_buffers()) {
-    if (!item.value().defined()) continue;
-    const auto [first, is_new] =
-        first_names.emplace(item.value().unsafeGetTensorImpl(), item.key());
+  for (const auto& [name, buffer] : Buffers()) {
+    const auto [first, is_new] = first_names.emplace(buffer.unsafeGetTensorImpl(), name);
     if (!is_new) {
-      extras.aliases[item.key()] = first->second;
+      extras.aliases[name] = first->second;
       continue;
     }
-    const torch::Tensor wide = Widened(item.value());
+    const torch::Tensor wide = Widened(buffer);
     const auto* const type =
         std::find_if(kBufferTypes.begin(), kBufferTypes.end(),
                      [&](const auto& each) { return each.second == wide.scalar_type(); });
     if (type == kBufferTypes.end()) {
-      return Error(StatusCode::kInvalidArgument, "the buffer ", Quote(item.key()), " is ",
-                   wide.dtype(), ", which gradwire cannot share. Set share_buffers to false");
+      return Error(StatusCode::kInvalidArgument, "the buffer ", Quote(name), " is ", wide.dtype(),
+                   ", which gradwire cannot share. Set share_buffers to false");
     }
     const auto* const data = static_cast<const std::uint8_t*>(wide.data_ptr());
     extras.buffers.push_back(
-        {item.key(), std::string(type->first), wide.sizes().vec(), {data, data + wide.nbytes()}});
+        {name, std::string(type->first), wide.sizes().vec(), {data, data + wide.nbytes()}});
   }
   return extras;
 }
 
 Status Mirror::WriteBuffers(const std::vector<Buffer>& buffers) const {
-  const auto named = model_->named_buffers();
+  const auto listed = Buffers();
+  const std::unordered_map<std::string, torch::Tensor> named(listed.begin(), listed.end());
   for (const Buffer& buffer : buffers) {
-    const torch::Tensor* const own = named.find(buffer.name);
+    const auto found = named.find(buffer.name);
+    const torch::Tensor* const own = found == named.end() ? nullptr : &found->second;
     const torch::Tensor wide = own == nullptr ? torch::Tensor() : Widened(*own).clone();
     if (own == nullptr || wide.nbytes() != buffer.bytes.size()) {
       return Error(StatusCode::kMismatch, "the buffer ", Quote(buffer.name),

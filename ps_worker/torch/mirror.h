@@ -4,6 +4,7 @@
 
 #include <span>
 #include <string>
+#include <unordered_set>
 #include <vector>
 
 #include "gradwire/ps_worker/options.h"
@@ -11,7 +12,10 @@
 
 namespace gradwire {
 
-// The tensor as contiguous float32 on `device`: a view if it already is, and otherwise a copy.
+// A complex tensor as pairs of real numbers, in a last dimension. Any other as it is.
+torch::Tensor Real(const torch::Tensor& tensor);
+
+// That as contiguous float32 on `device`: a view if it already is, and otherwise a copy.
 torch::Tensor Plain(const torch::Tensor& tensor, torch::Device device = torch::kCPU);
 std::span<float> SpanOf(const torch::Tensor& plain);
 
@@ -22,11 +26,9 @@ class Mirror {
   struct Slot {
     std::string name;
     torch::Tensor parameter;
-    torch::Tensor master;   // Float32, since a narrower float would round small steps away.
-    torch::Tensor replica;  // The worker's: also contiguous, and on device().
-    const void* memory = nullptr;
-    std::int64_t version = 0;
-    bool always_frozen = false;
+    torch::Tensor master;  // At least float32, since a narrower float would round small steps away.
+    torch::Tensor replica;  // The worker's: float32, contiguous, and on device().
+    torch::Tensor home;     // The parameter's first memory.
   };
 
   // With `stepped_here` an optimizer needs the masters, so they stay on their devices.
@@ -38,17 +40,18 @@ class Mirror {
   [[nodiscard]] std::vector<Parameter> parameters() const;
   [[nodiscard]] Result<std::size_t> Find(const torch::Tensor& parameter) const;
 
-  // Fails if a parameter now lives in other memory.
+  // Whether it is a frozen parameter of the model that has no slot.
+  [[nodiscard]] bool LeavesOut(const torch::Tensor& parameter) const;
+
+  // Moves parameters that were given other memory back to their homes, with their new values. It
+  // fails for one that has another device, type or shape.
+  Status BringHome();
+
+  // Fails if a parameter is not in its home.
   Status CheckPlaces() const;
 
-  // Whether the trainer has written to the parameters. Stages what it wrote.
-  bool CollectWrites();
-
-  // Remembers the masters at these positions, by their sums. Edited then tells which of them have
-  // changed since, even through a view that has no version.
-  void Watch(std::vector<std::size_t> positions);
-  [[nodiscard]] const std::vector<std::size_t>& watched() const { return watched_; }
-  [[nodiscard]] std::vector<std::size_t> Edited() const;
+  // Passes whatever the trainer has written to narrow parameters on to their masters.
+  void CollectWrites();
 
   // From the masters to the replicas; from the replicas to the model; from the masters to it.
   void Stage();
@@ -62,12 +65,13 @@ class Mirror {
  private:
   Mirror(const torch::nn::Module& model, torch::Device device) : model_(&model), device_(device) {}
 
-  [[nodiscard]] torch::Tensor Sums() const;
+  // With the frozen parameters of types that cannot be trained.
+  [[nodiscard]] std::vector<std::pair<std::string, torch::Tensor>> Buffers() const;
 
   const torch::nn::Module* model_;
   torch::Device device_;
-  std::vector<std::size_t> watched_;
-  torch::Tensor sums_;
+  std::vector<std::pair<std::string, torch::Tensor>> untrainable_;
+  std::unordered_set<const void*> left_out_;
   std::vector<Slot> slots_;
   std::unordered_map<const void*, std::size_t> positions_;
   std::map<std::string, std::string> aliases_;

@@ -32,9 +32,21 @@ T Throw(Result<T> result) {
   return std::move(*result);
 }
 
-OptimizerTraits TraitsOf(const optim::OptimizerOptions& options) {
+// Whether its step is just the one that the shards can take in its place.
+bool IsPlainSgd(const optim::Optimizer& optimizer) {
+  return typeid(optimizer) == typeid(optim::SGD) &&
+         std::ranges::none_of(optimizer.param_groups(), [](const auto& group) {
+           const auto& sgd = dynamic_cast<const optim::SGDOptions&>(group.options());
+           return sgd.dampening() != 0 && sgd.momentum() != 0;
+         });
+}
+
+OptimizerTraits TraitsOf(const optim::Optimizer& optimizer) {
+  const auto& groups = optimizer.param_groups();
+  const optim::OptimizerOptions& options =
+      groups.empty() ? optimizer.defaults() : groups[0].options();
   if (const auto* o = dynamic_cast<const optim::SGDOptions*>(&options))
-    return {true, false, o->momentum()};
+    return {IsPlainSgd(optimizer), false, o->momentum()};
   if (const auto* o = dynamic_cast<const optim::AdamOptions*>(&options))
     return {false, true, std::get<0>(o->betas())};
   if (const auto* o = dynamic_cast<const optim::AdamWOptions*>(&options))
@@ -53,9 +65,14 @@ void CopyGroups(const optim::Optimizer& from, optim::Optimizer& to) {
 }
 
 std::unique_ptr<optim::SGD> CopyOf(const optim::SGD& sgd) {
+  if (typeid(sgd) != typeid(optim::SGD)) {
+    Throw(Error(StatusCode::kInvalidArgument, "a class derived from SGD cannot be copied with its ",
+                "step. Give it to gradwire::Optimizer in a std::unique_ptr"));
+  }
   auto copy = std::make_unique<optim::SGD>(std::vector<optim::OptimizerParamGroup>(),
                                            dynamic_cast<const optim::SGDOptions&>(sgd.defaults()));
   CopyGroups(sgd, *copy);
+  for (const auto& [key, state] : sgd.state()) copy->state()[key] = state->clone();
   return copy;
 }
 
@@ -66,23 +83,19 @@ std::vector<std::size_t> Untrained(const Mirror& mirror, const Groups& groups) {
   }
   std::vector<std::size_t> positions;
   for (std::size_t i = 0; i < grouped.size(); ++i) {
-    const Mirror::Slot& slot = mirror.slots()[i];
-    if (!grouped[i] || slot.always_frozen) positions.push_back(i);
+    if (!grouped[i] || !mirror.slots()[i].parameter.requires_grad()) positions.push_back(i);
   }
   return positions;
 }
 
-// Gives the masters their gradients, once all are known not to spoil the optimizer. Returns the
-// ascending positions of those that have one.
-std::vector<std::size_t> HandOver(const Mirror& mirror, const Groups& groups) {
-  std::vector<std::size_t> positions;
+// Gives the masters their gradients, once all are known not to spoil the optimizer.
+void HandOver(const Mirror& mirror, const Groups& groups) {
   for (const std::vector<std::size_t>& group : groups) {
     for (const std::size_t i : group) {
       const Mirror::Slot& slot = mirror.slots()[i];
       const torch::Tensor& gradient = slot.parameter.grad();
-      slot.master.mutable_grad() = gradient.defined() ? gradient.to(torch::kFloat32) : gradient;
+      slot.master.mutable_grad() = gradient.defined() ? gradient.to(slot.master.dtype()) : gradient;
       if (!gradient.defined()) continue;
-      positions.push_back(i);
       const torch::Tensor values = gradient.is_sparse() ? gradient._values() : gradient;
       // A sum is the cheapest pass that any NaN or infinity shows in.
       if (values.sum().isfinite().item<bool>() || values.isfinite().all().item<bool>()) continue;
@@ -91,8 +104,6 @@ std::vector<std::size_t> HandOver(const Mirror& mirror, const Groups& groups) {
                   "the learning rate"));
     }
   }
-  std::ranges::sort(positions);
-  return positions;
 }
 
 }  // namespace
@@ -106,14 +117,14 @@ Optimizer::Optimizer(std::unique_ptr<optim::Optimizer> inner, const torch::nn::M
       inner_(std::move(inner)),
       share_buffers_(options.share_buffers) {
   CopyGroups(*inner_, *this);
-  options.optimizer = TraitsOf(param_groups_.empty() ? defaults() : param_groups_[0].options());
+  options.optimizer = TraitsOf(*inner_);
   const bool stepped_here = Throw(Worker::SchemeOf(options)) != Scheme::kDgc;
   const torch::Device device = Throw(Place(model, options));
   on_device_ = options.device.has_value();
   mirror_ = std::make_unique<Mirror>(
       Throw(Mirror::Of(model, stepped_here, options.share_frozen, device)));
   for (const Mirror::Slot& slot : mirror_->slots()) {
-    if (slot.master.is_same(slot.parameter) ||
+    if (!stepped_here || slot.master.is_same(slot.parameter) ||
         inner_->state().count(slot.parameter.unsafeGetTensorImpl()) == 0)
       continue;
     Throw(Error(
@@ -127,9 +138,20 @@ Optimizer::Optimizer(std::unique_ptr<optim::Optimizer> inner, const torch::nn::M
   options.extras = Access();
   worker_ = Throw(Worker::Connect(options, mirror_->parameters()));
   mirror_->Publish();
+  if (!stepped_here) HandOverMomentum();
 }
 
 Optimizer::~Optimizer() = default;
+
+void Optimizer::HandOverMomentum() {
+  for (std::size_t i = 0; i < mirror_->slots().size(); ++i) {
+    const auto found = inner_->state().find(mirror_->slots()[i].parameter.unsafeGetTensorImpl());
+    if (found == inner_->state().end()) continue;
+    const auto& state = dynamic_cast<const optim::SGDParamState&>(*found->second);
+    Throw(worker_->SetMomentum(i, SpanOf(Plain(state.momentum_buffer()))));
+  }
+  inner_->state().clear();
+}
 
 ExtrasAccess Optimizer::Access() {
   const auto read = [this](bool whole) -> Result<Extras> {
@@ -164,30 +186,16 @@ ExtrasAccess Optimizer::Access() {
     }
     return {};
   };
-  return {read, write};
-}
-
-void Optimizer::NoteWrites() {
-  Throw(mirror_->CheckPlaces());
-  if (mirror_->CollectWrites()) worker_->NoteWrite();
-}
-
-void Optimizer::NoteEdits() const {
-  if (worker_->closed()) return;
-  const std::vector<std::size_t> edited = mirror_->Edited();
-  if (edited.empty()) return;
-  mirror_->Stage();
-  Throw(worker_->NoteEdits(edited));
-  mirror_->Watch(mirror_->watched());
+  return {read, write, [this] { return mirror_->ReadBuffers(share_buffers_); }};
 }
 
 template <typename Call>
 auto Optimizer::Update(const Call& call) {
-  NoteWrites();
-  if (worker_->scheme() != Scheme::kDgc) mirror_->Stage();
+  Throw(mirror_->CheckPlaces());
+  mirror_->CollectWrites();
+  mirror_->Stage();
   auto result = call();
   mirror_->Publish();
-  mirror_->Watch(mirror_->watched());
   return Throw(std::move(result));
 }
 
@@ -197,6 +205,7 @@ Groups Optimizer::LendGroups() {
   for (optim::OptimizerParamGroup& group : inner_->param_groups()) {
     std::vector<std::size_t>& positions = groups.emplace_back();
     for (torch::Tensor& parameter : group.params()) {
+      if (mirror_->LeavesOut(parameter)) continue;
       positions.push_back(Throw(mirror_->Find(parameter)));
       parameter = mirror_->slots()[positions.back()].master;
     }
@@ -225,11 +234,12 @@ Status Optimizer::Push(const Groups& groups) {
 }
 
 void Optimizer::StepLocally(const Groups& groups, const LossClosure& closure, torch::Tensor loss) {
+  mirror_->Stage();
   Result<bool> exchanges = worker_->BeginLocalStep();
   if (exchanges.status().code() == StatusCode::kMismatch) mirror_->Publish();
   Throw(exchanges.status());
-  NoteEdits();
-  std::vector<std::size_t> stepped = HandOver(*mirror_, groups);
+  AdjustRates();
+  HandOver(*mirror_, groups);
   // An optimizer such as L-BFGS asks more than once.
   const auto evaluate = [&, first = true]() mutable {
     if (std::exchange(first, false)) return loss;
@@ -240,11 +250,24 @@ void Optimizer::StepLocally(const Groups& groups, const LossClosure& closure, to
   };
   inner_->step(closure ? LossClosure(evaluate) : nullptr);
   mirror_->PublishMasters();
-  mirror_->Watch(std::move(stepped));
-  const std::vector<std::size_t> untrained =
-      *exchanges ? Untrained(*mirror_, groups) : std::vector<std::size_t>();
-  *exchanges ? Update([&] { return worker_->EndLocalStep(untrained); })
-             : Throw(worker_->EndLocalStep());
+  if (*exchanges) return Update([&] { return worker_->EndLocalStep(Untrained(*mirror_, groups)); });
+  mirror_->Stage();
+  Throw(worker_->EndLocalStep());
+}
+
+// The inner optimizer's groups are copies, which the next step replaces.
+void Optimizer::AdjustRates() {
+  std::vector<double> own;
+  own.reserve(param_groups_.size());
+  for (const optim::OptimizerParamGroup& group : param_groups_)
+    own.push_back(group.options().get_lr());
+  const LocalRates rates = Throw(worker_->RatesFor(own));
+  for (std::size_t g = 0; g < own.size(); ++g) {
+    optim::OptimizerOptions& options = inner_->param_groups()[g].options();
+    if (!rates.learning_rates.empty()) options.set_lr(rates.learning_rates[g]);
+    if (auto* const adamw = dynamic_cast<optim::AdamWOptions*>(&options))
+      adamw->weight_decay(adamw->weight_decay() * rates.decay_scale);
+  }
 }
 
 void Optimizer::StepFromMeans(const Groups& groups) {
@@ -255,9 +278,10 @@ void Optimizer::StepFromMeans(const Groups& groups) {
       const auto [values, rate] = worker_->mean(i);
       master.mutable_grad().reset();
       if (values.empty()) continue;
-      const torch::Tensor mean =
-          torch::from_blob(const_cast<float*>(values.data()), master.sizes(), mirror_->device());
-      master.mutable_grad() = torch::empty_like(master).copy_(mean);
+      master.mutable_grad() = torch::empty_like(master);
+      Real(master.grad())
+          .copy_(torch::from_blob(const_cast<float*>(values.data()),
+                                  mirror_->slots()[i].replica.sizes(), mirror_->device()));
       inner_->param_groups()[g].options().set_lr(rate);
     }
   }
@@ -272,11 +296,12 @@ torch::Tensor Optimizer::step(LossClosure closure) {
     loss = closure();
   }
   const Groups groups = LendGroups();
+  Throw(mirror_->BringHome());
   if (worker_->scheme() == Scheme::kDgc) {
     Update([&] { return Push(groups); });
     return loss;
   }
-  NoteWrites();
+  mirror_->CollectWrites();
   if (worker_->scheme() == Scheme::kDelta) {
     StepLocally(groups, closure, loss);
   } else {
@@ -288,27 +313,53 @@ torch::Tensor Optimizer::step(LossClosure closure) {
 
 void Optimizer::report(std::string_view name, double value) { Throw(worker_->Report(name, value)); }
 
+// A rank whose gradients are not finite takes no part, since its step is about to fail.
+void Optimizer::average_gradients() {
+  const torch::NoGradGuard no_grad;
+  std::vector<const Mirror::Slot*> trained;
+  std::vector<torch::Tensor> parts;  // For each, whether it has a gradient, and then that.
+  for (const Mirror::Slot& slot : mirror_->slots()) {
+    if (!slot.parameter.requires_grad()) continue;
+    const torch::Tensor& gradient = slot.parameter.grad();
+    trained.push_back(&slot);
+    parts.push_back(torch::full({1}, gradient.defined() ? 1.0F : 0.0F));
+    parts.push_back(gradient.defined() ? Plain(gradient).flatten()
+                                       : torch::zeros(slot.replica.numel()));
+  }
+  if (parts.empty()) return;
+  const torch::Tensor flat = torch::cat(parts);
+  if (!flat.isfinite().all().item<bool>()) return;
+  Throw(worker_->AverageGradients(SpanOf(flat)));
+  std::int64_t start = 0;
+  for (const Mirror::Slot* const slot : trained) {
+    const std::int64_t first = std::exchange(start, start + 1 + slot->replica.numel());
+    if (flat[first].item<float>() == 0) continue;
+    slot->parameter.mutable_grad() = torch::empty_like(slot->parameter);
+    Real(slot->parameter.grad()).copy_(flat.slice(0, first + 1, start).view(slot->replica.sizes()));
+  }
+}
+
+// LibTorch does not show when a model is saved, and this is what precedes it.
 void Optimizer::sync() {
-  NoteWrites();
-  NoteEdits();
   Update([&] { return worker_->Sync(); });
+  worker_->NoteSaved();
 }
 
 bool Optimizer::checkpoint() {
-  NoteWrites();
-  NoteEdits();
   return Update([&] { return worker_->Checkpoint(); });
 }
 
 void Optimizer::close() {
   // A model that has moved, to be saved perhaps, is no longer the worker's to update.
-  if (worker_->closed() || !mirror_->CheckPlaces().ok()) return Throw(worker_->Close());
+  if (worker_->closed() || !mirror_->BringHome().ok()) return Throw(worker_->Close());
   Update([&] { return worker_->Close(); });
 }
 
 void Optimizer::save(torch::serialize::OutputArchive& archive) const {
-  NoteEdits();
-  if (worker_->scheme() != Scheme::kDgc && !worker_->closed()) mirror_->Stage();
+  if (!worker_->closed() && mirror_->CheckPlaces().ok()) {
+    mirror_->CollectWrites();
+    mirror_->Stage();
+  }
   WriteArchive({Throw(worker_->State()), Throw(mirror_->ReadBuffers(share_buffers_)).buffers,
                 param_groups_.size()},
                archive);

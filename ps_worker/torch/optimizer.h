@@ -45,6 +45,10 @@ class Optimizer : public torch::optim::Optimizer {
   void load(torch::serialize::InputArchive& archive) override;
 
   void report(std::string_view name, double value);
+
+  // Makes each gradient its mean over the ranks, by a dense exchange. To clip as under DDP, call it
+  // first.
+  void average_gradients();
   void sync();
   bool checkpoint();
   void close();
@@ -56,18 +60,14 @@ class Optimizer : public torch::optim::Optimizer {
   [[nodiscard]] WorkerStats stats() const { return worker_->stats(); }
 
  private:
-  void NoteWrites();
-
-  // Under kDelta, tells the worker which parameters have changed since the optimizer last stepped
-  // them.
-  void NoteEdits() const;
-
   // Runs a call that may read and change the replicas, and then shows them to the model.
   template <typename Call>
   auto Update(const Call& call);
 
   // Gives the inner optimizer this one's groups, over the masters. Returns their positions.
   std::vector<std::vector<std::size_t>> LendGroups();
+  void AdjustRates();
+  void HandOverMomentum();
   Status Push(const std::vector<std::vector<std::size_t>>& groups);
   void StepLocally(const std::vector<std::vector<std::size_t>>& groups, const LossClosure& closure,
                    torch::Tensor loss);

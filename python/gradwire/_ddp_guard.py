@@ -17,6 +17,11 @@ def refusal() -> InvalidArgumentError:
     )
 
 
+def refuse_wrapped(model: torch.nn.Module) -> None:
+    if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
+        raise refusal()
+
+
 class DdpGuard:
     """A module does not know its wrappers, so they are looked for among all objects."""
 

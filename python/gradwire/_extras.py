@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from gradwire._replicas import Replicas
+from gradwire._replicas import Replicas, is_trainable
 from gradwire.errors import InvalidArgumentError, MismatchError
 
 PackedBuffer = tuple[str, str, Sequence[int], bytes]
@@ -94,7 +94,10 @@ class Buffers:
         )
 
     def _survey(self) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
-        """The persistent buffers, which a module may have replaced, and the aliases."""
+        """The persistent buffers, which a module may have replaced, and the aliases.
+
+        Frozen parameters of a type that cannot be trained count as buffers.
+        """
         first_names: dict[int, str] = {}
         aliases = {}
 
@@ -107,7 +110,11 @@ class Buffers:
         for name, parameter in self._model.named_parameters(remove_duplicate=False):
             if id(parameter) in shared:
                 is_new(name, parameter)
-        buffers = {}
+        buffers: dict[str, torch.Tensor] = {}
+        if self._share_buffers and self._replicas.with_frozen:
+            for name, parameter in self._model.named_parameters(remove_duplicate=False):
+                if not is_trainable(parameter) and is_new(name, parameter):
+                    buffers[name] = parameter
         modules = self._model.named_modules(remove_duplicate=False) if self._share_buffers else []
         for prefix, module in modules:
             for name, buffer in module.named_buffers(prefix, recurse=False, remove_duplicate=False):

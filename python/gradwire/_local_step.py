@@ -6,21 +6,44 @@ from typing import Any
 
 import torch
 
-from gradwire._replicas import Replicas
+from gradwire._replicas import Replicas, real
 from gradwire.errors import NotFiniteError
 
 Closure = Callable[[], Any]
 
 
-def sums_of(tensors: list[torch.Tensor]) -> torch.Tensor:
-    sums = [tensor.detach().sum().to(tensors[0].device) for tensor in tensors]
-    return torch.stack(sums) if sums else torch.empty(0)
+def all_finite(tensors: list[torch.Tensor]) -> bool:
+    """A sum is the cheapest pass that any NaN or infinity shows in, but may itself overflow."""
+    values = [real(each.coalesce().values() if each.is_sparse else each) for each in tensors]
+    sums = [each.sum(dtype=torch.float32).to(values[0].device) for each in values]
+    if not sums or torch.stack(sums).isfinite().all():
+        return True
+    return all(each.isfinite().all() for each in values)
 
 
 class LocalStep:
     def __init__(self, optimizer: torch.optim.Optimizer, replicas: Replicas) -> None:
         self.optimizer = optimizer
         self.replicas = replicas
+
+    def take(self, scale: float | None, closure: Closure | None, loss: Any) -> None:
+        """Steps from the gradients times `scale`, or with None, after their overflow, passes.
+
+        `closure` has been called once, and gave `loss`.
+        """
+        with self.around(scale) as steps:
+            if steps:
+                self._step(scale or 1, closure, loss)
+
+    @contextlib.contextmanager
+    def around(self, scale: float | None) -> Iterator[bool]:
+        """All but the optimizer's own step. It says whether that is to be taken."""
+        if scale is None:
+            yield False
+            return
+        with self._stepping_masters():
+            self._unscale(scale)
+            yield True
 
     def _groups_of_gradients(self) -> list[int]:
         """For each parameter its group, or -1 if the optimizer has no gradient for it."""
@@ -31,52 +54,47 @@ class LocalStep:
                     group_of[position] = number
         return group_of
 
+    def _gradients(self) -> dict[int, torch.Tensor]:
+        pairs = zip(self.replicas.parameters, self._groups_of_gradients(), strict=True)
+        return {
+            i: p.grad for i, (p, number) in enumerate(pairs) if number >= 0 and p.grad is not None
+        }
+
     @contextlib.contextmanager
     def _stepping_masters(self) -> Iterator[None]:
         try:
             with self.replicas.lent_to(self.optimizer):
                 yield
         finally:
-            for master, parameter in zip(
-                self.replicas.masters, self.replicas.parameters, strict=True
-            ):
-                if master is not parameter:
-                    master.grad = None
             self.replicas.publish_masters()
+            self.replicas.collect_writes(stage=False)  # Some optimizers assign to `.data`.
 
-    def _step_locally(
-        self, positions: list[int], scale: float, closure: Closure | None, loss: Any
-    ) -> None:
-        self._hand_over(positions, scale)
+    def _step(self, scale: float, closure: Closure | None, loss: Any) -> None:
         losses = [loss]
 
         def evaluate() -> Any:
             """An optimizer such as L-BFGS asks more than once."""
             if losses or closure is None:
                 return losses.pop()
-            self.replicas.publish_masters()
-            for parameter in self.replicas.parameters:
-                parameter.grad = None
-            again = closure()
-            self._hand_over(positions, scale)
+            with self.replicas.returned(), torch.enable_grad():
+                for parameter in self.replicas.parameters:
+                    parameter.grad = None
+                again = closure()
+            self._unscale(scale)
             return again
 
-        with self._stepping_masters():
-            self.optimizer.step(evaluate) if closure else self.optimizer.step()
+        self.optimizer.step(evaluate) if closure else self.optimizer.step()
 
-    def _hand_over(self, positions: list[int], scale: float) -> None:
-        """Gives the masters their gradients, once all are known not to spoil the optimizer."""
-        parameters = self.replicas.parameters
-        gradients = {i: g.float() for i in positions if (g := parameters[i].grad) is not None}
-        values = {i: g.coalesce().values() if g.is_sparse else g for i, g in gradients.items()}
-        # A sum is the cheapest pass that any NaN or infinity shows in.
-        if not sums_of(list(values.values())).isfinite().all():
-            for i, each in values.items():
-                if not each.isfinite().all():
-                    raise NotFiniteError(
-                        f"the gradient of {self.replicas.names[i]!r} holds "
-                        f"{'NaN' if each.isnan().any() else 'infinity'}, so this step changed "
-                        "nothing. Check the batch and the loss, or lower the learning rate"
-                    )
-        for i, gradient in gradients.items():
-            self.replicas.masters[i].grad = gradient if scale == 1 else gradient.mul_(scale)
+    def _unscale(self, scale: float) -> None:
+        """Scales the gradients, once all are known not to spoil the optimizer."""
+        gradients = self._gradients()
+        if not all_finite(list(gradients.values())):
+            i, bad = next((i, each) for i, each in gradients.items() if not all_finite([each]))
+            raise NotFiniteError(
+                f"the gradient of {self.replicas.names[i]!r} holds "
+                f"{'NaN' if bad.to_dense().isnan().any() else 'infinity'}, so this step changed "
+                "nothing. Check the batch and the loss, or lower the learning rate"
+            )
+        if scale != 1:
+            for gradient in gradients.values():
+                gradient.mul_(scale)

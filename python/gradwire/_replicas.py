@@ -11,7 +11,8 @@ from gradwire import _core
 from gradwire._devices import CPU, choose_device
 from gradwire.errors import InvalidArgumentError
 
-_TRAINABLE = (torch.float32, torch.float16, torch.bfloat16)
+_NARROW = (torch.float16, torch.bfloat16)
+_TRAINABLE = (*_NARROW, torch.float32, torch.float64, torch.complex64, torch.complex128)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
@@ -23,21 +24,39 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     )
 
 
+def real(tensor: torch.Tensor) -> torch.Tensor:
+    """A complex tensor as pairs of real numbers, in a last dimension. Any other as it is."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
 def plain(tensor: torch.Tensor, device: torch.device = CPU) -> torch.Tensor:
     """The tensor as contiguous float32 on `device`: a view if it already is, else a copy."""
-    return tensor.detach().to_dense().to(device, torch.float32).contiguous()
+    return real(tensor.detach().to_dense()).to(device, torch.float32).contiguous()
 
 
 def as_array(tensor: torch.Tensor, device: torch.device | None = None) -> Any:
     """For a worker on the host, or else on `device`, where it also takes floats of 16 bits."""
-    if device is None:
-        return to_dlpack(tensor if _is_plain(tensor) else plain(tensor))
-    return to_dlpack((tensor.to_dense() if tensor.is_sparse else tensor).contiguous())
+    if device is not None and tensor.dtype in _NARROW:
+        return to_dlpack(tensor.to_dense().contiguous())
+    return to_dlpack(
+        tensor if device is None and _is_plain(tensor) else plain(tensor, device or CPU)
+    )
 
 
 def from_view(view: memoryview, shape: torch.Size | list[int]) -> torch.Tensor:
     """A tensor over the worker library's own memory."""
     return torch.frombuffer(view, dtype=torch.float32).view(shape)
+
+
+def copy_floats(floats: torch.Tensor, into: torch.Tensor) -> torch.Tensor:
+    """Fills a tensor of any trainable type from what `plain` makes of such a one."""
+    real(into).copy_(floats.view(real(into).shape))
+    return into
+
+
+def is_trainable(parameter: torch.Tensor) -> bool:
+    """By its type. Others, such as quantized weights, are shared as buffers are."""
+    return parameter.dtype in _TRAINABLE
 
 
 def check_trainable(name: str, parameter: torch.Tensor) -> None:
@@ -46,29 +65,25 @@ def check_trainable(name: str, parameter: torch.Tensor) -> None:
             f"{name!r} has no values yet. Materialize the model, or run a lazy one once, "
             "before creating the optimizer"
         )
-    if parameter.dtype not in _TRAINABLE:
+    if not is_trainable(parameter):
         raise InvalidArgumentError(
-            f"{name!r} is {parameter.dtype}, but gradwire trains in float32. "
-            "Convert the model to that or a narrower float. If this parameter is frozen, set "
-            "share_frozen to False"
+            f"{name!r} is {parameter.dtype}, which gradwire cannot train. Convert it to a float "
+            "of 16 bits or more, or freeze it"
         )
 
 
-def _apart(
-    ones: list[torch.Tensor], others: list[torch.Tensor]
-) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    pairs = zip(ones, others, strict=True)
-    return [
-        (one.detach(), other.detach()) for one, other in pairs if one.data_ptr() != other.data_ptr()
-    ]
+def _rebind(parameter: torch.Tensor, data: torch.Tensor, gradient: torch.Tensor | None) -> None:
+    parameter.grad = None
+    parameter.data = data
+    parameter.grad = gradient
 
 
 class Replicas:
     """Keeps three forms of each parameter equal. They usually are one piece of memory.
 
-    The model has the *parameter*. Its *master* is float32, since a narrower float would round small
-    steps away. The worker library has the *replica*, which is also contiguous, and on the CPU
-    unless the worker compresses on `device`.
+    The model's parameter lives in its *home*. Its *master* is at least float32, since a narrower
+    float would round small steps away. The worker library has the *replica*, which is float32 and
+    contiguous, and on the CPU unless the worker compresses on `device`.
     """
 
     def __init__(
@@ -82,92 +97,175 @@ class Replicas:
 
         `options` are those of a worker that can use a GPU, and get the choice.
         """
-        named = {name: p for name, p in model.named_parameters() if with_frozen or p.requires_grad}
+        every = dict(model.named_parameters())
+        named = {
+            name: p
+            for name, p in every.items()
+            if p.requires_grad or (with_frozen and is_trainable(p))
+        }
         for name, parameter in named.items():
             check_trainable(name, parameter)
+        self.with_frozen = with_frozen
         self.names = list(named)
         self.parameters: list[torch.Tensor] = list(named.values())
+        self.homes = [parameter.data for parameter in self.parameters]
         self.device = choose_device(options, self.parameters) if options else None
-        home = self.device or CPU
-        narrow = (lambda p: p.detach().float()) if stepped_here else (lambda p: plain(p, home))
-        self.masters = [p if p.dtype is torch.float32 else narrow(p) for p in self.parameters]
-        self.tensors = [plain(master, home) for master in self.masters]
+        place = self.device or CPU
+        self._narrow = [i for i, home in enumerate(self.homes) if home.dtype in _NARROW]
+        self.masters = list(self.homes)
+        for i in self._narrow:
+            self.masters[i] = self.homes[i].float() if stepped_here else plain(self.homes[i], place)
+        self.tensors = [plain(master, place) for master in self.masters]
+        self._remote = [
+            i
+            for i, master in enumerate(self.masters)
+            if master.data_ptr() != self.tensors[i].data_ptr()
+        ]
         self._position = {id(parameter): i for i, parameter in enumerate(self.parameters)}
-        self._addresses = [parameter.data_ptr() for parameter in self.parameters]
-        self._narrow = _apart(self.parameters, self.masters)
-        self._remote = _apart(self.masters, self.tensors)
-        self._versions = self._current_versions()
+        self._left_out = {id(p) for p in every.values()} - self._position.keys()
+        self._lent = False
+
+    @property
+    def shapes(self) -> dict[str, torch.Size]:
+        """Of the replicas."""
+        return {name: each.shape for name, each in zip(self.names, self.tensors, strict=True)}
+
+    def find(self, parameter: torch.Tensor) -> int | None:
+        return self._position.get(id(parameter))
 
     def positions(self, group: dict[str, Any]) -> list[int]:
         try:
-            return [self._position[id(parameter)] for parameter in group["params"]]
+            return [
+                self._position[id(parameter)]
+                for parameter in group["params"]
+                if parameter.requires_grad or id(parameter) not in self._left_out
+            ]
         except KeyError:
             raise InvalidArgumentError(
                 "the optimizer has a parameter that is not the model's, or that share_frozen "
                 "leaves out. Give gradwire a module that holds them all, such as a ModuleList"
             ) from None
 
-    def moved(self) -> list[str]:
-        """The parameters that now live in other memory."""
-        places = zip(self.names, self.parameters, self._addresses, strict=True)
-        return [name for name, parameter, address in places if parameter.data_ptr() != address]
+    def away(self) -> list[int]:
+        """The parameters whose `.data` has been given other memory than their home."""
+        pairs = enumerate(zip(self.parameters, self.homes, strict=True))
+        return [i for i, (parameter, home) in pairs if parameter.data_ptr() != home.data_ptr()]
 
-    def collect_writes(self, surely: bool = False) -> bool:
-        """Whether the trainer has written to the parameters. Stages what it wrote."""
-        if moved := self.moved():
-            raise InvalidArgumentError(
-                f"{moved[0]!r} has moved to other memory. Move and convert the model before "
-                "creating the optimizer"
-            )
-        if not surely and self._versions == self._current_versions():
-            return False
-        for parameter, master in self._narrow:
-            master.copy_(master.where(parameter == master.to(parameter), parameter.to(master)))
-        self.stage()
-        return True
+    def converted(self) -> list[str]:
+        """Those of them that could not go back there."""
+
+        def kind(tensor: torch.Tensor) -> tuple[Any, ...]:
+            return tensor.dtype, tensor.device, tensor.shape
+
+        return [
+            self.names[i] for i in self.away() if kind(self.parameters[i]) != kind(self.homes[i])
+        ]
+
+    def collect_writes(self, stage: bool = True, surely: bool = True) -> None:
+        """Passes whatever the trainer has written to the parameters on to the masters."""
+        if away := self.away():
+            if converted := self.converted():
+                raise InvalidArgumentError(
+                    f"{converted[0]!r} has moved to another device, type or shape. Move and "
+                    "convert the model before creating the optimizer"
+                )
+            # One parameter may have been given another's home.
+            for i, values in [(i, self.parameters[i].data.clone()) for i in away]:
+                self.parameters[i].data = self.homes[i].copy_(values)
+        self.widen_writes()
+        if stage:
+            self.stage()
+
+    def widen_writes(self) -> None:
+        """A master keeps its low bits wherever its home has not been written to."""
+        for i in self._narrow:
+            home, master = self.homes[i], self.masters[i]
+            if not torch.equal(home, rounded := master.to(home)):
+                master.copy_(master.where((home == rounded).to(master.device), home.to(master)))
+
+    @contextlib.contextmanager
+    def visiting(self) -> Iterator[None]:
+        """As `collect_writes`, but only meanwhile: a trainer may put the old `.data` back."""
+        pairs = ((i, self.parameters[i].data) for i in ([] if self.converted() else self.away()))
+        visitors = [
+            (i, data, self.homes[i].clone())
+            for i, data in pairs
+            if not torch.equal(data, self.homes[i])
+        ]
+        self.collect_writes()
+        try:
+            yield
+        finally:
+            for i, data, old in visitors:
+                self.homes[i].copy_(old)
+                self.parameters[i].data = data
 
     def stage(self) -> None:
         """Brings the replicas up to date with the masters."""
-        for master, replica in self._remote:
-            replica.copy_(master)
+        for i in self._remote:
+            self.tensors[i].copy_(real(self.masters[i]))
 
     def publish(self) -> None:
         """Shows the model that the replicas have changed."""
-        for master, replica in self._remote:
+        for i in self._remote:
+            master, replica = real(self.masters[i]), self.tensors[i]
+            if master.dtype is torch.float64 and not self.parameters[i].requires_grad:
+                replica = replica.to(master).where(
+                    master.float() != replica.to(master.device), master
+                )
             master.copy_(replica)
         self.publish_masters()
 
     def publish_masters(self) -> None:
         """Shows the model, and autograd, that the masters have changed."""
-        for parameter, master in self._narrow:
-            parameter.copy_(master)
+        for i in self._narrow:
+            self.homes[i].copy_(self.masters[i])
         torch.autograd.graph.increment_version(self.parameters)
-        self._versions = self._current_versions()
 
     @contextlib.contextmanager
     def lent_to(self, optimizer: torch.optim.Optimizer) -> Iterator[None]:
-        """Meanwhile the optimizer has the masters for its parameters, and float32 state."""
-        if not self._narrow:
+        """Meanwhile narrow parameters hold their masters, with float32 gradients and state.
+
+        They stay the same objects, since libraries keep settings and state by the parameter.
+        """
+        if self._lent or not self._narrow:
             yield
             return
-        lists = [(group["params"], self.positions(group)) for group in optimizer.param_groups]
-
-        def exchange(old: list[torch.Tensor], new: list[torch.Tensor]) -> None:
-            for params, positions in lists:
-                params[:] = [new[i] for i in positions]
-                for i in positions:
-                    if old[i] in optimizer.state:
-                        optimizer.state[new[i]] = optimizer.state.pop(old[i])
-
-        exchange(self.parameters, self.masters)
-        for state in optimizer.state.values():  # It may be from before gradwire's time.
-            for key, value in state.items():
-                if isinstance(value, torch.Tensor) and value.dtype in _TRAINABLE:
+        for i in self._narrow:
+            state = optimizer.state.get(self.parameters[i], {})
+            for key, value in state.items():  # It may be from before gradwire's time.
+                if isinstance(value, torch.Tensor) and value.dtype in _NARROW:
                     state[key] = value.float()
+        self._lend()
         try:
             yield
         finally:
-            exchange(self.masters, self.parameters)
+            self._take_back()
 
-    def _current_versions(self) -> list[int]:
-        return [parameter._version for parameter in self.parameters]
+    @contextlib.contextmanager
+    def returned(self) -> Iterator[None]:
+        """Within `lent_to`: gives the model its own types, for a forward and a backward pass."""
+        if not self._lent:
+            yield
+            return
+        self._take_back()
+        self.publish_masters()
+        try:
+            yield
+        finally:
+            self._lend()
+
+    def _lend(self) -> None:
+        self._owned = [(p.data, p.grad) for p in (self.parameters[i] for i in self._narrow)]
+        for i, (_, gradient) in zip(self._narrow, self._owned, strict=True):
+            master = self.masters[i]
+            _rebind(self.parameters[i], master, None if gradient is None else gradient.to(master))
+        self._lent = True
+
+    def _take_back(self) -> None:
+        self._lent = False
+        for i, (data, gradient) in zip(self._narrow, self._owned, strict=True):
+            parameter = self.parameters[i]
+            if parameter.data_ptr() != self.masters[i].data_ptr():
+                self.masters[i].copy_(parameter.data)
+            _rebind(parameter, data, None if parameter.grad is None else gradient)

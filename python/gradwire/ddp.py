@@ -11,7 +11,7 @@ from gradwire import _core, _state
 from gradwire._devices import choose_device
 from gradwire._member import Member
 from gradwire._rendezvous import StoreRendezvous
-from gradwire._replicas import as_array, check_trainable
+from gradwire._replicas import as_array, check_trainable, real
 from gradwire.errors import InvalidArgumentError, NotFiniteError
 from gradwire.options import Options, to_native
 
@@ -62,7 +62,7 @@ class HookState(Member):
         self._position = {id(parameter): i for i, parameter in enumerate(trained.values())}
         self._device = choose_device(native, list(trained.values()))
         self._waiting: list[_Bucket] = []
-        shapes = {name: parameter.shape for name, parameter in trained.items()}
+        shapes = {name: real(parameter).shape for name, parameter in trained.items()}
         self._join(native, shapes, [], None, StoreRendezvous.find(native.timeout))
 
     def close(self) -> None:
@@ -156,8 +156,8 @@ class HookState(Member):
 
 def _views(buffer: torch.Tensor, parameters: list[torch.Tensor]) -> list[torch.Tensor]:
     """A bucket has each gradient in its parameter's own layout, which its `gradients()` ignores."""
-    flats = buffer.split([parameter.numel() for parameter in parameters])
-    layouts = [torch.empty_like(parameter, device="meta") for parameter in parameters]
+    layouts = [real(torch.empty_like(parameter, device="meta")) for parameter in parameters]
+    flats = real(buffer).flatten().split([like.numel() for like in layouts])
     return [
         flat.as_strided(like.shape, like.stride())
         for flat, like in zip(flats, layouts, strict=True)

@@ -3,18 +3,18 @@
 import contextlib
 import copy
 from collections.abc import Iterator
-from types import SimpleNamespace
 from typing import Any, Unpack
 
 import torch
 
 from gradwire import _core
+from gradwire._ddp_guard import refuse_wrapped
 from gradwire._keywords import DecentralizedOptions, check_names, fill
-from gradwire._local_step import Closure, LocalStep
+from gradwire._local_step import LocalStep
 from gradwire._replicas import Replicas, as_array, plain
+from gradwire._wrapper import Wrapper, innermost
 from gradwire.collectives import averaging_options
 from gradwire.errors import InvalidArgumentError, MismatchError
-from gradwire.optimizer import _check_arguments, _Shared
 from gradwire.peers import Operation, group_for
 from gradwire.topology import Graphs
 
@@ -23,22 +23,28 @@ _STATE_VERSION = 1
 
 
 class _OwnStep(LocalStep):
+    native: _core.Decentralized
+
     def __init__(self, optimizer: torch.optim.Optimizer, replicas: Replicas) -> None:
         super().__init__(optimizer, replicas)
         self.frozen = {i for i, p in enumerate(replicas.parameters) if not p.requires_grad}
 
-    def take(self, scale: float | None, closure: Closure | None, loss: Any) -> None:
-        positions = [i for i, number in enumerate(self._groups_of_gradients()) if number >= 0]
-        if thawed := self.frozen.intersection(positions):
+    @contextlib.contextmanager
+    def around(self, scale: float | None) -> Iterator[bool]:
+        self.replicas.collect_writes(stage=False)
+        if thawed := self.frozen.intersection(self._gradients()):
             raise InvalidArgumentError(
                 f"{self.replicas.names[min(thawed)]!r} has a gradient, but was frozen when the "
                 "optimizer was created. Close it, and create another"
             )
-        if scale is not None:
-            self._step_locally(positions, scale, closure, loss)
+        with super().around(scale) as steps:
+            yield steps
+        self.replicas.stage()
+        self.native.step()
+        self.replicas.publish()
 
 
-class DecentralizedOptimizer(Operation, torch.optim.Optimizer):
+class DecentralizedOptimizer(Operation, Wrapper):
     """Steps `optimizer` on this rank's own model, and then averages that with its neighbours'.
 
     On return the model holds rank 0's weights. All ranks must take the same number of steps. Their
@@ -53,13 +59,6 @@ class DecentralizedOptimizer(Operation, torch.optim.Optimizer):
         **options: See docs/serverless.md.
     """
 
-    # Makes GradScaler call step() after an overflow too. The neighbours are waiting for it.
-    _step_supports_amp_scaling = True
-
-    param_groups: Any = _Shared()
-    state: Any = _Shared()
-    defaults: Any = _Shared()
-
     _native: _core.Decentralized
 
     def __init__(
@@ -70,19 +69,15 @@ class DecentralizedOptimizer(Operation, torch.optim.Optimizer):
         topology: Graphs | None = None,
         **options: Unpack[DecentralizedOptions],
     ) -> None:
-        _check_arguments(optimizer, model)
+        inner = innermost(optimizer, model)
+        refuse_wrapped(model)
         check_names(options, DecentralizedOptions)
         native = _core.DecentralizedOptions()
         averaging = averaging_options(topology, options)
         fill(native, {"algorithm": algorithm, "averaging": averaging, **options})
         self._replicas = replicas = Replicas(model, True, options.get("share_frozen") is not False)
-        # The base class sets up its hooks, and its groups are thrown away.
-        self._wrapped: Any = SimpleNamespace(add_param_group=lambda group: None)
-        torch.optim.Optimizer.__init__(self, [{"params": []}], {})
-        self._wrapped = optimizer
-        for group in self.param_groups:
-            replicas.positions(group)
-        self._step = _OwnStep(optimizer, replicas)
+        self._wrap(inner)
+        self._step = step = _OwnStep(inner, replicas)
 
         self._model = model
         self._buffers = {
@@ -98,13 +93,14 @@ class DecentralizedOptimizer(Operation, torch.optim.Optimizer):
             ]
         ]
         count = len(replicas.names)
-        trained = [named[i] for i in range(count) if i not in self._step.frozen]
-        frozen = [named[i] for i in sorted(self._step.frozen)]
+        trained = [named[i] for i in range(count) if i not in step.frozen]
+        frozen = [named[i] for i in sorted(step.frozen)]
         self.group = group_for(options)
         with self._with_buffers():
-            self._native = _core.Decentralized.open(
+            self._native = step.native = _core.Decentralized.open(
                 self.group._native, native, trained, named[count:], frozen
             )
+        self._take_over(optimizer)
 
     @property
     def steps(self) -> int:
@@ -115,28 +111,6 @@ class DecentralizedOptimizer(Operation, torch.optim.Optimizer):
     def checkpoint(self) -> bool:
         """As `Optimizer` has. There are no shards to pin, so `state_dict()` alone is enough."""
         return True
-
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Adds parameters that the model had, not frozen, when this optimizer was created."""
-        self._wrapped.add_param_group(param_group)
-
-    def step(self, closure: Closure | None = None) -> Any:
-        if self.closed:
-            self._native.step()  # It says why.
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        # A scheduler that was made for the wrapped optimizer looks for this.
-        self._wrapped._opt_called = True
-        self._replicas.collect_writes()
-        overflowed = getattr(self, "found_inf", False)
-        scale = None if overflowed else 1 / float(getattr(self, "grad_scale", None) or 1)
-        self._step.take(scale, closure, loss)
-        self._replicas.stage()
-        self._native.step()
-        self._replicas.publish()
-        return loss
 
     def sync(self) -> None:
         """Makes the weights and the buffers their exact means. Every rank calls it."""
@@ -158,22 +132,17 @@ class DecentralizedOptimizer(Operation, torch.optim.Optimizer):
         with self._replicas.lent_to(self._wrapped):
             theirs = copy.deepcopy(self._wrapped.state_dict())
         ours = {"version": _STATE_VERSION, "settings": settings, "steps": steps, "arrays": arrays}
-        return {**theirs, _STATE_KEY: ours}
+        return self._for_rank({**theirs, _STATE_KEY: ours})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Puts back this rank's weights too. Every rank loads its own, of the same step."""
+        state_dict = self._of_rank(state_dict, _STATE_KEY)
         ours = state_dict.get(_STATE_KEY, {})
         if ours.get("version") != _STATE_VERSION:
             raise MismatchError(
                 f"this is not a DecentralizedOptimizer's state of format version {_STATE_VERSION}. "
                 "To go on from another checkpoint, load it into the model and the plain optimizer "
                 "before giving them to gradwire"
-            )
-        sizes = [len(group["params"]) for group in self.param_groups]
-        if sizes != (saved := [len(group["params"]) for group in state_dict["param_groups"]]):
-            raise MismatchError(
-                f"the saved state has parameter groups of sizes {saved}, but this optimizer has "
-                f"{sizes}. Build it as the one that saved the state was built"
             )
         arrays = {name: as_array(array) for name, array in ours["arrays"].items()}
         with self._with_buffers():
@@ -182,12 +151,12 @@ class DecentralizedOptimizer(Operation, torch.optim.Optimizer):
         with self._replicas.lent_to(self._wrapped):
             self._wrapped.load_state_dict(copy.deepcopy(theirs))
 
-    def __getstate__(self) -> dict[str, Any]:
-        raise TypeError("DecentralizedOptimizer holds connections. Save its state_dict() instead")
+    def _check_open(self) -> None:
+        if self.closed:
+            self._native.step()  # It says why.
 
     def _stage(self) -> None:
         self._replicas.collect_writes()
-        self._replicas.stage()
         for name, staged in self._buffers.items():
             staged.copy_(self._model.get_buffer(name).detach())
 

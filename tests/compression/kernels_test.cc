@@ -117,6 +117,21 @@ TEST_P(KernelTest, SumOfSquares) {
   });
 }
 
+TEST_P(KernelTest, FingerprintShowsAChangeOfSignsOrOrder) {
+  ForEachInput([](std::span<const float> values) {
+    std::uint32_t want = 0;
+    for (std::size_t i = 0; i < values.size(); ++i) want += FingerprintElement(values[i], 77 + i);
+    EXPECT_EQ(simd::Fingerprint(values, 77), want);
+  });
+  std::vector<float> values = RandomValues(1000, 1);
+  const std::uint32_t before = simd::Fingerprint(values, 0);
+  std::swap(values[3], values[19]);
+  const std::uint32_t swapped = simd::Fingerprint(values, 0);
+  for (float& value : values) value = -value;
+  EXPECT_NE(swapped, before);
+  EXPECT_NE(simd::Fingerprint(values, 0), swapped);
+}
+
 TEST_P(KernelTest, AddScaled) {
   ForEachInput([](std::span<const float> values) {
     std::vector<float> target = RandomValues(values.size(), 3);

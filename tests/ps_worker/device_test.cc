@@ -44,7 +44,6 @@ class ArrayTrainer {
     if (worker_->scheme() == Scheme::kDelta) {
       ASSERT_OK(worker_->BeginLocalStep().status());
       Descend({direction.data(), stepped});
-      ASSERT_OK(worker_->NoteEdits(std::vector<std::size_t>(step == 4 ? 1 : 0)));
       ASSERT_OK(worker_->EndLocalStep());
     } else {
       Write(gradient_, direction);
@@ -56,6 +55,9 @@ class ArrayTrainer {
       Descend(Read(worker_->mean(0).values));
     }
     trace_.push_back(Bits(Read(weights_)));
+    // Once all over, and from then on a little at every step.
+    if (step == 2) Descend(RandomValues(kElements, 99));
+    if (step > 2) Descend({direction.data(), 100});
   }
 
   void Descend(std::span<const float> direction) {
@@ -140,19 +142,18 @@ TEST_P(DeviceWorker, GivesTheBitsOfOneOnTheHost) {
   }
 }
 
-TEST_P(DeviceWorker, PutsBackWeightsThatTheTrainerHasOverwritten) {
-  ArrayTrainer trainer = OnDevice({});
-  trainer.Step(0);
-  const std::vector<float> shared = trainer.weights();
-  trainer.worker().NoteWrite();
-  EXPECT_OK(trainer.worker().Checkpoint().status()) << "nothing has changed";
-  trainer.Descend(std::vector<float>{1});
-  trainer.worker().NoteWrite();
-  EXPECT_EQ(trainer.worker().Pass().code(), StatusCode::kMismatch);
-  EXPECT_EQ(trainer.weights(), shared);
-  trainer.Descend(std::vector<float>{1});
-  EXPECT_OK(trainer.worker().Sync());
-  EXPECT_EQ(trainer.weights(), shared);
+TEST_P(DeviceWorker, KeepsAnEditThroughSyncAndClose) {
+  for (const char* const recipe : {"dgc", "delta"}) {
+    ArrayTrainer trainer = OnDevice({.recipe = recipe});
+    trainer.Step(0);
+    trainer.Descend(std::vector<float>{1});
+    const float edited = trainer.weights()[0];
+    EXPECT_OK(trainer.worker().Checkpoint().status());
+    EXPECT_OK(trainer.worker().Sync());
+    EXPECT_EQ(trainer.weights()[0], edited) << recipe;
+    EXPECT_OK(trainer.worker().Close());
+    EXPECT_EQ(trainer.weights()[0], edited) << recipe;
+  }
 }
 
 constexpr int kDevice = DeviceOptions::kEmulated;

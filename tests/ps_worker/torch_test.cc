@@ -274,10 +274,58 @@ TEST(LibTorch, ThrowsWhatTheWorkerReports) {
   torch::nn::Linear model = NewLinear();
   EXPECT_THROW(Optimizer(NewSgd(model), *model, {.density = 2}), Exception);
   Optimizer optimizer(NewSgd(model), *model);
-  const torch::Tensor shared = model->weight.detach().clone();
-  model->weight.detach().zero_();
+  model->weight.mutable_grad() = torch::full_like(model->weight, NAN);
   EXPECT_THROW(optimizer.step(), Exception);
-  EXPECT_TRUE(model->weight.equal(shared));
+}
+
+TEST(LibTorch, KeepsEditsAndEarlierMomentum) {
+  const auto train = [](torch::nn::Linear& model, torch::optim::Optimizer& optimizer) {
+    for (int step = 3; step < 9; ++step) {
+      Fit(model, optimizer, step, step + 1);
+      model->weight.data().clamp_(-0.1, 0.1);
+      model->bias.set_data(model->bias.detach() * 0.5);
+    }
+  };
+  torch::nn::Linear reference = NewLinear();
+  torch::optim::SGD sgd = NewSgd(reference);
+  Fit(reference, sgd, 0, 3);
+  train(reference, sgd);
+
+  torch::nn::Linear model = NewLinear();
+  torch::optim::SGD started = NewSgd(model);
+  Fit(model, started, 0, 3);
+  Optimizer optimizer(started, *model, {.density = 1});
+  train(model, optimizer);
+  optimizer.close();
+  EXPECT_TRUE(model->weight.allclose(reference->weight, 0, 1e-5));
+  EXPECT_TRUE(model->bias.allclose(reference->bias, 0, 1e-5));
+}
+
+class HalvingSgd : public torch::optim::SGD {
+ public:
+  using SGD::SGD;
+  torch::Tensor step(LossClosure closure) override {
+    for (torch::Tensor& parameter : param_groups()[0].params()) parameter.mutable_grad() /= 2;
+    return SGD::step(closure);
+  }
+};
+
+TEST(LibTorch, RunsADerivedStepOnFloat64AndComplexParameters) {
+  torch::nn::Module model;
+  const torch::Tensor wide = model.register_parameter("wide", torch::ones(3, torch::kFloat64));
+  const torch::Tensor pairs =
+      model.register_parameter("pairs", torch::ones(3, torch::kComplexFloat));
+  model.register_parameter("order", torch::arange(3), /*requires_grad=*/false);
+  EXPECT_THROW(Optimizer(HalvingSgd(model.parameters(), 1), model), Exception);
+  Optimizer optimizer(std::make_unique<HalvingSgd>(std::vector{wide, pairs}, 1), model,
+                      {.density = 1});
+  wide.mutable_grad() = torch::ones_like(wide);
+  pairs.mutable_grad() = torch::full_like(pairs, c10::complex<float>(1, 4));
+  optimizer.average_gradients();
+  optimizer.step();
+  optimizer.close();
+  EXPECT_TRUE(wide.equal(torch::full_like(wide, 0.5)));
+  EXPECT_TRUE(pairs.equal(torch::full_like(pairs, c10::complex<float>(0.5, -2))));
 }
 
 }  // namespace

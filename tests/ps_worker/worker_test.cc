@@ -135,7 +135,7 @@ TEST(Worker, GoesOnAfterBadArguments) {
   EXPECT_TRUE(Fails(step({1, NAN}, kSgd), StatusCode::kNotFinite, "\"w\" holds NaN"));
   EXPECT_TRUE(Fails(step({1}, kSgd), kInvalid, "has 1 elements"));
   EXPECT_TRUE(Fails(step({1, 1}, {.learning_rate = NAN}), kInvalid, "learning rate"));
-  EXPECT_TRUE(Fails(step({1, 1}, {.dampening = 0.5}), kInvalid, "dampening"));
+  EXPECT_TRUE(Fails(step({1, 1}, {.momentum = 0.9, .dampening = 0.5}), kInvalid, "dampening"));
   EXPECT_TRUE(Fails(worker->Step({}, {&kSgd, 1}), kInvalid, "0 gradients for 1 parameters"));
   ASSERT_OK(worker->Pass());
   ASSERT_OK(step({2, 4}, {.learning_rate = 0.5, .momentum = 0.9}));

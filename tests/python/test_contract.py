@@ -9,51 +9,13 @@ import torch
 from torch import nn
 
 import gradwire
-from support import adamw, assert_close, attach, digest, fit, loss_of, new_model, on_ranks
-
-SGD = partial(torch.optim.SGD, lr=0.05, momentum=0.9)
-# For each scheme: its optimizer, and its options with nothing compressed and with much.
-SCHEMES = {
-    "dgc": (SGD, {"density": 1}, {"density": 0.05, "warmup_steps": 0}),
-    "delta": (adamw, {"density": 1, "local_steps": 2}, {}),
-    "overlap": (adamw, {"density": 1, "local_steps": 2, "overlap": True}, {"overlap": True}),
-    "gradient": (adamw, {"density": 1}, {"recipe": "gradient", "density": 0.05, "warmup_steps": 0}),
-}
-
-
-class Scheme:
-    def __init__(self, name, start):
-        self.name = name
-        self.make, self.exact, self.compressed = SCHEMES[name]
-        self.shards = start(2)
-        self.runs = 0
-
-    def run(self, work, build=new_model, world_size=2, exact=False, make=None, agree=True):
-        """Calls `work(optimizer, model)` on each rank of a new job. Returns the last model."""
-        self.runs += 1
-        options = {"job": f"run{self.runs}", **(self.exact if exact else self.compressed)}
-        models = [build() for _ in range(world_size)]
-
-        def rank_work(rank):
-            inner = (make or self.make)(models[rank].parameters())
-            with attach(self.shards, inner, models[rank], rank, world_size, **options) as optimizer:
-                work(optimizer, models[rank])
-
-        on_ranks(world_size, rank_work)
-        assert not agree or len({digest(model) for model in models}) == 1
-        return models[-1]
+from schemes import SCHEMES, SGD, Scheme, plain_run
+from support import assert_close, attach, digest, fit, loss_of, new_model
 
 
 @pytest.fixture(params=SCHEMES)
 def scheme(request, start):
     return Scheme(request.param, start)
-
-
-def plain_run(optimizer, model, steps, loss=loss_of):
-    for step in range(steps):
-        optimizer.zero_grad()
-        loss(model, step, getattr(optimizer, "rank", 0)).backward()
-        optimizer.step()
 
 
 def residuals(optimizer):
@@ -232,8 +194,7 @@ def test_the_learning_rate_drops_with_a_full_residual(scheme, factor):
     def work(optimizer, model):
         plain_run(optimizer, model, 40)
         optimizer.sync()
-        held = residuals(optimizer).norm()
-        assert held > 0
+        assert residuals(optimizer).norm() > 0
         before = loss_of(model, 999, 0).item()
         optimizer.param_groups[0]["lr"] *= factor
         losses = []
@@ -244,10 +205,8 @@ def test_the_learning_rate_drops_with_a_full_residual(scheme, factor):
             losses.append(loss_of(model, 999, 0).item())
         assert max(losses) < 1.5 * before
         assert losses[-1] < 1.1 * before
-        if factor == 0 and scheme.name == "dgc":  # Steps that were taken still arrive.
-            assert residuals(optimizer).norm() < held / 100
-        elif factor == 0:
-            assert len(set(losses[4:])) == 1
+        if factor == 0:
+            assert len(set(losses[0 if scheme.name == "dgc" else 4 :])) == 1
 
     scheme.run(work)
 
@@ -302,79 +261,3 @@ def test_frozen_parameters_can_be_left_out(scheme):
         plain_run(optimizer, model, 30)
         assert set(optimizer.state_dict()["gradwire"]["tensors"]) == {"2.weight", "2.bias"}
     assert loss_of(model, 999, 0) < loss_of(new_model(), 999, 0)
-
-
-def test_loading_weights_after_the_start_is_refused(scheme):
-    def work(optimizer, model):
-        model.load_state_dict(new_model(1).state_dict())
-        with pytest.raises(gradwire.MismatchError, match="Load weights before"):
-            plain_run(optimizer, model, 1)
-        assert digest(model) == digest(new_model(0))
-
-    scheme.run(work)
-
-
-def test_weights_loaded_before_close_do_not_reach_the_job(start, capfd):
-    def run(job, steps, load):
-        model = new_model(0)
-        with attach(shards, adamw(model.parameters()), model, job=job) as optimizer:
-            plain_run(optimizer, model, steps)
-            if load:
-                model.load_state_dict(new_model(1).state_dict())
-        return digest(model)
-
-    shards = start()
-    assert run("loaded", 5, load=True) == run("plain", 4, load=False)
-    assert capfd.readouterr().err.count("load them after closing") == 1
-
-
-@pytest.fixture
-def delta(start):
-    return Scheme("delta", start)
-
-
-@pytest.mark.parametrize("view", [torch.Tensor.detach, lambda parameter: parameter.data])
-def test_clamping_is_not_amplified(delta, view):
-    def work(optimizer, model):
-        for step in range(200):
-            optimizer.zero_grad()
-            loss_of(model, step, optimizer.rank).backward()
-            optimizer.step()
-            for parameter in model.parameters():
-                view(parameter).clamp_(-0.1, 0.1)
-
-    model = delta.run(work, world_size=4)
-    assert max(parameter.abs().max() for parameter in model.parameters()) < 0.25
-    assert loss_of(model, 999, 0) < loss_of(new_model(), 999, 0) / 2
-
-
-def test_a_teacher_that_follows_the_model_must_stay_local(delta):
-    def build():
-        return nn.ModuleList([new_model(), new_model().requires_grad_(False)])
-
-    def work(optimizer, pair):
-        for step in range(200):
-            optimizer.zero_grad()
-            loss_of(pair[0], step, optimizer.rank).backward()
-            optimizer.step()
-            for student, teacher in zip(*(each.parameters() for each in pair), strict=True):
-                teacher.data.lerp_(student.data, 0.1)
-
-    with pytest.raises(gradwire.MismatchError, match=r'"1\.0\.bias" has changed.* share_frozen'):
-        delta.run(work, build, world_size=1)
-    delta.compressed = {"share_frozen": False}
-    pair = delta.run(
-        work, build, make=lambda every: adamw([p for p in every if p.requires_grad]), agree=False
-    )
-    assert loss_of(pair[1], 999, 0) < loss_of(new_model(), 999, 0) / 2
-
-
-def test_an_embedding_that_renormalizes_itself_trains(delta):
-    first = nn.Sequential(nn.Embedding(9, 4, max_norm=0.5), nn.Linear(4, 1))
-
-    def loss(model, step, rank):
-        return (model(torch.arange(9)) - 1).square().mean()
-
-    delta.compressed = {"density": 0.3}  # The model has 41 weights.
-    model = delta.run(partial(plain_run, steps=200, loss=loss), lambda: copy.deepcopy(first))
-    assert loss(model, 0, 0) < 0.05

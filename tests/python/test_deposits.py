@@ -109,14 +109,25 @@ def test_a_worker_that_trains_on_holds_up_no_sync(start):
     on_ranks(2, work)
 
 
-def test_a_sync_that_waits_in_vain_names_the_rank(start):
+@pytest.mark.parametrize("recipe", ["dgc", "delta"])
+def test_one_rank_syncs_while_the_other_waits_for_it(start, recipe):
     shards = start()
-    first = enter(shards, "dgc", normed(), 0, 2, round_timeout=SHORT_SECONDS)
-    second = enter(shards, "dgc", normed(), 1, 2)
-    with pytest.raises(gradwire.UnavailableError, match=r"buffers .* ranks \[1\] have yet to"):
-        first.sync()
-    first.abandon()
-    second.close()
+    barrier = threading.Barrier(2, timeout=120)
+
+    def work(rank):
+        model = normed(rank)
+        with enter(shards, recipe, model, rank, 2, lease=SHORT_SECONDS) as optimizer:
+            fit(optimizer, model, 3)
+            own = model[1].running_mean.clone()
+            if rank == 0:
+                optimizer.sync()
+            barrier.wait()
+            if rank == 1:  # It was only late, and gets the same.
+                optimizer.sync()
+            return own, model[1].running_mean.clone()
+
+    own, synced = zip(*on_ranks(2, work), strict=True)
+    assert all(torch.equal(each, torch.stack(own).double().mean(0).float()) for each in synced)
 
 
 def test_other_buffers_are_refused_unless_they_stay_local(start):

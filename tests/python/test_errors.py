@@ -64,8 +64,8 @@ def test_what_gradwire_cannot_train():
     model = new_model()
     with pytest.raises(gradwire.InvalidArgumentError, match="not the model's"):
         gradwire.Optimizer(new_sgd(model), model[0])
-    with pytest.raises(gradwire.InvalidArgumentError, match="float64"):
-        gradwire.Optimizer(new_sgd(model), model.double())
+    with pytest.raises(gradwire.InvalidArgumentError, match="float8_e5m2, which gradwire cannot"):
+        gradwire.Optimizer(new_sgd(model), model.to(torch.float8_e5m2))
 
 
 def test_a_model_in_ddp(monkeypatch):
@@ -217,7 +217,9 @@ def test_a_model_that_has_moved_cannot_step_but_can_close(start):
     (shard,) = start()
     optimizer, model = join([shard])
     model.half()
-    with pytest.raises(gradwire.InvalidArgumentError, match="moved to other memory"):
+    with pytest.raises(
+        gradwire.InvalidArgumentError, match="moved to another device, type or shape"
+    ):
         optimizer.step()
     optimizer.close()
     assert job_status(shard)["state"] == "finished"

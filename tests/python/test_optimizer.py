@@ -122,22 +122,6 @@ def test_a_state_of_another_model_or_optimizer_is_refused():
         fit(optimizer, model, 1)
 
 
-def test_editing_the_weights_is_an_error_but_putting_them_back_is_not():
-    model = new_model()
-    with embedded(model) as optimizer:
-        fit(optimizer, model, 2)
-        shared = digest(model)
-        model.load_state_dict(new_model(seed=5).state_dict())
-        with pytest.raises(gradwire.MismatchError, match="changed outside the optimizer"):
-            fit(optimizer, model, 3)
-        assert digest(model) == shared
-        model[0].weight.data.zero_()
-        optimizer.sync()
-        assert digest(model) == shared
-        model.load_state_dict(model.state_dict())
-        fit(optimizer, model, 3)
-
-
 def test_forked_loaders_disturb_nothing(start):
     def run(shards, workers):
         optimizer, model = join(shards, lease=2)

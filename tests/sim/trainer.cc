@@ -15,6 +15,11 @@ std::vector<TensorSpec> Tensors() {
   return {{"a", {10, 30}}, {"b", {3}}, {"c", {20, 10}}, {"d", {0, 4}}, {"e", {5, 53}}};
 }
 
+Task<> Restores(WorkerCore& core, const WorkerState& state) {
+  const WorkerCore::Loaded loaded = co_await core.Load(state);
+  co_return loaded == WorkerCore::Loaded::kRestored;
+}
+
 }  // namespace
 
 SavedState::SavedState(WorkerState view) : state(std::move(view)) {
@@ -73,7 +78,7 @@ bool Trainer::Advance(bool linger) {
   }
   const bool elastic = scenario_.kind == Kind::kElastic;
   if (phase_ == Phase::kJoining && resume_from_) {
-    Begin(Phase::kLoading, core_->Load(resume_from_->state));
+    Begin(Phase::kLoading, Restores(*core_, resume_from_->state));
   } else if (phase_ == Phase::kStepping && scenario_.kind == Kind::kRestart &&
              core_->round() % kStepsPerCheckpoint == 0) {
     Begin(Phase::kPinning, core_->Checkpoint());
@@ -122,12 +127,13 @@ void Trainer::StepLocally(const std::vector<Gradient>& gradients) {
     }
   }
   GRADWIRE_CHECK(core_->CompressChange().ok());
-  if (core_->config().settings.overlap) core_->Rebase();
+  if (core_->config().settings.overlap) core_->Rebase(/*exchanged=*/false);
 }
 
 void Trainer::FinishStep() {
   const wire::SettingsT& settings = core_->config().settings;
-  if (settings.recipe == wire::Recipe::Delta && !settings.overlap) core_->Rebase();
+  if (settings.recipe == wire::Recipe::Delta && !settings.overlap)
+    core_->Rebase(/*exchanged=*/true);
   if (ShardsHoldWeights(settings)) return;
   if (!core_->in_step()) core_->caller().Fail(Error(StatusCode::kCorrupt, "a mean was missed"));
   for (std::size_t i = 0; i < parameters_.size(); ++i) {

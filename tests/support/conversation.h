@@ -13,7 +13,8 @@ namespace gradwire::testing {
 // Delivers requests and returns whatever responses are due. False ends the conversation.
 using Counterpart = std::function<bool(const std::vector<Caller::Outgoing>&, std::vector<Frames>&)>;
 
-inline bool Drive(Caller& caller, const Counterpart& peer, Task<> task) {
+template <typename T>
+bool Drive(Caller& caller, const Counterpart& peer, Task<T> task) {
   while (!task.done()) {
     std::vector<Frames> responses;
     if (!caller.failure().ok() || !peer(caller.TakeOutbox(), responses)) return false;
@@ -64,7 +65,10 @@ class Conversation {
     return core_->Compress(gradients, {&group, 1}, 1).ok() && Finish(core_->Exchange());
   }
 
-  bool Finish(Task<> task) { return Drive(core_->caller(), peer_, std::move(task)); }
+  template <typename T>
+  bool Finish(Task<T> task) {
+    return Drive(core_->caller(), peer_, std::move(task));
+  }
 
   Counterpart peer_;
   std::unique_ptr<WorkerCore> core_;

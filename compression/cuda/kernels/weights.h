@@ -73,7 +73,7 @@ GRADWIRE_KERNEL void Run(const SetAside& k, Team& team) {
     ForEachLocal<true>(k.local, tile, lane, [&](float weight, float& anchor, float& pending) {
       if (!Differ(weight, anchor)) return;
       AddScaledElement(weight, -1, anchor);
-      AddScaledElement(anchor, k.scale, pending);
+      AddScaledElement(anchor, 1, pending);
       anchor = weight;
     });
   });
@@ -104,6 +104,27 @@ GRADWIRE_KERNEL void Run(const Rebase& k, Team& team) {
       if (shares) AddScaledElement(unsent[j], -k.share, bases[j]);
       if (i < tile.size) anchor[i] = weights[i] = bases[j];
     }
+  });
+}
+
+GRADWIRE_KERNEL void Run(const Fingerprint& k, Team& team) {
+  std::uint64_t& sum = team.Shared<std::uint64_t>();
+  const Part tile = k.tiles[team.index()];
+  team.Each([&](std::uint32_t lane) {
+    if (lane == 0) sum = 0;
+  });
+  team.Each([&](std::uint32_t lane) {
+    const Column values = LoadColumn(k.values[tile.tensor] + tile.start, tile.size, lane);
+    std::uint32_t own = 0;
+    GRADWIRE_UNROLL
+    for (std::uint32_t j = 0; j < kCellElements; ++j) {
+      const std::uint32_t i = j * kLanes + lane;
+      if (i < tile.size) own += FingerprintElement(values[j], tile.start + i);
+    }
+    AtomicAdd(sum, own);
+  });
+  team.Each([&](std::uint32_t lane) {
+    if (lane == 0) AtomicAdd(k.sums[tile.tensor], sum);
   });
 }
 

@@ -43,7 +43,7 @@ TEST(FaultyDevices, AreCaughtByTheCheckAtFirstUse) {
   for (const Launch& kernel :
        {Launch(Inspect()), Launch(SumSquares()), Launch(CountDigit()), Launch(RationTies()),
         Launch(CodeBuckets()), Launch(ApplyPatches()), Launch(Survey()), Launch(SetAside()),
-        Launch(TakeChange()), Launch(Rebase())}) {
+        Launch(TakeChange()), Launch(Rebase()), Launch(Fingerprint())}) {
     FaultyDevice device(kernel.index(), INT_MAX);
     const Status status = CompareWithEmulator(device, FirstUseTrial());
     EXPECT_EQ(status.code(), StatusCode::kMismatch) << "kernel " << kernel.index();
