@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -31,5 +32,17 @@ inline constexpr std::uint32_t kMaxThreads = 256;
 inline constexpr std::size_t kMaxWarmupStages = 1024;
 inline constexpr std::uint64_t kMaxRound = std::uint64_t{1} << 53;
 inline constexpr double kMaxSeconds = 30.0 * 24 * 3600;
+
+// For a listener whose owner may use `memory_bytes`. A push takes under a third of what its job
+// counts against that, and buffers may take all of it.
+constexpr std::uint64_t MaxMessageBytes(std::uint64_t memory_bytes) {
+  return kMaxFrameBytes +
+         std::max(memory_bytes / 3, std::min<std::uint64_t>(memory_bytes, kMaxBufferBytes));
+}
+
+// What all messages may take together before large ones have to take turns.
+constexpr std::uint64_t SharedMessageBytes(std::uint64_t memory_bytes) {
+  return std::max<std::uint64_t>(memory_bytes / 8, kMaxFrameBytes);
+}
 
 }  // namespace gradwire

@@ -2,6 +2,9 @@
 
 #include <cfenv>
 
+#include "gradwire/base/log.h"
+#include "gradwire/base/machine.h"
+
 namespace gradwire {
 namespace {
 
@@ -20,9 +23,14 @@ class DefaultFloatMode {
 }  // namespace
 
 ThreadPool::ThreadPool(std::size_t threads) {
-  for (std::size_t lane = 1; lane < threads; ++lane) {
+  constexpr std::size_t kLeftForOthers = 8;
+  const std::size_t startable = threads > 1 ? StartableThreads(threads + kLeftForOthers) : 0;
+  for (std::size_t lane = 1; lane + kLeftForOthers < startable; ++lane) {
     helpers_.emplace_back([this, lane] { Serve(lane); });
   }
+  if (this->threads() >= threads) return;
+  LogWarning("the system allows only ", this->threads(), " of ", threads,
+             " threads for arithmetic, which gives the same results more slowly");
 }
 
 ThreadPool::~ThreadPool() {

@@ -16,6 +16,7 @@ class ThreadPool {
   // `lane` is below threads(), and no two tasks with the same lane run at once.
   using Task = std::function<void(std::size_t index, std::size_t lane)>;
 
+  // It has fewer threads if the system allows no more.
   explicit ThreadPool(std::size_t threads);
   ~ThreadPool();
 

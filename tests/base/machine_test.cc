@@ -25,6 +25,15 @@ TEST(Allowance, IsTheLeastOfTheMachineAndTheContainer) {
   EXPECT_EQ(within("150000 100000\n", "max\n").first, std::min(machine.cores, 2U));
   EXPECT_EQ(within("max 100000\n", "max\n"), all);
   EXPECT_EQ(within("99999999999 1000\n", "9223372036854771712\n"), all);
+
+  // Slurm and systemd put the limit on a group above the process's own.
+  for (const auto& [line, file] : {std::pair{"0::/job/step\n", "job/memory.max"},
+                                   {"4:memory:/job/step\n", "memory/job/memory.limit_in_bytes"}}) {
+    std::filesystem::create_directories((cgroup / file).parent_path());
+    std::ofstream(cgroup / file) << 4096;
+    std::ofstream(cgroup / "membership") << "5:pids:/\n" << line;
+    EXPECT_EQ(Allowance::Read(cgroup, cgroup / "membership").memory_bytes, 4096) << file;
+  }
   std::filesystem::remove_all(cgroup);
 }
 
