@@ -12,6 +12,7 @@ from pathlib import Path
 RUNS = {
     **dict.fromkeys(("requests", "host", "responses", "peers"), 2_000),
     **dict.fromkeys(("store", "update", "block", "safetensors", "extras", "text"), 10_000),
+    "session": 10_000,
 }
 
 

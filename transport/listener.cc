@@ -1,59 +1,79 @@
 #include "gradwire/transport/listener.h"
 
-#include <algorithm>
-#include <array>
+#include <netdb.h>
+#include <netinet/in.h>
+#include <sys/socket.h>
 
+#include <algorithm>
+#include <charconv>
+#include <cstring>
+#include <thread>
+
+#include "gradwire/base/limits.h"
+#include "gradwire/base/machine.h"
 #include "gradwire/base/text.h"
-#include "gradwire/transport/socket_io.h"
+#include "gradwire/transport/connections.h"
+#include "gradwire/transport/fork_shield.h"
 
 namespace gradwire {
 namespace {
 
-constexpr int kLingerMs = 1000;
-constexpr int kBacklog = 1024;
-// Makes CURVE refuse everyone if the handler is gone. Stable builds accept it but do not name it.
-constexpr int kZapEnforceDomain = 93;
-constexpr std::string_view kAdminUser = "admin";
+constexpr int kBacklog = 4096;
 
-Frame Text(std::string_view text) { return Frame::CopyOf(AsBytes(text)); }
+Status CannotListen(const Address& address, int error) {
+  std::string_view remedy = "Give --listen an address of this machine";
+  if (error == EADDRINUSE) {
+    remedy = "Stop the program that holds the port, or choose another with --listen";
+  } else if (error == EMFILE || error == ENFILE) {
+    remedy = "Raise the hard limit on open files (ulimit -Hn)";
+  }
+  return Error(StatusCode::kUnavailable, "cannot listen on ", address.ToString(), ": ",
+               std::strerror(error), ". ", remedy);
+}
+
+// Fills in the port of `address`, which is numeric. Returns 0 or an errno.
+int OpenDoor(Address& address, Descriptor& door) {
+  addrinfo hints{};
+  hints.ai_flags = AI_NUMERICHOST;
+  hints.ai_socktype = SOCK_STREAM;
+  addrinfo* found = nullptr;
+  if (getaddrinfo(address.host.c_str(), Cat(address.port).c_str(), &hints, &found) != 0) {
+    return EADDRNOTAVAIL;
+  }
+  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> place(found, freeaddrinfo);
+  door = Descriptor(socket(place->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+  if (!door.is_open()) return errno;
+  constexpr int kOn = 1;
+  constexpr int kOff = 0;
+  setsockopt(door.number(), SOL_SOCKET, SO_REUSEADDR, &kOn, sizeof kOn);
+  if (address.IsIpv6()) setsockopt(door.number(), IPPROTO_IPV6, IPV6_V6ONLY, &kOff, sizeof kOff);
+  if (bind(door.number(), place->ai_addr, place->ai_addrlen) != 0 ||
+      listen(door.number(), kBacklog) != 0 ||
+      getsockname(door.number(), place->ai_addr, &place->ai_addrlen) != 0) {
+    return errno;
+  }
+  address.port = ntohs(address.IsIpv6() ? reinterpret_cast<sockaddr_in6*>(place->ai_addr)->sin6_port
+                                        : reinterpret_cast<sockaddr_in*>(place->ai_addr)->sin_port);
+  return 0;
+}
+
+SessionRules RulesOf(const ListenerOptions& options, std::uint64_t memory_bytes) {
+  SessionRules rules{{}, MaxMessageBytes(memory_bytes), options.frames_after};
+  if (const std::optional<Token>& token = options.token) {
+    rules.keys = {token->ServerKeys(), token->client_keys().public_key,
+                  token->WorkerKeys().public_key};
+  }
+  return rules;
+}
 
 }  // namespace
 
 struct Listener::State {
-  void RequireToken(const Token& token) {
-    admin_key = token.client_keys().public_key;
-    worker_key = token.WorkerKeys().public_key;
-    encrypted = true;
-    constexpr int kOn = 1;
-    GRADWIRE_CHECK(zmq_setsockopt(router.handle(), kZapEnforceDomain, &kOn, sizeof kOn) == 0);
-    router.set(zmq::sockopt::zap_domain, "gradwire");
-    router.set(zmq::sockopt::curve_server, true);
-    SetKey(router, ZMQ_CURVE_SECRETKEY, token.ServerKeys().secret_key);
-    doorman.bind("inproc://zeromq.zap.01");
-  }
-
-  // A ZAP request is: version, id, domain, address, routing id, mechanism, the client's key.
-  void AnswerHandshakes() {
-    for (Frames request; ReceiveFrames(doorman, request);) {
-      const auto presents = [&](const Key& key) {
-        const ByteView shown = request.back().view();
-        return request.size() == 7 &&
-               std::equal(key.begin(), key.end(), shown.begin(), shown.end());
-      };
-      const bool admin = presents(admin_key);
-      SendFrames(doorman,
-                 {Text("1.0"), request[1], Text(admin || presents(worker_key) ? "200" : "400"),
-                  Frame(), Text(admin ? kAdminUser : "worker"), Frame()});
-    }
-  }
-
-  zmq::context_t context;
-  zmq::socket_t doorman{context, zmq::socket_type::rep};
-  zmq::socket_t router{context, zmq::socket_type::router};
   Address address;
-  bool encrypted = false;
-  Key admin_key{};
-  Key worker_key{};
+  std::optional<ForkShield> shield;  // It outlives the sockets.
+  Mailroom mailroom;
+  std::optional<Connections> connections;
+  std::jthread thread;
 };
 
 Listener::Listener(std::unique_ptr<State> state) : state_(std::move(state)) {}
@@ -61,7 +81,8 @@ Listener::~Listener() = default;
 
 Result<std::unique_ptr<Listener>> Listener::Bind(const ListenerOptions& options) {
   GRADWIRE_LET(resolved, Resolve(options.address));
-  const Address& address = resolved.front();
+  auto state = std::make_unique<State>();
+  Address& address = state->address = resolved.front();
   if (!options.token && !options.insecure && !IsLoopback(address)) {
     return Error(StatusCode::kInvalidArgument, "listening on ", address.ToString(),
                  " without a token would let anyone on the network read and change the models. ",
@@ -70,48 +91,43 @@ Result<std::unique_ptr<Listener>> Listener::Bind(const ListenerOptions& options)
   if (options.token && !options.token->is_admin()) {
     return Error(StatusCode::kDenied, "a job token cannot run a shard. Use the admin secret");
   }
-  try {
-    auto state = std::make_unique<State>();
-    Configure(state->router, address.IsIpv6());
-    state->doorman.set(zmq::sockopt::linger, 0);
-    state->router.set(zmq::sockopt::linger, kLingerMs);
-    state->router.set(zmq::sockopt::backlog, kBacklog);
-    state->router.set(zmq::sockopt::router_mandatory, true);
-    if (options.token) state->RequireToken(*options.token);
-    state->router.bind("tcp://" + address.ToString());
-    GRADWIRE_LET(bound, Address::Parse(state->router.get(zmq::sockopt::last_endpoint)));
-    state->address = bound;
-    return std::unique_ptr<Listener>(new Listener(std::move(state)));
-  } catch (const zmq::error_t& error) {
-    return Error(StatusCode::kUnavailable, "cannot listen on ", options.address.ToString(), ": ",
-                 error.what(),
-                 error.num() == EADDRINUSE
-                     ? ". Stop the program that holds the port, or choose another with --listen"
-                     : ". Give --listen an address of this machine");
+  FileBudget::Raise();
+  if (FileBudget::Read().limit < FileBudget::kLeastLimit) {
+    return CannotListen(options.address, EMFILE);
   }
+  Descriptor door;
+  if (const int error = OpenDoor(address, door); error != 0) {
+    return CannotListen(options.address, error);
+  }
+  state->shield.emplace(ForkShield::End::kOwn, address);
+  const std::uint64_t memory_bytes =
+      options.memory_bytes != 0 ? options.memory_bytes : Allowance::Read().memory_bytes;
+  Connections& connections =
+      state->connections.emplace(std::move(door), RulesOf(options, memory_bytes),
+                                 SharedMessageBytes(memory_bytes), state->mailroom);
+  if (!connections.is_open()) return CannotListen(options.address, errno);
+  GRADWIRE_TRY(CheckThreads(1));
+  state->thread =
+      std::jthread([&connections](const std::stop_token& stop) { connections.Run(stop); });
+  return std::unique_ptr<Listener>(new Listener(std::move(state)));
 }
 
 const Address& Listener::address() const { return state_->address; }
 
-void Listener::Wait(Millis timeout) {
-  std::array items = {Readable(state_->router), Readable(state_->doorman)};
-  Poll(items, timeout);
-  if (items[1].revents != 0) state_->AnswerHandshakes();
-}
+Census Listener::census() const { return state_->connections->census(); }
+
+void Listener::Wait(Millis timeout) { state_->mailroom.Wait(timeout); }
 
 bool Listener::Receive(Peer& from, Frames& frames) {
-  std::string user;
-  if (!ReceiveFrames(state_->router, frames, &user)) return false;
-  from.route.assign(frames[0].view().begin(), frames[0].view().end());
-  from.admin = !state_->encrypted || user == kAdminUser;
-  frames.erase(frames.begin());
+  if (!state_->mailroom.Read(from, frames)) return false;
+  if (state_->connections->has_paused()) state_->connections->Wake();
   return true;
 }
 
 void Listener::Send(const Peer& to, const Frames& frames) {
-  Frames routed = {Text(to.route)};
-  routed.insert(routed.end(), frames.begin(), frames.end());
-  SendFrames(state_->router, routed);
+  Mailroom::Letter letter{0, frames};
+  std::from_chars(to.route.data(), to.route.data() + to.route.size(), letter.connection);
+  if (state_->mailroom.Post(std::move(letter))) state_->connections->Wake();
 }
 
 }  // namespace gradwire

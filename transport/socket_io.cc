@@ -3,16 +3,11 @@
 #include <atomic>
 
 #include "gradwire/base/limits.h"
+#include "gradwire/transport/socket_settings.h"
 
 namespace gradwire {
 namespace {
 
-constexpr int kQueuedMessages = 32;
-// This also ends a connection whose window stays shut, as that of a proxy before a slow link does.
-// So it is long, and a dialer finds a vanished machine sooner with a TcpWatch.
-constexpr int kUnacknowledgedMs = 300'000;
-constexpr int kKeepaliveIdleSeconds = 30;
-constexpr int kKeepaliveIntervalSeconds = 5;
 constexpr std::size_t kLargestCopiedFrame = 8192;
 
 zmq::message_t ToMessage(const Frame& frame) {
@@ -70,7 +65,7 @@ bool SendFrames(zmq::socket_t& socket, const Frames& frames) {
   return sent;
 }
 
-bool ReceiveFrames(zmq::socket_t& socket, Frames& frames, std::string* user) {
+bool ReceiveFrames(zmq::socket_t& socket, Frames& frames) {
   frames.clear();
   for (bool more = true; more;) {
     auto message = std::make_shared<zmq::message_t>();
@@ -79,10 +74,6 @@ bool ReceiveFrames(zmq::socket_t& socket, Frames& frames, std::string* user) {
     };
     if (Uninterrupted(receive) < 0) return false;
     more = message->more();
-    if (!more && user != nullptr) {
-      const char* const name = zmq_msg_gets(message->handle(), "User-Id");
-      *user = name == nullptr ? "" : name;
-    }
     const ByteView view(message->data<std::uint8_t>(), message->size());
     if (frames.size() < kMaxFramesPerMessage) frames.emplace_back(std::move(message), view);
   }

@@ -6,7 +6,7 @@
 #include "gradwire/base/clock.h"
 #include "gradwire/transport/token.h"
 
-// What the listener and the dialer share. Private to this folder.
+// Frames on libzmq's sockets. Private to this folder.
 namespace gradwire {
 
 // Sets the bounds and deadlines that every TCP socket gets.
@@ -18,8 +18,7 @@ void SetKey(zmq::socket_t& socket, int option, const Key& key);
 bool SendFrames(zmq::socket_t& socket, const Frames& frames);
 
 // A message with more than kMaxFramesPerMessage frames is cut short, which Decode reports.
-// `user`, unless null, gets the name that the sender authenticated under.
-bool ReceiveFrames(zmq::socket_t& socket, Frames& frames, std::string* user = nullptr);
+bool ReceiveFrames(zmq::socket_t& socket, Frames& frames);
 
 // Returns early on a signal.
 void Poll(std::span<zmq_pollitem_t> items, Millis timeout);

@@ -12,6 +12,7 @@
 #include "gradwire/cli/safetensors.h"
 #include "gradwire/compression/codecs/registry.h"
 #include "gradwire/schema/status_report.h"
+#include "gradwire/transport/session.h"
 #include "tests/fuzz/peers.h"
 #include "tests/support/host_conversation.h"
 
@@ -209,6 +210,34 @@ Bytes TextSeed() {
   return {text.begin(), text.end()};
 }
 
+// The input is all that a peer sends on a connection, to a listener without a token and to one
+// with.
+void FuzzSession(ByteView input) {
+  static const Token token = *Token::Parse("a-secret-for-the-fuzzer");
+  static const SessionRules::Keys keys{token.ServerKeys()};
+  for (const SessionRules& rules : {SessionRules{{}, 1000}, SessionRules{keys, 1000}}) {
+    Session session(rules);
+    std::vector<Session::Arrival> arrivals;
+    const std::size_t half = input.size() / 2;
+    if (session.Take(input.first(half), arrivals)) session.Take(input.subspan(half), arrivals);
+    GRADWIRE_CHECK(!rules.keys || arrivals.empty());
+    for (const Session::Arrival& arrival : arrivals) session.Queue(arrival.frames);
+    while (!session.Output().empty()) session.Sent(session.Output().size());
+    GRADWIRE_CHECK(session.queued_bytes() == 0);
+  }
+}
+
+std::vector<Bytes> SessionSeeds() {
+  const auto seed = [](const char* mechanism, const std::string& frames) {
+    std::string text = std::string("\xff--------\x7f\3\1") + mechanism;
+    text.resize(64);
+    text += frames;
+    return Bytes(text.begin(), text.end());
+  };
+  return {seed("NULL", std::string("\4\6\5READY\1\2ab\2\0\0\0\0\0\0\0\1c", 22)),
+          seed("CURVE", std::string("\4\xc8\5HELLO\1\0", 10) + std::string(192, 'x'))};
+}
+
 struct Target {
   void (*run)(ByteView);
   std::vector<Bytes> (*seeds)();
@@ -231,6 +260,7 @@ const Target& Chosen() {
       {"extras", {FuzzExtras, Just<ExtrasSeed>}},
       {"peers", {FuzzPeers, Just<PeersSeed>}},
       {"text", {FuzzText, Just<TextSeed>}},
+      {"session", {FuzzSession, SessionSeeds}},
   };
   static const Target& chosen = targets.at(Environment("GRADWIRE_FUZZ_TARGET"));
   return chosen;

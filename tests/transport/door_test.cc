@@ -101,15 +101,11 @@ TEST(Door, DoesNotBlameTheTokenForWhatIsNoShard) {
                         [] { return true; }));
 }
 
-TEST(Door, WaitsForAListenerThatIsNotYetAnswering) {
+TEST(Door, OpensWhileItsOwnerIsBusy) {
   const Token admin = NewAdmin();
   const std::unique_ptr<Listener> listener = Listen(admin);
   const std::unique_ptr<Dialer> dialer = *Dialer::Create({listener->address()}, admin);
-  EXPECT_TRUE(Complains(*dialer, "still starting", [] { return true; }));
-  EXPECT_TRUE(Complains(*dialer, "", [&] {
-    listener->Wait(Millis(0));
-    return dialer->trouble(0).empty();
-  }));
+  EXPECT_TRUE(Complains(*dialer, "", [&] { return dialer->trouble(0).empty(); }));
 }
 
 TEST(Door, RefusesAStrangerWhoKnowsTheServersKey) {
