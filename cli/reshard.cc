@@ -1,6 +1,9 @@
+#include <csignal>
+#include <cstdlib>
 #include <iostream>
 #include <map>
 
+#include "gradwire/base/machine.h"
 #include "gradwire/base/text.h"
 #include "gradwire/cli/commands.h"
 #include "gradwire/ps_server/reshard.h"
@@ -10,10 +13,16 @@ namespace gradwire::cli {
 namespace {
 
 Result<std::vector<NamedStore>> OpenAll(const std::vector<std::string>& directories,
-                                        StoreAccess access) {
+                                        bool read_only) {
   std::vector<NamedStore> stores;
   for (const std::string& directory : directories) {
-    Result<std::unique_ptr<Store>> store = OpenRocksStore(directory, access);
+    const auto give_up = [directory](const std::string& cause) {
+      std::cerr << Cat("gradwire: ", Quote(directory), ": ", cause, ". The source is unchanged. ",
+                       "Make room, and run this again\n");
+      std::_Exit(EXIT_FAILURE);
+    };
+    Result<std::unique_ptr<Store>> store = OpenRocksStore(
+        directory, {.read_only = read_only, .keeps_reserve = false, .while_short = give_up});
     GRADWIRE_TRY(store.status().Within(Quote(directory)));
     stores.push_back({Quote(directory), std::move(*store)});
   }
@@ -40,21 +49,24 @@ Status CheckDistinct(const ReshardArguments& arguments) {
 }  // namespace
 
 Status Reshard(const ReshardArguments& arguments) {
+  std::signal(SIGXFSZ, SIG_IGN);
+  FileBudget::Raise();
   GRADWIRE_TRY(CheckDistinct(arguments));
-  GRADWIRE_LET(sources, OpenAll(arguments.from, StoreAccess::kReadOnly));
+  GRADWIRE_LET(sources, OpenAll(arguments.from, /*read_only=*/true));
   GRADWIRE_LET(resharder, Resharder::Open(std::move(sources)));
   const std::string only(Trim(arguments.job));
   const std::vector<std::string> jobs = only.empty() ? resharder->jobs() : std::vector{only};
   if (jobs.empty()) return Error(StatusCode::kNotFound, "the shards hold no job");
   for (const std::string& job : jobs) GRADWIRE_TRY(resharder->Check(job));
 
-  GRADWIRE_LET(targets, OpenAll(arguments.to, StoreAccess::kReadWrite));
-  for (const std::string& job : jobs) {
-    GRADWIRE_LET(round, resharder->Copy(job, targets));
-    std::cout << "copied job " << Quote(job) << " at round " << round << " from "
+  GRADWIRE_LET(targets, OpenAll(arguments.to, /*read_only=*/false));
+  GRADWIRE_LET(rounds, resharder->Copy(jobs, targets));
+  for (std::size_t j = 0; j < jobs.size(); ++j) {
+    std::cout << "copied job " << Quote(jobs[j]) << " at round " << rounds[j] << " from "
               << arguments.from.size() << " to " << targets.size()
               << " shards, and verified every value\n";
   }
+  std::cout.flush();
   return {};
 }
 

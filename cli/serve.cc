@@ -1,17 +1,30 @@
 #include <atomic>
 #include <csignal>
+#include <cstdlib>
 
 #include "gradwire/base/log.h"
+#include "gradwire/base/machine.h"
 #include "gradwire/base/version.h"
 #include "gradwire/cli/commands.h"
 #include "gradwire/monitoring/http_endpoint.h"
+#include "gradwire/ps_server/porter.h"
 #include "gradwire/ps_server/server.h"
 #include "gradwire/storage/rocks_store.h"
 
 namespace gradwire::cli {
 namespace {
 
+// Of the listener, HTTP, recovery, the store and RocksDB. The pool makes do with what is left.
+constexpr std::size_t kThreadsNeeded = 14;
+
 std::atomic<bool> stop_requested = false;
+
+// To the store this is a crash, and it has all that was answered.
+void EndIfStopping(const std::string& cause) {
+  if (!stop_requested) return;
+  LogError("stopped without a last checkpoint: ", cause);
+  std::_Exit(EXIT_FAILURE);
+}
 
 void HandleSignals() {
   for (const int signal : {SIGTERM, SIGINT})
@@ -54,7 +67,9 @@ Status Serve(const ServeArguments& arguments) {
   GRADWIRE_LET(listen, Address::Parse(arguments.listen));
 
   // The ports come first, so that a mistake there leaves the disk alone.
-  GRADWIRE_LET(listener, Listener::Bind({listen, token, arguments.insecure}));
+  GRADWIRE_TRY(CheckThreads(kThreadsNeeded));
+  GRADWIRE_LET(listener,
+               Listener::Bind(ForShard({listen, token, arguments.insecure, arguments.max_memory})));
   std::unique_ptr<HttpEndpoint> http;
   if (!arguments.http.empty()) {
     GRADWIRE_LET(address, Address::Parse(arguments.http));
@@ -62,16 +77,19 @@ Status Serve(const ServeArguments& arguments) {
     http = std::move(started);
   }
 
+  std::optional<Porter> porter(*listener);
   std::unique_ptr<Store> store;
   if (arguments.data_dir.empty()) {
     LogWarning("there is no --data-dir, so jobs are lost when this process ends");
   } else {
-    Result<std::unique_ptr<Store>> opened = OpenRocksStore(arguments.data_dir);
+    Result<std::unique_ptr<Store>> opened =
+        OpenRocksStore(arguments.data_dir, {.while_short = EndIfStopping});
     GRADWIRE_TRY(InDataDir(arguments, opened.status()));
     store = std::move(*opened);
   }
   Result<std::unique_ptr<Shard>> shard = Shard::Open(options, store.get(), FreshSeed());
   GRADWIRE_TRY(InDataDir(arguments, shard.status()));
+  porter.reset();
 
   Server server(std::move(listener), std::move(*shard));
   if (http) http->SetSource([&server] { return server.Inspect(); });
@@ -81,6 +99,7 @@ Status Serve(const ServeArguments& arguments) {
           http ? Cat(", HTTP on ", http->address().ToString()) : "");
   const Status served = server.Run(stop_requested);
   if (http) http->SetSource({});
+  stop_requested = true;  // Also after an error, which a wait for room must not keep from ending.
   if (served.ok()) LogInfo(store ? "stopped, with every job checkpointed" : "stopped");
   return InDataDir(arguments, served);
 }

@@ -37,6 +37,20 @@ void AddJobRows(const wire::ShardStatusT& status, const std::string& server,
   }
 }
 
+void AddNotes(const wire::ShardStatusT& status, const std::string& server,
+              std::vector<std::string>& notes) {
+  const std::string shard = Cat("Shard ", status.place->shard(), " at ", server);
+  if (!status.shortage.empty()) {
+    notes.push_back(Cat(shard, " holds its jobs: ", status.shortage,
+                        ". It goes on by itself when there is room."));
+  }
+  if (status.connections_turned_away > 0) {
+    notes.push_back(Cat(shard, " has turned ", status.connections_turned_away,
+                        " connections away. It has ", status.connections, ", and its limit on ",
+                        "open files (ulimit -Hn) leaves room for ", status.connection_limit, "."));
+  }
+}
+
 std::vector<Row> WorkerRows(const wire::JobStatusT& job) {
   std::vector<Row> rows = {{"RANK", "STATE", "WAITED FOR", "ENCODE", "RESIDUAL", "REPORTED"}};
   for (const auto& worker : job.workers) {
@@ -78,6 +92,7 @@ Status PrintStatus(const FleetArguments& arguments, bool json) {
                             "PULLED", "RATIO", "CHECKPOINT", "JOB"}};
   std::vector<Row> workers;  // Of the one job asked for, as the first shard to have it sees them.
   std::vector<std::string> objects;
+  std::vector<std::string> notes;
   std::vector<std::string> errors;
   for (std::size_t shard = 0; shard < fleet->shards(); ++shard) {
     const std::string& server = fleet->caller().options().servers[shard];
@@ -89,6 +104,7 @@ Status PrintStatus(const FleetArguments& arguments, bool json) {
       continue;
     }
     AddJobRows(*status, server, arguments.job, rows);
+    AddNotes(*status, server, notes);
     if (workers.empty() && !arguments.job.empty() && !status->jobs.empty()) {
       workers = WorkerRows(*status->jobs[0]);
     }
@@ -100,6 +116,7 @@ Status PrintStatus(const FleetArguments& arguments, bool json) {
     std::cout << '\n';
     PrintTable(workers);
   }
+  if (!json && !notes.empty()) std::cout << '\n' << Join(notes, "\n") << '\n';
   return errors.empty() ? Status() : Status(StatusCode::kUnavailable, Join(errors, "\ngradwire: "));
 }
 

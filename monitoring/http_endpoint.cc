@@ -3,6 +3,7 @@
 #include <httplib.h>
 
 #include <condition_variable>
+#include <semaphore>
 #include <shared_mutex>
 
 #include "gradwire/base/text.h"
@@ -22,6 +23,24 @@ constexpr std::chrono::seconds kSampleInterval{1};
 constexpr const char* kPagePolicy =
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
     "connect-src 'self'; img-src data:";
+
+// Each request that waits has a descriptor. So once a few do, the rest wait to be accepted.
+class BoundedPool final : public httplib::TaskQueue {
+ public:
+  void enqueue(std::function<void()> request) override {
+    places_.acquire();
+    pool_.enqueue([this, request = std::move(request)] {
+      request();
+      places_.release();
+    });
+  }
+
+  void shutdown() override { pool_.shutdown(); }
+
+ private:
+  std::counting_semaphore<> places_{2 * kThreads};
+  httplib::ThreadPool pool_{kThreads};
+};
 
 }  // namespace
 
@@ -67,7 +86,7 @@ Result<std::unique_ptr<HttpEndpoint>> HttpEndpoint::Start(const Address& address
   auto owner = std::make_unique<State>();
   State& state = *owner;
   httplib::Server& server = state.server;
-  server.new_task_queue = [] { return new httplib::ThreadPool(kThreads); };
+  server.new_task_queue = [] { return new BoundedPool(); };
   server.set_payload_max_length(0);
   server.set_keep_alive_max_count(1);
   // The default adds SO_REUSEPORT, with which two shards would share a port in silence.

@@ -178,6 +178,13 @@ void AddShard(Scrape& scrape, const wire::ShardStatusT& status) {
   }
   scrape.Gauge("memory_limit_bytes", "The value of --max-memory.", {}, status.max_memory_bytes);
   scrape.Gauge("memory_resident_bytes", "The process's resident memory.", {}, ResidentBytes());
+  scrape.Gauge("out_of_room", "1 while the shard holds its jobs because it cannot write.", {},
+               !status.shortage.empty());
+  scrape.Gauge("connections", "Open connections of workers and tools.", {}, status.connections);
+  scrape.Gauge("connections_limit", "How many the limit on open files leaves room for.", {},
+               status.connection_limit);
+  scrape.Count("connections_turned_away_total", "Connections that there was no room for.", {},
+               status.connections_turned_away);
 }
 
 }  // namespace

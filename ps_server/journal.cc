@@ -86,8 +86,7 @@ Status Journal::Sweep() {
     }
     if (stream != UINT64_MAX) next_stream_ = stream + 1;
   }
-  // The last process may have died before it synced what this one is about to read and act on.
-  return records_.Commit(/*sync=*/true);
+  return {};
 }
 
 Result<RecoveredJob> Journal::Recover(const std::string& job, std::uint64_t free_bytes,
@@ -245,7 +244,7 @@ void Journal::FinishDraft(const std::string& job, Log& log) {
     }
   } else {
     manifest_.jobs.push_back(job);
-    records_.Put(ManifestKey(), manifest_);
+    if (!concealing_) records_.Put(ManifestKey(), manifest_);
   }
   log.head = std::move(head);
   needs_sync_ = true;
@@ -276,6 +275,12 @@ void Journal::Delete(const std::string& job, const std::vector<std::uint64_t>& d
   records_.Erase(HeadKey(job));
   std::erase(manifest_.jobs, job);
   manifest_.deleted_runs = deleted_runs;
+  records_.Put(ManifestKey(), manifest_);
+  needs_sync_ = true;
+}
+
+void Journal::Reveal() {
+  concealing_ = false;
   records_.Put(ManifestKey(), manifest_);
   needs_sync_ = true;
 }

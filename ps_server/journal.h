@@ -23,7 +23,7 @@ struct JournalOptions {
 //
 // A checkpoint is written a slice at a time between rounds, with no copy of the arrays. So its
 // blocks come from different rounds; each says which, and replay brings them level.
-// Changes reach the store in Commit.
+// Changes reach the store in Commit, so until the first it only reads.
 class Journal {
  public:
   // Fails if the store belongs to another shard, and claims a new one.
@@ -69,6 +69,11 @@ class Journal {
 
   void Delete(const std::string& job, const std::vector<std::uint64_t>& deleted_runs);
 
+  // Jobs that are founded from Conceal on become the store's only with Reveal, all at once. If that
+  // never comes, the next Open erases them.
+  void Conceal() { concealing_ = true; }
+  void Reveal();
+
   // With `replying`, all that a reply may depend on is on the disk afterwards. An error is final.
   Status Commit(bool replying);
 
@@ -106,7 +111,9 @@ class Journal {
   std::map<std::string, Log> logs_;
   std::uint64_t next_stream_ = 1;
   std::uint64_t cut_short_ = 0;
-  bool needs_sync_ = false;
+  // The last process may have died before it synced what this one reads and acts on.
+  bool needs_sync_ = true;
+  bool concealing_ = false;
 };
 
 }  // namespace gradwire

@@ -7,7 +7,6 @@
 #include "gradwire/base/random.h"
 #include "gradwire/base/text.h"
 #include "gradwire/ps_server/job_name.h"
-#include "gradwire/ps_server/journal.h"
 
 namespace gradwire {
 namespace {
@@ -75,18 +74,17 @@ Status Save(Journal& journal, const std::string& job, const JobState& state,
 }
 
 // Copies `sources` to one target, as its state or as a pin, and checks what the target then holds.
-Status CopyTo(Store& store, wire::Place place, const std::string& job, const States& sources,
-              const wire::Mark* pin, ThreadPool& pool) {
+Status CopyTo(Store& store, Journal& journal, wire::Place place, const std::string& job,
+              const States& sources, const wire::Mark* pin, ThreadPool& pool) {
   const JobState& first = *sources.front();
   {
-    GRADWIRE_LET(journal, Journal::Open(store, place, {}));
     GRADWIRE_LET(state, JobState::Create(first.spec(), place, UINT64_MAX, pool));
     wire::LedgerT ledger = first.ledger();
     ledger.epoch = Random(FreshSeed()).NextId();
     if (pin != nullptr) ledger.round = pin->round();
     state->Reset(first.spec().generation, ledger);
     CopyValues(sources, *state);
-    GRADWIRE_TRY(Save(*journal, job, *state, pin));
+    GRADWIRE_TRY(Save(journal, job, *state, pin));
   }
   RecordStore records(store);
   GRADWIRE_LET(head, ReadHead(records, job));
@@ -94,10 +92,16 @@ Status CopyTo(Store& store, wire::Place place, const std::string& job, const Sta
   return Verify(sources, *copy.state);
 }
 
-Status CheckVacant(const NamedStore& target, wire::Place place, const std::string& job) {
-  GRADWIRE_LET(journal, Journal::Open(*target.store, place, {}));
-  if (std::count(journal->jobs().begin(), journal->jobs().end(), job) == 0) return {};
-  return Error(StatusCode::kMismatch, "it already has job ", Quote(job), ". Use a new directory");
+Result<std::unique_ptr<Journal>> OpenVacant(Store& store, wire::Place place,
+                                            const std::vector<std::string>& jobs) {
+  GRADWIRE_LET(journal, Journal::Open(store, place, {}));
+  const auto taken = std::ranges::find_first_of(jobs, journal->jobs());
+  if (taken != jobs.end()) {
+    return Error(StatusCode::kMismatch, "it already has job ", Quote(*taken),
+                 ". Use a new directory");
+  }
+  journal->Conceal();
+  return std::move(journal);
 }
 
 }  // namespace
@@ -187,14 +191,33 @@ Result<std::vector<wire::Mark>> Resharder::CommonPins(const std::string& job) {
   return pins;
 }
 
-Result<std::uint64_t> Resharder::Copy(const std::string& job,
-                                      const std::vector<NamedStore>& targets) {
-  for (std::size_t t = 0; t < targets.size(); ++t) {
-    GRADWIRE_TRY(CheckVacant(targets[t], PlaceOf(t, targets.size()), job).Within(targets[t].name));
+Result<std::vector<std::uint64_t>> Resharder::Copy(const std::vector<std::string>& jobs,
+                                                   const std::vector<NamedStore>& targets) {
+  std::vector<std::unique_ptr<Journal>> journals;
+  for (const NamedStore& target : targets) {
+    auto journal = OpenVacant(*target.store, PlaceOf(journals.size(), targets.size()), jobs);
+    GRADWIRE_TRY(journal.status().Within(target.name));
+    journals.push_back(std::move(*journal));
   }
+  std::vector<std::uint64_t> rounds;
+  for (const std::string& job : jobs) {
+    GRADWIRE_LET(round, CopyJob(job, targets, journals));
+    rounds.push_back(round);
+  }
+  for (std::size_t t = 0; t < targets.size(); ++t) {
+    journals[t]->Reveal();
+    GRADWIRE_TRY(journals[t]->Commit(/*replying=*/true).Within(targets[t].name));
+  }
+  return rounds;
+}
+
+Result<std::uint64_t> Resharder::CopyJob(const std::string& job,
+                                         const std::vector<NamedStore>& targets,
+                                         const std::vector<std::unique_ptr<Journal>>& journals) {
   const auto copy_to_all = [&](const States& states, const wire::Mark* pin) {
     for (std::size_t t = 0; t < targets.size(); ++t) {
-      GRADWIRE_TRY(CopyTo(*targets[t].store, PlaceOf(t, targets.size()), job, states, pin, pool_)
+      GRADWIRE_TRY(CopyTo(*targets[t].store, *journals[t], PlaceOf(t, targets.size()), job, states,
+                          pin, pool_)
                        .Within(targets[t].name));
     }
     return Status();
@@ -213,7 +236,7 @@ Result<std::uint64_t> Resharder::Copy(const std::string& job,
   }
   if (!IsDeposit(job)) {
     GRADWIRE_LET(whole, HasWholeDeposit(job));
-    if (whole) GRADWIRE_TRY(Copy(DepositOf(job), targets).status());
+    if (whole) GRADWIRE_TRY(CopyJob(DepositOf(job), targets, journals).status());
   }
   GRADWIRE_LET(states, Load(job));
   GRADWIRE_TRY(copy_to_all(states, nullptr));

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "gradwire/ps_server/recovery.h"
+#include "gradwire/ps_server/journal.h"
 
 namespace gradwire {
 
@@ -25,14 +25,18 @@ class Resharder {
   // Whether every source has the job, from one run.
   Status Check(const std::string& job);
 
-  // Adds the job to `targets`, reads it back and compares it. Returns its round.
-  Result<std::uint64_t> Copy(const std::string& job, const std::vector<NamedStore>& targets);
+  // Adds the jobs to `targets`, reads them back and compares them. Returns their rounds. No target
+  // shows any of them before all are whole on all, so a copy that was cut short can be made again.
+  Result<std::vector<std::uint64_t>> Copy(const std::vector<std::string>& jobs,
+                                          const std::vector<NamedStore>& targets);
 
  private:
   using States = std::vector<std::unique_ptr<JobState>>;
 
   explicit Resharder(std::vector<NamedStore> sources) : sources_(std::move(sources)) {}
 
+  Result<std::uint64_t> CopyJob(const std::string& job, const std::vector<NamedStore>& targets,
+                                const std::vector<std::unique_ptr<Journal>>& journals);
   Result<States> Load(const std::string& job);
   Result<bool> HasWholeDeposit(const std::string& job);
   Result<std::vector<wire::Mark>> CommonPins(const std::string& job);

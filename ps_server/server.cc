@@ -1,5 +1,7 @@
 #include "gradwire/ps_server/server.h"
 
+#include "gradwire/ps_server/request_checks.h"
+
 namespace gradwire {
 namespace {
 
@@ -9,6 +11,11 @@ constexpr Millis kIdleWait{10};
 constexpr int kMessagesPerTurn = 64;
 
 }  // namespace
+
+ListenerOptions ForShard(ListenerOptions options) {
+  options.frames_after = PayloadFramesOf;
+  return options;
+}
 
 Status Server::Run(const std::atomic<bool>& stop) {
   Ticker ticker;
@@ -23,6 +30,7 @@ Status Server::Run(const std::atomic<bool>& stop) {
 
 Result<bool> Server::Turn(Ticker& ticker) {
   const std::lock_guard lock(mutex_);
+  shard_->NoteCensus(listener_->census());
   shard_->OnTick(ticker.Lap());
   Peer peer;
   Frames frames;

@@ -9,6 +9,9 @@
 
 namespace gradwire {
 
+// Adds what a shard knows of the messages that it is to get.
+ListenerOptions ForShard(ListenerOptions options);
+
 // The event loop that joins a shard to a socket and a clock.
 class Server {
  public:
@@ -18,7 +21,7 @@ class Server {
   [[nodiscard]] const Address& address() const { return listener_->address(); }
 
   // Serves until `stop` is set, then checkpoints. An error is the store's: the shard has stopped
-  // without promising anything that is not on the disk.
+  // without promising anything that is not on the disk. A lack of room is one only at the end.
   Status Run(const std::atomic<bool>& stop);
 
   // These may be called from any thread.

@@ -9,6 +9,8 @@
 namespace gradwire {
 namespace {
 
+constexpr Millis kGrace{2000};
+
 // Anything else from a worker is its cue to re-seed the job.
 bool IsForLostJobToo(const Message& request) {
   if (const auto* pull = request.As<wire::PullT>()) return pull->observer;
@@ -35,6 +37,22 @@ bool IsTransfer(const Message& request) {
   return std::count(kKinds.begin(), kKinds.end(), request.header.body.type) > 0;
 }
 
+// What changes no job, and whose answer no worker builds on.
+bool OnlyLooks(const Message& request) {
+  if (const auto* pull = request.As<wire::PullT>()) return pull->observer;
+  if (const auto* want = request.As<wire::WantT>()) return want->worker->incarnation() == 0;
+  if (const auto* catch_up = request.As<wire::CatchUpT>()) {
+    return catch_up->worker->incarnation() == 0;
+  }
+  return request.As<wire::InspectT>() != nullptr || request.As<wire::DescribeT>() != nullptr;
+}
+
+// All that is worth doing on a connection that is about to be closed.
+bool IsStatusOrHeartbeat(const Message& request) {
+  const auto* const ping = request.As<wire::PingT>();
+  return request.As<wire::InspectT>() != nullptr || (ping != nullptr && ping->awaited == 0);
+}
+
 }  // namespace
 
 Status ShardOptions::Check() const {
@@ -50,16 +68,23 @@ Result<std::unique_ptr<Shard>> Shard::Open(const ShardOptions& options, Store* s
   if (store != nullptr) {
     GRADWIRE_LET(journal, Journal::Open(*store, shard->place(), options.journal));
     shard->journal_ = std::move(journal);
+    shard->store_ = store;
   }
   shard->catalog_ = std::make_unique<Catalog>(shard->place(), options.max_memory_bytes,
                                               shard->journal_.get(), Random(seed), shard->pool_);
   GRADWIRE_TRY(shard->catalog_->Recover());
+  if (store != nullptr) GRADWIRE_TRY(shard->journal_->Commit(/*replying=*/true));
   return shard;
 }
 
 void Shard::OnMessage(const Peer& from, const Frames& frames) {
   Message request;
   Status valid = Decode(frames, request);
+  if (from.oversized) {
+    valid = Error(StatusCode::kLimit, "a message has more than the ",
+                  MaxMessageBytes(options_.max_memory_bytes),
+                  " bytes that --max-memory allows for one. Add shards or memory");
+  }
   if (valid.ok()) valid = Admit(from, request);
   const Origin origin{from, request.header.id};
   if (!valid.ok()) {
@@ -71,15 +96,72 @@ void Shard::OnMessage(const Peer& from, const Frames& frames) {
       valid = Error(valid.code(), valid.message(), ". Nothing changed. Check what else talks to ",
                     "this port, and any proxy in between");
     }
-    return Respond({}, {origin, FailureMessage(valid)});
   }
+  const bool looks = valid.ok() && OnlyLooks(request);
+  const std::size_t first_reply = outbox_.size();
+  if (!valid.ok()) {
+    Respond({}, {origin, FailureMessage(valid)});
+  } else if (from.turned_away && !IsStatusOrHeartbeat(request)) {
+    Respond({}, {origin, WaitMessage("room under its limit on open files (ulimit -Hn)")});
+  } else if (!looks && IsHolding()) {
+    WhileHolding(origin, request);
+  } else {
+    Handle(origin, request, WireBytes(frames, options_.token.has_value()));
+    if (!looks) return;
+  }
+  for (Unsent& unsent : std::span(outbox_).subspan(first_reply)) {
+    unsent.during_hold = unsent.outgoing.to.route == from.route;
+  }
+}
+
+// Only Flush ends a hold, so that it also releases the replies.
+bool Shard::IsHolding() {
+  if (shortage_.empty()) static_cast<void>(CheckRoom());  // Flush meets any error again.
+  return !shortage_.empty();
+}
+
+Status Shard::CheckRoom() {
+  if (store_ == nullptr) return {};
+  GRADWIRE_LET(shortage, store_->Shortage());
+  if (shortage_.empty() && !shortage.empty()) {
+    LogError(shortage, ". Every job is held, and goes on by itself when there is room. Make some, ",
+             "or remove a job with `gradwire delete`");
+  } else if (!shortage_.empty() && shortage.empty()) {
+    LogInfo("there is room again, and the jobs go on");
+  }
+  if (shortage_.empty() != shortage.empty()) grace_ = shortage.empty() ? kGrace : Millis(0);
+  shortage_ = std::move(shortage);
+  return {};
+}
+
+void Shard::WhileHolding(const Origin& origin, const Message& request) {
+  if (request.As<wire::DeleteT>() != nullptr) {
+    Message response = catalog_->OnDelete(request.header.job);
+    if (response.As<wire::DoneT>() == nullptr) return Respond({}, {origin, std::move(response)});
+    response.header.id = origin.id;
+    withheld_.push_back({origin.peer, Encode(std::move(response))});
+    outbox_needs_disk_ = true;
+    deleters_.insert(origin.peer.route);
+  }
+  const auto* const ping = request.As<wire::PingT>();
+  if (ping == nullptr) return;
+  if (deleters_.contains(origin.peer.route)) {
+    return Respond({}, {origin, WaitMessage(Cat("room to record the deletion: ", shortage_))});
+  }
+  wire::PongT pong;
+  pong.holding = ping->awaited != 0;
+  pong.shortage = shortage_;
+  Respond({}, {origin, std::move(pong)});
+}
+
+void Shard::Handle(const Origin& origin, Message& request, std::uint64_t bytes) {
   if (request.header.deposit && IsTransfer(request))
     request.header.job = DepositOf(request.header.job);
   const std::string counted_for = request.As<wire::InspectT>() == nullptr ? request.header.job : "";
   if (std::optional<Message> response = Route(origin, request)) {
     Respond(counted_for, {origin, std::move(*response)});
   }
-  catalog_->CountRequest(counted_for, WireBytes(frames, options_.token.has_value()));
+  catalog_->CountRequest(counted_for, bytes);
 }
 
 Status Shard::Admit(const Peer& from, const Message& request) const {
@@ -108,7 +190,9 @@ std::optional<Message> Shard::Route(const Origin& origin, Message& request) {
   if (request.As<wire::DeleteT>() != nullptr) return catalog_->OnDelete(name);
 
   Catalog::Entry* const entry = catalog_->Find(name);
-  if (entry != nullptr && !entry->founding) return RouteToJob(origin, request, *entry);
+  // A job that does not fit on the disk has to be found before it can be deleted.
+  const bool stuck = !shortage_.empty() && request.As<wire::DescribeT>() != nullptr;
+  if (entry != nullptr && (!entry->founding || stuck)) return RouteToJob(origin, request, *entry);
   if (request.As<wire::PingT>() != nullptr) return wire::PongT();
   return entry == nullptr ? catalog_->Absent() : WaitMessage("the weights to be written");
 }
@@ -164,6 +248,8 @@ std::optional<Message> Shard::Greet(const std::string& name, const wire::HelloT&
 }
 
 void Shard::OnTick(Millis elapsed) {
+  if (IsHolding()) return;
+  grace_ = std::max(grace_ - elapsed, Millis(0));
   catalog_->Tick(elapsed);
   for (auto& [name, entry] : catalog_->entries()) {
     if (entry.founding) continue;
@@ -192,13 +278,16 @@ void Shard::Apply(const std::string& name, Catalog::Entry& entry, Effects& effec
 
 void Shard::Respond(const std::string& name, Reply reply) {
   reply.message.header.id = reply.to.id;
+  // After a hold too, or it would count against those who are now told to wait a moment more.
+  if (catalog_->IsMoving(name) || grace_ > Millis(0)) reply.message.header.moving = true;
   // These promise nothing, so they need not wait for the disk.
   outbox_needs_disk_ |=
       reply.message.As<wire::PongT>() == nullptr && reply.message.As<wire::WaitT>() == nullptr;
-  outbox_.push_back({std::move(reply.to.peer), Encode(std::move(reply.message))});
+  Frames frames = Encode(std::move(reply.message));
   if (Catalog::Entry* const entry = catalog_->Find(name)) {
-    entry->counters.bytes_pulled += WireBytes(outbox_.back().frames, options_.token.has_value());
+    entry->counters.bytes_pulled += WireBytes(frames, options_.token.has_value());
   }
+  outbox_.push_back({{std::move(reply.to.peer), std::move(frames)}});
 }
 
 Result<std::vector<Outgoing>> Shard::Flush() {
@@ -211,17 +300,28 @@ Result<std::vector<Outgoing>> Shard::Flush() {
     }
   }
   outbox_needs_disk_ = false;
-  return std::exchange(outbox_, {});
+  GRADWIRE_TRY(CheckRoom());
+  std::vector<Outgoing> released;
+  if (shortage_.empty()) {
+    released.swap(withheld_);
+    deleters_.clear();
+  }
+  for (Unsent& unsent : std::exchange(outbox_, {})) {
+    (shortage_.empty() || unsent.during_hold ? released : withheld_)
+        .push_back(std::move(unsent.outgoing));
+  }
+  return released;
 }
 
 bool Shard::WriteCheckpoints() {
   bool wrote = false;
   for (auto& [name, entry] : catalog_->entries()) {
-    if (!journal_ || !journal_->IsWriting(name)) continue;
+    if (!journal_ || !journal_->IsWriting(name) || IsHolding()) continue;
     const bool awaited =
         closing_ || entry.founding || entry.job->paused() || entry.job->state().ledger().finished;
     if (!awaited && !journal_->IsSliceDue(name)) continue;
     wrote = true;
+    if (entry.founding || entry.job->paused()) entry.since_writing = {};
     if (!entry.checkpoint_begun_at) {
       LogDebug(JobLabel(name), ": checkpointing from round ", entry.job->state().round());
     }
@@ -249,7 +349,11 @@ Status Shard::Close() {
     }
   }
   while (WriteCheckpoints()) GRADWIRE_TRY(journal_->Commit(/*replying=*/false));
-  return journal_->Commit(/*replying=*/true);
+  GRADWIRE_TRY(journal_->Commit(/*replying=*/true));
+  const bool was_held = !shortage_.empty();
+  GRADWIRE_TRY(CheckRoom());
+  if (shortage_.empty()) return was_held ? Close() : Status();
+  return Error(StatusCode::kUnavailable, "stopped without a last checkpoint: ", shortage_);
 }
 
 wire::ShardStatusT Shard::Inspect() {
@@ -263,11 +367,19 @@ wire::ShardStatusT Shard::Inspect() {
   status.checkpoint_interval = ToSeconds(options_.journal.checkpoint_interval);
   status.checkpoints_cut_short = journal_ ? journal_->cut_short() : 0;
   status.pins_failed = catalog_->pins_failed();
+  status.shortage = shortage_;
+  status.connections = census_.connections;
+  status.connection_limit = census_.limit;
+  status.connections_turned_away = census_.turned_away;
   for (const auto& [name, entry] : catalog_->entries()) {
     if (IsDeposit(name)) continue;
     wire::JobStatusT& job = *status.jobs.emplace_back(Box(entry.counters));
     job.name = name;
     entry.job->Report(job);
+    if (!shortage_.empty() && job.state != "finished" && job.state != "lost" &&
+        job.state != "diverged") {
+      job.state = "held";
+    }
     if (const Catalog::Entry* const deposit = catalog_->Find(DepositOf(name)))
       AddDeposit(*deposit, job);
     if (!journal_) continue;

@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "gradwire/ps_server/catalog.h"
@@ -32,6 +33,9 @@ struct Outgoing {
 
 // One shard, with no socket or clock, and no file but through `store`. The server and the
 // simulator both drive it: OnMessage and OnTick in any order, then Flush.
+//
+// While the store is out of room the shard holds its jobs. Their clocks stop, their replies wait,
+// and requests are dropped until pings say to send them again. Jobs can still be read and deleted.
 class Shard {
  public:
   // Recovers what `store` holds. With a null store the shard lives in memory.
@@ -41,6 +45,7 @@ class Shard {
   // Takes any bytes. What is invalid earns an error response and changes nothing.
   void OnMessage(const Peer& from, const Frames& frames);
   void OnTick(Millis elapsed);
+  void NoteCensus(Census census) { census_ = census; }
 
   // Makes what has happened durable, and only then releases the responses. After an error the
   // memory is ahead of the disk, so the shard must be destroyed and opened again.
@@ -64,6 +69,15 @@ class Shard {
  private:
   explicit Shard(const ShardOptions& options) : options_(options), pool_(options.threads) {}
 
+  struct Unsent {
+    Outgoing outgoing;
+    bool during_hold = false;  // It may leave while the jobs are held.
+  };
+
+  void Handle(const Origin& origin, Message& request, std::uint64_t bytes);
+  bool IsHolding();
+  Status CheckRoom();
+  void WhileHolding(const Origin& origin, const Message& request);
   Status Admit(const Peer& from, const Message& request) const;
   std::optional<Message> Route(const Origin& origin, Message& request);
   std::optional<Message> RouteToJob(const Origin& origin, Message& request, Catalog::Entry& entry);
@@ -77,7 +91,13 @@ class Shard {
   ThreadPool pool_;
   std::unique_ptr<Journal> journal_;
   std::unique_ptr<Catalog> catalog_;
-  std::vector<Outgoing> outbox_;
+  Store* store_ = nullptr;
+  std::string shortage_;            // Why the jobs are held, if they are.
+  std::set<std::string> deleters_;  // The routes of those whose Delete waits for the hold to end.
+  Millis grace_{0};                 // Runs down after a hold.
+  Census census_;
+  std::vector<Unsent> outbox_;
+  std::vector<Outgoing> withheld_;
   bool outbox_needs_disk_ = false;
   bool closing_ = false;
   std::uint64_t refused_messages_ = 0;

@@ -35,6 +35,11 @@ class Store {
   // they soon will be, and hardly waits.
   virtual Result<bool> Settle(std::uint64_t bulk_writes) = 0;
 
+  // Empty, or else what the store has run out of. It then keeps writes in memory and makes them in
+  // order once it has room. So they are seen, or durable, only when this is empty again, and a
+  // caller should add none but those that erase.
+  virtual Result<std::string> Shortage() { return std::string(); }
+
   virtual Result<std::optional<Bytes>> Get(std::string_view key) = 0;
 
   // The lowest key that is not below `key`.

@@ -94,6 +94,10 @@ std::string ToJson(const wire::ShardStatusT& status) {
       {"checkpoints_cut_short", status.checkpoints_cut_short},
       {"pins_failed", status.pins_failed},
       {"refused_messages", status.refused_messages},
+      {"shortage", status.shortage.empty() ? Json() : Json(status.shortage)},
+      {"connections", status.connections},
+      {"connection_limit", status.connection_limit},
+      {"connections_turned_away", status.connections_turned_away},
       {"jobs", jobs},
   };
   return json.dump(-1, ' ', false, Json::error_handler_t::replace);

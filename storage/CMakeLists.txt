@@ -1,5 +1,5 @@
 gradwire_component(storage
-  SOURCES rocks_store.cc seal_file.cc
+  SOURCES database.cc rocks_files.cc rocks_store.cc room.cc seal_file.cc
   PUBLIC gradwire::server
   PRIVATE ${rocksdb_LINK_LIBRARIES})
 # Without the flags of its pkg-config file, which would lower the C++ standard.

@@ -32,6 +32,7 @@ gradwire_test(protocol_test
           ps_worker/caller_test.cc ps_worker/device_test.cc ps_worker/worker_test.cc
           schema/fixture_test.cc schema/layout_test.cc schema/message_test.cc
           sim/sim_test.cc transport/address_test.cc transport/door_test.cc
+          storage/power_cut_test.cc transport/bounds_test.cc
   LIBRARIES simulator gradwire::worker gradwire::storage gradwire::monitoring
             nlohmann_json::nlohmann_json PkgConfig::zmq)
 gradwire_test(collectives_test

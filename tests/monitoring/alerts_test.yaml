@@ -97,3 +97,18 @@ tests:
         expr: count by (alertname, training_job, rank) (ALERTS{alertstate="firing"})
         exp_samples:
           - {labels: '{alertname="GradwireStraggler", training_job="uneven", rank="1"}', value: 1}
+
+  - name: shortages
+    interval: 1m
+    input_series:
+      - {series: 'gradwire_out_of_room{job="f", instance="full"}', values: 0+0x5 1+0x10}
+      - {series: 'gradwire_out_of_room{job="f", instance="freed"}', values: 0+0x5 1 0+0x10}
+      - {series: 'gradwire_connections_turned_away_total{job="f", instance="crowded"}', values: 0+0x5 1+9x10}
+      - {series: 'gradwire_connections_turned_away_total{job="f", instance="roomy"}', values: 7+0x15}
+    promql_expr_test:
+      - {eval_time: 6m, expr: 'ALERTS{alertstate="firing"}', exp_samples: []}
+      - eval_time: 7m
+        expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
+        exp_samples:
+          - {labels: '{alertname="GradwireShardOutOfRoom", instance="full"}', value: 1}
+          - {labels: '{alertname="GradwireConnectionsTurnedAway", instance="crowded"}', value: 1}

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 
+#include "gradwire/ps_server/reshard.h"
 #include "gradwire/schema/envelope.h"
 #include "gradwire/storage/rocks_store.h"
 #include "tests/support/memory_store.h"
@@ -100,6 +101,95 @@ TEST(Recovery, NoticesAnyFlippedBitOrMissingKey) {
     if (key == whole.rbegin()->first) continue;
     damaged.erase(key);
     EXPECT_TRUE(Fails(Recover(damaged), StatusCode::kCorrupt, "missing"));
+  }
+}
+
+// Out of room whenever a test says so.
+class CrampedStore : public MemoryStore {
+ public:
+  Result<std::string> Shortage() override { return shortage; }
+  std::string shortage;
+};
+
+TEST(Hold, StopsTheClocksAndKeepsRepliesBack) {
+  CrampedStore store;
+  ShardRig rig(&store);
+  rig.Start(2);
+  rig.Send(0, rig.Push(0, 0, 1));
+  Message last = rig.Push(1, 0, 3);
+  last.header.job = "j";
+  rig.shard->OnMessage({"1"}, Encode(std::move(last)));
+  store.shortage = "the disk is full";
+  const std::uint64_t writes = store.writes;
+  for (int minute = 0; minute < 10; ++minute) rig.Tick(Millis(60'000));
+  EXPECT_FALSE(rig.Heard(0) || rig.Heard(1));
+  EXPECT_FALSE(rig.Send(0, rig.Push(0, 1, 1)));
+  EXPECT_EQ(store.writes, writes + 1);
+
+  wire::PingT ping = ShardRig::Ping(0);
+  ping.awaited = 1;
+  const Message pong = *rig.Send(0, ping);
+  EXPECT_TRUE(pong.As<wire::PongT>()->holding);
+  EXPECT_EQ(pong.As<wire::PongT>()->shortage, "the disk is full");
+  EXPECT_EQ(rig.Send(2, wire::InspectT())->As<wire::ShardStatusT>()->jobs[0]->state, "held");
+
+  store.shortage.clear();
+  rig.Tick(Millis(0));
+  EXPECT_EQ(rig.Heard(0)->As<wire::OutcomeT>()->round, 1);
+  EXPECT_EQ(rig.Heard(1)->As<wire::OutcomeT>()->round, 1);
+  EXPECT_FALSE(rig.Send(0, ping)->As<wire::PongT>()->holding);
+  EXPECT_EQ(rig.shard->Inspect().jobs[0]->members.size(), 2);
+  EXPECT_EQ(rig.weight(), 2);
+}
+
+TEST(Hold, LetsAJobBeDeletedAndSaysSoOnceThatIsDurable) {
+  CrampedStore store;
+  ShardRig rig(&store);
+  rig.Start(1);
+  store.shortage = "the disk is full";
+  EXPECT_FALSE(rig.Send(5, wire::DeleteT()));
+  EXPECT_EQ(store.contents.size(), 1);
+  EXPECT_THAT(rig.Send(5, ShardRig::Ping(5))->As<wire::WaitT>()->reason,
+              ::testing::HasSubstr("the disk is full"));
+  store.shortage.clear();
+  rig.Tick(Millis(0));
+  EXPECT_NE(rig.Heard(5)->As<wire::DoneT>(), nullptr);
+}
+
+TEST(Reshard, ThatIsCutShortLeavesNoJobAndCanBeRunAgain) {
+  MemoryStore whole;
+  ShardRig rig(&whole);
+  rig.Start(1);
+  rig.Send(0, rig.Push(0, 0, 1));
+  wire::PinT pin;
+  pin.worker = ShardRig::Who(0);
+  pin.epoch = rig.epoch;
+  pin.round = 1;
+  rig.Send(0, pin);
+  rig.Send(0, rig.Push(0, 1, 1));
+  std::vector<NamedStore> sources(1);
+  sources[0].store = std::make_unique<MemoryStore>(whole);
+  const auto resharder = *Resharder::Open(std::move(sources));
+
+  for (std::uint64_t write = 0;; ++write) {
+    std::vector<NamedStore> targets(1);
+    targets[0].store = std::make_unique<MemoryStore>();
+    auto& disk = static_cast<MemoryStore&>(*targets[0].store);
+    disk.failing_write = write;
+    if (resharder->Copy({"j"}, targets).ok()) {
+      EXPECT_GT(write, 4);
+      return;
+    }
+    Random random(write);
+    disk.Crash(random);
+    ShardRig after(&disk);
+    ASSERT_OK(after.Boot());
+    if (after.shard->FindJob("j") == nullptr) {
+      ASSERT_OK(resharder->Copy({"j"}, targets).status());
+      ASSERT_OK(after.Boot());
+    }
+    EXPECT_EQ(after.weight(), 2) << write;
+    EXPECT_THAT(after.shard->Inspect().jobs[0]->pinned_rounds, ::testing::ElementsAre(1));
   }
 }
 

@@ -2,14 +2,16 @@
 
 import contextlib
 import random
+import re
 import socket
 import struct
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 import gradwire
-from support import cli, get, job_status, join, train
+from support import cli, get, job_status, join, train, wait_until
 from tools.processes import new_token, servers
 
 WIRE = Path(__file__).parent.parent / "fixtures/v1/wire"
@@ -64,8 +66,8 @@ def as_dealer(shard):
     return peer
 
 
-def frame(data):
-    return b"\x02" + struct.pack(">Q", len(data)) + data
+def frame(data, more=False):
+    return (b"\x03" if more else b"\x02") + struct.pack(">Q", len(data)) + data
 
 
 def read_until(peer, words):
@@ -113,3 +115,65 @@ def test_a_truncated_message_is_answered_and_a_slow_reader_holds_nobody_up(start
             peer.sendall(frame(b"?") * 5000)
 
         assert train([shard], 2, 20, flood) == train([shard], 2, 20, job="calm")
+
+
+def peak_megabytes(shard):
+    status = Path(f"/proc/{shard.process.pid}/status").read_text()
+    return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1024
+
+
+def test_frames_without_end_take_no_memory(start):
+    (shard,) = start()
+    before, megabyte = peak_megabytes(shard), frame(bytes(1 << 20), more=True)
+    with as_dealer(shard) as large, as_dealer(shard) as empty:
+        for _ in range(200):
+            large.sendall(megabyte)
+        large.sendall(frame(b""))
+        read_until(large, b"Nothing changed")
+        with pytest.raises(ConnectionError):
+            empty.sendall(b"\x01\x00" * 50_000_000)
+    assert peak_megabytes(shard) < before + 20
+
+
+def page_header(frames):
+    """The FlatBuffer of an UploadPage for job "j" that announces this many frames."""
+    upload_page = 18
+    slots = struct.pack("<9H2x", 18, 20, 4, 8, 0, 12, 0, 6, 16)
+    root = struct.pack("<iHBxIII", len(slots), 1, upload_page, frames, 16, 8)
+    return (
+        struct.pack("<I", 4 + len(slots)) + slots + root + struct.pack("<HHiI4s", 4, 4, 4, 1, b"j")
+    )
+
+
+def test_a_message_past_the_limit_is_refused_by_name(start):
+    (shard,) = start(flags=["--max-memory", "1MiB"])
+    before, megabyte = peak_megabytes(shard), frame(bytes(1 << 20), more=True)
+    with as_dealer(shard) as peer:
+        peer.sendall(frame(page_header(200), more=True))
+        for _ in range(199):
+            peer.sendall(megabyte)
+        peer.sendall(frame(b""))
+        read_until(peer, b"bytes that --max-memory allows for one")
+    assert peak_megabytes(shard) < before + 50
+
+
+def test_many_unfinished_messages_are_bounded_and_hold_nobody_up_for_long(start):
+    (shard,) = start(flags=["--max-memory", "8MiB"])
+    before = peak_megabytes(shard)
+    half = frame(page_header(100), more=True) + frame(bytes(1 << 20), more=True) * 20
+
+    def stop_halfway(peer):
+        with contextlib.suppress(OSError):
+            peer.sendall(half)
+
+    with contextlib.ExitStack() as stack:
+        pool = stack.enter_context(ThreadPoolExecutor(30))
+        peers = [stack.enter_context(as_dealer(shard)) for _ in range(30)]
+        pool.map(stop_halfway, peers)
+        calm = train([shard], 2, 5, job="small")
+        wait_until(lambda: "stopped in the middle of a large message" in shard.log())
+        assert peak_megabytes(shard) < before + 100
+        for peer in peers:
+            with contextlib.suppress(OSError):
+                peer.shutdown(socket.SHUT_RDWR)
+    assert train([shard], 2, 5) == calm

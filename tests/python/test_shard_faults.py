@@ -4,6 +4,7 @@ import itertools
 import os
 import random
 import shutil
+import struct
 import subprocess
 import sys
 import time
@@ -131,6 +132,10 @@ def halve(path):
     os.truncate(path, path.stat().st_size // 2)
 
 
+def contents_of(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 def test_a_damaged_file_is_an_error_or_is_harmless(start, tmp_path):
     (shard,) = start()
     optimizer, model = join([shard])
@@ -149,11 +154,13 @@ def test_a_damaged_file_is_an_error_or_is_harmless(start, tmp_path):
         shutil.rmtree(shard.data_dir, ignore_errors=True)
         shutil.copytree(whole, shard.data_dir)
         damage(shard.data_dir / name)
+        evidence = contents_of(shard.data_dir)
         try:
             shard.start()
         except ChildProcessError:
             assert shard.process.returncode == 1, shard.log()
             assert "gradwire: --data-dir" in shard.log()
+            assert contents_of(shard.data_dir) == evidence, (name, damage)
             refused.add((name.suffix or name.name, damage))
             continue
         optimizer, restored = join([shard], if_exists="resume")
@@ -163,24 +170,20 @@ def test_a_damaged_file_is_an_error_or_is_harmless(start, tmp_path):
     assert refused >= set(itertools.product([".log", "GRADWIRE"], [flip, halve, Path.unlink]))
 
 
-@needs_root
-def test_a_full_disk_stops_the_shard_and_costs_nothing(start, tmp_path):
-    # A mount namespace keeps the small disk private, and takes it away with its last process.
-    (disk := tmp_path / "disk").mkdir()
-    script = 'mount -t tmpfs -o size=2m tmpfs "$0" && echo mounted && exec sleep 600'
-    with reaped(
-        [spawn(["unshare", "--mount", "sh", "-c", script, disk], stdout=subprocess.PIPE)]
-    ) as (holder,):
-        assert holder.stdout.readline() == "mounted\n"
-        inside = ["nsenter", "--mount", "--target", str(holder.pid)]
-        (shard,) = start(name="disk/fleet", prefix=inside)
-        with ThreadPoolExecutor(1) as pool:
-            run = pool.submit(train, [shard], 2, 150, density=1)
-            assert shard.process.wait(60) == 1
-            assert "the disk is full" in shard.log()
-            subprocess.run([*inside, "mount", "-o", "remount,size=64m", disk], check=True)
+def test_a_torn_end_of_the_log_costs_nothing(start):
+    (shard,) = start()
+    tails = {3: struct.pack("<IHB", 1, 800, 1) + b"\1" * 400 + bytes(400), 6: bytes(40_000) + b"?"}
+
+    def cut_power(step):
+        if step in tails:
+            shard.kill()
+            with max(shard.data_dir.glob("rocksdb/*.log")).open("ab") as log:
+                log.write(tails[step])
             shard.start()
-            assert run.result() == train(start(), 2, 150, density=1)
+            assert "dropping the torn end of RocksDB's log" in shard.log()
+
+    assert train([shard], 2, 9, cut_power) == train([shard], 2, 9, job="calm")
+    assert job_status(shard)["reseeds"] == 0
 
 
 @needs_root

@@ -31,6 +31,24 @@ groups:
           summary: Shard {{ $labels.shard }} of {{ $labels.job }} is down.
           description: All of its jobs wait for it, and their workers give up after their timeout. Read its log.
 
+      - alert: GradwireShardOutOfRoom
+        expr: gradwire_out_of_room == 1
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: Shard {{ $labels.instance }} cannot write, and holds all of its jobs.
+          description: Free or add disk space, or remove a job with `gradwire delete`. Workers wait up to their round_timeout.
+
+      - alert: GradwireConnectionsTurnedAway
+        expr: increase(gradwire_connections_turned_away_total[5m]) > 0
+        for: 1m
+        labels:
+          severity: warning
+        annotations:
+          summary: Shard {{ $labels.instance }} has no room for more connections.
+          description: Raise its hard limit on open files, or see what else connects to it.
+
       # A job that does not change needs no checkpoint.
       - alert: GradwireCheckpointStale
         expr: |
