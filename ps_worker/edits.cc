@@ -12,6 +12,10 @@ namespace {
 // An edit of more than this part of a block's norm is sent at once, whatever that costs.
 constexpr double kLargeEdit = 0.25;
 
+// An edit of more than this many times a weight's steps does not merely undo them. Cancelling them
+// against it would leave the job with only the lowest rank's.
+constexpr float kUndoneSteps = 8;
+
 bool Differ(float a, float b) {
   return std::bit_cast<std::uint32_t>(a) != std::bit_cast<std::uint32_t>(b);
 }
@@ -142,13 +146,14 @@ void Edits::Hold(std::span<const std::size_t> tensors) {
 Status Edits::Cancel(float rate) {
   GRADWIRE_TRY(Fetch(arrays_.anchor, edited_));
   ForEachEditedBlock([&](const Block& block) {
+    if (layers_[block.tensor]->first) return;
     const auto weights = PartOf(arrays_.weights[block.tensor], block);
     const auto anchor = PartOf(arrays_.anchor[block.tensor], block);
     const auto base = PartOf(layers_[block.tensor]->base, block);
     for (std::size_t i = 0; i < block.size; ++i) {
       const float edit = weights[i] - base[i];
       const float steps = base[i] - anchor[i];
-      if (!(edit * steps < 0)) continue;
+      if (!(edit * steps < 0) || std::abs(edit) > kUndoneSteps * std::abs(rate * steps)) continue;
       if (std::abs(edit) > std::abs(rate * steps)) {
         base[i] = anchor[i];
         weights[i] = base[i] + (edit + rate * steps);

@@ -15,6 +15,7 @@ class Options(TypedDict, total=False):
     servers: str | Sequence[str] | None
     job: str | None
     if_exists: str | None
+    allow_stale: bool | None
     rank: int | None
     world_size: int | None
     token: str | None

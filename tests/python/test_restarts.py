@@ -10,7 +10,18 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import gradwire
-from support import adamw, attach, digest, fit, job_status, new_model, new_sgd, on_ranks, wait_until
+from support import (
+    SHORT_SECONDS,
+    adamw,
+    attach,
+    digest,
+    fit,
+    job_status,
+    new_model,
+    new_sgd,
+    on_ranks,
+    wait_until,
+)
 
 RECIPES = ["dgc", "delta", "gradient"]
 
@@ -18,7 +29,7 @@ RECIPES = ["dgc", "delta", "gradient"]
 def enter(shards, recipe, rank=0, world_size=1, **options):
     model = new_model(rank)
     inner = new_sgd(model) if recipe == "dgc" else adamw(model.parameters())
-    options = {"recipe": recipe, "density": 0.1, "warmup_steps": 0, **options}
+    options = {"recipe": recipe, "density": 0.1, "warmup_steps": 0, "lease": 10, **options}
     return attach(shards, inner, model, rank, world_size, **options), model
 
 
@@ -71,7 +82,9 @@ def test_states_that_the_shards_have_left_behind_set_nothing_back(start):
     reached = on_ranks(2, life)
     assert on_ranks(2, life) == reached
     # A rewind that is asked for needs one round to go to.
-    workers = on_ranks(2, lambda rank: enter(shards, "dgc", rank, 2, if_exists="resume", timeout=4))
+    workers = on_ranks(
+        2, lambda rank: enter(shards, "dgc", rank, 2, if_exists="resume", timeout=SHORT_SECONDS)
+    )
 
     def load(rank):
         with pytest.raises(gradwire.Error) as error, workers[rank][0] as optimizer:
@@ -133,7 +146,7 @@ def test_status_names_the_ranks_that_a_restart_waits_for(start):
 
 def test_a_shard_that_is_an_old_copy_needs_a_state_or_the_users_word(start, tmp_path):
     shards = start(2)
-    optimizer, model = enter(shards, "dgc")
+    optimizer, model = enter(shards, "dgc", lease=SHORT_SECONDS)  # The old copy has its seat.
     fit(optimizer, model, 3)
     shards[1].stop()
     shutil.copytree(shards[1].data_dir, tmp_path / "old")
