@@ -1,10 +1,10 @@
 #include "gradwire/ps_worker/config.h"
 
 #include <algorithm>
-#include <charconv>
 #include <set>
 
 #include "gradwire/base/environment.h"
+#include "gradwire/base/launch.h"
 #include "gradwire/base/limits.h"
 #include "gradwire/base/machine.h"
 #include "gradwire/ps_worker/defaults.h"
@@ -22,17 +22,6 @@ Status SetSeconds(std::string_view name, double value, Millis& field, double lea
   }
   field = FromSeconds(value);
   return {};
-}
-
-Result<std::int64_t> OrEnvironment(std::optional<std::int64_t> given, const char* variable,
-                                   std::int64_t otherwise) {
-  const std::string text = Environment(variable);
-  if (given || text.empty()) return given.value_or(otherwise);
-  std::int64_t value = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  if (error == std::errc() && end == text.data() + text.size()) return value;
-  return Error(StatusCode::kInvalidArgument, variable, " is ", Quote(text),
-               ", but must be a whole number");
 }
 
 Status SetJob(const WorkerOptions& options, WorkerConfig& config) {
@@ -87,11 +76,11 @@ Result<WorkerConfig> WorkerConfig::From(const WorkerOptions& options) {
   config.settings = settings;
   GRADWIRE_TRY(SetJob(options, config));
   GRADWIRE_TRY(SetExtras(options, config));
-  GRADWIRE_LET(world_size, OrEnvironment(options.world_size, "WORLD_SIZE", 1));
-  GRADWIRE_TRY(SetCount("world_size", world_size, config.world_size, 1, kMaxWorkers));
-  GRADWIRE_LET(rank, OrEnvironment(options.rank, "RANK", 0));
-  GRADWIRE_TRY(SetCount("rank", rank, config.rank, 0, world_size - 1)
-                   .Within(Cat("with a world_size of ", world_size)));
+  GRADWIRE_LET(launch, Launch::Find({.rank = options.rank,
+                                     .world_size = options.world_size,
+                                     .rank_0_unless_told = !config.embedded}));
+  config.rank = launch.rank;
+  config.world_size = launch.world_size;
   GRADWIRE_TRY(SetCount("threads", options.threads.value_or(1), config.threads, 1, kMaxThreads));
   config.threads = std::min(config.threads, Allowance::Read().cores);
   GRADWIRE_TRY(SetSeconds("timeout", options.timeout, config.timeout));

@@ -11,7 +11,8 @@ endif()
 block()
   set(CMAKE_UNITY_BUILD OFF)  # For nanobind's own sources, which this call adds as a library.
   nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS bindings.cc
-                      codec_bindings.cc collective_bindings.cc federation_bindings.cc)
+                      codec_bindings.cc collective_bindings.cc federation_bindings.cc
+                      launch_bindings.cc)
 endblock()
 set_target_properties(_core PROPERTIES UNITY_BUILD "${CMAKE_UNITY_BUILD}")
 target_link_libraries(_core PRIVATE gradwire::worker gradwire::collectives)

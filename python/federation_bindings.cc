@@ -66,6 +66,7 @@ nb::typed<nb::dict, std::string, double> FederationStatsOf(const BoundFederation
 }  // namespace
 
 void BindFederation(nb::module_& module) {
+  BindLaunch(module);
   nb::class_<FederationOptions>(module, "FederationOptions")
       .def(nb::init<>())
       .def_rw("num_users", &FederationOptions::num_users)

@@ -115,6 +115,7 @@ inline bool SignalRaised() {
 
 void BindCodecs(nb::module_& module);
 void BindFederation(nb::module_& module);
+void BindLaunch(nb::module_& module);
 void BindCollectives(nb::module_& module);
 
 }  // namespace gradwire

@@ -1,43 +1,22 @@
 #include "gradwire/collectives/net/rendezvous.h"
 
-#include <charconv>
-
 #include "gradwire/base/environment.h"
 #include "gradwire/base/limits.h"
 #include "gradwire/compression/codecs/knobs.h"
+#include "gradwire/transport/offer.h"
 
 namespace gradwire::collectives {
 namespace {
 
-// `given`, or else the variable, or else the knob's preset.
-Result<Rank> CountFrom(std::optional<std::int64_t> given, const char* variable, const Knob& knob) {
-  double count = given ? static_cast<double>(*given) : knob.preset;
-  if (const std::string text = Environment(variable); !given && !text.empty()) {
-    const char* const end = text.data() + text.size();
-    if (std::from_chars(text.data(), end, count).ptr != end) {
-      return Error(StatusCode::kInvalidArgument, variable, " is ", Quote(text),
-                   ", but must be a whole number");
-    }
-  }
-  GRADWIRE_TRY(knob.Check(count));
-  return static_cast<Rank>(count);
-}
-
 Result<Place> PlaceFrom(const PeerOptions& options, std::size_t peers) {
-  const auto listed = static_cast<double>(std::max<std::size_t>(peers, 1));
-  GRADWIRE_LET(world_size, CountFrom(options.world_size, "WORLD_SIZE",
-                                     {"world_size", listed, Knob::kWhole, 1, kMaxWorkers}));
-  if (peers > 0 && peers != world_size) {
-    return Error(StatusCode::kMismatch, peers, " peers are listed, but world_size is ", world_size,
-                 ". List every rank, this one too, in rank order");
+  LaunchHints hints{options.rank, options.world_size};
+  if (peers > 0) hints.listed = peers;
+  GRADWIRE_LET(launch, Launch::Find(hints));
+  if (peers > 0 && peers != launch.world_size) {
+    return Error(StatusCode::kMismatch, peers, " peers are listed, but world_size is ",
+                 launch.world_size, ". List every rank, this one too, in rank order");
   }
-  if (world_size > 1 && !options.rank && Environment("RANK").empty()) {
-    return Error(StatusCode::kInvalidArgument, "there are ", world_size,
-                 " ranks, but this process does not know which it is. Set rank, or RANK");
-  }
-  GRADWIRE_LET(rank,
-               CountFrom(options.rank, "RANK", {"rank", 0, Knob::kWhole, 0, world_size - 1.}));
-  return Place{rank, world_size};
+  return Place{launch.rank, launch.world_size};
 }
 
 // A machine's own name often resolves to loopback there and to something else elsewhere.
@@ -78,39 +57,46 @@ Status ArriveAmong(const std::vector<Address>& peers, const PeerOptions& options
   return Listen(address, options.insecure, arrival);
 }
 
-// An offer is rank 0's port and a new secret.
-Status ArriveThroughStore(const PeerOptions& options, Arrival& arrival) {
-  const auto [rank, world_size] = arrival.place;
-  if (world_size > 1 && !(options.publish && options.fetch)) {
-    return Error(StatusCode::kInvalidArgument, "the ", world_size, " ranks have no way to find ",
-                 "each other. Launch them with torchrun, or set MASTER_ADDR and MASTER_PORT, or ",
-                 "list them in peers or GRADWIRE_PEERS");
-  }
-  const std::string master = Lower(Environment("MASTER_ADDR"));
-  const bool local = world_size == 1 || master.empty() || master == "localhost" ||
-                     Environment("LOCAL_WORLD_SIZE") == Cat(world_size);
-  GRADWIRE_LET(first, Address::Parse(Address{local ? "127.0.0.1" : master, 0}.ToString()));
-  GRADWIRE_LET(listen, WhereToListen(first));
-  std::string secret = Token::NewAdminSecret();
-  if (rank != 0) {
-    GRADWIRE_LET(offer, options.fetch());
-    std::istringstream(offer) >> first.port >> secret;
-  }
-  GRADWIRE_LET(token, Token::Parse(secret));
+Status ListenWith(const Offer& offer, const Address& address, Arrival& arrival) {
+  GRADWIRE_LET(token, Token::Parse(offer.secret));
   arrival.token = token;
-  GRADWIRE_TRY(Listen(listen, /*insecure=*/false, arrival));
+  return Listen(address, /*insecure=*/false, arrival);
+}
 
-  const std::uint16_t port = arrival.listener->address().port;
+Status ArriveFirst(const PeerOptions& options, Arrival& arrival) {
+  const Rank world_size = arrival.place.world_size;
+  Address listen;
+  GRADWIRE_LET(offer, Offer::Draft(world_size, listen));
+  GRADWIRE_TRY(ListenWith(offer, listen, arrival));
+  offer.port = arrival.listener->address().port;
+  GRADWIRE_LET(as_read, Offer::Parse(offer.Text(), world_size));
+  std::vector<Address> addresses(world_size);
+  addresses[0] = as_read.address();
+  arrival.roster = Roster(addresses);
+  return world_size > 1 ? options.publish(offer.Text()) : Status();
+}
+
+Status ArriveLater(const PeerOptions& options, Arrival& arrival) {
+  const auto [rank, world_size] = arrival.place;
+  GRADWIRE_LET(text, options.fetch());
+  GRADWIRE_LET(offer, Offer::Parse(text, world_size));
+  const Address first = offer.address();
+  GRADWIRE_LET(listen, WhereToListen({first.host, 0}));
+  GRADWIRE_TRY(ListenWith(offer, listen, arrival));
+  GRADWIRE_LET(host, OwnHostTowards(first));
   std::vector<Address> addresses(world_size);
   addresses[0] = first;
-  addresses[rank] = {first.host, port};
-  if (rank != 0) {
-    GRADWIRE_LET(host, OwnHostTowards(first));
-    if (!IsLoopback({host, port})) addresses[rank].host = host;
-  }
+  addresses[rank] = {IsLoopback({host, 0}) ? first.host : host, arrival.listener->address().port};
   arrival.roster = Roster(addresses);
-  arrival.must_join = rank != 0;
-  return rank == 0 && world_size > 1 ? options.publish(Cat(port, " ", secret)) : Status();
+  arrival.must_join = true;
+  return {};
+}
+
+Status ArriveThroughStore(const PeerOptions& options, Arrival& arrival) {
+  if (arrival.place.world_size > 1 && !(options.publish && options.fetch)) {
+    return NoWayToMeet(arrival.place.world_size, "list them in peers or GRADWIRE_PEERS");
+  }
+  return arrival.place.rank == 0 ? ArriveFirst(options, arrival) : ArriveLater(options, arrival);
 }
 
 }  // namespace

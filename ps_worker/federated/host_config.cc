@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "gradwire/base/environment.h"
+#include "gradwire/base/launch.h"
 #include "gradwire/base/limits.h"
 #include "gradwire/compression/codecs/quantizer.h"
 #include "gradwire/ps_worker/codec_options.h"
@@ -43,6 +43,14 @@ Status CheckApplicable(const WorkerOptions& o) {
                  "client_id, frac and min_clients say who trains, each for as long as it likes");
   }
   return {};
+}
+
+Status CheckAlone() {
+  GRADWIRE_LET(launch, Launch::Find({.rank = 0}));
+  if (launch.world_size == 1) return {};
+  return Error(StatusCode::kInvalidArgument, "no servers are named, so each of these processes ",
+               "would train a job of its own: there are ", launch.world_size, ", from ",
+               launch.origin, ". Start `gradwire serve` and set GRADWIRE_SERVERS");
 }
 
 void ChooseSelection(WorkerOptions& o) {
@@ -110,11 +118,7 @@ Result<HostConfig> HostConfig::From(const FederationOptions& options) {
   HostConfig config{std::move(worker)};
   config.settings.federated = Box(federated);
   GRADWIRE_TRY(CheckSettings(config.settings));
-  if (const std::string processes = Environment("WORLD_SIZE");
-      config.embedded && !processes.empty() && processes != "1") {
-    return Error(StatusCode::kInvalidArgument, "no servers are named, so each of these processes ",
-                 "would train a job of its own. Start `gradwire serve` and set GRADWIRE_SERVERS");
-  }
+  if (config.embedded) GRADWIRE_TRY(CheckAlone());
   GRADWIRE_LET(clients, HostedClients(options));
   config.clients = std::move(clients);
   config.state_dir = options.state_dir;

@@ -24,7 +24,7 @@ T Require(Result<T> result) {
 
 PeerGroup ConnectPeers(PeerOptions options) {
   if (!options.publish) {
-    const Rendezvous store = StoreRendezvous(options.timeout);
+    const Rendezvous store = StoreRendezvous(options);
     options.publish = store.publish;
     options.fetch = store.fetch;
   }

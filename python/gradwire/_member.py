@@ -4,6 +4,7 @@ import atexit
 import sys
 import weakref
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch.utils.dlpack import to_dlpack
@@ -30,24 +31,27 @@ def number_of(value: Scalar) -> float:
 
 
 class Member(Leaving):
+    _group: Any = None  # The ranks' process group, if it is not the default one.
+
     def _join(
         self,
         options: _core.Options,
         shapes: Mapping[str, torch.Size],
         replicas: list[torch.Tensor],
         extras: Extras | None,
-        rendezvous: StoreRendezvous | None,
+        rendezvous: StoreRendezvous,
     ) -> None:
         choose_threads(options)
         self._rendezvous = rendezvous  # Rank 0's may serve the others.
+        publish, fetch = rendezvous.calls(options.world_size, self._group)
         self._worker = _core.Worker(
             options,
             [(name, list(shape)) for name, shape in shapes.items()],
             [to_dlpack(replica) for replica in replicas],
             extras.read if extras else None,
             extras.write if extras else None,
-            rendezvous.publish if rendezvous else None,
-            rendezvous.fetch if rendezvous else None,
+            publish,
+            fetch,
             _devices.stream_of,
         )
         _open_members.add(self)

@@ -12,8 +12,8 @@ from gradwire._keywords import PeerOptions, check_names, fill
 from gradwire._leaving import Leaving
 from gradwire._member import Scalar, number_of
 from gradwire._metrics_server import MetricsServer
-from gradwire._rendezvous import StoreRendezvous
-from gradwire.errors import InvalidArgumentError, UnavailableError
+from gradwire._rendezvous import StoreRendezvous, runtime
+from gradwire.errors import InvalidArgumentError
 
 _VARIABLES = ("GRADWIRE_PEERS", "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _IDENTITY = ("peers", "rank", "world_size", "listen")
@@ -32,7 +32,7 @@ def _given(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class PeerGroup:
-    """Finds the other ranks: those in `peers`, or else those of torchrun's environment.
+    """Finds the other ranks: those in `peers`, or else those of the process group or the launcher.
 
     Operations that are given no `group` share one that lasts until the process ends.
     """
@@ -42,19 +42,12 @@ class PeerGroup:
         self._given = given = _given(options)
         native = _core.PeerOptions()
         fill(native, given)
-        self._store = store = StoreRendezvous.find(native.timeout)  # Rank 0's may serve the others.
-
-        def fetch() -> str:
-            assert store is not None
-            try:
-                return store.fetch()
-            except UnavailableError:
-                raise UnavailableError(
-                    f"rank 0 did not announce itself within {native.timeout:g} s. Check that it "
-                    "has started, and MASTER_ADDR and MASTER_PORT, or raise timeout"
-                ) from None
-
-        self._native = _core.PeerGroup.connect(native, store.publish if store else None, fetch)
+        self._store = StoreRendezvous.find(native.timeout)  # Rank 0's may serve the others.
+        publish, fetch = self._store.calls(
+            native.world_size,
+            own_rank=lambda: _core.Launch.find(native.rank, native.world_size).rank,
+        )
+        self._native = _core.PeerGroup.connect(native, publish, fetch)
         self._server = (
             MetricsServer(given["http"], self._native.metrics) if "http" in given else None
         )
@@ -103,7 +96,8 @@ def group_for(options: Mapping[str, Any]) -> PeerGroup:
             raise InvalidArgumentError(f"with a group, give {', '.join(given)} to the PeerGroup")
         return group
     identity = [given.get(name) for name in _IDENTITY]
-    key = repr((os.getpid(), identity, [os.environ.get(name) for name in _VARIABLES]))
+    launched = [os.environ.get(name) for name in _VARIABLES]
+    key = repr((os.getpid(), identity, launched, runtime()))
     with _sharing.setdefault(key, threading.Lock()):
         if key in _shared_groups and not _shared_groups[key]._native.healthy:
             _shared_groups.pop(key).close()

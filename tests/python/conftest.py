@@ -10,13 +10,15 @@ from release import Release
 from tools.ports import free_ports
 from tools.processes import fleet
 
+LAUNCHERS = ("GRADWIRE_", "MASTER_", "SLURM_", "OMPI_", "PMI_", "PMIX_")
+
 
 @pytest.fixture(autouse=True)
 def clean_environment(monkeypatch):
     torch.set_num_threads(1)
     torch.manual_seed(0)
     for name in list(os.environ):
-        if name.startswith(("GRADWIRE_", "MASTER_")) or name in ("RANK", "WORLD_SIZE"):
+        if name.startswith(LAUNCHERS) or name in ("RANK", "WORLD_SIZE"):
             monkeypatch.delenv(name)
 
 
