@@ -13,6 +13,7 @@
 #include <cmath>
 #include <iostream>
 #include <numbers>
+#include <utility>
 
 #include "gradwire/ps_worker/torch/optimizer.h"
 
@@ -47,20 +48,23 @@ void Train(std::int64_t epochs, const std::string& folder) {
   const std::int64_t batch = 32;
   const std::int64_t ranks = optimizer.world_size();
   const std::int64_t batches = images.size(0) / (batch * ranks);
-  for (std::int64_t epoch = 0; epoch < epochs; ++epoch) {
-    torch::manual_seed(epoch);  // Every rank shuffles alike, and takes its own part.
-    const torch::Tensor order = torch::randperm(images.size(0));
-    for (std::int64_t b = 0; b < batches; ++b) {
-      const double done =
-          static_cast<double>(epoch * batches + b) / static_cast<double>(epochs * batches);
-      optimizer.param_groups()[0].options().set_lr(0.025 * (1 + std::cos(std::numbers::pi * done)));
-      const torch::Tensor rows = order.narrow(0, (b * ranks + optimizer.rank()) * batch, batch);
-      optimizer.zero_grad();
-      torch::cross_entropy_loss(model->forward(images.index_select(0, rows)),
-                                labels.index_select(0, rows))
-          .backward();
-      optimizer.step();
+  torch::Tensor order;
+  // By the job's steps, so that a worker that is started again takes it up where it is.
+  const auto next = [&] { return static_cast<std::int64_t>(optimizer.stats().steps); };
+  for (std::int64_t step = next(), shuffled = -1; step < epochs * batches; step = next()) {
+    if (const std::int64_t epoch = step / batches; std::exchange(shuffled, epoch) != epoch) {
+      torch::manual_seed(epoch);  // Every rank shuffles alike, and takes its own part.
+      order = torch::randperm(images.size(0));
     }
+    const double done = static_cast<double>(step) / static_cast<double>(epochs * batches);
+    optimizer.param_groups()[0].options().set_lr(0.025 * (1 + std::cos(std::numbers::pi * done)));
+    const std::int64_t first = (step % batches * ranks + optimizer.rank()) * batch;
+    const torch::Tensor rows = order.narrow(0, first, batch);
+    optimizer.zero_grad();
+    torch::cross_entropy_loss(model->forward(images.index_select(0, rows)),
+                              labels.index_select(0, rows))
+        .backward();
+    optimizer.step();
   }
   optimizer.close();
 
