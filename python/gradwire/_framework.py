@@ -9,6 +9,7 @@ import fsspec
 import torch
 import torch.distributed as dist
 
+from gradwire import _core
 from gradwire.errors import InvalidArgumentError, MismatchError
 from gradwire.optimizer import Optimizer
 from gradwire.options import Options, to_native
@@ -40,11 +41,21 @@ class FrameworkJob:
             if options.get(name) is not None:
                 raise InvalidArgumentError(f"{name} comes from the framework, so do not set it")
         self._options = options
+        self._launch = _core.Launch.find(rank=0)  # Before the framework sets variables of its own.
         self._has_run = False
         self._first_stats: dict[str, float] = {}
         self.rank = 0
         self.world_size = 1
         self.optimizer: Optimizer | None = None
+
+    def check_launch(self, remedy: str) -> None:
+        """A framework that does not know the launcher takes each process for the only one."""
+        if self.world_size == 1 and self._launch.world_size > 1:
+            raise InvalidArgumentError(
+                f"there are {self._launch.world_size} ranks, from {self._launch.origin}, but "
+                f"Trainer sees one process, so each would train alone. {remedy}. For runs that "
+                "are meant to be separate, set WORLD_SIZE to 1"
+            )
 
     def join(
         self,
@@ -52,17 +63,19 @@ class FrameworkJob:
         model: torch.nn.Module,
         scaler: Any,
         resume_from: str | None,
+        weights_only: bool | None = True,
     ) -> Optimizer:
         """Starts a run. The framework has loaded its own checkpoint, if there is one.
 
-        `resume_from` is the stem that `save` was given for that checkpoint.
+        `resume_from` is the stem that `save` was given for that checkpoint, and `weights_only` is
+        how the framework has loaded it.
         """
         if callable(getattr(optimizer, "eval", None)):
             raise unsupported(
                 f"the schedule-free optimizer {type(optimizer).__name__}",
                 "its train() and eval() rewrite the weights on each rank",
             )
-        saved = None if resume_from is None else self._read(resume_from)
+        saved = None if resume_from is None else self._read(resume_from, weights_only)
         options = self._options.copy()
         options["rank"], options["world_size"] = self.rank, self.world_size
         if self._has_run or options.get("if_exists") is None:
@@ -122,6 +135,12 @@ class FrameworkJob:
             self.optimizer.close()
             self.optimizer = None
 
+    def suspend(self) -> None:
+        """Ends a run that is to be resumed. The model has the shared weights, as after `close`."""
+        self.sync()
+        self.gather(None)  # The shard may be this rank's.
+        self.abandon()
+
     def abandon(self) -> None:
         if self.optimizer is not None:
             self.optimizer.abandon()
@@ -136,7 +155,7 @@ class FrameworkJob:
             dist.all_gather_object(values, value)
         return values
 
-    def _read(self, stem: str) -> dict[str, Any] | None:
+    def _read(self, stem: str, weights_only: bool | None) -> dict[str, Any] | None:
         files, path = fsspec.url_to_fs(self.rank_file(stem))
         found = self.gather(files.exists(path))
         if not any(found):
@@ -153,5 +172,5 @@ class FrameworkJob:
                 "on with empty residuals"
             )
         with files.open(path, "rb") as file:
-            state: dict[str, Any] = torch.load(file, "cpu", weights_only=True)
+            state: dict[str, Any] = torch.load(file, "cpu", weights_only=weights_only)
         return state

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from gradwire._framework import FrameworkJob, missing_extra, unsupported
-from gradwire.errors import InvalidArgumentError
 from gradwire.optimizer import Optimizer
 from gradwire.options import Options
 
@@ -17,6 +16,8 @@ try:
     import accelerate
     import transformers
     from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+
+    from gradwire._huggingface_signals import Signals
 except ModuleNotFoundError as error:
     raise missing_extra("huggingface", error) from error
 
@@ -49,6 +50,8 @@ class TrainerMixin(_Base):
         self._joined: Optimizer | None = None
         super().__init__(*args, **kwargs)
         self._job.rank, self._job.world_size = self.args.process_index, self.args.world_size
+        self._job.check_launch("Launch it with torchrun, and without a GPU set use_cpu=True")
+        self._signals = Signals(self, self._job)
 
     @property
     def gradwire_optimizer(self) -> Optimizer | None:
@@ -61,9 +64,12 @@ class TrainerMixin(_Base):
         _check_accelerator(self.accelerator)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
+        self.add_callback(self._signals)
         try:
             return super().train(*args, **kwargs)
         finally:
+            self.remove_callback(self._signals)
+            self._signals.release()
             self._job.abandon()  # After a run that ended well there is nothing to abandon.
             self._unwrap_optimizer()
 
@@ -112,7 +118,11 @@ class TrainerMixin(_Base):
         return prepared
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
-        self._job.close()  # It writes to the model, so it must precede loading the best one.
+        # Either writes to the model, so it must precede loading the best one.
+        if self._signals.terminated():
+            self._job.suspend()
+        else:
+            self._job.close()
         self._step_with(self._plain)
         return super()._finalize_training(*args, **kwargs)  # type: ignore[no-untyped-call]
 
@@ -183,14 +193,9 @@ def _check_arguments(args: transformers.TrainingArguments) -> None:
     optim = getattr(args.optim, "value", str(args.optim))
     if optim.endswith(("lomo", "layerwise")):
         raise unsupported(f"optim={optim!r}", "it steps during the backward pass")
-    for name in ("auto_find_batch_size", "enable_jit_checkpoint"):
-        if getattr(args, name) and args.world_size > 1:
-            raise unsupported(f"{name} with several ranks", "each would act at a step of its own")
-    launched = int(os.environ.get("WORLD_SIZE") or 1)
-    if launched > 1 and args.world_size == 1:
-        raise InvalidArgumentError(
-            f"WORLD_SIZE is {launched}, but Trainer sees one process, so each would train alone. "
-            "Without a GPU, set use_cpu=True in TrainingArguments"
+    if args.auto_find_batch_size and args.world_size > 1:
+        raise unsupported(
+            "auto_find_batch_size with several ranks", "each would start over at a step of its own"
         )
 
 

@@ -1,6 +1,5 @@
 """A Lightning strategy with gradwire in place of DDP. docs/frameworks.md is its manual."""
 
-import contextlib
 import hashlib
 import os
 import re
@@ -22,6 +21,9 @@ try:
     from lightning.pytorch.overrides.distributed import _sync_module_states
     from lightning.pytorch.strategies import DDPStrategy, ParallelStrategy
     from lightning.pytorch.trainer.states import TrainerFn
+    from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+    from gradwire._lightning_signals import Signals
 except ModuleNotFoundError as error:
     raise missing_extra("lightning", error) from error
 
@@ -60,9 +62,10 @@ class Strategy(DDPStrategy):
             start_method=start_method,
         )
         self._job = FrameworkJob(options)
-        self._hooks = _Hooks(self._job)
+        self._hooks: _Hooks | None = None
         self._save_on_each_node = save_on_each_node
         self._loaded_path = ""
+        self._weights_only: bool | None = None
         self._resume_from: str | None = None
         self._steps: _Steps | None = None
 
@@ -75,6 +78,10 @@ class Strategy(DDPStrategy):
         assert self.model is not None
         self._job.rank, self._job.world_size = self.global_rank, self.world_size
         fitting = trainer.state.fn == TrainerFn.FITTING
+        if fitting:
+            self._job.check_launch(
+                "Set devices and num_nodes to match, and for mpirun install mpi4py"
+            )
         if fitting and self._layer_sync:
             self.model = self._layer_sync.apply(self.model)
         ParallelStrategy.setup(self, trainer)
@@ -82,7 +89,8 @@ class Strategy(DDPStrategy):
         if self.world_size > 1 and len(set(self._job.gather(_digest(self.model)))) > 1:
             _sync_module_states(self.model)
         if fitting:
-            _callbacks(trainer).insert(0, self._hooks)
+            self._hooks = _Hooks(self._job, Signals(trainer, self._job))
+            _callbacks(trainer)[:] = [self._hooks, *_callbacks(trainer), self._hooks.signals]
 
     def _setup_model(self, model: torch.nn.Module) -> Any:
         return model
@@ -102,7 +110,9 @@ class Strategy(DDPStrategy):
         self._leave()  # The tuner starts over after running out of memory.
         (plain,) = self.optimizers
         resume_from, self._resume_from = self._resume_from, None
-        joined = self._job.join(plain, self.lightning_module, self._scaler, resume_from)
+        joined = self._job.join(
+            plain, self.lightning_module, self._scaler, resume_from, self._weights_only
+        )
         self._steps = _Steps(plain, joined)
 
     def on_train_end(self) -> None:
@@ -133,7 +143,9 @@ class Strategy(DDPStrategy):
         stem = None
         if self._job.optimizer is not None and "optimizer_states" in checkpoint:
             # New names keep the checkpoint that this overwrites whole until the last moment.
-            stem = f"{filepath}.{self.broadcast(secrets.token_hex(_STAMP_BYTES))}."
+            stamp = self.broadcast(secrets.token_hex(_STAMP_BYTES))
+            folder, name = os.path.split(filepath)
+            stem = os.path.join(folder, f"{_apart_from_requeues(name)}.{stamp}.")
             self._job.save(stem, self._scaler)
             checkpoint = {**checkpoint, "gradwire": os.path.basename(stem)}
         if self._writes_checkpoints:
@@ -147,9 +159,11 @@ class Strategy(DDPStrategy):
             self.checkpoint_io.remove_checkpoint(filepath)
         self._remove_rank_files(filepath, keep=None)
 
-    def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        self._loaded_path = str(checkpoint_path)
-        return super().load_checkpoint(checkpoint_path, *args, **kwargs)
+    def load_checkpoint(
+        self, checkpoint_path: Any, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        self._loaded_path, self._weights_only = str(checkpoint_path), weights_only
+        return super().load_checkpoint(checkpoint_path, weights_only)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         self._leave()
@@ -160,10 +174,12 @@ class Strategy(DDPStrategy):
     def teardown(self) -> None:
         self._leave()
         self._resume_from = None
-        module = self.lightning_module
-        if module is not None and module._trainer is not None:
-            with contextlib.suppress(ValueError):
-                _callbacks(module.trainer).remove(self._hooks)
+        hooks, self._hooks = self._hooks, None
+        if hooks is not None:
+            hooks.signals.release()
+            assert self.lightning_module is not None
+            callbacks = _callbacks(self.lightning_module.trainer)
+            callbacks[:] = [each for each in callbacks if each not in (hooks, hooks.signals)]
         super().teardown()
 
     def _leave(self) -> None:
@@ -184,7 +200,8 @@ class Strategy(DDPStrategy):
         files, path = fsspec.url_to_fs(str(filepath))
         folder, name = os.path.split(path)
         stamp = "[0-9a-f]" * (2 * _STAMP_BYTES)
-        ours = re.compile(re.escape(f"{name}.") + stamp + re.escape(self._job.rank_file(".")))
+        prefix = re.escape(f"{_apart_from_requeues(name)}.")
+        ours = re.compile(prefix + stamp + re.escape(self._job.rank_file(".")))
         kept = keep and os.path.basename(self._job.rank_file(keep))
         for each in files.ls(folder, detail=False) if files.isdir(folder) else []:
             if ours.fullmatch(found := os.path.basename(each)) and found != kept:
@@ -238,8 +255,9 @@ class _Steps:
 class _Hooks(pl.Callback):
     """What must precede the other callbacks. A strategy's own hooks come after them."""
 
-    def __init__(self, job: FrameworkJob) -> None:
+    def __init__(self, job: FrameworkJob, signals: Signals) -> None:
         self._job = job
+        self.signals = signals
 
     def on_train_batch_end(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, *_: Any
@@ -253,15 +271,25 @@ class _Hooks(pl.Callback):
         self._job.sync()
 
     def on_train_end(self, *_: Any) -> None:
+        self.signals.before_closing()
         self._job.close()
 
-    def on_exception(self, *_: Any) -> None:
+    def on_exception(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
+    ) -> None:
+        if isinstance(exception, SIGTERMException) and trainer.received_sigterm:
+            return  # All ranks are here at one step, so a callback can still save their states.
         self._job.abandon()
 
 
 def _callbacks(trainer: Any) -> list[pl.Callback]:
     callbacks: list[pl.Callback] = trainer.callbacks
     return callbacks
+
+
+def _apart_from_requeues(name: str) -> str:
+    """To find a requeued job's checkpoint, Lightning reads all the digits in any such name."""
+    return name.replace("hpc_ckpt_", "hpc-ckpt-")
 
 
 def _digest(model: torch.nn.Module) -> bytes:

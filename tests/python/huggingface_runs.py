@@ -1,6 +1,7 @@
 """What each rank does in test_huggingface.py."""
 
 import os
+import signal
 
 import torch
 import transformers
@@ -63,6 +64,25 @@ class Watch(transformers.TrainerCallback):
         self.evaluated[state.global_step] = copy_of(model)
 
 
+class Preempt(transformers.TrainerCallback):
+    """Rank 1 gets a SIGTERM in step 4. With `stops`, the script handles that itself."""
+
+    def __init__(self, stops):
+        self.stops = stops
+
+    def on_train_begin(self, *_, **__):
+        if self.stops:
+            signal.signal(signal.SIGTERM, lambda *_: None)
+
+    def on_pre_optimizer_step(self, args, state, control, **_):
+        if state.global_step == 3 and rank() == 1:
+            signal.raise_signal(signal.SIGTERM)
+
+    def on_step_end(self, args, state, control, **_):
+        if self.stops and state.global_step == 5:
+            control.should_save = control.should_training_stop = True
+
+
 def train(
     options=None,
     stock=False,
@@ -73,6 +93,7 @@ def train(
     own_seed=False,
     fail=(None, None),
     overflow_at=None,
+    preempt=False,
     **arguments,
 ):
     reported = []
@@ -90,7 +111,7 @@ def train(
         train_dataset=rows(28, 0),
         eval_dataset=rows(8, 1),
         optimizers=optimizers,
-        callbacks=[watch],
+        callbacks=[watch] + [Preempt("enable_jit_checkpoint" not in arguments)] * preempt,
         **({} if stock else {"gradwire": options}),
     )
     trainer.remove_callback(transformers.PrinterCallback)

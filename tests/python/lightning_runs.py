@@ -1,12 +1,16 @@
 """What each rank does in test_lightning.py."""
 
 import os
+import signal
 
 import lightning.pytorch as pl
+import numpy as np
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.trainer.connectors import signal_connector
 from lightning.pytorch.tuner import Tuner
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -44,6 +48,8 @@ class Regression(pl.LightningModule):
         mishap = self.mishaps.get(str(self.global_step))
         if mishap == "error":
             raise RuntimeError("a bad batch")
+        if mishap in ("SIGTERM", "SIGUSR1"):
+            signal.raise_signal(signal.Signals[mishap])
         if self.manual:
             optimizer = self.optimizers(use_pl_optimizer=self.manual != "raw")
             optimizer.zero_grad()
@@ -79,6 +85,8 @@ class Regression(pl.LightningModule):
         else:
             optimizer = torch.optim.AdamW(self.parameters(), lr=0.01, eps=1e-4)
         schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.97)
+        if self.kind == "numpy":
+            schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: np.cos(step / 20))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
 
@@ -106,6 +114,18 @@ class SaveToOwnDisk(pl.Callback):
         trainer.save_checkpoint(f"{self.folder}/{trainer.global_step}.ckpt")
 
 
+def under_slurm():
+    """Gives this rank srun's variables. Returns the list that stands in for scontrol."""
+    size = os.environ["WORLD_SIZE"]
+    step = {"PROCID": rank(), "NODEID": rank(), "NTASKS": size, "STEP_NUM_TASKS": size}
+    job = {"JOB_ID": 7, "NTASKS_PER_NODE": 1, "LOCALID": 0}
+    os.environ.update({f"SLURM_{name}": str(value) for name, value in {**step, **job}.items()})
+    assert SLURMEnvironment.detect()
+    commands = []
+    signal_connector.call = lambda command: commands.append(command) or 0
+    return commands
+
+
 def fit(
     options=None,
     stock=False,
@@ -117,9 +137,14 @@ def fit(
     resume=None,
     runs=1,
     tune=False,
+    slurm=False,
+    weights_only=None,
+    environment=None,
     **arguments,
 ):
     """An epoch has 5 batches on each of two ranks, so it ends between two exchanges."""
+    os.environ.update(environment or {})
+    commands = slurm and under_slurm()
     reported, broadcasts = [], []
     report, broadcast = gradwire.Optimizer.report, torch.distributed._broadcast_coalesced
     gradwire.Optimizer.report = lambda self, loss: (reported.append(loss), report(self, loss=loss))
@@ -146,13 +171,18 @@ def fit(
         Tuner(trainer).lr_find(model, loader(80, 0), num_training=12, update_attr=False)
         model.losses.clear()
     for _ in range(runs):
-        trainer.fit(
-            model, loader(80, 0), loader(16, 1), ckpt_path=resume and resume.format(rank=rank())
-        )
+        path = resume and resume.format(rank=rank())
+        try:
+            trainer.fit(
+                model, loader(80, 0), loader(16, 1), ckpt_path=path, weights_only=weights_only
+            )
+        except SystemExit:
+            return {"stopped_at": trainer.global_step}
         trainer.fit_loop.max_epochs *= 2
     (scores,) = trainer.validate(model, loader(16, 1), verbose=False)
     return {
         "weights": copy_of(model),
+        "commands": commands,
         "logs": trainer.logger.entries,
         "reported": reported,
         "broadcasts": len(broadcasts),

@@ -150,6 +150,19 @@ def test_an_error_leaves_the_job_which_a_fresh_start_then_refuses(run, start):
         assert "the job on the shards is at step" in each["error"]
 
 
+@pytest.mark.parametrize("handler", [{}, {"enable_jit_checkpoint": True}], ids=["own", "jit"])
+def test_sigterm_to_one_rank_leaves_the_job_unfinished(run, start, tmp_path, handler):
+    shards = start()
+    common = {"options": on(shards), "folder": tmp_path, "max_steps": 8}
+    stopped = run("train", preempt=True, **handler, **common)
+    assert [max(each["stepped"]) for each in stopped] == [5, 5]
+    agreed(stopped)
+    assert job_status(shards[0])["state"] == "idle"
+    resumed = run("train", resume=tmp_path / "checkpoint-5", **handler, **common)
+    assert list(resumed[0]["stepped"]) == [6, 7, 8]
+    assert job_status(shards[0])["state"] == "finished"
+
+
 def test_the_mixin_gives_seq2seq_trainer_the_same(run):
     results = run("translate")
     agreed(results)
@@ -167,6 +180,7 @@ def test_the_mixin_gives_seq2seq_trainer_the_same(run):
         ({"optim": "adalomo"}, "does not support optim='adalomo'"),
         ({"auto_find_batch_size": True, "ranks": 2}, "does not support auto_find_batch_size"),
         ({"environment": {"WORLD_SIZE": "2"}}, "each would train alone"),
+        ({"environment": {"SLURM_PROCID": "1", "SLURM_NTASKS": "2"}}, "each would train alone"),
         ({"options": {"densty": 0.1}}, "Did you mean 'density'?"),
         ({"options": {"rank": 0}}, "rank comes from the framework"),
     ],

@@ -127,6 +127,47 @@ def test_the_learning_rate_finder_leaves_no_trace(run, start):
     assert tuned["losses"] == plain["losses"]
 
 
+def test_a_requeue_signal_to_one_rank_saves_all_after_one_step_and_resumes(run, start, tmp_path):
+    common = {"options": on(start()), "slurm": True, "default_root_dir": tmp_path}
+    common |= {"accumulate_grad_batches": 2, "max_epochs": 2}
+    whole = run("fit", module={"mishaps": {1: "SIGUSR1"}}, **common)
+    assert [each["commands"] for each in whole] == [[["scontrol", "requeue", "7"]], []]
+    assert torch.load(tmp_path / "hpc_ckpt_1.ckpt", weights_only=True)["global_step"] == 3
+    requeued = run("fit", **common)
+    assert list(requeued[0]["stepped"]) == [3, 4, 5, 6]
+    assert difference(agreed(requeued), agreed(whole)) == 0
+
+
+@pytest.mark.parametrize(("sent_in", "stopped_at"), [(3, 5), (9, 10)])
+def test_sigterm_to_one_rank_stops_all_with_the_job_unfinished(
+    run, start, tmp_path, sent_in, stopped_at
+):
+    shards = start()
+    saving = {"dirpath": tmp_path, "filename": "{step}", "save_on_exception": True}
+    saving |= {"every_n_epochs": 100, "enable_version_counter": False}
+    module = {"mishaps": {sent_in: "SIGTERM"}}
+    results = run("fit", options=on(shards), module=module, checkpoints=saving, max_epochs=2)
+    assert [each["stopped_at"] for each in results] == [stopped_at] * 2
+    assert job_status(shards[0])["state"] == "idle"
+    resumed = run("fit", options=on(shards), resume=tmp_path / f"step={stopped_at}.ckpt")
+    assert list(resumed[0]["stepped"]) == list(range(stopped_at + 1, 16))
+    assert "no gradwire state" not in resumed[0]["warnings"]
+    agreed(resumed)
+
+
+def test_weights_only_goes_for_the_ranks_file_too(run, tmp_path):
+    common = {"ranks": None, "module": {"optimizer": "numpy"}}
+    run("fit", checkpoints={"dirpath": tmp_path, "filename": "a"}, max_epochs=1, **common)
+    (resumed,) = run("fit", resume=tmp_path / "a.ckpt", weights_only=False, max_epochs=2, **common)
+    assert min(resumed["stepped"]) == 11
+
+
+def test_ranks_that_lightning_does_not_see_are_refused(run):
+    mpirun = {"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "2"}
+    (result,) = run("fit", ranks=None, environment=mpirun, raises=True)
+    assert "each would train alone" in result["error"]
+
+
 def test_an_error_leaves_the_job(run, start):
     shards = start()
     # With so long a lease, only leaving lets the other rank go on, to find Gloo broken.
