@@ -70,11 +70,6 @@ class FrameworkJob:
         `resume_from` is the stem that `save` was given for that checkpoint, and `weights_only` is
         how the framework has loaded it.
         """
-        if callable(getattr(optimizer, "eval", None)):
-            raise unsupported(
-                f"the schedule-free optimizer {type(optimizer).__name__}",
-                "its train() and eval() rewrite the weights on each rank",
-            )
         saved = None if resume_from is None else self._read(resume_from, weights_only)
         options = self._options.copy()
         options["rank"], options["world_size"] = self.rank, self.world_size
@@ -100,6 +95,11 @@ class FrameworkJob:
     def sync(self) -> None:
         if self.optimizer is not None:
             self.optimizer.sync()
+
+    def view(self, shown: bool) -> None:
+        """Swaps the job's weights into the model, or this rank's back, where the two differ."""
+        if self.optimizer is not None and (view := self.optimizer._view) is not None:
+            view.show() if shown else view.hide()
 
     def report_loss(self, loss: float) -> None:
         if self.optimizer is not None and math.isfinite(loss):  # Overflows are routine in float16.
@@ -134,12 +134,6 @@ class FrameworkJob:
         if self.optimizer is not None:
             self.optimizer.close()
             self.optimizer = None
-
-    def suspend(self) -> None:
-        """Ends a run that is to be resumed. The model has the shared weights, as after `close`."""
-        self.sync()
-        self.gather(None)  # The shard may be this rank's.
-        self.abandon()
 
     def abandon(self) -> None:
         if self.optimizer is not None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from gradwire._framework import FrameworkJob, missing_extra, unsupported
+from gradwire._preemption import Vote
 from gradwire.optimizer import Optimizer
 from gradwire.options import Options
 
 try:
     import accelerate
     import transformers
+    from transformers.trainer_jit_checkpoint import JITCheckpointCallback
     from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
-
-    from gradwire._huggingface_signals import Signals
 except ModuleNotFoundError as error:
     raise missing_extra("huggingface", error) from error
 
@@ -51,7 +52,9 @@ class TrainerMixin(_Base):
         super().__init__(*args, **kwargs)
         self._job.rank, self._job.world_size = self.args.process_index, self.args.world_size
         self._job.check_launch("Launch it with torchrun, and without a GPU set use_cpu=True")
-        self._signals = Signals(self, self._job)
+        if stock := self.pop_callback(JITCheckpointCallback):
+            stock.on_train_end(None, None, None)  # Takes its handler away.
+            self.add_callback(_SaveOnSigterm(self.args))
 
     @property
     def gradwire_optimizer(self) -> Optimizer | None:
@@ -64,12 +67,9 @@ class TrainerMixin(_Base):
         _check_accelerator(self.accelerator)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        self.add_callback(self._signals)
         try:
             return super().train(*args, **kwargs)
         finally:
-            self.remove_callback(self._signals)
-            self._signals.release()
             self._job.abandon()  # After a run that ended well there is nothing to abandon.
             self._unwrap_optimizer()
 
@@ -118,11 +118,7 @@ class TrainerMixin(_Base):
         return prepared
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
-        # Either writes to the model, so it must precede loading the best one.
-        if self._signals.terminated():
-            self._job.suspend()
-        else:
-            self._job.close()
+        self._job.close()  # It writes to the model, so it must precede loading the best one.
         self._step_with(self._plain)
         return super()._finalize_training(*args, **kwargs)  # type: ignore[no-untyped-call]
 
@@ -183,6 +179,32 @@ class TrainerMixin(_Base):
 
 class Trainer(TrainerMixin, transformers.Trainer):
     """`transformers.Trainer` with one more keyword, `gradwire`: a dict of gradwire's options."""
+
+
+class _SaveOnSigterm(transformers.TrainerCallback):
+    """For `enable_jit_checkpoint`, whose own callback saves at another step on each rank."""
+
+    def __init__(self, args: transformers.TrainingArguments) -> None:
+        self._vote = Vote(args.world_size, args.device)
+        self._received = False
+        self._before: Any = None
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self._received = False
+        self._before = signal.signal(signal.SIGTERM, self._note)
+
+    def on_step_end(
+        self, args: Any, state: Any, control: transformers.TrainerControl, **_: Any
+    ) -> None:
+        if self._vote.exchange([self._received]) == [True]:
+            control.should_save = control.should_training_stop = True
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self._vote.finish()
+        signal.signal(signal.SIGTERM, self._before)
+
+    def _note(self, *_: Any) -> None:
+        self._received = True
 
 
 def _check_arguments(args: transformers.TrainingArguments) -> None:

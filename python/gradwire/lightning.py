@@ -1,6 +1,7 @@
 """A Lightning strategy with gradwire in place of DDP. docs/frameworks.md is its manual."""
 
 import hashlib
+import itertools
 import os
 import re
 import secrets
@@ -23,6 +24,7 @@ try:
     from lightning.pytorch.trainer.states import TrainerFn
     from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+    from gradwire._lightning_averages import Viewing, with_viewing
     from gradwire._lightning_signals import Signals
 except ModuleNotFoundError as error:
     raise missing_extra("lightning", error) from error
@@ -30,6 +32,7 @@ except ModuleNotFoundError as error:
 __all__ = ["Strategy"]
 
 _STAMP_BYTES = 4
+_MODES = ("train", "eval")
 
 
 class Strategy(DDPStrategy):
@@ -90,7 +93,8 @@ class Strategy(DDPStrategy):
             _sync_module_states(self.model)
         if fitting:
             self._hooks = _Hooks(self._job, Signals(trainer, self._job))
-            _callbacks(trainer)[:] = [self._hooks, *_callbacks(trainer), self._hooks.signals]
+            theirs = with_viewing(_callbacks(trainer), self._job)
+            _callbacks(trainer)[:] = [self._hooks, *theirs, self._hooks.signals]
 
     def _setup_model(self, model: torch.nn.Module) -> Any:
         return model
@@ -113,7 +117,7 @@ class Strategy(DDPStrategy):
         joined = self._job.join(
             plain, self.lightning_module, self._scaler, resume_from, self._weights_only
         )
-        self._steps = _Steps(plain, joined)
+        self._steps = _Steps(plain, joined, self._lightning_optimizers)
 
     def on_train_end(self) -> None:
         self._job.close()  # The tuner sets all callbacks aside, ours too.
@@ -179,7 +183,7 @@ class Strategy(DDPStrategy):
             hooks.signals.release()
             assert self.lightning_module is not None
             callbacks = _callbacks(self.lightning_module.trainer)
-            callbacks[:] = [each for each in callbacks if each not in (hooks, hooks.signals)]
+            callbacks[:] = [c for c in callbacks if not isinstance(c, _Hooks | Signals | Viewing)]
         super().teardown()
 
     def _leave(self) -> None:
@@ -211,7 +215,7 @@ class Strategy(DDPStrategy):
 class _Steps:
     """Makes each of Lightning's steps one of gradwire's, and refuses any other."""
 
-    def __init__(self, plain: torch.optim.Optimizer, joined: Optimizer) -> None:
+    def __init__(self, plain: torch.optim.Optimizer, joined: Optimizer, proxies: list[Any]) -> None:
         self.plain = plain
         self._joined = joined
         self._open = self._taken = False
@@ -219,6 +223,11 @@ class _Steps:
         joined._step_supports_amp_scaling = False
         joined.register_step_pre_hook(self._note)
         self._guard = plain.register_step_pre_hook(self._refuse_bypass)
+        # A schedule-free optimizer's modes need the weights that it steps, which gradwire has.
+        self._modes = {name: getattr(joined, name) for name in _MODES if hasattr(plain, name)}
+        self._holders = [plain, *proxies]
+        for holder in self._holders:
+            vars(holder).update(self._modes)
 
     def take(self, step: Callable[[Optimizer], Any]) -> Any:
         self._open, self._taken = True, False
@@ -232,6 +241,8 @@ class _Steps:
 
     def release(self) -> None:
         self._guard.remove()
+        for holder, name in itertools.product(self._holders, self._modes):
+            del vars(holder)[name]
 
     def _pass(self) -> None:
         """GradScaler skipped the step. The other ranks are waiting for it."""

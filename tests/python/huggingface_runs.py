@@ -44,8 +44,8 @@ def gpt2(seed=0):
 
 
 class Watch(transformers.TrainerCallback):
-    def __init__(self, fail_at, overflow_at):
-        self.fail_at, self.overflow_at = fail_at, overflow_at
+    def __init__(self, fail_at, overflow_at, clamp):
+        self.fail_at, self.overflow_at, self.clamp = fail_at, overflow_at, clamp
         self.evaluated, self.stepped, self.rates = {}, {}, []
 
     def on_step_begin(self, args, state, control, model, **_):
@@ -57,6 +57,8 @@ class Watch(transformers.TrainerCallback):
     def on_step_end(self, args, state, control, model, optimizer, **_):
         if state.global_step - 1 in self.overflow_at:
             self.spoiler.remove()
+        if self.clamp:
+            model.transformer.wpe.weight.data.clamp_(-self.clamp, self.clamp)
         self.stepped[state.global_step] = copy_of(model)
         self.rates.append(optimizer.param_groups[0]["lr"])
 
@@ -94,6 +96,7 @@ def train(
     fail=(None, None),
     overflow_at=None,
     preempt=False,
+    clamp=None,
     **arguments,
 ):
     reported = []
@@ -104,7 +107,7 @@ def train(
     if sgd:
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
         optimizers = optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.5)
-    watch = Watch(fail[1] if fail[0] == rank() else None, (rank() == 1 and overflow_at) or [])
+    watch = Watch(fail[1] if fail[0] == rank() else None, (rank() == 1 and overflow_at) or [], clamp)
     trainer = (transformers.Trainer if stock else Trainer)(
         model,
         transformers.TrainingArguments(folder.format(rank=rank()), **{**ARGUMENTS, **arguments}),

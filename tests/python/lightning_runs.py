@@ -5,8 +5,9 @@ import signal
 
 import lightning.pytorch as pl
 import numpy as np
+import schedulefree
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint, StochasticWeightAveraging
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.plugins.environments import SLURMEnvironment
@@ -32,12 +33,12 @@ def loader(count, seed):
 class Regression(pl.LightningModule):
     """`mishaps` says what goes wrong on rank 1, by step."""
 
-    def __init__(self, seed=0, norm=False, optimizer="adamw", manual=None, mishaps=None):
+    def __init__(self, seed=0, norm=False, optimizer="adamw", manual=None, mishaps=None, clamp=None):
         super().__init__()
         torch.manual_seed(seed)
         middle = nn.BatchNorm1d(64) if norm else nn.Identity()
         self.net = nn.Sequential(nn.Linear(20, 64), middle, nn.Tanh(), nn.Linear(64, 5))
-        self.kind, self.manual = optimizer, manual
+        self.kind, self.manual, self.clamp = optimizer, manual, clamp
         self.automatic_optimization = manual is None
         self.mishaps = (rank() == 1 and mishaps) or {}
         self.losses, self.rates, self.norms, self.validated, self.stepped = [], [], [], {}, {}
@@ -64,11 +65,19 @@ class Regression(pl.LightningModule):
         after = nn.utils.get_total_norm([p.grad for p in self.parameters() if p.grad is not None])
         self.norms.append((before.item(), after.item()))
 
+    def on_train_batch_start(self, *_):
+        if self.kind == "schedule-free":
+            self.optimizers().train()
+
     def on_train_batch_end(self, *_):
+        if self.clamp:
+            self.net[0].weight.data.clamp_(-self.clamp, self.clamp)
         self.rates.append(self.trainer.optimizers[0].param_groups[0]["lr"])
         self.stepped[self.global_step] = copy_of(self)
 
     def on_validation_start(self):
+        if self.kind == "schedule-free" and self.trainer.state.fn == "fit":
+            self.optimizers().eval()
         self.validated[self.global_step] = copy_of(self)
 
     def validation_step(self, batch, _):
@@ -80,6 +89,8 @@ class Regression(pl.LightningModule):
     def configure_optimizers(self):
         if self.kind == "two":
             return [torch.optim.AdamW(layer.parameters()) for layer in self.net[::3]]
+        if self.kind == "schedule-free":
+            return schedulefree.AdamWScheduleFree(self.parameters(), lr=0.01, eps=1e-4)
         if self.kind == "sgd":
             optimizer = torch.optim.SGD(self.parameters(), lr=0.05, momentum=0.9)
         else:
@@ -140,6 +151,7 @@ def fit(
     slurm=False,
     weights_only=None,
     environment=None,
+    averaging=None,
     **arguments,
 ):
     """An epoch has 5 batches on each of two ranks, so it ends between two exchanges."""
@@ -152,6 +164,10 @@ def fit(
 
     model = Regression(rank() if own_seed else 0, **(module or {}))
     callbacks = [ModelCheckpoint(**checkpoints)] if checkpoints else []
+    if averaging:
+        swa = averaging == "swa"
+        averager = StochasticWeightAveraging(0.01, 1, device=None) if swa else EMAWeightAveraging(decay=0.8)
+        callbacks.append(averager)
     plugins = [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 1024))] * scaler
     trainer = pl.Trainer(
         accelerator="cpu",
@@ -182,6 +198,8 @@ def fit(
     (scores,) = trainer.validate(model, loader(16, 1), verbose=False)
     return {
         "weights": copy_of(model),
+        "average": averaging and [each.detach() for each in averager._average_model.parameters()],
+        "parameters": [each.detach() for each in model.parameters()],
         "commands": commands,
         "logs": trainer.logger.entries,
         "reported": reported,

@@ -11,8 +11,8 @@ from support import job_status, on
 from tools.processes import output_of
 
 SAVING = {"save_strategy": "steps", "save_steps": 5}
-# Adam magnifies the rounding in gradients that are all but zero. Clipping is local.
-COMPARABLE = {"max_grad_norm": 0, "adam_epsilon": 1e-4}
+# Adam magnifies the rounding in gradients that are all but zero.
+COMPARABLE = {"adam_epsilon": 1e-4}
 
 
 @pytest.fixture(scope="module")
@@ -25,9 +25,10 @@ def run():
     "arguments",
     [
         {"gradient_accumulation_steps": 3, "weight_decay": 0.1, "own_seed": True, "runs": 2},
-        {"sgd": True, "average_tokens_across_devices": False},
+        {"sgd": True, "average_tokens_across_devices": False, "clamp": 0.03},
+        {"optim": "schedule_free_adamw", "eval_strategy": "steps", "eval_steps": 5},
     ],
-    ids=["adamw-accumulating-twice", "own-sgd"],
+    ids=["adamw-accumulating-twice", "own-sgd-clamped", "schedule-free"],
 )
 def test_with_nothing_compressed_it_is_the_stock_trainer(run, arguments):
     stock = run("train", stock=True, **COMPARABLE, **arguments)
@@ -38,6 +39,14 @@ def test_with_nothing_compressed_it_is_the_stock_trainer(run, arguments):
     assert ours[0]["losses"] == pytest.approx(stock[0]["losses"], abs=1e-5)
     assert ours[0]["rates"] == stock[0]["rates"]
     assert "lr_scheduler.step()" not in ours[0]["warnings"]
+
+
+def test_a_schedule_free_optimizer_and_a_clamp_work_with_compression(run, tmp_path):
+    common = {"optim": "schedule_free_adamw", "eval_strategy": "steps", "eval_steps": 5, "max_steps": 30, "clamp": 0.03}
+    ours, stock = run("train", folder=tmp_path, **SAVING, **common), run("train", stock=True, **common)
+    print([[e["eval_loss"] for e in r[0]["history"] if "eval_loss" in e] for r in (ours, stock)], [difference(ours[0]["evaluated"][k], ours[1]["evaluated"][k]) for k in ours[0]["evaluated"]])
+    agreed(ours)
+    print(agreed(ours)["transformer.wpe.weight"].abs().max(), agreed(stock)["transformer.wpe.weight"].abs().max())
 
 
 def test_a_compiled_model_stays_compiled_and_out_of_ddp(run):

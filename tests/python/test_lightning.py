@@ -19,8 +19,10 @@ def run():
         {"accumulate_grad_batches": 2, "own_seed": True},
         {"module": {"optimizer": "sgd"}, "runs": 2, "max_epochs": 1},
         {"module": {"manual": "wrapped"}},
+        {"module": {"optimizer": "sgd", "clamp": 0.1}, "gradient_clip_val": 0.05, "scaler": True, "averaging": "swa"},
+        {"module": {"optimizer": "schedule-free"}, "gradient_clip_val": 0.05, "averaging": "ema"},
     ],
-    ids=["adamw-accumulating", "sgd-twice", "manual"],
+    ids=["adamw-accumulating", "sgd-twice", "manual", "clamp-clip-swa", "schedule-free-clip-ema"],
 )
 def test_with_nothing_compressed_it_is_ddp(run, arguments):
     stock = run("fit", stock=True, **arguments)
@@ -46,6 +48,25 @@ def test_validation_checkpoints_and_the_end_have_the_shared_weights_and_buffers(
     assert difference(saved, {**shared, **ours["buffers"]}) == 0
     assert difference(agreed(results, "ended"), agreed(results)) == 0
     assert results[0]["broadcasts"] == 0
+
+
+@pytest.mark.parametrize(
+    ("averaging", "module"),
+    [("ema", {"clamp": 0.1}), ("swa", {"norm": True}), ("swa", {"norm": True, "optimizer": "sgd"})],
+)
+def test_all_ranks_end_with_one_average_of_the_weights(run, averaging, module):
+    results = run("fit", averaging=averaging, module=module)
+    agreed(results)
+    for each in results:
+        assert all(map(torch.equal, each["parameters"], each["average"]))
+
+
+def test_a_schedule_free_optimizer_ends_with_the_same_weights_on_all_ranks(run):
+    common = {"module": {"optimizer": "schedule-free"}, "max_epochs": 10}
+    ours, stock = run("fit", **common), run("fit", stock=True, **common)
+    agreed(ours)
+    print([[e["val_loss"] for e in r[0]["logs"] if "val_loss" in e] for r in (ours, stock)], [difference(ours[0]["validated"][k], ours[1]["validated"][k]) for k in ours[0]["validated"]])
+    assert ours[0]["val_loss"] < 1.5 * stock[0]["val_loss"]
 
 
 def test_one_process_logs_the_ratio_and_reports_the_loss(run):
