@@ -2,7 +2,7 @@
 
 #include <unistd.h>
 
-#include <bit>
+#include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <cstring>
@@ -12,6 +12,7 @@
 
 #include "gradwire/base/bytes.h"
 #include "gradwire/base/text.h"
+#include "gradwire/cli/narrow_floats.h"
 
 namespace gradwire::cli {
 namespace {
@@ -20,7 +21,6 @@ namespace fs = std::filesystem;
 using Json = nlohmann::json;
 
 constexpr std::uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
-constexpr int kHeaderDepth = 3;
 constexpr std::string_view kMetadata = "__metadata__";
 
 // Keys of the metadata. Their values are JSON: a list of names, and an object of them.
@@ -28,66 +28,202 @@ constexpr const char* kBuffersKey = "gradwire.buffers";
 constexpr const char* kAliasesKey = "gradwire.aliases";
 
 struct Stored {
+  TensorSpec spec;
   std::string dtype;
   std::uint64_t begin = 0;
   std::uint64_t end = 0;
 };
 
-float FromHalf(std::uint16_t half) {
-  const int exponent = half >> 10 & 31;
-  const int fraction = half & 1023;
-  float magnitude = std::ldexp(static_cast<float>(exponent == 0 ? fraction : fraction + 1024),
-                               std::max(exponent, 1) - 25);
-  if (exponent == 31) magnitude = fraction == 0 ? INFINITY : NAN;
-  return half >> 15 != 0 ? -magnitude : magnitude;
-}
+struct Header {
+  std::map<std::string, Stored> tensors;
+  std::optional<std::set<std::string>> buffers;  // Only an export says which they are.
+  std::map<std::string, std::string> aliases;
+};
 
 Status Malformed(std::string_view what) {
   return Error(StatusCode::kCorrupt, "it is not a whole safetensors file: ", what);
 }
 
-Json ParseShallow(const std::string& text) {
-  return Json::parse(text,
-                     [](int depth, Json::parse_event_t, Json&) { return depth <= kHeaderDepth; });
+// The library takes a tensor's three fields by name or in a list, and its type as a string or as
+// the only key of an object.
+Result<Stored> ParseTensor(const std::string& name, const Json& entry) {
+  const Json& dtype = entry.is_array() ? entry.at(0) : entry.at("dtype");
+  const Json& shape = entry.is_array() ? entry.at(1) : entry.at("shape");
+  const Json& offsets = entry.is_array() ? entry.at(2) : entry.at("data_offsets");
+  const auto counts = [](const Json& list) {
+    return list.is_array() && std::all_of(list.begin(), list.end(),
+                                          [](const Json& n) { return n.is_number_unsigned(); });
+  };
+  if (!counts(shape) || !counts(offsets) || offsets.size() != 2) {
+    return Malformed(Cat("the shape or the offsets of ", Quote(name), " are not whole numbers"));
+  }
+  const Stored tensor{
+      {name, shape.get<std::vector<std::int64_t>>()},
+      dtype.is_object() && dtype.size() == 1 ? dtype.begin().key() : dtype.get<std::string>(),
+      offsets[0].get<std::uint64_t>(),
+      offsets[1].get<std::uint64_t>()};
+  GRADWIRE_TRY(CheckTensor(tensor.spec));
+  const NarrowFloat* const narrow = FindNarrowFloat(tensor.dtype);
+  const std::uint64_t bits = narrow != nullptr ? narrow->bits : 8 * ElementBytes(tensor.dtype);
+  if (bits == 0) {
+    return Error(StatusCode::kInvalidArgument, Quote(name), " has type ", Quote(tensor.dtype),
+                 ", which PyTorch does not have either. Save it in another");
+  }
+  const std::uint64_t all_bits = tensor.spec.elements() * bits;
+  if (tensor.begin > tensor.end || all_bits % 8 != 0 || tensor.end - tensor.begin != all_bits / 8) {
+    return Malformed(Cat(Quote(name), " does not fit its shape"));
+  }
+  return tensor;
 }
 
-// Fills in `extras`, but for the buffers' bytes.
-Result<Model> ParseHeader(const std::string& text, std::uint64_t data_bytes,
-                          std::map<std::string, Stored>& stored, Extras& extras) {
-  std::vector<TensorSpec> specs;
-  std::uint64_t claimed = 0;
+// Metadata is free text, so a value that is not what an export wrote says nothing.
+template <typename Value>
+std::optional<Value> Noted(const Json& metadata, const char* key) {
   try {
-    const Json header = ParseShallow(text);
-    const Json metadata = header.value(std::string(kMetadata), Json::object());
-    const auto buffers =
-        ParseShallow(metadata.value(kBuffersKey, "[]")).get<std::set<std::string>>();
-    ParseShallow(metadata.value(kAliasesKey, "{}")).get_to(extras.aliases);
-    for (const auto& [name, entry] : header.get_ref<const Json::object_t&>()) {
-      if (name == kMetadata || extras.aliases.contains(name)) continue;
-      const TensorSpec spec{name, entry.at("shape").get<std::vector<std::int64_t>>()};
-      const auto dtype = entry.at("dtype").get<std::string>();
-      const auto [begin, end] = entry.at("data_offsets").get<std::array<std::uint64_t, 2>>();
-      const bool half = dtype == "F16" || dtype == "BF16";
-      if (buffers.contains(name)) {
-        extras.buffers.push_back({name, dtype, spec.shape});
-      } else if (dtype == "F32" || half) {
-        specs.push_back(spec);
-      } else {
-        return Error(StatusCode::kInvalidArgument, Quote(name), " has type ", Quote(dtype),
-                     ". Save only the model's parameters, as F32, F16 or BF16");
+    return Json::parse(metadata.at(key).get_ref<const std::string&>()).get<Value>();
+  } catch (const Json::exception&) {
+    return {};
+  }
+}
+
+Status CheckOffsets(const Header& header, std::uint64_t data_bytes) {
+  std::vector<std::pair<std::uint64_t, std::uint64_t>> ranges;
+  for (const auto& [name, tensor] : header.tensors) {
+    if (tensor.end > data_bytes) return Malformed(Cat(Quote(name), " does not fit the file"));
+    if (tensor.begin < tensor.end) ranges.emplace_back(tensor.begin, tensor.end);
+  }
+  std::ranges::sort(ranges);
+  const auto overlap = [](const auto& a, const auto& b) { return a.second > b.first; };
+  const bool apart = std::ranges::adjacent_find(ranges, overlap) == ranges.end();
+  return apart ? Status() : Malformed("its tensors overlap");
+}
+
+// No value is copied, which would take a call for each level of its nesting.
+Result<Header> ParseHeader(const std::string& text, std::uint64_t data_bytes) {
+  Header header;
+  try {
+    const Json json = Json::parse(text);
+    for (const auto& [name, entry] : json.get_ref<const Json::object_t&>()) {
+      if (name != kMetadata) {
+        GRADWIRE_LET(tensor, ParseTensor(name, entry));
+        header.tensors.emplace(name, std::move(tensor));
+        continue;
       }
-      if (begin > end || end > data_bytes ||
-          end - begin != spec.elements() * (half ? 2 : ElementBytes(dtype))) {
-        return Malformed(Cat(Quote(name), " does not fit its shape or the file"));
-      }
-      stored[name] = {dtype, begin, end};
-      claimed += end - begin;
-      if (claimed > data_bytes) return Malformed("its tensors overlap");
+      header.buffers = Noted<std::set<std::string>>(entry, kBuffersKey);
+      if (!header.buffers && entry.contains("gradwire.round")) header.buffers.emplace();
+      header.aliases = Noted<decltype(header.aliases)>(entry, kAliasesKey).value_or(header.aliases);
     }
   } catch (const Json::exception& error) {
     return Malformed(error.what());
   }
-  return Model::Create(std::move(specs));
+  GRADWIRE_TRY(CheckOffsets(header, data_bytes));
+  return header;
+}
+
+// What cannot have a gradient is a buffer. The statistics of PyTorch's normalization layers are
+// known by their names.
+bool IsBuffer(const Stored& tensor, const Header& header) {
+  const std::string& name = tensor.spec.name;
+  const bool trainable = tensor.dtype == "F32" || tensor.dtype == "F64" || tensor.dtype == "C64" ||
+                         FindNarrowFloat(tensor.dtype) != nullptr;
+  if (!trainable) return true;
+  if (header.buffers) return header.buffers->contains(name);
+  const std::string last = name.substr(name.rfind('.') + 1);
+  return last == "running_mean" || last == "running_var";
+}
+
+// The part of a file that follows its header.
+class Data {
+ public:
+  Data(std::istream& file, std::uint64_t start) : file_(file), start_(start) {}
+
+  Bytes Read(const Stored& tensor) {
+    Bytes bytes(tensor.end - tensor.begin);
+    ReadInto(tensor, bytes.data());
+    return bytes;
+  }
+
+  Status ReadFloats(const Stored& tensor, std::span<float> values) {
+    if (const NarrowFloat* const narrow = FindNarrowFloat(tensor.dtype)) {
+      narrow->Decode(Read(tensor), values);
+      return {};
+    }
+    if (tensor.dtype != "F64") {
+      ReadInto(tensor, values.data());
+      return {};
+    }
+    std::vector<double> wide(values.size());
+    ReadInto(tensor, wide.data());
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      values[i] = static_cast<float>(wide[i]);
+      if (std::isfinite(wide[i]) && !std::isfinite(values[i])) {
+        return Error(StatusCode::kInvalidArgument, Quote(tensor.spec.name), " has the value ",
+                     wide[i], ", which is beyond the float32 that shards keep");
+      }
+    }
+    return {};
+  }
+
+  // A narrow one is widened, as a worker's own is.
+  Buffer ReadBuffer(const Stored& tensor) {
+    Buffer buffer{tensor.spec.name, tensor.dtype, tensor.spec.shape, Read(tensor)};
+    if (const NarrowFloat* const narrow = FindNarrowFloat(tensor.dtype)) {
+      std::vector<float> values(tensor.spec.elements());
+      narrow->Decode(buffer.bytes, values);
+      buffer.type = "F32";
+      buffer.bytes.assign(AsBytes(values).begin(), AsBytes(values).end());
+    }
+    return buffer;
+  }
+
+  bool Same(const Stored& a, const Stored& b) {
+    return a.dtype == b.dtype && a.spec.shape == b.spec.shape && Read(a) == Read(b);
+  }
+
+ private:
+  void ReadInto(const Stored& tensor, void* to) {
+    file_.seekg(static_cast<std::streamoff>(start_ + tensor.begin));
+    file_.read(static_cast<char*>(to), static_cast<std::streamsize>(tensor.end - tensor.begin));
+  }
+
+  std::istream& file_;
+  std::uint64_t start_;
+};
+
+// A file that was edited since its export may name ties that no longer hold.
+std::map<std::string, std::string> TiesThatHold(const Header& header, Data& data) {
+  std::map<std::string, std::string> ties;
+  for (const auto& [alias, name] : header.aliases) {
+    const auto original = header.tensors.find(name);
+    const auto copy = header.tensors.find(alias);
+    if (original == header.tensors.end() || header.aliases.contains(name)) continue;
+    if (copy == header.tensors.end() || data.Same(original->second, copy->second))
+      ties[alias] = name;
+  }
+  return ties;
+}
+
+Result<ModelFile> ReadTensors(const Header& header, Data data) {
+  Extras extras;
+  extras.aliases = TiesThatHold(header, data);
+  std::vector<TensorSpec> specs;
+  for (const auto& [name, tensor] : header.tensors) {
+    if (extras.aliases.contains(name)) continue;
+    if (IsBuffer(tensor, header)) {
+      extras.buffers.push_back(data.ReadBuffer(tensor));
+      continue;
+    }
+    specs.push_back(tensor.spec);
+    if (tensor.dtype == "C64") specs.back().shape.push_back(2);
+  }
+  GRADWIRE_TRY(CheckExtras(extras));
+  GRADWIRE_LET(model, Model::Create(std::move(specs)));
+  FloatBuffer values(model.elements());
+  const std::vector<std::span<float>> tensors = model.Split(values.span());
+  for (std::size_t t = 0; t < tensors.size(); ++t) {
+    GRADWIRE_TRY(data.ReadFloats(header.tensors.at(model.tensors()[t].name), tensors[t]));
+  }
+  return ModelFile{std::move(model), std::move(values), std::move(extras)};
 }
 
 // A file's header and data, in the making.
@@ -150,19 +286,6 @@ Result<Contents> ContentsOf(const ModelFile& file) {
   return contents;
 }
 
-void ReadTensor(std::istream& file, std::string_view dtype, std::span<float> values) {
-  if (dtype == "F32") {
-    file.read(reinterpret_cast<char*>(values.data()), std::ssize(values) * 4);
-    return;
-  }
-  std::vector<std::uint16_t> halves(values.size());
-  file.read(reinterpret_cast<char*>(halves.data()), std::ssize(halves) * 2);
-  const bool brain = dtype == "BF16";
-  for (std::size_t i = 0; i < values.size(); ++i) {
-    values[i] = brain ? std::bit_cast<float>(std::uint32_t{halves[i]} << 16) : FromHalf(halves[i]);
-  }
-}
-
 }  // namespace
 
 Result<ModelFile> ReadSafetensors(const fs::path& path) {
@@ -178,29 +301,13 @@ Result<ModelFile> ReadSafetensors(const fs::path& path) {
   if (!file || header_bytes > std::min(kMaxHeaderBytes, size - sizeof header_bytes)) {
     return Malformed("its header is longer than it is");
   }
-  std::string header(header_bytes, '\0');
-  file.read(header.data(), std::ssize(header));
+  std::string text(header_bytes, '\0');
+  file.read(text.data(), std::ssize(text));
   const std::uint64_t data_start = sizeof header_bytes + header_bytes;
-  std::map<std::string, Stored> stored;
-  Extras extras;
-  GRADWIRE_LET(model, ParseHeader(header, size - data_start, stored, extras));
-
-  FloatBuffer values(model.elements());
-  const std::vector<std::span<float>> tensors = model.Split(values.span());
-  for (std::size_t t = 0; t < tensors.size(); ++t) {
-    const Stored& place = stored.at(model.tensors()[t].name);
-    file.seekg(static_cast<std::streamoff>(data_start + place.begin));
-    ReadTensor(file, place.dtype, tensors[t]);
-  }
-  for (Buffer& buffer : extras.buffers) {
-    const Stored& place = stored.at(buffer.name);
-    buffer.bytes.resize(place.end - place.begin);
-    file.seekg(static_cast<std::streamoff>(data_start + place.begin));
-    file.read(reinterpret_cast<char*>(buffer.bytes.data()), std::ssize(buffer.bytes));
-  }
+  GRADWIRE_LET(header, ParseHeader(text, size - data_start));
+  Result<ModelFile> model = ReadTensors(header, {file, data_start});
   if (!file) return Malformed("it ends early");
-  GRADWIRE_TRY(CheckExtras(extras));
-  return ModelFile{std::move(model), std::move(values), std::move(extras)};
+  return model;
 }
 
 Status WriteSafetensors(const fs::path& path, const ModelFile& model,

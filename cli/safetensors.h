@@ -18,8 +18,9 @@ struct ModelFile {
   Extras extras;       // Without an optimizer's state.
 };
 
-// Takes float32, float16 and bfloat16 tensors, which float32 holds exactly. All are parameters
-// unless the metadata of WriteSafetensors says otherwise.
+// Takes every type that PyTorch has. Parameters become float32, and complex ones pairs of those in
+// a last dimension. The metadata of WriteSafetensors says which tensors are buffers. Without it,
+// they are the integers, the booleans and the running statistics of normalization layers.
 Result<ModelFile> ReadSafetensors(const std::filesystem::path& path);
 
 // Replaces `path` whole or not at all.

@@ -92,6 +92,21 @@ bool Catalog::IsMoving(const std::string& name) const {
   return moves(job) || moves(DepositOf(job));
 }
 
+void Catalog::OnPing(const std::string& name, const wire::PingT& ping) {
+  if (Entry* const entry = Find(name); entry != nullptr && ping.moving) {
+    entry->since_moving = {};
+    entry->job->NoteMoving();
+  }
+  if (ping.transfer == 0) return;
+  for (const std::string& each : {name, DepositOf(name)}) {
+    if (Entry* const entry = Find(each)) entry->job->snapshots().Renew(ping.transfer);
+    const auto staged = staged_.find(each);
+    if (staged != staged_.end() && staged->second.upload.uploader == ping.transfer) {
+      staged->second.idle = {};
+    }
+  }
+}
+
 Message Catalog::Absent() const {
   wire::AbsentT absent;
   absent.boot_nonce = boot_nonce_;

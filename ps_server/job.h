@@ -30,6 +30,7 @@ class Job {
 
   [[nodiscard]] const JobState& state() const { return *state_; }
   [[nodiscard]] Roster& roster() { return roster_; }
+  [[nodiscard]] Snapshots& snapshots() { return snapshots_; }
   [[nodiscard]] const Status& failure() const { return failure_; }
 
   // What workers have sent and the job still holds.
@@ -51,6 +52,12 @@ class Job {
   // Takes a request that CheckRequest has passed, and that is not the catalog's.
   void OnRequest(const Origin& origin, Message& request, Effects& effects);
   void OnTick(Millis elapsed, Effects& effects);
+
+  // Some worker or host has something large on its way.
+  void NoteMoving() {
+    roster_.RenewPatience();
+    cohort_.NoteMoving();
+  }
 
   // While paused, pushes are taken but no round closes.
   [[nodiscard]] bool paused() const { return paused_; }

@@ -37,6 +37,11 @@ class Roster {
   void MakeMember(const wire::SeatT& seat, Effects& effects);
   void Leave(const wire::SeatT& seat, const wire::LeaveT& leave, Effects& effects);
 
+  // Starts the wait for the founders anew, since they may be held up by a transfer.
+  void RenewPatience() {
+    for (auto& [rank, presence] : presence_) presence.awaited = {};
+  }
+
   // Returns how many members it evicted.
   std::size_t Tick(Millis elapsed, Effects& effects);
 

@@ -188,6 +188,7 @@ std::optional<Message> Shard::Route(const Origin& origin, Message& request) {
   }
   if (const auto* commit = request.As<wire::CommitT>()) return catalog_->OnCommit(name, *commit);
   if (request.As<wire::DeleteT>() != nullptr) return catalog_->OnDelete(name);
+  if (const auto* ping = request.As<wire::PingT>()) catalog_->OnPing(name, *ping);
 
   Catalog::Entry* const entry = catalog_->Find(name);
   // A job that does not fit on the disk has to be found before it can be deleted.

@@ -28,8 +28,8 @@ Status CheckBuffer(const Buffer& buffer) {
 
 std::size_t ElementBytes(std::string_view type) {
   static const std::map<std::string_view, std::size_t> widths = {
-      {"F32", 4}, {"F64", 8}, {"I64", 8},  {"I32", 4}, {"I16", 2},
-      {"I8", 1},  {"U8", 1},  {"BOOL", 1}, {"C64", 8}};
+      {"F32", 4}, {"F64", 8},  {"I64", 8}, {"I32", 4}, {"I16", 2}, {"I8", 1},
+      {"U8", 1},  {"BOOL", 1}, {"C64", 8}, {"U16", 2}, {"U32", 4}, {"U64", 8}};
   const auto found = widths.find(type);
   return found == widths.end() ? 0 : found->second;
 }

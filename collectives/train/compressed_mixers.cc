@@ -256,12 +256,13 @@ Result<std::unique_ptr<Mixer>> MakeCompressedMixer(const MixerSpec& spec) {
     return Error(StatusCode::kInvalidArgument, Lower(options.algorithm), " needs one fixed ",
                  "topology. Several, or exponential, go only with gossip");
   }
-  constexpr Knob kStepsize{"consensus_stepsize", 0.9, Knob::kAboveLeast};
-  const double stepsize = options.consensus_stepsize.value_or(kStepsize.preset);
-  GRADWIRE_TRY(kStepsize.Check(stepsize));
   const bool contracts = spec.algorithm <= Algorithm::kDeepSqueeze;
   GRADWIRE_LET(quantizer,
                Quantizer::Create(options, contracts, spec.tensor_sizes, spec.place.rank));
+  const Quantizer::Stepsizes stable = quantizer.stepsizes();
+  const double stepsize = options.consensus_stepsize.value_or(
+      spec.algorithm == Algorithm::kDeepSqueeze ? stable.for_weights : stable.for_changes);
+  GRADWIRE_TRY((Knob{"consensus_stepsize", 0, Knob::kAboveLeast}.Check(stepsize)));
   constexpr std::array kMakers = {Make<Choco>, Make<DeepSqueeze>, Make<Dcd>, Make<Ecd>};
   return kMakers.at(static_cast<std::size_t>(spec.algorithm))(
       {neighbourhood, quantizer, static_cast<float>(stepsize), options.averaging.overlap});

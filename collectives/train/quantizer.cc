@@ -1,6 +1,8 @@
 #include "gradwire/collectives/train/quantizer.h"
 
+#include <algorithm>
 #include <array>
+#include <cmath>
 #include <numeric>
 
 #include "gradwire/base/text.h"
@@ -46,6 +48,24 @@ Result<Knobs> KnobsOf(CommOp op, const DecentralizedOptions& options, bool contr
   return given;
 }
 
+// A step must not be much larger than the share of a tensor's square that one message carries, or
+// the errors feed on each other. The factors are from trials on a small network.
+double StableStepsize(CommOp op, const Knobs& knobs, bool sends_weights,
+                      std::size_t largest_tensor) {
+  constexpr double kLargest = 0.9;
+  if (op == kExact) return kLargest;
+  if (op == kSign) return sends_weights ? 0.1 : kLargest;
+  double share = 1;
+  if (op != kQsgd) {
+    share = knobs.at("density");
+  } else if (const double bits = knobs.at("quantize_level"); bits < 32) {
+    const double spread = std::sqrt(static_cast<double>(largest_tensor)) / (std::exp2(bits) - 1);
+    share = 1 / (1 + std::min(spread * spread, spread));
+  }
+  if (share == 1) return kLargest;
+  return std::min(kLargest, share * (op == kRandomK ? 0.5 : 2) / (sends_weights ? 2 : 1));
+}
+
 }  // namespace
 
 Result<Quantizer> Quantizer::Create(const DecentralizedOptions& options, bool contracts,
@@ -59,6 +79,9 @@ Result<Quantizer> Quantizer::Create(const DecentralizedOptions& options, bool co
 
   Quantizer quantizer(codec, Random(static_cast<std::uint64_t>(options.averaging.seed)).Fork(rank));
   quantizer.settings_ = settings;
+  const std::size_t largest = tensor_sizes.empty() ? 0 : std::ranges::max(tensor_sizes);
+  quantizer.stepsizes_ = {StableStepsize(op, knobs, /*sends_weights=*/false, largest),
+                          StableStepsize(op, knobs, /*sends_weights=*/true, largest)};
   for (const std::size_t size : tensor_sizes) {
     quantizer.blocks_.push_back(FullBlocks(size));
     // A value with its gap takes at most 65 bits.

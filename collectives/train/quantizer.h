@@ -17,6 +17,14 @@ class Quantizer {
   [[nodiscard]] const std::string& settings() const { return settings_; }
   [[nodiscard]] std::size_t max_message_bytes() const { return max_message_bytes_; }
 
+  struct Stepsizes {
+    double for_changes = 0;  // As CHOCO sends.
+    double for_weights = 0;  // As DeepSqueeze does.
+  };
+
+  // Consensus step sizes under which this compression stays stable.
+  [[nodiscard]] Stepsizes stepsizes() const { return stepsizes_; }
+
   // Its draws depend on the seed, the rank and `step`. The values must be finite.
   [[nodiscard]] Frame Encode(std::span<const float> values, std::uint64_t step) const;
 
@@ -35,6 +43,7 @@ class Quantizer {
   Random random_;
   std::vector<std::vector<std::uint32_t>> blocks_;  // The sizes, for each tensor.
   std::string settings_;
+  Stepsizes stepsizes_;
   std::size_t max_message_bytes_ = 0;
 };
 

@@ -122,6 +122,7 @@ Result<HostConfig> HostConfig::From(const FederationOptions& options) {
   GRADWIRE_LET(clients, HostedClients(options));
   config.clients = std::move(clients);
   config.state_dir = options.state_dir;
+  config.allow_stale = options.common.allow_stale;
   if (options.first_download.empty()) return config;
   Result<Quantizer> quantizer = Quantizer::Find(options.first_download);
   GRADWIRE_TRY(quantizer.status().Within("first_download"));

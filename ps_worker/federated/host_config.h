@@ -20,6 +20,7 @@ struct HostConfig : WorkerConfig {
   std::vector<std::uint32_t> clients;  // Ascending.
   std::string state_dir;
   std::string first_download;
+  bool allow_stale = false;
 };
 
 }  // namespace gradwire

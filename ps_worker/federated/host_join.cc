@@ -149,6 +149,18 @@ Task<> Host::TakeBuffers(const Message& outcome) {
   co_return true;
 }
 
+// No host enters a round before every shard has, so one shard is at most a round behind another.
+// The replica must be fresh. Asking the shard for `round` would make it skip the rounds it lacks.
+Task<> Host::RequireNear(ShardLink& link, std::uint64_t round) {
+  if (link.replica().round() + 1 >= round || config_.allow_stale) co_return true;
+  co_return co_await Require(Error(
+      StatusCode::kMismatch, caller_.Name(link.shard()), " is at round ", link.replica().round(),
+      " of job ", Quote(config_.job), ", which has reached round ", round - 1,
+      " or more elsewhere, so its part of the model is out of date. Restore all shards from one "
+      "time, start a host ",
+      "whose state_dir has the job's last weights, or set allow_stale to go on"));
+}
+
 Task<> Host::Follow(ShardLink& link, std::uint64_t until) {
   constexpr int kMostDownloads = 3;
   const Millis since = caller_.now();
@@ -166,6 +178,7 @@ Task<> Host::Follow(ShardLink& link, std::uint64_t until) {
     const auto* const outcome = response.As<wire::OutcomeT>();
     if (outcome == nullptr) {
       co_await link.Absorb(std::move(response));
+      co_await RequireNear(link, until);
       co_await caller_.Retry(link.shard(), since, "a shard keeps losing the job",
                              caller_.options().round_timeout);
       continue;
@@ -196,6 +209,11 @@ Task<> Host::FollowAll(std::uint64_t until) {
   co_await ForAll(links_, follow);
   reporting_ = false;
   for (const ShardLink& link : links_) until = std::max(until, round_of(link));
+  for (ShardLink& link : links_) {
+    if (round_of(link) + 1 >= until) continue;
+    co_await Follow(link, 0);
+    co_await RequireNear(link, until);
+  }
   round_ = round_of(*std::ranges::min_element(links_, {}, round_of));
   // What the laggard lacks may be a push that this host's last process did not complete.
   if (!joined_ && round_ < until) co_await EnterRound();

@@ -87,6 +87,39 @@ TEST(Training, KeepsItsInvariantsWithEachCommOp) {
   }
 }
 
+// Each rank descends a bowl of its own. The best shared weights are the mean of their centres.
+TEST(Training, ConvergesUnderEachCommOpWithTheDefaultStepsize) {
+  constexpr std::size_t kSize = 1000;
+  constexpr int kSteps = 300;
+  const DecentralizedOptions choices[] = {{},
+                                          {.density = 0.01},
+                                          {.density = 0.1},
+                                          {.comm_op = "randomk", .density = 0.01},
+                                          {.comm_op = "randomk", .density = 0.1},
+                                          {.quantize_level = 1}};
+  const Rows centres = RandomRows(4, kSize, 1);
+  for (const char* name : {"choco", "deepsqueeze"}) {
+    for (DecentralizedOptions options : choices) {
+      SCOPED_TRACE(Cat(name, " ", options.comm_op.value_or(""), " ", options.density.value_or(0)));
+      options.algorithm = name;
+      World world(4, 0);
+      Trainers ranks(world, Floats(kSize), options);
+      for (int step = 0; step < kSteps; ++step) {
+        Rows changes = centres;
+        for (Rank rank = 0; rank < 4; ++rank) {
+          for (std::size_t i = 0; i < kSize; ++i) {
+            changes[rank][i] = 0.01F * (centres[rank][i] - ranks.weights[rank][i]);
+          }
+        }
+        ranks.Step(changes);
+      }
+      // They are nearer to the best than ranks that never talked would be.
+      const Floats best = MeanOfRows(centres)[0];
+      EXPECT_LT(Distance(ranks.weights[0], best), Distance(centres[0], best));
+    }
+  }
+}
+
 TEST(Training, GivesTheWorkedExamples) {
   for (const std::string name : {"choco", "deepsqueeze"}) {
     World world(2);

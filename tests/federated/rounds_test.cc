@@ -267,7 +267,7 @@ TEST(FederatedHost, NeverReseedsAShardFromAQuantizedDownload) {
   EXPECT_EQ(Bits(rough.weights), Bits(published));
 }
 
-TEST(FederatedHost, LevelsAShardThatWasRestoredFromAnOldCopy) {
+TEST(FederatedHost, LevelsAShardThatWasRestoredFromAnOldCopyOnlyIfAllowed) {
   World world(2);
   std::array<FakeShelf, 2> shelves;
   Process& host = world.Join(world.Options(1, 1), shelves[0]);
@@ -278,8 +278,15 @@ TEST(FederatedHost, LevelsAShardThatWasRestoredFromAnOldCopy) {
   }
   world.Crash(1);
   world.machines[1].disk = old;
+  FederationOptions options = world.Options(1, 1);
+  Process& refused = world.Launch(options, shelves[1]);
+  EXPECT_TRUE(Fails(world.Run(refused, refused.host->Join()).status(), StatusCode::kMismatch,
+                    "is at round 0 of job"));
+  EXPECT_EQ(world.job(1)->round(), 0);
+
+  options.common.allow_stale = true;
   const Millis start = world.now;
-  Process& newcomer = world.Join(world.Options(1, 1), shelves[1]);
+  Process& newcomer = world.Join(options, shelves[1]);
   EXPECT_LT(world.now - start, Millis(2000));
   EXPECT_EQ(newcomer.host->round(), 50);
   EXPECT_EQ(world.job(1)->round(), 50);

@@ -86,8 +86,89 @@ def test_import_gives_workers_their_first_weights(start, tmp_path):
 
     file.write_bytes(file.read_bytes()[:-1])
     assert "not a whole safetensors file" in admin("import", shards, file)[1]
-    safetensors.torch.save_file({"count": torch.ones(1, dtype=torch.int64)}, file)
-    assert '"count" has type "I64"' in admin("import", shards, file)[1]
+
+
+def write_raw(path, header, data):
+    text = header.encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text + data)
+    return path
+
+
+def round_trip(shards, file):
+    status, output = admin("import", shards, file)
+    assert status == 0, output
+    tensors = export(shards, file.with_name("out"))[1]
+    assert admin("delete", shards)[0] == 0
+    return tensors
+
+
+def test_import_reads_every_type_as_the_library_does(start, tmp_path):
+    codes = torch.arange(2**16, dtype=torch.int32).to(torch.uint16)
+    narrow = "float16 bfloat16 float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz"
+    whole = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64"
+    tensors = {
+        **{n: codes.clone().view(getattr(torch, n)) for n in [*narrow.split(), "float8_e8m0fnu"]},
+        **{name: torch.arange(5).to(getattr(torch, name)) for name in whole.split()},
+        "float4": torch.tensor([0x21, 0xF7], dtype=torch.uint8).view(torch.float4_e2m1fn_x2),
+        "float64": torch.randn(3, dtype=torch.float64),
+        "complex": torch.randn(3, dtype=torch.complex64),
+        "scalar": torch.tensor(2.0),
+        "empty": torch.empty(0, 3),
+    }
+    safetensors.torch.save_file(tensors, file := tmp_path / "in")
+    read = safetensors.torch.load_file(file)
+    read["float4"] = torch.tensor([0.5, 1, 6, -6])  # PyTorch cannot convert it.
+    read["complex"] = torch.view_as_real(read["complex"])
+    expected = {name: t.float() if t.is_floating_point() else t for name, t in read.items()}
+    torch.testing.assert_close(round_trip(start(2), file), expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_import_agrees_with_the_library_on_headers(start, tmp_path):
+    shards = start()
+    one = torch.ones(1).numpy().tobytes()
+    fields = '"dtype":"F32","shape":[1],"data_offsets":[0,4]'
+    for header in [
+        f'{{"__metadata__":null,"w":{{{fields}}}}}',
+        f'{{"__metadata__":{{"gradwire.buffers":"?","gradwire.aliases":"[]"}},"w":{{{fields}}}}}',
+        f' \n{{"w":{{"more":[[[[{{"x":1}}]]]],{fields}}}}}\t ',
+        '{"w":[{"F32":null},[1],[0,4]]}',
+    ]:
+        file = write_raw(tmp_path / "in", header, one)
+        assert round_trip(shards, file) == safetensors.torch.load_file(file) == {"w": 1}
+    for header, words in [
+        ('{"w":["F32",[1.5],[0,4]]}', "not whole numbers"),
+        ('{"w":["F32",[1],[0,4]],"v":["F32",[1],[2,6]]}', "overlap"),
+        ('{"w":["F32",[3],[0,8]]}', "does not fit its shape"),
+        ('{"w":["F128",[1],[0,8]]}', '"w" has type "F128"'),
+        ("[" * 100_000 + "]" * 100_000, "not a whole safetensors file"),
+    ]:
+        file = write_raw(tmp_path / "in", header, 2 * one)
+        with pytest.raises(safetensors.SafetensorError):
+            safetensors.torch.load_file(file)
+        assert words in admin("import", shards, file)[1]
+    safetensors.torch.save_file({"w": torch.tensor(1e300, dtype=torch.float64)}, file)
+    assert "beyond the float32" in admin("import", shards, file)[1]
+
+
+def test_import_keeps_both_of_two_tensors_that_are_no_longer_tied(start, tmp_path):
+    tensors = {"a": torch.ones(1), "b": torch.zeros(1), "c": torch.ones(1).half()}
+    metadata = {"gradwire.aliases": '{"b": "a", "d": "gone"}', "gradwire.buffers": '["c"]'}
+    safetensors.torch.save_file(tensors, file := tmp_path / "in", metadata)
+    assert round_trip(start(), file) == tensors
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_worker_trains_from_an_imported_state_dict(start, tmp_path, dtype):
+    def with_statistics():
+        return torch.nn.Sequential(torch.nn.BatchNorm1d(20), torch.nn.Linear(20, 5)).to(dtype)
+
+    shards, trained = start(2), with_statistics()
+    trained(torch.randn(8, 20, dtype=dtype))
+    safetensors.torch.save_file(trained.state_dict(), file := tmp_path / "in")
+    assert admin("import", shards, file)[0] == 0
+    optimizer, model = join(shards, with_statistics())
+    with optimizer:
+        assert digest(model.state_dict()) == digest(trained.state_dict())
 
 
 @pytest.mark.parametrize("command", ["status", "export", "import", "delete"])

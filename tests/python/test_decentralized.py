@@ -16,8 +16,8 @@ from tools.processes import ROOT, output_of
 
 FIXTURES = ROOT / "tests/fixtures/v1/decentralized"
 SAVED = {
-    "choco": {"overlap": True, "density": 0.2},
-    "deepsqueeze": {},
+    "choco": {"overlap": True, "density": 0.2, "consensus_stepsize": 0.9},
+    "deepsqueeze": {"consensus_stepsize": 0.9},
     "dcd": {},
     "ecd": {},
     "gossip": {"overlap": True},
