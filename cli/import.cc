@@ -26,7 +26,7 @@ Status Import(const FleetArguments& arguments, const std::string& path) {
   upload.job->model = Box(model.ToWire());
   GRADWIRE_LET(
       done, fleet->Run(UploadAll(transfers, upload, std::vector<std::uint64_t>(fleet->shards()))));
-  if (done && !(file->extras.buffers.empty() && file->extras.aliases.empty())) {
+  if (done && file->extras.completes_model()) {
     GRADWIRE_LET(depot, Depot::Connect(options));
     GRADWIRE_LET(deposited, depot.Put(upload.job->generation, 0, {}, file->extras));
     done = deposited;

@@ -214,7 +214,9 @@ Result<ModelFile> ReadTensors(const Header& header, Data data) {
       continue;
     }
     specs.push_back(tensor.spec);
-    if (tensor.dtype == "C64") specs.back().shape.push_back(2);
+    if (tensor.dtype != "C64") continue;
+    specs.back().shape.push_back(2);
+    extras.complex.insert(name);
   }
   GRADWIRE_TRY(CheckExtras(extras));
   GRADWIRE_LET(model, Model::Create(std::move(specs)));
@@ -275,8 +277,11 @@ Result<Contents> ContentsOf(const ModelFile& file) {
   Contents contents;
   const std::vector<std::span<float>> values = file.model.Split(file.values.span());
   for (std::size_t t = 0; t < values.size(); ++t) {
-    const TensorSpec& spec = file.model.tensors()[t];
-    GRADWIRE_TRY(contents.Add(spec.name, "F32", spec.shape, AsBytes(values[t])));
+    TensorSpec spec = file.model.tensors()[t];
+    const bool complex =
+        file.extras.complex.contains(spec.name) && !spec.shape.empty() && spec.shape.back() == 2;
+    if (complex) spec.shape.pop_back();
+    GRADWIRE_TRY(contents.Add(spec.name, complex ? "C64" : "F32", spec.shape, AsBytes(values[t])));
   }
   for (const Buffer& buffer : file.extras.buffers) {
     GRADWIRE_TRY(contents.Add(buffer.name, buffer.type, buffer.shape, buffer.bytes));

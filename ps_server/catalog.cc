@@ -315,12 +315,13 @@ Message Catalog::OnRewind(const std::string& name, const wire::RewindT& rewind) 
   return DoneOnceDurable(name);
 }
 
-void Catalog::Adopt(const std::string& name) {
+void Catalog::Adopt(const std::string& name, bool behind) {
   if (staged_.contains(name)) return;
   Entry& entry = entries_.at(name);
   std::unique_ptr<JobState> state = entry.job->Release();
   wire::LedgerT ledger = state->ledger();
   ledger.epoch = random_.NextId();
+  ledger.behind = behind;
   state->Reset(state->spec().generation, ledger);
   Install(name, std::move(state));
   ++entry.counters.reseeds;

@@ -64,8 +64,9 @@ class Catalog {
   Message OnPin(const std::string& name, const wire::PinT& pin);
   Message OnRewind(const std::string& name, const wire::RewindT& rewind);
 
-  // Goes on from a lost job's checkpoint, unless a worker is uploading something newer.
-  void Adopt(const std::string& name);
+  // Goes on from a lost job's checkpoint, unless a worker is uploading something newer. With
+  // `behind`, workers are told, and need their user's word to train on.
+  void Adopt(const std::string& name, bool behind);
 
   // Drops abandoned uploads.
   void Tick(Millis elapsed);

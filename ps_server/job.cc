@@ -129,6 +129,7 @@ Job::Response Job::OnHello(const wire::HelloT& hello, Effects& effects) {
   welcome.round = state_->round();
   if (hello.any_lookahead) welcome.lookahead = asked.lookahead;
   welcome.untrained = !state_->ledger().trained;
+  welcome.behind = state_->ledger().behind;
   if (seated)
     welcome.rank_pushed_until = state_->seats().at(hello.worker->rank()).rank_pushed_until;
   return welcome;

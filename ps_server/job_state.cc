@@ -162,6 +162,23 @@ Record JobState::PutMerger(const wire::GatheredT& gathered, const Frames& frames
   return {gathered, frames};
 }
 
+// Ranks that took part in the same merge share one record.
+std::vector<Record> JobState::SaveMergers() const {
+  std::vector<Record> records;
+  std::map<const void*, std::size_t> by_data;
+  for (const auto& [rank, merger] : mergers_) {
+    const void* const data = merger.frames.empty() ? nullptr : merger.frames[0].view().data();
+    const auto [found, is_new] = by_data.emplace(data, records.size());
+    if (is_new || data == nullptr) {
+      found->second = records.size();
+      records.emplace_back(wire::GatheredT(), merger.frames);
+    }
+    records[found->second].As<wire::GatheredT>()->takers.emplace_back(merger.incarnation,
+                                                                      merger.number, rank);
+  }
+  return records;
+}
+
 Result<HeldPush> JobState::ParsePush(const wire::PushT& push, std::uint64_t into,
                                      Frames payload) const {
   if (push.hyper) GRADWIRE_TRY(CheckHyper(*push.hyper, model_.tensors().size()));
@@ -258,6 +275,7 @@ void JobState::FinishRound(const Delta& delta) {
   held_.erase(held_.begin());
   ledger_.round = delta.next;
   ledger_.trained = true;
+  ledger_.behind = false;
   const bool irreplaceable = !ShardsHoldWeights(*spec_.settings) || delta.update.has_edits();
   relayed_ = irreplaceable ? std::optional(delta) : std::nullopt;
 }

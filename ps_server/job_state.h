@@ -75,6 +75,7 @@ class JobState {
   Result<Record> Claim(const wire::SettingsT& settings, const std::vector<float>& extras);
   Record PutSeat(const wire::SeatT& seat);
   Record PutMerger(const wire::GatheredT& gathered, const Frames& frames);
+  [[nodiscard]] std::vector<Record> SaveMergers() const;
 
   // Checks an untrusted push against the model.
   Result<HeldPush> ParsePush(const wire::PushT& push, std::uint64_t into, Frames payload) const;

@@ -184,6 +184,10 @@ Journal::Draft& Journal::StartDraft(Log& log, const JobState& state) {
     records_.Put(StreamKey(head.checkpoint, blocks + head.held),
                  {std::move(relayed), delta->update.frames()});
   }
+  const std::size_t first_merger = blocks + head.held + (head.relayed ? 1 : 0);
+  head.gathered = 0;
+  for (const Record& merger : state.SaveMergers())
+    records_.Put(StreamKey(head.checkpoint, first_merger + head.gathered++), merger);
   log.has_gap = false;
   log.age = {};
   log.replay_seconds = log.closed_replay_seconds = 0;

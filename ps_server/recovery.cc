@@ -88,6 +88,14 @@ Result<RecoveredJob> RecoverJob(RecordStore& records, const wire::HeadT& head, w
     job.history.Add(*state.relayed(), state);
   }
 
+  const std::size_t first_merger = block_rounds.size() + head.held + (head.relayed ? 1 : 0);
+  for (std::size_t i = 0; i < head.gathered; ++i) {
+    GRADWIRE_LET(merger,
+                 Require<wire::GatheredT>(records, StreamKey(head.checkpoint, first_merger + i),
+                                          "a merge of the checkpoint"));
+    state.PutMerger(*merger.As<wire::GatheredT>(), merger.payload);
+  }
+
   Replayer replayer = state.NewReplayer(block_rounds);
   for (;; ++job.next_record) {
     GRADWIRE_LET(record, records.Get(StreamKey(head.log, job.next_record)));

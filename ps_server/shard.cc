@@ -244,7 +244,10 @@ std::optional<Message> Shard::Greet(const std::string& name, const wire::HelloT&
     }
   }
   if (!job.lost()) return {};
-  if (hello.if_exists == wire::IfExists::Resume || job.IsOrphaned(hello)) catalog_->Adopt(name);
+  if (hello.if_exists == wire::IfExists::Resume || job.IsOrphaned(hello)) {
+    // An operator who keeps only checkpoints has agreed to go on from them.
+    catalog_->Adopt(name, /*behind=*/options_.journal.every_round);
+  }
   return WaitMessage("a running worker to re-seed it");
 }
 

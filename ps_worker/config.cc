@@ -52,7 +52,7 @@ Status SetExtras(const WorkerOptions& options, WorkerConfig& config) {
   if (!options.extras.read) return {};
   GRADWIRE_LET(extras, ReadExtras(options.extras, options.share_buffers, /*whole=*/false));
   config.settings.deposits =
-      !ShardsHoldWeights(config.settings) || !extras.buffers.empty() || !extras.aliases.empty();
+      !ShardsHoldWeights(config.settings) || extras.completes_model();
   return {};
 }
 

@@ -211,10 +211,14 @@ Task<> WorkerCore::LookForLaggards() {
   const std::uint64_t slack = config_.settings.max_staleness + 2;
   for (ShardLink& link : links_) {
     if (link.replica().round() + slack < round_) co_await link.Probe();
-    if (link.replica().round() + slack >= round_) continue;
-    const std::string gap = Cat(caller_.Name(link.shard()), " is at round ", link.replica().round(),
-                                " of job ", Quote(config_.job), " and another shard at round ",
-                                round_, ", so its part of the model is out of date");
+    const std::uint64_t round = link.replica().round();
+    const bool behind = link.welcome()->behind && round == link.welcome()->round;
+    if (round + slack >= round_ && !behind) continue;
+    const std::string gap =
+        Cat(caller_.Name(link.shard()), " is at round ", round, " of job ", Quote(config_.job),
+            behind ? ", of which a worker had seen later ones"
+                   : Cat(" and another shard at round ", round_),
+            ", so its part of the model is out of date");
     if (allow_stale_) {
       LogWarning(gap);
     } else {

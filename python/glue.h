@@ -24,8 +24,8 @@ using Array = nb::ndarray<float, nb::c_contig, nb::device::cpu>;
 using Input = nb::ndarray<const float, nb::c_contig, nb::device::cpu>;
 using Shape = std::vector<std::int64_t>;
 using PackedBuffer = std::tuple<std::string, std::string, Shape, nb::bytes>;
-using PackedExtras =
-    std::tuple<std::vector<PackedBuffer>, std::map<std::string, std::string>, nb::bytes>;
+using PackedExtras = std::tuple<std::vector<PackedBuffer>, std::map<std::string, std::string>,
+                                std::vector<std::string>, nb::bytes>;
 using Reader = nb::typed<nb::callable, PackedExtras(bool)>;
 using Writer = nb::typed<nb::callable, void(PackedExtras, bool)>;
 
@@ -86,8 +86,8 @@ auto CallPython(const Call& call) -> decltype(call()) {
 
 inline ExtrasAccess AccessThrough(nb::handle reader, nb::handle writer) {
   const auto read = [reader](bool whole) -> Result<Extras> {
-    const auto [buffers, aliases, optimizer_state] = nb::cast<PackedExtras>(reader(whole));
-    Extras extras{{}, aliases, BytesOf(optimizer_state)};
+    const auto [buffers, aliases, complex, optimizer_state] = nb::cast<PackedExtras>(reader(whole));
+    Extras extras{{}, aliases, BytesOf(optimizer_state), {complex.begin(), complex.end()}};
     for (const auto& [name, type, shape, bytes] : buffers)
       extras.buffers.push_back({name, type, shape, BytesOf(bytes)});
     return extras;
@@ -98,7 +98,7 @@ inline ExtrasAccess AccessThrough(nb::handle reader, nb::handle writer) {
     buffers.reserve(extras.buffers.size());
     for (const Buffer& b : extras.buffers)
       buffers.emplace_back(b.name, b.type, b.shape, pack(b.bytes));
-    writer(PackedExtras(buffers, extras.aliases, pack(extras.optimizer_state)), whole);
+    writer(PackedExtras(buffers, extras.aliases, {}, pack(extras.optimizer_state)), whole);
     return Status();
   };
   return {[read](bool whole) { return CallPython([&] { return read(whole); }); },

@@ -55,11 +55,12 @@ std::vector<float> PackExtras(const Extras& extras) {
   for (const Buffer& buffer : extras.buffers) {
     buffers.push_back({{"name", buffer.name}, {"type", buffer.type}, {"shape", buffer.shape}});
   }
-  const std::string index = nlohmann::json({{"version", kIndexVersion},
-                                            {"buffers", buffers},
-                                            {"aliases", extras.aliases},
-                                            {"optimizer_bytes", extras.optimizer_state.size()}})
-                                .dump();
+  nlohmann::json fields = {{"version", kIndexVersion},
+                           {"buffers", buffers},
+                           {"aliases", extras.aliases},
+                           {"optimizer_bytes", extras.optimizer_state.size()}};
+  if (!extras.complex.empty()) fields["complex"] = extras.complex;
+  const std::string index = fields.dump();
   const std::array<std::uint64_t, 1> length = {index.size()};
   std::vector<ByteView> parts = {AsBytes(length), AsBytes(index)};
   for (const Buffer& buffer : extras.buffers) parts.emplace_back(buffer.bytes);
@@ -104,6 +105,7 @@ Result<Extras> UnpackExtras(std::span<const float> packed) {
       buffer.bytes = take(TensorSpec{{}, buffer.shape}.elements() * ElementBytes(buffer.type));
     }
     index.at("aliases").get_to(extras.aliases);
+    extras.complex = index.value("complex", extras.complex);
     extras.optimizer_state = take(index.at("optimizer_bytes").get<std::uint64_t>());
   } catch (const nlohmann::json::exception&) {
     whole = false;

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -13,7 +14,7 @@ namespace gradwire {
 // An array of the model that is not trained, such as BatchNorm's statistics.
 struct Buffer {
   std::string name;
-  // As in safetensors: F32 or F64, which are averaged; or I64, I32, I16, I8, U8, BOOL or C64.
+  // As in safetensors: F32 or F64, which are averaged; or an integer, BOOL or C64.
   std::string type;
   std::vector<std::int64_t> shape;
   std::vector<std::uint8_t> bytes;
@@ -24,6 +25,12 @@ struct Extras {
   std::vector<Buffer> buffers;
   std::map<std::string, std::string> aliases;  // Other names of tied parameters and buffers.
   std::vector<std::uint8_t> optimizer_state;   // In the trainer's own format.
+  std::set<std::string> complex;  // Parameters whose last dimension is a real and an imaginary part.
+
+  // Whether the model is more than its parameters' floats.
+  [[nodiscard]] bool completes_model() const {
+    return !buffers.empty() || !aliases.empty() || !complex.empty();
+  }
 };
 
 // The size of one element of a Buffer's type, or 0 if there is no such type.

@@ -63,6 +63,7 @@ class Host {
   [[nodiscard]] wire::CopyT DescribeCopy() const;
   Task<> DownloadFirst(ShardLink& link);
   Task<> Follow(ShardLink& link, std::uint64_t until);
+  [[nodiscard]] Status Outdated(const ShardLink& link, std::uint64_t at) const;
   Task<> RequireNear(ShardLink& link, std::uint64_t round);
   Task<> FollowAll(std::uint64_t until);
   Task<> TakeBuffers(const Message& outcome);

@@ -75,6 +75,9 @@ Task<> Host::Find() {
 
 Task<> Host::Join() {
   co_await Find();
+  for (const ShardLink& link : links_) {
+    if (link.welcome()->behind) co_await Require(Outdated(link, link.welcome()->round));
+  }
   co_await Require(store_.Open(links_[0].welcome()->run));
   const std::vector<bool> copied = LoadCopy();
   const auto download = [&](ShardLink& link) {
@@ -149,16 +152,19 @@ Task<> Host::TakeBuffers(const Message& outcome) {
   co_return true;
 }
 
+Status Host::Outdated(const ShardLink& link, std::uint64_t at) const {
+  if (config_.allow_stale) return {};
+  return Error(StatusCode::kMismatch, caller_.Name(link.shard()), " is at round ", at, " of job ",
+               Quote(config_.job), ", which has gone further, so its part of the model is out of ",
+               "date. Restore all shards from one time, start a host whose state_dir has the ",
+               "job's last weights, or set allow_stale to go on");
+}
+
 // No host enters a round before every shard has, so one shard is at most a round behind another.
 // The replica must be fresh. Asking the shard for `round` would make it skip the rounds it lacks.
 Task<> Host::RequireNear(ShardLink& link, std::uint64_t round) {
-  if (link.replica().round() + 1 >= round || config_.allow_stale) co_return true;
-  co_return co_await Require(Error(
-      StatusCode::kMismatch, caller_.Name(link.shard()), " is at round ", link.replica().round(),
-      " of job ", Quote(config_.job), ", which has reached round ", round - 1,
-      " or more elsewhere, so its part of the model is out of date. Restore all shards from one "
-      "time, start a host ",
-      "whose state_dir has the job's last weights, or set allow_stale to go on"));
+  const std::uint64_t at = link.replica().round();
+  co_return co_await Require(at + 1 >= round ? Status() : Outdated(link, at));
 }
 
 Task<> Host::Follow(ShardLink& link, std::uint64_t until) {

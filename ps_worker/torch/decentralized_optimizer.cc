@@ -47,7 +47,7 @@ DecentralizedOptimizer::DecentralizedOptimizer(std::unique_ptr<torch::optim::Opt
   for (const Mirror::Slot& slot : mirror_->slots()) {
     frozen_.push_back(!slot.parameter.requires_grad());
     (frozen_.back() ? arrays.frozen : arrays.trained)
-        .push_back({slot.name, slot.parameter.sizes().vec(), SpanOf(slot.replica)});
+        .push_back({slot.name, slot.replica.sizes().vec(), SpanOf(slot.replica)});
   }
   for (const auto& item : model.named_buffers()) {
     if (!item.value().defined() || !item.value().is_floating_point()) continue;
@@ -64,6 +64,7 @@ void DecentralizedOptimizer::LendGroups() const {
   inner_->param_groups().clear();
   for (const torch::optim::OptimizerParamGroup& group : param_groups_) {
     for (torch::Tensor& parameter : inner_->param_groups().emplace_back(group).params()) {
+      if (mirror_->LeavesOut(parameter)) continue;
       parameter = mirror_->slots()[Require(mirror_->Find(parameter))].master;
     }
   }
@@ -73,7 +74,7 @@ void DecentralizedOptimizer::LendGradients() const {
   for (std::size_t i = 0; i < frozen_.size(); ++i) {
     const Mirror::Slot& slot = mirror_->slots()[i];
     const torch::Tensor& gradient = slot.parameter.grad();
-    slot.master.mutable_grad() = gradient.defined() ? gradient.to(torch::kFloat32) : gradient;
+    slot.master.mutable_grad() = gradient.defined() ? gradient.to(slot.master.dtype()) : gradient;
     if (!gradient.defined()) continue;
     if (frozen_[i]) {
       Require(Error(StatusCode::kInvalidArgument, Quote(slot.name), " has a gradient, but was ",
@@ -87,7 +88,7 @@ void DecentralizedOptimizer::LendGradients() const {
 }
 
 void DecentralizedOptimizer::Stage() const {
-  Require(mirror_->CheckPlaces());
+  Require(mirror_->BringHome());
   mirror_->CollectWrites();
   mirror_->Stage();
   const auto named = model_->named_buffers();
@@ -104,7 +105,7 @@ void DecentralizedOptimizer::Publish() const {
 
 torch::Tensor DecentralizedOptimizer::step(LossClosure closure) {
   if (training_->closed()) Require(training_->Step());  // It says why.
-  Require(mirror_->CheckPlaces());
+  Require(mirror_->BringHome());
   mirror_->CollectWrites();
   LendGroups();
   torch::Tensor loss;

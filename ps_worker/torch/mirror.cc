@@ -174,6 +174,9 @@ std::vector<std::pair<std::string, torch::Tensor>> Mirror::Buffers() const {
 
 Result<Extras> Mirror::ReadBuffers(bool share_buffers) const {
   Extras extras{{}, aliases_};
+  for (const Slot& slot : slots_) {
+    if (slot.home.is_complex()) extras.complex.insert(slot.name);
+  }
   if (!share_buffers) return extras;
   std::unordered_map<const void*, std::string> first_names;
   for (const auto& [name, buffer] : Buffers()) {

@@ -10,7 +10,8 @@ from gradwire._replicas import Replicas, is_trainable
 from gradwire.errors import InvalidArgumentError, MismatchError
 
 PackedBuffer = tuple[str, str, Sequence[int], bytes]
-Packed = tuple[Sequence[PackedBuffer], Mapping[str, str], bytes]
+# Buffers, aliases, the names of complex parameters, and the optimizer's state.
+Packed = tuple[Sequence[PackedBuffer], Mapping[str, str], Sequence[str], bytes]
 
 # As safetensors names them.
 _TYPES = {
@@ -20,6 +21,9 @@ _TYPES = {
     torch.int32: "I32",
     torch.int16: "I16",
     torch.int8: "I8",
+    torch.uint64: "U64",
+    torch.uint32: "U32",
+    torch.uint16: "U16",
     torch.uint8: "U8",
     torch.bool: "BOOL",
     torch.complex64: "C64",
@@ -79,9 +83,11 @@ class Buffers:
                     f"but {list(buffer.shape)} in this model"
                 )
 
-    def read(self, whole: bool) -> tuple[list[PackedBuffer], dict[str, str], bytes]:
+    def read(self, whole: bool) -> Packed:
         buffers, aliases = self._survey()
-        return [_pack(*each) for each in buffers.items()], aliases, b""
+        named = zip(self._replicas.names, self._replicas.homes, strict=True)
+        pairs = [name for name, home in named if home.is_complex()]
+        return [_pack(*each) for each in buffers.items()], aliases, pairs, b""
 
     def write(self, extras: Packed, whole: bool) -> None:
         dtypes = {name: dtype for dtype, name in _TYPES.items()}
@@ -137,20 +143,20 @@ class Extras(Buffers):
         super().__init__(model, replicas, share_buffers)
         self._optimizer = optimizer
 
-    def read(self, whole: bool) -> tuple[list[PackedBuffer], dict[str, str], bytes]:
-        buffers, aliases, _ = super().read(whole)
+    def read(self, whole: bool) -> Packed:
+        buffers, aliases, pairs, _ = super().read(whole)
         state = io.BytesIO()
         if whole:
             self._replicas.stage()
             if self._optimizer.state:
                 torch.save(self.optimizer_state(), state)
-        return buffers, aliases, state.getvalue()
+        return buffers, aliases, pairs, state.getvalue()
 
     def write(self, extras: Packed, whole: bool) -> None:
         super().write(extras, whole)
         if not whole:
             return
-        state = extras[2]
+        state = extras[3]
         self._replicas.publish()
         own = self.optimizer_state()
         theirs = (

@@ -161,7 +161,7 @@ class Replicas:
             self.names[i] for i in self.away() if kind(self.parameters[i]) != kind(self.homes[i])
         ]
 
-    def collect_writes(self, stage: bool = True, surely: bool = True) -> None:
+    def collect_writes(self, stage: bool = True) -> None:
         """Passes whatever the trainer has written to the parameters on to the masters."""
         if away := self.away():
             if converted := self.converted():

@@ -72,10 +72,9 @@ class Federation:
         )
         self._replicas = Replicas(model, stepped_here=False, with_frozen=common.share_frozen)
         buffers = Buffers(model, self._replicas, common.share_buffers)
-        named = zip(self._replicas.names, self._replicas.parameters, strict=True)
         self._host = _core.Federation(
             native,
-            [(name, list(parameter.shape)) for name, parameter in named],
+            [(name, list(shape)) for name, shape in self._replicas.shapes.items()],
             [as_array(replica) for replica in self._replicas.tensors],
             buffers.read,
             buffers.write,
@@ -113,7 +112,7 @@ class Federation:
         Returns:
             Whether it came in time. If not, it is back in the client's residual.
         """
-        self._replicas.collect_writes(surely=True)
+        self._replicas.collect_writes()
         gradients = {
             position: as_array(parameter.grad)
             for position, parameter in enumerate(self._replicas.parameters)

@@ -61,6 +61,9 @@ TEST(Gathering, ItsResultOutlivesTheShard) {
   EXPECT_EQ(Collected(rig, 0), merged);
   ASSERT_OK(rig.Boot());
   EXPECT_EQ(Collected(rig, 1), merged);
+  ASSERT_OK(rig.shard->Close());  // Its checkpoint erases the log.
+  ASSERT_OK(rig.Boot());
+  EXPECT_EQ(Collected(rig, 1), merged);
 }
 
 TEST(Gathering, AsksARankThatIdlesAndGivesItTheSameResultLater) {

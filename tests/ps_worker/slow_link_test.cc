@@ -315,6 +315,36 @@ TEST_F(SlowLinks, ReseedAShardWithoutLosingARank) {
   }
 }
 
+TEST_F(SlowLinks, LeaveAnOldCopyMarkedIfItsReseedingIsCutShort) {
+  const auto ranks = Joined();
+  const auto step = [&](bool fast) {
+    for (Client* rank : ranks) {
+      rank->fast = fast;
+      rank->task.emplace(Step(*rank));
+    }
+  };
+  step(true);
+  Finish();
+  const MemoryStore old = disks[1];
+  step(true);
+  Finish();
+  shards[1].reset();
+  disks[1] = old;
+  shards[1] = *Shard::Open({1, kShards}, &disks[1], ++boots);
+  step(false);
+  for (int tick = 0; tick < 10'000 && shards[1]->Inspect().jobs.at(0)->state != "lost"; ++tick)
+    Tick();
+  for (Client* rank : ranks) rank->dead = true;
+
+  WorkerOptions patient = Options();
+  patient.timeout = 60;
+  Client& newcomer = Join(0, patient);
+  newcomer.fast = true;
+  Finish();
+  ASSERT_OK(newcomer.caller->failure());
+  EXPECT_TRUE(Fails(newcomer.core->laggard(), StatusCode::kMismatch, "had seen later ones"));
+}
+
 TEST_F(SlowLinks, WaitForALongFirstCheckpointButNotForOneThatHangs) {
   slice_time[1] = seconds(1);
   Joined();

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import gradwire
 from gradwire import _core, _devices
-from support import adamw, assert_close, cli, digest, loss_of, new_model
+from support import MixedTypes, adamw, assert_close, cli, digest, loss_of, new_model
 
 _jobs = itertools.count()
 
@@ -61,6 +61,10 @@ def matches_ddp(model, **setup):
 def check_uncompressed():
     matches_ddp(new_model())
     matches_ddp(new_model(), gradient_as_bucket_view=True)
+
+
+def check_float64_and_complex():
+    matches_ddp(MixedTypes())
 
 
 def check_overflow():

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 import gradwire
+from gradwire._replicas import plain
 from tools.processes import PROGRAM, servers, spawn
 
 # For a timeout or lease that a test lets run out. Its set-up runs under it too, disk syncs and all.
@@ -26,6 +27,21 @@ def new_model(seed=0, width=64):
     with _seeding:
         torch.manual_seed(seed)
         return nn.Sequential(nn.Linear(20, width), nn.Tanh(), nn.Linear(width, 5))
+
+
+class MixedTypes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = new_model()
+        self.gain = nn.Parameter(torch.ones(5, dtype=torch.float64))
+        self.phase = nn.Parameter(torch.full([5], 1 + 0.5j))
+        self.wide_phase = nn.Parameter(torch.full([5], 1 - 0.5j, dtype=torch.complex128))
+        self.third = nn.Parameter(torch.tensor(1 / 3, dtype=torch.float64), requires_grad=False)
+        self.order = nn.Parameter(torch.arange(5), requires_grad=False)
+
+    def forward(self, x):
+        turned = self.net(x)[:, self.order] * self.gain * self.phase * self.wide_phase
+        return (turned.real + turned.imag * self.third).float()
 
 
 def new_sgd(model, **options):
@@ -110,7 +126,7 @@ def train(shards, world_size, until, before_step=None, width=64, **options):
 
 def digest(weights):
     tensors = dict(weights.named_parameters()) if isinstance(weights, nn.Module) else weights
-    data = b"".join(tensors[name].detach().float().numpy().tobytes() for name in sorted(tensors))
+    data = b"".join(plain(tensors[name]).numpy().tobytes() for name in sorted(tensors))
     return hashlib.sha256(data).hexdigest()
 
 

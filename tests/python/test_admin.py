@@ -118,7 +118,6 @@ def test_import_reads_every_type_as_the_library_does(start, tmp_path):
     safetensors.torch.save_file(tensors, file := tmp_path / "in")
     read = safetensors.torch.load_file(file)
     read["float4"] = torch.tensor([0.5, 1, 6, -6])  # PyTorch cannot convert it.
-    read["complex"] = torch.view_as_real(read["complex"])
     expected = {name: t.float() if t.is_floating_point() else t for name, t in read.items()}
     torch.testing.assert_close(round_trip(start(2), file), expected, rtol=0, atol=0, equal_nan=True)
 

@@ -10,7 +10,7 @@ from torch import nn
 
 import gradwire
 from small_data import write_small_data_set
-from support import adamw, assert_close, digest, fit, loss_of, new_model, new_sgd, on_ranks
+from support import MixedTypes, adamw, assert_close, digest, fit, loss_of, new_model, new_sgd, on_ranks
 from tools.loopback import peer_groups
 from tools.processes import ROOT, output_of
 
@@ -122,6 +122,20 @@ def test_states_of_version_1_still_load(pair, algorithm):
     """The fixture is `{name: run_from(pair, name) for name in SAVED}`."""
     states, expected = torch.load(FIXTURES / "states.pt", weights_only=True)[algorithm]
     torch.testing.assert_close(run_from(pair, algorithm, states)[1], expected, atol=1e-4, rtol=0)
+
+
+def test_float64_and_complex_parameters_are_mixed(pair):
+    def work(rank):
+        optimizer, model = start(pair[rank], "gossip", MixedTypes())
+        with optimizer:
+            fit(optimizer, model, 1)
+        return model
+
+    expected = MixedTypes()
+    ((loss_of(expected, 0, 0) + loss_of(expected, 0, 1)) / 2).backward()
+    new_sgd(expected).step()
+    for model in on_ranks(2, work):
+        assert_close(model, expected, 1e-6)
 
 
 def test_buffers_are_averaged_and_frozen_weights_only_copied(pair):

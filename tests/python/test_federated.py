@@ -11,7 +11,7 @@ from torch import nn
 
 import gradwire
 import make_fixture
-from support import assert_close, cli, digest, get, job_status, loss_of, new_model, on, on_ranks
+from support import MixedTypes, assert_close, cli, digest, get, job_status, loss_of, new_model, on, on_ranks
 from tools.processes import ROOT, servers
 
 
@@ -48,6 +48,14 @@ def play(federation, model, until, after_push=None):
 def mean_of(tensors, weights):
     total = sum(weight * tensor.double() for weight, tensor in zip(weights, tensors, strict=True))
     return (total / sum(weights)).float()
+
+
+def test_float64_and_complex_parameters_are_averaged(start):
+    model, expected = MixedTypes(), MixedTypes()
+    with host(start(), model, density=1, num_users=1, frac=1) as federation:
+        play(federation, model, 1)
+    train_locally(expected, 0, 0)
+    assert_close(model, expected, 1e-6)
 
 
 @pytest.mark.parametrize("weighted", [False, True])

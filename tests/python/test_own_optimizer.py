@@ -5,6 +5,7 @@ import types
 from functools import partial
 
 import pytest
+import safetensors.torch
 import schedulefree
 import torch
 from accelerate import Accelerator
@@ -14,7 +15,8 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 import gradwire
 from schemes import SCHEMES, SGD, Scheme, plain_run
-from support import adamw, assert_close, attach, digest, loss_of, new_model, on_ranks
+from support import MixedTypes, cli, adamw, assert_close, attach, digest, loss_of, new_model, on_ranks
+from tools.processes import servers
 
 
 @pytest.fixture(params=SCHEMES)
@@ -238,26 +240,11 @@ def test_accelerate_still_accumulates(make):
     assert_close(train(wrap=True), train(wrap=False), 1e-5)
 
 
-class Mixed(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.net = new_model()
-        self.gain = nn.Parameter(torch.ones(5, dtype=torch.float64))
-        self.phase = nn.Parameter(torch.full([5], 1 + 0.5j))
-        self.wide_phase = nn.Parameter(torch.full([5], 1 - 0.5j, dtype=torch.complex128))
-        self.third = nn.Parameter(torch.tensor(1 / 3, dtype=torch.float64), requires_grad=False)
-        self.order = nn.Parameter(torch.arange(5), requires_grad=False)
-
-    def forward(self, x):
-        turned = self.net(x)[:, self.order] * self.gain * self.phase * self.wide_phase
-        return (turned.real + turned.imag * self.third).float()
-
-
 @pytest.mark.parametrize("make", [SGD, adamw])
-def test_float64_complex_and_integer_parameters(start, make):
+def test_float64_complex_and_integer_parameters(start, make, tmp_path):
     shards = start(2)
-    assert_as_one_process(shards, make, Mixed)
-    models = [Mixed(), Mixed()]
+    assert_as_one_process(shards, make, MixedTypes)
+    models = [MixedTypes(), MixedTypes()]
     models[1].order.data.copy_(models[1].order.flip(0))
 
     def work(rank):
@@ -270,7 +257,10 @@ def test_float64_complex_and_integer_parameters(start, make):
     on_ranks(2, work)
     torch.testing.assert_close(models[1].state_dict(), models[0].state_dict(), rtol=0, atol=0)
     assert models[0].third.item() == 1 / 3
-    assert loss_of(models[0], 999, 0) < loss_of(Mixed(), 999, 0) / 2
+    assert loss_of(models[0], 999, 0) < loss_of(MixedTypes(), 999, 0) / 2
+    assert cli("export", "--servers", servers(shards), "--job=compressed", tmp_path / "w")[0] == 0
+    (exported := MixedTypes()).load_state_dict(safetensors.torch.load_file(tmp_path / "w"))
+    torch.testing.assert_close(exported.state_dict(), models[0].state_dict())
 
 
 @pytest.mark.parametrize("make", [SGD, adamw])
