@@ -51,8 +51,7 @@ Status SetExtras(const WorkerOptions& options, WorkerConfig& config) {
   }
   if (!options.extras.read) return {};
   GRADWIRE_LET(extras, ReadExtras(options.extras, options.share_buffers, /*whole=*/false));
-  config.settings.deposits =
-      !ShardsHoldWeights(config.settings) || extras.completes_model();
+  config.settings.deposits = !ShardsHoldWeights(config.settings) || extras.completes_model();
   return {};
 }
 

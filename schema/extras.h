@@ -25,7 +25,8 @@ struct Extras {
   std::vector<Buffer> buffers;
   std::map<std::string, std::string> aliases;  // Other names of tied parameters and buffers.
   std::vector<std::uint8_t> optimizer_state;   // In the trainer's own format.
-  std::set<std::string> complex;  // Parameters whose last dimension is a real and an imaginary part.
+  std::set<std::string>
+      complex;  // Parameters whose last dimension is a real and an imaginary part.
 
   // Whether the model is more than its parameters' floats.
   [[nodiscard]] bool completes_model() const {

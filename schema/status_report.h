@@ -8,7 +8,7 @@
 
 namespace gradwire {
 
-inline constexpr std::array kJobStates = {"training", "waiting", "idle",     "finished",
+inline constexpr std::array kJobStates = {"training", "waiting",  "idle", "finished",
                                           "lost",     "diverged", "held"};
 
 // The upper bounds of JobStatus.waiting_histogram, in seconds.

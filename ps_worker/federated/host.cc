@@ -65,8 +65,7 @@ Host::Host(HostConfig config, Model model, std::vector<Share> shares,
   hello_.job = Box(wire::JobSpecT());
   hello_.job->model = Box(model_.ToWire());
   hello_.job->settings = Box(config_.settings);
-  if (extras_.completes_model())
-    hello_.job->extras = PackExtras(extras_);
+  if (extras_.completes_model()) hello_.job->extras = PackExtras(extras_);
   hello_.founders = Box(wire::Founders());
   hello_.lease_ms = static_cast<std::uint32_t>(config_.lease.count());
 

@@ -107,7 +107,9 @@ def train(
     if sgd:
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
         optimizers = optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.5)
-    watch = Watch(fail[1] if fail[0] == rank() else None, (rank() == 1 and overflow_at) or [], clamp)
+    watch = Watch(
+        fail[1] if fail[0] == rank() else None, (rank() == 1 and overflow_at) or [], clamp
+    )
     trainer = (transformers.Trainer if stock else Trainer)(
         model,
         transformers.TrainingArguments(folder.format(rank=rank()), **{**ARGUMENTS, **arguments}),

@@ -7,7 +7,11 @@ import lightning.pytorch as pl
 import numpy as np
 import schedulefree
 import torch
-from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint, StochasticWeightAveraging
+from lightning.pytorch.callbacks import (
+    EMAWeightAveraging,
+    ModelCheckpoint,
+    StochasticWeightAveraging,
+)
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.plugins.environments import SLURMEnvironment
@@ -33,7 +37,9 @@ def loader(count, seed):
 class Regression(pl.LightningModule):
     """`mishaps` says what goes wrong on rank 1, by step."""
 
-    def __init__(self, seed=0, norm=False, optimizer="adamw", manual=None, mishaps=None, clamp=None):
+    def __init__(
+        self, seed=0, norm=False, optimizer="adamw", manual=None, mishaps=None, clamp=None
+    ):
         super().__init__()
         torch.manual_seed(seed)
         middle = nn.BatchNorm1d(64) if norm else nn.Identity()
@@ -166,7 +172,11 @@ def fit(
     callbacks = [ModelCheckpoint(**checkpoints)] if checkpoints else []
     if averaging:
         swa = averaging == "swa"
-        averager = StochasticWeightAveraging(0.01, 1, device=None) if swa else EMAWeightAveraging(decay=0.8)
+        averager = (
+            StochasticWeightAveraging(0.01, 1, device=None)
+            if swa
+            else EMAWeightAveraging(decay=0.8)
+        )
         callbacks.append(averager)
     plugins = [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 1024))] * scaler
     trainer = pl.Trainer(

@@ -10,7 +10,17 @@ from torch import nn
 
 import gradwire
 from small_data import write_small_data_set
-from support import MixedTypes, adamw, assert_close, digest, fit, loss_of, new_model, new_sgd, on_ranks
+from support import (
+    MixedTypes,
+    adamw,
+    assert_close,
+    digest,
+    fit,
+    loss_of,
+    new_model,
+    new_sgd,
+    on_ranks,
+)
 from tools.loopback import peer_groups
 from tools.processes import ROOT, output_of
 

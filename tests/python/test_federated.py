@@ -11,7 +11,18 @@ from torch import nn
 
 import gradwire
 import make_fixture
-from support import MixedTypes, assert_close, cli, digest, get, job_status, loss_of, new_model, on, on_ranks
+from support import (
+    MixedTypes,
+    assert_close,
+    cli,
+    digest,
+    get,
+    job_status,
+    loss_of,
+    new_model,
+    on,
+    on_ranks,
+)
 from tools.processes import ROOT, servers
 
 

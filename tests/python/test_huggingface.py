@@ -42,11 +42,29 @@ def test_with_nothing_compressed_it_is_the_stock_trainer(run, arguments):
 
 
 def test_a_schedule_free_optimizer_and_a_clamp_work_with_compression(run, tmp_path):
-    common = {"optim": "schedule_free_adamw", "eval_strategy": "steps", "eval_steps": 5, "max_steps": 30, "clamp": 0.03}
-    ours, stock = run("train", folder=tmp_path, **SAVING, **common), run("train", stock=True, **common)
-    print([[e["eval_loss"] for e in r[0]["history"] if "eval_loss" in e] for r in (ours, stock)], [difference(ours[0]["evaluated"][k], ours[1]["evaluated"][k]) for k in ours[0]["evaluated"]])
+    common = {
+        "optim": "schedule_free_adamw",
+        "eval_strategy": "steps",
+        "eval_steps": 5,
+        "max_steps": 30,
+        "clamp": 0.03,
+    }
+    ours, stock = (
+        run("train", folder=tmp_path, **SAVING, **common),
+        run("train", stock=True, **common),
+    )
+    print(
+        [[e["eval_loss"] for e in r[0]["history"] if "eval_loss" in e] for r in (ours, stock)],
+        [
+            difference(ours[0]["evaluated"][k], ours[1]["evaluated"][k])
+            for k in ours[0]["evaluated"]
+        ],
+    )
     agreed(ours)
-    print(agreed(ours)["transformer.wpe.weight"].abs().max(), agreed(stock)["transformer.wpe.weight"].abs().max())
+    print(
+        agreed(ours)["transformer.wpe.weight"].abs().max(),
+        agreed(stock)["transformer.wpe.weight"].abs().max(),
+    )
 
 
 def test_a_compiled_model_stays_compiled_and_out_of_ddp(run):

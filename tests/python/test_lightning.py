@@ -19,7 +19,12 @@ def run():
         {"accumulate_grad_batches": 2, "own_seed": True},
         {"module": {"optimizer": "sgd"}, "runs": 2, "max_epochs": 1},
         {"module": {"manual": "wrapped"}},
-        {"module": {"optimizer": "sgd", "clamp": 0.1}, "gradient_clip_val": 0.05, "scaler": True, "averaging": "swa"},
+        {
+            "module": {"optimizer": "sgd", "clamp": 0.1},
+            "gradient_clip_val": 0.05,
+            "scaler": True,
+            "averaging": "swa",
+        },
         {"module": {"optimizer": "schedule-free"}, "gradient_clip_val": 0.05, "averaging": "ema"},
     ],
     ids=["adamw-accumulating", "sgd-twice", "manual", "clamp-clip-swa", "schedule-free-clip-ema"],
@@ -65,7 +70,13 @@ def test_a_schedule_free_optimizer_ends_with_the_same_weights_on_all_ranks(run):
     common = {"module": {"optimizer": "schedule-free"}, "max_epochs": 10}
     ours, stock = run("fit", **common), run("fit", stock=True, **common)
     agreed(ours)
-    print([[e["val_loss"] for e in r[0]["logs"] if "val_loss" in e] for r in (ours, stock)], [difference(ours[0]["validated"][k], ours[1]["validated"][k]) for k in ours[0]["validated"]])
+    print(
+        [[e["val_loss"] for e in r[0]["logs"] if "val_loss" in e] for r in (ours, stock)],
+        [
+            difference(ours[0]["validated"][k], ours[1]["validated"][k])
+            for k in ours[0]["validated"]
+        ],
+    )
     assert ours[0]["val_loss"] < 1.5 * stock[0]["val_loss"]
 
 

@@ -15,7 +15,17 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 import gradwire
 from schemes import SCHEMES, SGD, Scheme, plain_run
-from support import MixedTypes, cli, adamw, assert_close, attach, digest, loss_of, new_model, on_ranks
+from support import (
+    MixedTypes,
+    adamw,
+    assert_close,
+    attach,
+    cli,
+    digest,
+    loss_of,
+    new_model,
+    on_ranks,
+)
 from tools.processes import servers
 
 
