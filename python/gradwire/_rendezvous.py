@@ -7,7 +7,6 @@ import uuid
 import weakref
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Self
 
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import _get_process_group_store
@@ -29,10 +28,6 @@ class StoreRendezvous:
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
         self._store: dist.Store | None = None  # Kept, since rank 0's may be the server.
-
-    @classmethod
-    def find(cls, timeout: float) -> Self:
-        return cls(timeout)
 
     def calls(
         self,

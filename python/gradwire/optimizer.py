@@ -49,7 +49,7 @@ class Optimizer(Member, Wrapper):
         self._replicas = Replicas(model, self._steps_here(), native.share_frozen, native)
         self._wrap(inner)
         self._extras = Extras(model, inner, self._replicas, native.share_buffers)
-        rendezvous = StoreRendezvous.find(native.timeout)
+        rendezvous = StoreRendezvous(native.timeout)
         self._join(native, self._replicas.shapes, self._replicas.tensors, self._extras, rendezvous)
         self._replicas.publish()
         self._ddp_guard = DdpGuard(self, self._replicas.parameters)

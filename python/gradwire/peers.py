@@ -42,7 +42,7 @@ class PeerGroup:
         self._given = given = _given(options)
         native = _core.PeerOptions()
         fill(native, given)
-        self._store = StoreRendezvous.find(native.timeout)  # Rank 0's may serve the others.
+        self._store = StoreRendezvous(native.timeout)  # Rank 0's may serve the others.
         publish, fetch = self._store.calls(
             native.world_size,
             own_rank=lambda: _core.Launch.find(native.rank, native.world_size).rank,
