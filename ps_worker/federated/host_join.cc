@@ -164,7 +164,8 @@ Status Host::Outdated(const ShardLink& link, std::uint64_t at) const {
 // The replica must be fresh. Asking the shard for `round` would make it skip the rounds it lacks.
 Task<> Host::RequireNear(ShardLink& link, std::uint64_t round) {
   const std::uint64_t at = link.replica().round();
-  co_return co_await Require(at + 1 >= round ? Status() : Outdated(link, at));
+  if (at + 1 < round) co_await Require(Outdated(link, at));
+  co_return true;
 }
 
 Task<> Host::Follow(ShardLink& link, std::uint64_t until) {
