@@ -49,7 +49,8 @@ Result<wire::Recipe> ChooseRecipe(const WorkerOptions& options) {
   if (AsksForDelta(options)) return wire::Recipe::Delta;
   if (NamesPushCodec(options) || !options.pull_codec.empty()) return wire::Recipe::Gradient;
   if (options.optimizer.sgd) return wire::Recipe::Dgc;
-  return CompressesNothing(options) ? wire::Recipe::Gradient : wire::Recipe::Delta;
+  if (CompressesNothing(options) || options.optimizer.has_modes) return wire::Recipe::Gradient;
+  return wire::Recipe::Delta;
 }
 
 Status SetSelection(const WorkerOptions& options, const Defaults& defaults, wire::SettingsT& s) {

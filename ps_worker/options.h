@@ -23,6 +23,9 @@ struct OptimizerTraits {
   bool sgd = true;        // The DGC recipes can take its place.
   bool adaptive = false;  // It divides by the size of recent gradients, as Adam does.
   double momentum = 0;    // Or Adam's first beta.
+  // It works the weights to evaluate out from its state, as a schedule-free one does. That state
+  // must then be the same on every rank.
+  bool has_modes = false;
 };
 
 // How a worker reaches what its trainer has besides the parameters. Set the first two or neither.

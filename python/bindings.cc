@@ -285,10 +285,10 @@ void BindOptions(nb::module_& module) {
       "places"_a);
   options.def(
       "describe_optimizer",
-      [](WorkerOptions& o, bool sgd, bool adaptive, double momentum) {
-        o.optimizer = {sgd, adaptive, momentum};
+      [](WorkerOptions& o, bool sgd, bool adaptive, double momentum, bool has_modes) {
+        o.optimizer = {sgd, adaptive, momentum, has_modes};
       },
-      "sgd"_a, "adaptive"_a, "momentum"_a);
+      "sgd"_a, "adaptive"_a, "momentum"_a, "has_modes"_a);
 }
 
 nb::typed<nb::dict, std::string, double> StatsOf(const BoundWorker& worker) {

@@ -1,5 +1,6 @@
 """What a trainer has besides its parameters: buffers, tied names and the optimizer's state."""
 
+import copy
 import io
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -47,15 +48,6 @@ def _pack(name: str, buffer: torch.Tensor) -> PackedBuffer:
     if data:
         torch.frombuffer(data, dtype=wide.dtype).view(wide.shape).copy_(wide)
     return name, _TYPES[wide.dtype], list(wide.shape), bytes(data)
-
-
-def with_rates_of(ours: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:
-    """Another worker's optimizer state, with the learning rates that our scheduler expects."""
-    pairs = zip(state["param_groups"], ours["param_groups"], strict=True)
-    groups = [
-        theirs | {k: own[k] for k in ("lr", "initial_lr") if k in own} for theirs, own in pairs
-    ]
-    return {**state, "param_groups": groups}
 
 
 class Buffers:
@@ -158,13 +150,10 @@ class Extras(Buffers):
             return
         state = extras[3]
         self._replicas.publish()
-        own = self.optimizer_state()
-        theirs = (
-            torch.load(io.BytesIO(state), "cpu", weights_only=True)
-            if state
-            else {**own, "state": {}}
-        )
-        self.load_optimizer_state(with_rates_of(own, theirs))
+        if state:
+            self._load_all_but_rates(torch.load(io.BytesIO(state), "cpu", weights_only=True))
+        else:
+            self._optimizer.state.clear()
 
     def optimizer_state(self) -> dict[str, Any]:
         with self._replicas.lent_to(self._optimizer):
@@ -173,3 +162,18 @@ class Extras(Buffers):
     def load_optimizer_state(self, state: dict[str, Any]) -> None:
         with self._replicas.lent_to(self._optimizer):
             self._optimizer.load_state_dict(state)
+
+    def load_only_rates(self, state: dict[str, Any]) -> None:
+        kept = copy.deepcopy(self.optimizer_state())
+        self.load_optimizer_state(state)
+        self._load_all_but_rates(kept)
+
+    def _load_all_but_rates(self, state: dict[str, Any]) -> None:
+        """Our scheduler expects its own. Not every optimizer saves its groups as torch's do."""
+        rates = [
+            {key: group[key] for key in ("lr", "initial_lr") if key in group}
+            for group in self._optimizer.param_groups
+        ]
+        self.load_optimizer_state(state)
+        for group, own in zip(self._optimizer.param_groups, rates, strict=True):
+            group.update(own)

@@ -86,6 +86,8 @@ class Replicas:
     contiguous, and on the CPU unless the worker compresses on `device`.
     """
 
+    stepped_in: int | None = None  # The thread that took the last step.
+
     def __init__(
         self,
         model: torch.nn.Module,

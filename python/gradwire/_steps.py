@@ -12,6 +12,7 @@ from gradwire._clipping import average_gradients
 from gradwire._local_step import Closure, LocalStep
 from gradwire._replicas import Replicas, as_array, copy_floats
 from gradwire._traits import decays_apart, is_plain_sgd
+from gradwire._weight_copies import WeightCopies
 from gradwire.errors import InvalidArgumentError, MismatchError
 
 Group = tuple[float, float, float, bool, bool, float]
@@ -47,6 +48,10 @@ class Step(LocalStep):
         super().__init__(optimizer, replicas)
         self.worker = worker
         self.stepped: set[int] = set()  # The positions that have had a local step.
+
+    def moving_weights(self) -> contextlib.AbstractContextManager[None]:
+        """For a call in which the worker may change the weights."""
+        return contextlib.nullcontext()
 
     def _push(self, scale: float | None, describe: Callable[[dict[str, Any]], Group]) -> None:
         if scale is None:
@@ -112,6 +117,15 @@ class DgcStep(Step):
 class DeltaStep(Step):
     """The optimizer steps from this worker's gradients, and the change goes to the shards."""
 
+    def __init__(
+        self, worker: _core.Worker, optimizer: torch.optim.Optimizer, replicas: Replicas
+    ) -> None:
+        super().__init__(worker, optimizer, replicas)
+        self._copies = WeightCopies(optimizer, replicas)
+
+    def moving_weights(self) -> contextlib.AbstractContextManager[None]:
+        return self._copies.carried()
+
     def take(self, scale: float | None, closure: Closure | None, loss: Any) -> None:
         # What these do to the weights must come after the exchange, which overwrites them.
         hooks = self.optimizer._optimizer_step_post_hooks
@@ -132,14 +146,15 @@ class DeltaStep(Step):
         with _changed(self._adjustments()), super().around(scale) as steps:
             yield steps
         self.replicas.stage()
-        try:
-            if scale is None:
-                self.worker.pass_round()
-            else:
-                self.worker.end_local_step(self._untrained() if exchanges else [])
-        finally:
-            if exchanges:
-                self.replicas.publish()
+        with self.moving_weights() if exchanges else contextlib.nullcontext():
+            try:
+                if scale is None:
+                    self.worker.pass_round()
+                else:
+                    self.worker.end_local_step(self._untrained() if exchanges else [])
+            finally:
+                if exchanges:
+                    self.replicas.publish()
 
     def _adjustments(self) -> list[tuple[dict[str, Any], str, Any]]:
         groups = self.optimizer.param_groups

@@ -55,4 +55,5 @@ def describe(optimizer: torch.optim.Optimizer, options: _core.Options) -> None:
         sgd=is_plain_sgd(optimizer),
         adaptive=betas is not None or "eps" in group,
         momentum=float(momentum),
+        has_modes=all(callable(getattr(optimizer, name, None)) for name in ("train", "eval")),
     )

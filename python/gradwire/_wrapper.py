@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import sys
+import threading
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
@@ -85,6 +86,11 @@ def _is_prepared(optimizer: torch.optim.Optimizer) -> bool:
     return accelerate is not None and isinstance(optimizer, accelerate.AcceleratedOptimizer)
 
 
+def _is_as_torchs(state: dict[str, Any]) -> bool:
+    """An optimizer that wraps another may lay its state out as it likes."""
+    return "state" in state and "param_groups" in state
+
+
 def innermost(optimizer: Any, model: torch.nn.Module) -> torch.optim.Optimizer:
     """Checks the arguments of a wrapper, and returns the optimizer that does the arithmetic."""
     if not isinstance(optimizer, torch.optim.Optimizer) or not isinstance(model, torch.nn.Module):
@@ -107,6 +113,10 @@ class Wrapper(_StandIn):
     _step: LocalStep
     _prepared: Any = None  # Accelerate's wrapper, if the trainer's optimizer came in one.
     _stepping = False
+    _bypass_remedy = (
+        "Step the optimizer that gradwire returned. If there are several, give each to gradwire "
+        "with a job name and a module of its own, such as a ParameterList"
+    )
     _own_method: contextlib.ExitStack | None = None  # While one of the wrapped optimizer's runs.
 
     @property
@@ -178,6 +188,7 @@ class Wrapper(_StandIn):
         self._check_open()
         # A scheduler that was made for the wrapped optimizer looks for this.
         self._wrapped._opt_called = True
+        self._replicas.stepped_in = threading.get_ident()
         with self._own_weights(ends_step=True):
             self._stepping = True
             try:
@@ -238,9 +249,8 @@ class Wrapper(_StandIn):
             return
         raise InvalidArgumentError(
             f"a plain {type(optimizer).__name__} is about to step "
-            f"{self._replicas.names[position]!r} from this rank's gradient alone. Step the "
-            "optimizer that gradwire returned. If there are several, give each to gradwire with a "
-            "job name and a module of its own, such as a ParameterList"
+            f"{self._replicas.names[position]!r} from this rank's gradient alone. "
+            f"{self._bypass_remedy}"
         )
 
     def _steps_here(self) -> bool:
@@ -252,6 +262,8 @@ class Wrapper(_StandIn):
         That drops unknown entries, and stores one rank's copy of whatever has the same key on all.
         It leaves a parameter group's entries alone, and does not look into a tuple.
         """
+        if not _is_as_torchs(state):
+            return state
         first, *others = state["param_groups"]
         whole = {key: value for key, value in state.items() if key != "param_groups"}
         whole["state"] = dict(state["state"])
@@ -259,6 +271,8 @@ class Wrapper(_StandIn):
 
     def _of_rank(self, state: dict[str, Any], key: str) -> dict[str, Any]:
         """Undoes `_for_rank`, and checks that the groups fit. Our own entry is under `key`."""
+        if not _is_as_torchs(state):
+            return state
         groups = state["param_groups"]
         sizes = [len(group["params"]) for group in self.param_groups]
         if sizes != (saved_sizes := [len(group["params"]) for group in groups]):

@@ -13,7 +13,6 @@ import fsspec
 import torch
 
 from gradwire._framework import FrameworkJob, missing_extra, unsupported
-from gradwire.errors import InvalidArgumentError
 from gradwire.optimizer import Optimizer
 from gradwire.options import Options
 
@@ -33,6 +32,9 @@ __all__ = ["Strategy"]
 
 _STAMP_BYTES = 4
 _MODES = ("train", "eval")
+_BYPASS_REMEDY = (
+    "It was stepped behind Lightning's back. Use self.optimizers(), without use_pl_optimizer=False"
+)
 
 
 class Strategy(DDPStrategy):
@@ -213,16 +215,16 @@ class Strategy(DDPStrategy):
 
 
 class _Steps:
-    """Makes each of Lightning's steps one of gradwire's, and refuses any other."""
+    """Makes each of Lightning's steps one of gradwire's."""
 
     def __init__(self, plain: torch.optim.Optimizer, joined: Optimizer, proxies: list[Any]) -> None:
         self.plain = plain
         self._joined = joined
-        self._open = self._taken = False
+        self._taken = False
         # Lightning would neither unscale nor clip for an optimizer that claims this.
         joined._step_supports_amp_scaling = False
         joined.register_step_pre_hook(self._note)
-        self._guard = plain.register_step_pre_hook(self._refuse_bypass)
+        joined._bypass_remedy = _BYPASS_REMEDY
         # A schedule-free optimizer's modes need the weights that it steps, which gradwire has.
         self._modes = {name: getattr(joined, name) for name in _MODES if hasattr(plain, name)}
         self._holders = [plain, *proxies]
@@ -230,17 +232,13 @@ class _Steps:
             vars(holder).update(self._modes)
 
     def take(self, step: Callable[[Optimizer], Any]) -> Any:
-        self._open, self._taken = True, False
-        try:
-            result = step(self._joined)
-            if not self._taken:
-                self._pass()
-        finally:
-            self._open = False
+        self._taken = False
+        result = step(self._joined)
+        if not self._taken:
+            self._pass()
         return result
 
     def release(self) -> None:
-        self._guard.remove()
         for holder, name in itertools.product(self._holders, self._modes):
             del vars(holder)[name]
 
@@ -254,13 +252,6 @@ class _Steps:
 
     def _note(self, *_: Any) -> None:
         self._taken = True
-
-    def _refuse_bypass(self, *_: Any) -> None:
-        if not self._open:
-            raise InvalidArgumentError(
-                "the optimizer was stepped behind Lightning's back, so the other ranks would not "
-                "see the step. Use self.optimizers(), without use_pl_optimizer=False"
-            )
 
 
 class _Hooks(pl.Callback):

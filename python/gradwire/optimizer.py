@@ -10,7 +10,7 @@ import torch
 from gradwire import _core, _state, _steps, _traits
 from gradwire._clipping import average_gradients, clip_the_mean
 from gradwire._ddp_guard import DdpGuard, refuse_wrapped
-from gradwire._extras import Extras, with_rates_of
+from gradwire._extras import Extras
 from gradwire._member import Member
 from gradwire._rendezvous import StoreRendezvous
 from gradwire._replicas import Replicas
@@ -32,6 +32,7 @@ class Optimizer(Member, Wrapper):
         **options: See `Options`. With no servers named, rank 0 hosts a shard in its own process.
     """
 
+    _step: _steps.Step
     _view: SharedView | None = None
 
     def __init__(
@@ -104,8 +105,9 @@ class Optimizer(Member, Wrapper):
                 self._extras.restore_buffers(ours.get("buffers", {}))
             theirs = copy.deepcopy({k: v for k, v in state.items() if k != "gradwire"})
             if not restored and self._scheme is _core.Scheme.GRADIENT:
-                theirs = with_rates_of(theirs, self._extras.optimizer_state())
-            self._extras.load_optimizer_state(theirs)
+                self._extras.load_only_rates(theirs)
+            else:
+                self._extras.load_optimizer_state(theirs)
         if self._view is not None and restored:
             # A trainer that goes on to load its model's state then changes nothing.
             self._view.show(every=True)
@@ -161,7 +163,7 @@ class Optimizer(Member, Wrapper):
     @contextlib.contextmanager
     def _updating(self) -> Iterator[None]:
         self._check_open()
-        with self._own_weights(), self._replicas.visiting():
+        with self._own_weights(), self._step.moving_weights(), self._replicas.visiting():
             try:
                 yield
             finally:

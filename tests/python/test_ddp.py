@@ -19,4 +19,6 @@ def test_the_hook_on_two_ranks(start):
     env = {"PYTHONPATH": ROOT, "GLOO_SOCKET_IFNAME": "lo"}
     output = output_of(*torchrun, "--nproc-per-node=2", script, servers(start(2)), env=env)
     checks = re.findall(r"def (check_\w+)", script.read_text())
-    assert Counter(re.findall(r"check_[a-z_]+?(?=check_|\n)", output)) == dict.fromkeys(checks, 2)
+    assert Counter(re.findall(r"check_[a-z0-9_]+?(?=check_|\n)", output)) == dict.fromkeys(
+        checks, 2
+    )

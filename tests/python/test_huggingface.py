@@ -41,30 +41,15 @@ def test_with_nothing_compressed_it_is_the_stock_trainer(run, arguments):
     assert "lr_scheduler.step()" not in ours[0]["warnings"]
 
 
-def test_a_schedule_free_optimizer_and_a_clamp_work_with_compression(run, tmp_path):
-    common = {
-        "optim": "schedule_free_adamw",
-        "eval_strategy": "steps",
-        "eval_steps": 5,
-        "max_steps": 30,
-        "clamp": 0.03,
-    }
-    ours, stock = (
-        run("train", folder=tmp_path, **SAVING, **common),
-        run("train", stock=True, **common),
-    )
-    print(
-        [[e["eval_loss"] for e in r[0]["history"] if "eval_loss" in e] for r in (ours, stock)],
-        [
-            difference(ours[0]["evaluated"][k], ours[1]["evaluated"][k])
-            for k in ours[0]["evaluated"]
-        ],
-    )
-    agreed(ours)
-    print(
-        agreed(ours)["transformer.wpe.weight"].abs().max(),
-        agreed(stock)["transformer.wpe.weight"].abs().max(),
-    )
+def test_a_schedule_free_optimizer_is_evaluated_and_saved_alike_on_all_ranks(run, tmp_path):
+    evaluating = {"optim": "schedule_free_adamw", "eval_strategy": "steps", "eval_steps": 5}
+    results = run("train", folder=tmp_path, **SAVING, **evaluating, clamp=0.03)
+    shared = agreed([each["evaluated"] for each in results], 10)
+    saved = load_file(tmp_path / "checkpoint-10/model.safetensors")
+    assert difference(saved, {name: shared[name] for name in saved}) < 1e-6
+    first, *_, last = (each["eval_loss"] for each in results[0]["history"] if "eval_loss" in each)
+    assert last < first
+    agreed(results)
 
 
 def test_a_compiled_model_stays_compiled_and_out_of_ddp(run):
@@ -78,7 +63,7 @@ def test_evaluation_checkpoints_and_the_best_model_are_the_shared_weights(run, t
     evaluating = {"eval_strategy": "steps", "eval_steps": 5, "load_best_model_at_end": True}
     # The worst counts as the best, so that it is not the last.
     results = run("train", folder=tmp_path, **SAVING, **evaluating, greater_is_better=True)
-    assert difference(results[0]["stepped"][5], results[1]["stepped"][5]) > 0
+    assert difference(results[0]["stepped"][5], results[0]["evaluated"][5]) == 0
     shared = agreed([each["evaluated"] for each in results], 5)
     saved = load_file(tmp_path / "checkpoint-5/model.safetensors")
     assert difference(saved, {name: shared[name] for name in saved}) == 0

@@ -57,7 +57,7 @@ def test_validation_checkpoints_and_the_end_have_the_shared_weights_and_buffers(
 
 @pytest.mark.parametrize(
     ("averaging", "module"),
-    [("ema", {"clamp": 0.1}), ("swa", {"norm": True}), ("swa", {"norm": True, "optimizer": "sgd"})],
+    [("ema", {}), ("swa", {"norm": True}), ("swa", {"norm": True, "optimizer": "sgd"})],
 )
 def test_all_ranks_end_with_one_average_of_the_weights(run, averaging, module):
     results = run("fit", averaging=averaging, module=module)
@@ -70,13 +70,8 @@ def test_a_schedule_free_optimizer_ends_with_the_same_weights_on_all_ranks(run):
     common = {"module": {"optimizer": "schedule-free"}, "max_epochs": 10}
     ours, stock = run("fit", **common), run("fit", stock=True, **common)
     agreed(ours)
-    print(
-        [[e["val_loss"] for e in r[0]["logs"] if "val_loss" in e] for r in (ours, stock)],
-        [
-            difference(ours[0]["validated"][k], ours[1]["validated"][k])
-            for k in ours[0]["validated"]
-        ],
-    )
+    for step in ours[0]["validated"]:
+        agreed([each["validated"] for each in ours], step)
     assert ours[0]["val_loss"] < 1.5 * stock[0]["val_loss"]
 
 

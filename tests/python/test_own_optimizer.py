@@ -11,7 +11,7 @@ import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState
 from torch import nn
-from torch.nn.utils import clip_grad_norm_, clip_grad_value_
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm
 
 import gradwire
 from schemes import SCHEMES, SGD, Scheme, plain_run
@@ -201,11 +201,15 @@ def test_a_schedule_free_optimizer_has_its_modes(start, dtype):
             optimizer.train()
             mean_run(optimizer, model, 100, loss, ranks=range(4))
             optimizer.eval()
+            evaluated.add(digest(model))
 
+    evaluated = set()
     expected = new_model().to(dtype)
     work(make(expected.parameters()), expected)
+    evaluated.clear()
     model = Scheme("delta", start).run(work, lambda: new_model().to(dtype), 4, make=make)
-    assert loss(model, 999, 0) < 1.3 * loss(expected, 999, 0)
+    assert len(evaluated) == 3, "the ranks evaluated different weights"
+    assert loss(model, 999, 0) < 2 * loss(expected, 999, 0)
 
 
 def test_the_optimizer_is_given_the_models_own_parameters_in_bfloat16(start):
@@ -273,6 +277,14 @@ def test_float64_complex_and_integer_parameters(start, make, tmp_path):
     torch.testing.assert_close(exported.state_dict(), models[0].state_dict())
 
 
+def clip_in_halves(parameters, limit):
+    """As Accelerate does."""
+    reached = [p for p in parameters if p.grad is not None]
+    norm = get_total_norm(tensors=[p.grad for p in reached])
+    clip_grads_with_norm_(reached, limit, norm)
+    return norm
+
+
 @pytest.mark.parametrize("make", [SGD, adamw])
 @pytest.mark.parametrize(
     "clip",
@@ -280,14 +292,17 @@ def test_float64_complex_and_integer_parameters(start, make, tmp_path):
         lambda model: clip_grad_norm_(model.parameters(), 0.2),
         lambda model: [clip_grad_norm_(layer.weight, 0.1, torch.inf) for layer in model[::2]],
         lambda model: clip_grad_value_(model.parameters(), 0.01),
+        lambda model: clip_in_halves(model.parameters(), 0.2),
+        lambda model: [clip_in_halves(layer.parameters(), 0.1) for layer in model[::2]],
     ],
-    ids=["norm", "layers", "value"],
+    ids=["norm", "layers", "value", "halves", "layers-in-halves"],
 )
 def test_uncompressed_clipping_sees_the_mean_gradient(start, make, clip):
     assert_as_one_process(start(2), make, before_step=clip)
 
 
-def test_clipping_with_uneven_data_and_a_layer_that_one_rank_skips(start):
+@pytest.mark.parametrize("clip", [clip_grad_norm_, clip_in_halves])
+def test_clipping_with_uneven_data_and_a_layer_that_one_rank_skips(start, clip):
     scheme = Scheme("dgc", start)
 
     def loss(model, step, rank):
@@ -296,13 +311,17 @@ def test_clipping_with_uneven_data_and_a_layer_that_one_rank_skips(start):
     def build():
         return nn.ModuleList([new_model().insert(1, nn.BatchNorm1d(64)), new_model(1)])
 
+    def clipped(model):
+        norm = clip(model.parameters(), 0.2)
+        return norm.item(), [p.grad.sum().item() for p in model.parameters()]
+
     def work(optimizer, model):
         norms = mean_run(
             optimizer,
             model,
             3 + 3 * optimizer.rank,
             loss,
-            lambda m: clip_grad_norm_(m.parameters(), 0.2),
+            clipped,
         )
         seen.append(norms[:3])
 

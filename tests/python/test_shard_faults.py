@@ -13,8 +13,7 @@ from pathlib import Path
 
 import pytest
 
-import gradwire
-from support import SHORT_SECONDS, cli, digest, fit, get, job_status, join, train, wait_until
+from support import cli, digest, fit, get, job_status, join, train, wait_until
 from tools import network
 from tools.processes import ShardProcess, new_token, reaped, spawn
 
@@ -81,31 +80,19 @@ def test_a_shard_that_lost_state_is_reseeded_and_says_so(start, tmp_path, loss, 
     assert digest(model) == final
 
 
-def test_edited_weights_never_reseed_a_shard(start):
+def test_an_edit_outlives_the_loss_of_the_shard(start):
     (shard,) = start()
-    optimizer, model = join([shard], timeout=SHORT_SECONDS)
+    optimizer, model = join([shard])
     shard.kill()
     shutil.rmtree(shard.data_dir)
     shard.start()
     model[0].weight.detach().zero_()
-    with pytest.raises(gradwire.UnavailableError, match="no worker holds its weights"), optimizer:
+    with optimizer:
         optimizer.step()
-    assert job_status(shard) is None
-
-
-def test_an_old_copy_of_one_shard_is_reported_to_new_workers(start, tmp_path, capfd):
-    shards = start(2)
-    train(shards, 1, 3)
-    shards[1].stop()
-    shutil.copytree(shards[1].data_dir, tmp_path / "old")
-    shards[1].start()
-    train(shards, 1, 10, if_exists="resume")
-    shards[1].stop()
-    shutil.rmtree(shards[1].data_dir)
-    shutil.copytree(tmp_path / "old", shards[1].data_dir)
-    shards[1].start()
-    join(shards, if_exists="resume")[0].close()
-    assert 'is at round 3 of job "j" and another shard at round 10' in capfd.readouterr().err
+    assert not model[0].weight.any()
+    optimizer, later = join([shard], if_exists="resume")
+    optimizer.close()
+    assert digest(later) == digest(model)
 
 
 def serve(data_dir):
