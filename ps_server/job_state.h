@@ -57,7 +57,7 @@ class JobState {
   // they do not show which elements were edited.
   [[nodiscard]] const std::optional<Delta>& relayed() const { return relayed_; }
 
-  // Each rank's latest. Checkpoints leave them out: workers collect one as soon as it is there.
+  // Each rank's latest.
   [[nodiscard]] const std::map<std::uint32_t, Merger>& mergers() const { return mergers_; }
 
   // Whether `push` is a resend.

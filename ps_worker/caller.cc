@@ -190,7 +190,9 @@ void Caller::OnPong(std::size_t shard, std::uint64_t id, const wire::PongT& pong
     return SendRequest(shard);
   }
   line.laden = false;
-  line.waiting_for = Cat(options_.peers, " [", Join(pong.missing), "] to push");
+  line.out_of_room = !pong.shortage.empty();
+  line.waiting_for = line.out_of_room ? Cat("room to write: ", pong.shortage)
+                                      : Cat(options_.peers, " [", Join(pong.missing), "] to push");
 }
 
 void Caller::OnWait(std::size_t shard, std::uint64_t id, const wire::WaitT& wait) {
@@ -283,7 +285,8 @@ void Caller::CheckDeadlines(std::size_t shard) {
   } else if (std::max(waited, line.blocked) >= options_.round_timeout &&
              line.phase == Phase::kSent) {
     Fail(Error(StatusCode::kUnavailable, delay(),
-               ". See whether they are stuck, or raise round_timeout"));
+               line.out_of_room ? ". Make some there" : ". See whether they are stuck",
+               ", or raise round_timeout"));
   } else if (line.age >= line.next_warning) {
     line.next_warning *= 2;
     if (line.silent >= kFirstWarning / 2) {

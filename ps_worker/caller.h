@@ -134,6 +134,7 @@ class Caller {
     bool laden = false;    // Something large is on its way, or the shard is at work on it.
     bool put_off = false;  // The shard takes no request yet.
     bool hurried = false;  // Nothing extends the timeout.
+    bool out_of_room = false;
     int resends = 0;
     Loop loop;
 

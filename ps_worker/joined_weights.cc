@@ -1,6 +1,7 @@
 #include "gradwire/ps_worker/joined_weights.h"
 
 #include <cmath>
+#include <utility>
 
 #include "gradwire/compression/simd/kernels.h"
 
@@ -12,6 +13,34 @@ Status JoinedWeights::Keep() {
   for (const Parameter& each : parameters_)
     kept_.emplace_back(each.values.begin(), each.values.end());
   return {};
+}
+
+void JoinedWeights::Forget() {
+  kept_.clear();
+  older_.clear();
+}
+
+void JoinedWeights::ExpectOlder(
+    const std::function<std::span<const float>(std::size_t)>& older_of) {
+  older_.clear();
+  for (std::size_t p = 0; p < kept_.size(); ++p) {
+    const std::span<const float> older = older_of(p);
+    older_.emplace_back(older.begin(), older.end());
+  }
+}
+
+Status JoinedWeights::PutBackOverOlder() {
+  constexpr float kRounding = 0x1p-8F;  // The model may have been saved in bfloat16.
+  const std::vector<std::vector<float>> older = std::exchange(older_, {});
+  if (older.empty()) return {};
+  if (device_ != nullptr) GRADWIRE_TRY(device_->ReadParameters());
+  for (std::size_t p = 0; p < older.size(); ++p) {
+    const std::span<float> now = parameters_[p].values;
+    for (std::size_t i = 0; i < older[p].size(); ++i) {
+      if (std::abs(now[i] - older[p][i]) <= kRounding * std::abs(older[p][i])) now[i] = kept_[p][i];
+    }
+  }
+  return device_ == nullptr ? Status() : device_->WriteParameters();
 }
 
 // The edits that training makes anyway prune, leave only rounding behind, or touch few tensors.

@@ -36,7 +36,13 @@ constexpr auto kRelayFunctions = []<std::size_t... kIndex>(std::index_sequence<k
 
 }  // namespace
 
-std::uint64_t StopSignalsHandled() {
+void StopSignals::NoteStep() {
+  constexpr int kRecentSteps = 10;
+  const std::uint64_t count = Watch();
+  steps_left_ = count != std::exchange(seen_, count) ? kRecentSteps : std::max(steps_left_ - 1, 0);
+}
+
+std::uint64_t StopSignals::Watch() {
   static std::mutex mutex;
   static std::size_t used = 0;
   const std::lock_guard lock(mutex);

@@ -73,6 +73,10 @@ Status WorkerCore::CompressChange() {
   if (prepared_.steps == 0) return local_->Mark();
   prepared_.rates = pushed_rates_ = own_rates_;
   GRADWIRE_LET(changes, local_->TakeChange());
+  // A tensor that the job is to end with just as it was edited must not move besides.
+  for (std::size_t t = 0; prepared_.keeps && t < changes.size(); ++t) {
+    if (edits_->fresh(t)) changes[t] = {};
+  }
   const SgdGroup whole{.learning_rate = 1};
   return Prepare(changes, {&whole, 1}, 1);
 }

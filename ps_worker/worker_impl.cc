@@ -1,7 +1,6 @@
 #include "gradwire/ps_worker/worker_impl.h"
 
 #include "gradwire/base/log.h"
-#include "gradwire/ps_worker/stop_signals.h"
 #include "gradwire/schema/settings.h"
 
 namespace gradwire {
@@ -38,8 +37,7 @@ Worker::Impl::Impl(std::unique_ptr<Connection> opened, const WorkerOptions& opti
       custodian_(*connection, Staged(options.extras, core.device()), parameters_,
                  options.allow_stale),
       averager_(*connection, options.extras, donate_),
-      joined_(parameters_, core.device()),
-      stop_signals_(StopSignalsHandled()) {}
+      joined_(parameters_, core.device()) {}
 
 Status Worker::Impl::Join(const WorkerOptions& options) {
   const JoinOptions leeway{options.allow_stale, scheme == Scheme::kDelta && !options.lookahead};
@@ -76,10 +74,12 @@ Status Worker::Impl::CheckCurrent() {
 Status Worker::Impl::CheckJoined() {
   if (!joined_.kept()) return {};
   // The trainer may have loaded the model that goes with its state, which the job has left behind.
-  if (std::exchange(just_joined_by_loading_, false)) return joined_.PutBack();
+  const bool expected = joined_.expects_older();
+  GRADWIRE_TRY(joined_.PutBackOverOlder());
   GRADWIRE_LET(replaced, joined_.Replaced());
   if (!replaced) return {};
   GRADWIRE_TRY(joined_.PutBack());
+  if (expected) return {};
   return Error(
       StatusCode::kMismatch, "other weights were loaded after this worker joined job ",
       Quote(core.config().job), " at round ", core.round(), ". They would set the whole ",
@@ -89,9 +89,9 @@ Status Worker::Impl::CheckJoined() {
 
 Status Worker::Impl::Begin() {
   GRADWIRE_TRY(connection->CheckOpen());
-  StopSignalsHandled();  // The trainer may have set a handler by now.
+  StopSignals::Watch();  // The trainer may have set a handler by now.
   // Weights that are out of date are refused whatever has been loaded over them.
-  const Status joined = CheckJoined();
+  Status joined = CheckJoined();
   if (edits_ != nullptr) GRADWIRE_TRY(edits_->Notice());
   GRADWIRE_TRY(CheckCurrent());
   return joined;
@@ -100,6 +100,7 @@ Status Worker::Impl::Begin() {
 void Worker::Impl::EndStep() {
   joined_.Forget();
   model_saved = state_saved_ = false;
+  stop_signals_.NoteStep();
   averager_.StandAt(stats().steps);
 }
 
@@ -290,21 +291,24 @@ Result<bool> Worker::Impl::Load(const WorkerState& state) {
     GRADWIRE_TRY(edits_->Restore(edited));
   }
   EndStep();
-  just_joined_by_loading_ = !restored;
-  if (!restored) GRADWIRE_TRY(KeepJoined());
-  return restored;
+  if (restored) return true;
+  GRADWIRE_TRY(KeepJoined());
+  std::vector<std::span<const float>> older(parameters_.size());
+  for (const TensorState& tensor : state.tensors)
+    older[core.TensorOf(tensor.name)] = tensor.weights;
+  joined_.ExpectOlder([&](std::size_t p) { return older[core.TensorOf(p)]; });
+  return false;
 }
 
 Status Worker::Impl::Close() {
   GRADWIRE_TRY(Begin());
   GRADWIRE_TRY(connection->Settle());
-  const bool interrupted = StopSignalsHandled() != stop_signals_;
   const bool has_steps = scheme == Scheme::kDelta && core.local().steps() > 0;
   const bool has_edits = edits_ != nullptr && edits_->any();
   // A trainer that is to resume from its state needs the job to stay at that round.
-  const bool pushes = (has_steps || has_edits) && !(interrupted && state_saved_);
+  const bool pushes = (has_steps || has_edits) && !(stop_signals_.recent() && state_saved_);
   ended_with_empty_round_ = pushes && !has_steps;
-  return Leave(pushes, interrupted);
+  return Leave(pushes, /*interrupted=*/stop_signals_.any());
 }
 
 Status Worker::Impl::Leave(bool pushes, bool interrupted) {
@@ -320,7 +324,7 @@ Status Worker::Impl::Leave(bool pushes, bool interrupted) {
   GRADWIRE_TRY(BeneathEdits(Edits::Work::kClose, [&] {
     if (delta) {
       GRADWIRE_TRY(connection->Guard(
-          [&] { return pushes && !keeps ? core.CompressChange() : core.local().Mark(); }));
+          [&] { return pushes && !model_saved ? core.CompressChange() : core.local().Mark(); }));
     }
     if (pushes) GRADWIRE_TRY(Exchange());
     if (pushes && delta) core.Rebase(/*exchanged=*/true);

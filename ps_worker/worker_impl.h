@@ -3,6 +3,7 @@
 #include "gradwire/ps_worker/averager.h"
 #include "gradwire/ps_worker/custodian.h"
 #include "gradwire/ps_worker/joined_weights.h"
+#include "gradwire/ps_worker/stop_signals.h"
 #include "gradwire/ps_worker/worker.h"
 
 namespace gradwire {
@@ -71,8 +72,7 @@ class Worker::Impl {
   const std::function<Status()> donate_ = [this] { return custodian_.Donate(); };
   Averager averager_;
   JoinedWeights joined_;
-  const std::uint64_t stop_signals_;  // At the start.
-  bool just_joined_by_loading_ = false;
+  StopSignals stop_signals_;
   bool state_saved_ = false;  // Since the last step.
   bool ended_with_empty_round_ = false;
 };

@@ -92,7 +92,8 @@ void Room::BeginErasure() { ++erasures_; }
 
 void Room::EndErasures(std::uint64_t count) {
   const std::lock_guard lock(mutex_);
-  if ((erasures_ -= count) > 0 || !lent_) return;
+  erasures_ -= count;
+  if (erasures_ > 0 || !lent_) return;
   Refill();
   lent_ = false;
 }

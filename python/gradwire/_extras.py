@@ -170,7 +170,7 @@ class Extras(Buffers):
 
     def _load_all_but_rates(self, state: dict[str, Any]) -> None:
         """Our scheduler expects its own. Not every optimizer saves its groups as torch's do."""
-        rates = [
+        rates: list[dict[str, Any]] = [
             {key: group[key] for key in ("lr", "initial_lr") if key in group}
             for group in self._optimizer.param_groups
         ]

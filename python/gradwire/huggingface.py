@@ -53,7 +53,7 @@ class TrainerMixin(_Base):
         self._job.rank, self._job.world_size = self.args.process_index, self.args.world_size
         self._job.check_launch("Launch it with torchrun, and without a GPU set use_cpu=True")
         if stock := self.pop_callback(JITCheckpointCallback):
-            stock.on_train_end(None, None, None)  # Takes its handler away.
+            stock.on_train_end(self.args, self.state, self.control)  # Takes its handler away.
             self.add_callback(_SaveOnSigterm(self.args))
 
     @property

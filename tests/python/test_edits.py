@@ -284,3 +284,12 @@ def test_with_edits_a_rerun_has_the_same_bits_though_shards_die(start, name):
         return digest(model)
 
     assert len({*on_ranks(2, work), *on_ranks(2, work)}) == 1
+
+
+def test_an_edit_after_the_last_step_costs_the_other_tensors_no_step(start):
+    model = new_model()
+    with attach(start(), adamw(model.parameters()), model, density=1, local_steps=10) as optimizer:
+        editing_run(optimizer, model, 19, lambda *_: model[2].weight.data.clamp_(-0.1, 0.1))
+        held = [p.detach().clone() for p in model.parameters()]
+    torch.testing.assert_close(list(model.parameters()), held, rtol=0, atol=1e-6)
+    assert model[2].weight.abs().max() == torch.tensor(0.1)

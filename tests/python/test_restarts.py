@@ -1,5 +1,6 @@
 """Runs that are stopped, and must go on with what they had."""
 
+import copy
 import os
 import shutil
 import signal
@@ -249,3 +250,40 @@ def test_a_run_resumes_though_its_scheduler_has_moved_beta1(start):
     assert optimizer.steps == 8
     with pytest.raises(gradwire.MismatchError, match="lookahead is 1 in this worker but 9"):
         attach(shards, inner, model, if_exists="resume", lookahead=1)
+
+
+def test_a_signal_of_long_ago_costs_the_last_steps_nothing(start, preempt):
+    optimizer, model = enter(start(), "delta", density=1, local_steps=20)
+    with optimizer:
+        fit(optimizer, model, 2)
+        preempt()
+        fit(optimizer, model, 19)
+        held = [p.detach().clone() for p in model.parameters()]
+        optimizer.state_dict()
+    torch.testing.assert_close(list(model.parameters()), held, rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("recipe", ["dgc", "delta"])
+def test_a_rank_whose_state_is_old_may_load_its_model_and_edit_it(start, recipe):
+    shards = start()
+
+    def first_life(rank):
+        optimizer, model = enter(shards, recipe, rank, 2)
+        fit(optimizer, model, (4, 8)[rank])
+        saved = optimizer.state_dict(), copy.deepcopy(model.state_dict())
+        optimizer.abandon()
+        return saved
+
+    def second_life(rank):
+        optimizer, model = enter(shards, recipe, rank, 2)
+        with optimizer:
+            optimizer.load_state_dict(saved[rank][0])
+            model.load_state_dict(saved[rank][1])
+            if rank == 0:
+                model[0].weight.data[:8] = 0
+        return digest(model)
+
+    saved = on_ranks(2, first_life)
+    expected = copy.deepcopy(saved[1][1])
+    expected["0.weight"][:8] = 0
+    assert on_ranks(2, second_life)[0] == digest(expected)

@@ -86,6 +86,16 @@ def test_a_full_disk_holds_the_job_and_costs_nothing(start, disk):
     assert "\ngradwire_out_of_room 0\n" in get(shard.http, "/metrics")
 
 
+def test_a_worker_that_gives_up_names_the_full_disk(start, disk):
+    shards = start(name="disk/fleet", prefix=disk.prefix)
+    options = {"density": 1, "round_timeout": SHORT_SECONDS}
+    try:
+        with pytest.raises(gradwire.UnavailableError, match=r"room to write: .*the disk is full"):
+            train(shards, 1, 10**6, lambda step: step == 1 and disk.fill(), **options)
+    finally:
+        disk.free()
+
+
 @pytest.mark.parametrize(
     ("what", "durability"), [("inodes", "journal"), ("blocks", "checkpoints"), ("size", "journal")]
 )
