@@ -8,7 +8,7 @@
 
 #include "gradwire/base/clock.h"
 #include "gradwire/base/text.h"
-#include "gradwire/compression/dgc.h"
+#include "gradwire/compression/topk/top_k_encoder.h"
 
 namespace gradwire {
 namespace {
@@ -29,8 +29,8 @@ void Compress(benchmark::State& state, std::int64_t target, Draw draw, float jum
     value = draw(static_cast<float>(random.Below(1 << 24)) / (1 << 23) - 1);
   }
   ThreadPool pool(1);
-  Dgc dgc({.value_bits = 4, .per_tensor = false, .momentum_masking = false},
-          {{"weight", 2, std::vector<std::uint32_t>(kBlocks, kMaxBlockElements)}}, pool);
+  TopKEncoder dgc({.value_bits = 4, .per_tensor = false, .momentum_masking = false},
+                  {{"weight", 2, std::vector<std::uint32_t>(kBlocks, kMaxBlockElements)}}, pool);
   int steps = 0;
   double slowest = 0;
   const auto step = [&] {

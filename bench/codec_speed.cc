@@ -13,7 +13,7 @@
 #include "gradwire/base/float_buffer.h"
 #include "gradwire/base/text.h"
 #include "gradwire/compression/codecs/registry.h"
-#include "gradwire/compression/element.h"
+#include "gradwire/compression/format/element.h"
 
 namespace gradwire {
 namespace {

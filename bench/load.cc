@@ -11,10 +11,10 @@
 #include "gradwire/base/limits.h"
 #include "gradwire/base/random.h"
 #include "gradwire/base/text.h"
-#include "gradwire/compression/update.h"
-#include "gradwire/ps_worker/config.h"
-#include "gradwire/ps_worker/fleet.h"
-#include "gradwire/ps_worker/transfer.h"
+#include "gradwire/compression/format/update.h"
+#include "gradwire/ps_worker/config/config.h"
+#include "gradwire/ps_worker/rpc/blocking_client.h"
+#include "gradwire/ps_worker/session/transfer.h"
 
 namespace gradwire {
 namespace {
@@ -53,10 +53,11 @@ Frames RandomUpdate(const Share& share, const wire::SettingsT& settings, Random 
 
 // Replaces the job with one whose weights are all 1.
 Status CreateJob(const WorkerConfig& config, const Model& model, const wire::HelloT& hello) {
-  GRADWIRE_LET(fleet, Fleet::Connect({config.servers, config.token, config.job, config.timeout}));
+  GRADWIRE_LET(fleet,
+               BlockingClient::Connect({config.servers, config.token, config.job, config.timeout}));
   std::vector<std::uint64_t> replaces;
   for (std::size_t shard = 0; shard < fleet->shards(); ++shard) {
-    GRADWIRE_LET(response, fleet->Run(Describe(fleet->caller(), shard)));
+    GRADWIRE_LET(response, fleet->Run(Describe(fleet->rpc(), shard)));
     const auto* const old = response.As<wire::DescriptionT>();
     if (old != nullptr && config.if_exists != wire::IfExists::Replace) {
       return Error(StatusCode::kMismatch, "job ", Quote(config.job), " exists. Choose another ",
@@ -66,7 +67,7 @@ Status CreateJob(const WorkerConfig& config, const Model& model, const wire::Hel
   }
   std::vector<float> weights(model.elements(), 1);
   ThreadPool pool(1);
-  GRADWIRE_LET(transfers, TransfersOf(fleet->caller(), model, {weights}, {}, pool));
+  GRADWIRE_LET(transfers, TransfersOf(fleet->rpc(), model, {weights}, {}, pool));
   wire::UploadT upload;
   upload.purpose = wire::Purpose::Replace;
   upload.job = Box(*hello.job);
@@ -85,7 +86,7 @@ class Crowd {
     Crowd crowd;
     std::vector<Address> lines;
     for (std::uint32_t rank = 0; rank < config.world_size; ++rank) {
-      CallerOptions options = CallerOptions::For(config.servers, config.job, config.token);
+      RpcOptions options = RpcOptions::For(config.servers, config.job, config.token);
       options.worker = {rank + 1, rank};
       options.timeout = config.timeout;
       crowd.callers_.emplace_back(options);
@@ -118,13 +119,13 @@ class Crowd {
     return responses;
   }
 
-  [[nodiscard]] const Caller& first() const { return callers_[0]; }
+  [[nodiscard]] const RpcClient& first() const { return callers_[0]; }
 
  private:
   template <typename Body>
-  static Task<Message> Call(Caller& caller, std::size_t shard, Message request) {
-    Message response = co_await caller.Call(shard, std::move(request));
-    if (response.As<Body>() == nullptr) co_await caller.Unexpected(shard, response);
+  static Task<Message> Call(RpcClient& rpc, std::size_t shard, Message request) {
+    Message response = co_await rpc.Call(shard, std::move(request));
+    if (response.As<Body>() == nullptr) co_await rpc.Unexpected(shard, response);
     co_return response;
   }
 
@@ -133,7 +134,7 @@ class Crowd {
     for (std::size_t rank = 0; rank < callers_.size(); ++rank) {
       callers_[rank].OnTick(elapsed);
       GRADWIRE_TRY(callers_[rank].failure());
-      for (const Caller::Outgoing& message : callers_[rank].TakeOutbox()) {
+      for (const RpcClient::Outgoing& message : callers_[rank].TakeOutbox()) {
         dialer_->Send(rank * shards + message.shard, message.frames);
       }
     }
@@ -143,7 +144,7 @@ class Crowd {
     return {};
   }
 
-  std::deque<Caller> callers_;
+  std::deque<RpcClient> callers_;
   std::unique_ptr<Dialer> dialer_;
 };
 

@@ -4,20 +4,20 @@
 
 namespace gradwire::cli {
 
-Result<FleetOptions> OptionsOf(const FleetArguments& arguments) {
+Result<ClientOptions> OptionsOf(const FleetArguments& arguments) {
   GRADWIRE_LET(servers, ParseServers(arguments.servers));
   if (servers.empty()) return Error(StatusCode::kInvalidArgument, "--servers names no shard");
   GRADWIRE_LET(token, Token::Find({}, arguments.token_file));
-  return FleetOptions{.servers = servers,
-                      .token = token,
-                      .job = arguments.job,
-                      .timeout = FromSeconds(arguments.timeout),
-                      .observer = true};
+  return ClientOptions{.servers = servers,
+                       .token = token,
+                       .job = arguments.job,
+                       .timeout = FromSeconds(arguments.timeout),
+                       .observer = true};
 }
 
-Result<std::unique_ptr<Fleet>> Connect(const FleetArguments& arguments) {
+Result<std::unique_ptr<BlockingClient>> Connect(const FleetArguments& arguments) {
   GRADWIRE_LET(options, OptionsOf(arguments));
-  return Fleet::Connect(options);
+  return BlockingClient::Connect(options);
 }
 
 }  // namespace gradwire::cli

@@ -1,11 +1,11 @@
 #pragma once
 
 #include "gradwire/cli/commands.h"
-#include "gradwire/ps_worker/fleet.h"
+#include "gradwire/ps_worker/rpc/blocking_client.h"
 
 namespace gradwire::cli {
 
-Result<FleetOptions> OptionsOf(const FleetArguments& arguments);
-Result<std::unique_ptr<Fleet>> Connect(const FleetArguments& arguments);
+Result<ClientOptions> OptionsOf(const FleetArguments& arguments);
+Result<std::unique_ptr<BlockingClient>> Connect(const FleetArguments& arguments);
 
 }  // namespace gradwire::cli

@@ -2,7 +2,7 @@
 
 #include "gradwire/base/text.h"
 #include "gradwire/cli/connect.h"
-#include "gradwire/ps_worker/transfer.h"
+#include "gradwire/ps_worker/session/transfer.h"
 
 namespace gradwire::cli {
 
@@ -11,7 +11,7 @@ Status Delete(const FleetArguments& arguments) {
   // Every shard must be within reach, and the list complete, before any part of the job goes.
   bool found = false;
   for (std::size_t shard = 0; shard < fleet->shards(); ++shard) {
-    GRADWIRE_LET(response, fleet->Run(Describe(fleet->caller(), shard)));
+    GRADWIRE_LET(response, fleet->Run(Describe(fleet->rpc(), shard)));
     found = found || response.As<wire::DescriptionT>() != nullptr;
   }
   if (!found) return fleet->NoSuchJob(0);

@@ -4,8 +4,8 @@
 #include "gradwire/base/log.h"
 #include "gradwire/cli/connect.h"
 #include "gradwire/cli/safetensors.h"
-#include "gradwire/ps_worker/depot.h"
-#include "gradwire/ps_worker/transfer.h"
+#include "gradwire/ps_worker/session/deposit_client.h"
+#include "gradwire/ps_worker/session/transfer.h"
 #include "gradwire/schema/settings.h"
 
 namespace gradwire::cli {
@@ -17,8 +17,8 @@ constexpr int kAttempts = 5;
 // that take the earlier ones to the latest are fetched at once, before the shards forget them.
 class Snapshot {
  public:
-  Snapshot(Caller& caller, std::vector<Transfer>& transfers, std::vector<std::uint64_t> epochs)
-      : caller_(caller), transfers_(transfers), epochs_(std::move(epochs)) {}
+  Snapshot(RpcClient& rpc, std::vector<Transfer>& transfers, std::vector<std::uint64_t> epochs)
+      : rpc_(rpc), transfers_(transfers), epochs_(std::move(epochs)) {}
 
   [[nodiscard]] std::uint64_t round() const { return round_; }
 
@@ -35,20 +35,20 @@ class Snapshot {
   Task<> Fetch(Transfer& transfer) {
     Message deltas = wire::OutcomeT();
     std::uint64_t reached = transfer.pinned_round();
-    for (const Millis since = caller_.now(); reached < round_;) {
+    for (const Millis since = rpc_.now(); reached < round_;) {
       // Shards that are training close a round soon after each other. Idle ones never will.
-      if (caller_.Waited(since) > caller_.options().timeout) co_await caller_.Fail(Uneven());
+      if (rpc_.Waited(since) > rpc_.options().timeout) co_await rpc_.Fail(Uneven());
       deltas = co_await transfer.DeltasSince(transfer.pinned_round());
       if (deltas.As<wire::OutcomeT>() == nullptr) break;
       reached = deltas.As<wire::OutcomeT>()->round;
-      if (reached < round_) co_await caller_.Retry(transfer.shard(), caller_.now(), "");
+      if (reached < round_) co_await rpc_.Retry(transfer.shard(), rpc_.now(), "");
     }
     const bool fetched = co_await transfer.Fetch();
     const auto* const outcome = deltas.As<wire::OutcomeT>();
     if (!fetched || outcome == nullptr) co_return false;
     if (transfer.pinned_round() < round_ && outcome->deltas.empty()) co_return false;
     const Status applied = transfer.replica().Apply(deltas, round_);
-    if (!applied.ok()) co_await caller_.Fail(applied);
+    if (!applied.ok()) co_await rpc_.Fail(applied);
     co_return true;
   }
 
@@ -56,37 +56,35 @@ class Snapshot {
     std::vector<std::string> rounds;
     rounds.reserve(transfers_.size());
     for (const Transfer& transfer : transfers_) {
-      rounds.push_back(
-          Cat(caller_.Name(transfer.shard()), " is at round ", transfer.pinned_round()));
+      rounds.push_back(Cat(rpc_.Name(transfer.shard()), " is at round ", transfer.pinned_round()));
     }
     return Error(
         StatusCode::kMismatch, "the shards have no round in common: ", Join(rounds),
         ". Train one more round, which levels them, or raise --timeout if they are training");
   }
 
-  Caller& caller_;
+  RpcClient& rpc_;
   std::vector<Transfer>& transfers_;
   std::vector<std::uint64_t> epochs_;
   std::uint64_t round_ = 0;
 };
 
 // The job, its epoch on each shard, and the round of shard 0.
-Result<wire::JobSpecT> Survey(Fleet& fleet, std::vector<std::uint64_t>& epochs,
+Result<wire::JobSpecT> Survey(BlockingClient& fleet, std::vector<std::uint64_t>& epochs,
                               std::uint64_t& first_round) {
   wire::JobSpecT spec;
   for (std::size_t shard = 0; shard < fleet.shards(); ++shard) {
-    GRADWIRE_LET(response, fleet.Run(Describe(fleet.caller(), shard)));
+    GRADWIRE_LET(response, fleet.Run(Describe(fleet.rpc(), shard)));
     const auto* const description = response.As<wire::DescriptionT>();
     if (description == nullptr) return fleet.NoSuchJob(shard);
     if (shard == 0) spec = *description->job;
     if (shard == 0) first_round = description->round;
     if (description->job->generation != spec.generation) {
-      return Error(StatusCode::kMismatch, fleet.caller().Name(shard), " and ",
-                   fleet.caller().Name(0),
+      return Error(StatusCode::kMismatch, fleet.rpc().Name(shard), " and ", fleet.rpc().Name(0),
                    " hold different runs of the job. Let its workers finish starting or rewinding");
     }
     if (description->lost) {
-      LogWarning(fleet.caller().Name(shard), " has lost the rounds after its last checkpoint");
+      LogWarning(fleet.rpc().Name(shard), " has lost the rounds after its last checkpoint");
     }
     epochs.push_back(description->epoch);
   }
@@ -94,47 +92,47 @@ Result<wire::JobSpecT> Survey(Fleet& fleet, std::vector<std::uint64_t>& epochs,
 }
 
 // The round of the weights that it has put into `file`, or nothing if the job moved on.
-Result<std::optional<std::uint64_t>> ReadShards(Fleet& fleet, const wire::JobSpecT& spec,
+Result<std::optional<std::uint64_t>> ReadShards(BlockingClient& fleet, const wire::JobSpecT& spec,
                                                 std::vector<std::uint64_t> epochs,
                                                 const ModelFile& file) {
   const Model& model = file.model;
   const bool decays = spec.settings && ReplicasDecay(*spec.settings);
   const FloatBuffer decay(decays ? model.elements() : 0);
   ThreadPool pool(1);
-  GRADWIRE_LET(transfers, TransfersOf(fleet.caller(), model, model.Split(file.values.span()),
+  GRADWIRE_LET(transfers, TransfersOf(fleet.rpc(), model, model.Split(file.values.span()),
                                       decays ? model.Split(decay.span()) : Slices(), pool));
-  Snapshot snapshot(fleet.caller(), transfers, std::move(epochs));
+  Snapshot snapshot(fleet.rpc(), transfers, std::move(epochs));
   GRADWIRE_LET(taken, fleet.Run(snapshot.Take()));
   return taken ? std::optional(snapshot.round()) : std::nullopt;
 }
 
 struct Found {
-  std::optional<Depot::Listing> listing;
+  std::optional<DepositClient::Listing> listing;
   bool fresh = true;
 };
 
 // Asks the workers for a fresh deposit, and settles for an older one if none comes in time.
-Result<Found> AwaitDeposit(Depot& depot, const wire::JobSpecT& spec, Millis timeout) {
-  const Caller& caller = depot.fleet().caller();
+Result<Found> AwaitDeposit(DepositClient& deposits, const wire::JobSpecT& spec, Millis timeout) {
+  const RpcClient& rpc = deposits.fleet().rpc();
   for (std::uint64_t round = UINT64_MAX;;) {
-    GRADWIRE_LET(offer, depot.Ask({}, /*holding=*/false, round));
-    GRADWIRE_LET(listing, depot.Look());
+    GRADWIRE_LET(offer, deposits.Ask({}, /*holding=*/false, round));
+    GRADWIRE_LET(listing, deposits.Look());
     if (offer) round = offer->round;
     const bool imported = !spec.settings;
     if (imported || (listing && listing->Reaches(spec.generation, round))) return Found{listing};
     const bool hopeless = !offer || (offer->donor == wire::Donor::Nobody && !offer->finished);
-    if (hopeless || caller.Waited({}) >= timeout) return Found{listing, /*fresh=*/false};
-    GRADWIRE_TRY(depot.fleet().Pause(caller.now(), ""));
+    if (hopeless || rpc.Waited({}) >= timeout) return Found{listing, /*fresh=*/false};
+    GRADWIRE_TRY(deposits.fleet().Pause(rpc.now(), ""));
   }
 }
 
 // Puts the extras into `file`, and the weights if the workers hold them. Returns as ReadShards.
-Result<std::optional<std::uint64_t>> ReadDeposit(const FleetOptions& options,
+Result<std::optional<std::uint64_t>> ReadDeposit(const ClientOptions& options,
                                                  const wire::JobSpecT& spec, bool allow_stale,
                                                  ModelFile& file) {
-  GRADWIRE_LET(depot, Depot::Connect(options));
-  GRADWIRE_LET(found, AwaitDeposit(depot, spec, options.timeout));
-  const std::optional<Depot::Listing>& listing = found.listing;
+  GRADWIRE_LET(deposits, DepositClient::Connect(options));
+  GRADWIRE_LET(found, AwaitDeposit(deposits, spec, options.timeout));
+  const std::optional<DepositClient::Listing>& listing = found.listing;
   if (!listing && !spec.settings) return std::optional<std::uint64_t>(0);
   if (!listing) {
     return Error(StatusCode::kNotFound, "only the job's workers have all of its model, and the ",
@@ -147,7 +145,7 @@ Result<std::optional<std::uint64_t>> ReadDeposit(const FleetOptions& options,
       weights.push_back({tensor.name, tensor.shape, values[weights.size()]});
     }
   }
-  GRADWIRE_LET(extras, depot.Fetch(*listing, weights));
+  GRADWIRE_LET(extras, deposits.Fetch(*listing, weights));
   if (!extras) return std::optional<std::uint64_t>();
   file.extras = std::move(*extras);
   if (!found.fresh && !(weights.empty() && file.extras.buffers.empty())) {
@@ -164,8 +162,8 @@ Result<std::optional<std::uint64_t>> ReadDeposit(const FleetOptions& options,
 }
 
 // False if the job moved on in a way that calls for another attempt.
-Result<bool> TryExport(const FleetOptions& options, const std::string& path, bool allow_stale) {
-  GRADWIRE_LET(fleet, Fleet::Connect(options));
+Result<bool> TryExport(const ClientOptions& options, const std::string& path, bool allow_stale) {
+  GRADWIRE_LET(fleet, BlockingClient::Connect(options));
   std::vector<std::uint64_t> epochs;
   std::uint64_t first_round = 0;
   GRADWIRE_LET(spec, Survey(*fleet, epochs, first_round));

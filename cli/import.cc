@@ -3,8 +3,8 @@
 #include "gradwire/base/random.h"
 #include "gradwire/cli/connect.h"
 #include "gradwire/cli/safetensors.h"
-#include "gradwire/ps_worker/depot.h"
-#include "gradwire/ps_worker/transfer.h"
+#include "gradwire/ps_worker/session/deposit_client.h"
+#include "gradwire/ps_worker/session/transfer.h"
 
 namespace gradwire::cli {
 
@@ -13,10 +13,10 @@ Status Import(const FleetArguments& arguments, const std::string& path) {
   GRADWIRE_TRY(file.status().Within(Quote(path)));
   const Model& model = file->model;
   GRADWIRE_LET(options, OptionsOf(arguments));
-  GRADWIRE_LET(fleet, Fleet::Connect(options));
+  GRADWIRE_LET(fleet, BlockingClient::Connect(options));
   ThreadPool pool(1);
   GRADWIRE_LET(transfers,
-               TransfersOf(fleet->caller(), model, model.Split(file->values.span()), {}, pool));
+               TransfersOf(fleet->rpc(), model, model.Split(file->values.span()), {}, pool));
 
   wire::UploadT upload;
   upload.purpose = wire::Purpose::Import;
@@ -27,8 +27,8 @@ Status Import(const FleetArguments& arguments, const std::string& path) {
   GRADWIRE_LET(
       done, fleet->Run(UploadAll(transfers, upload, std::vector<std::uint64_t>(fleet->shards()))));
   if (done && file->extras.completes_model()) {
-    GRADWIRE_LET(depot, Depot::Connect(options));
-    GRADWIRE_LET(deposited, depot.Put(upload.job->generation, 0, {}, file->extras));
+    GRADWIRE_LET(deposits, DepositClient::Connect(options));
+    GRADWIRE_LET(deposited, deposits.Put(upload.job->generation, 0, {}, file->extras));
     done = deposited;
   }
   if (!done) {

@@ -95,7 +95,7 @@ Status PrintStatus(const FleetArguments& arguments, bool json) {
   std::vector<std::string> notes;
   std::vector<std::string> errors;
   for (std::size_t shard = 0; shard < fleet->shards(); ++shard) {
-    const std::string& server = fleet->caller().options().servers[shard];
+    const std::string& server = fleet->rpc().options().servers[shard];
     Result<Message> response = fleet->Call(shard, wire::InspectT());
     const auto* const status = response.ok() ? response->As<wire::ShardStatusT>() : nullptr;
     if (status == nullptr) {

@@ -1,7 +1,7 @@
 #include "gradwire/collectives/all_reduce.h"
 
+#include "gradwire/collectives/allreduce/all_reduce_core.h"
 #include "gradwire/collectives/net/operation.h"
-#include "gradwire/collectives/sum/all_reduce_core.h"
 
 namespace gradwire {
 

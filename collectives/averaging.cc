@@ -1,6 +1,6 @@
 #include "gradwire/collectives/averaging.h"
 
-#include "gradwire/collectives/mix/averaging_cores.h"
+#include "gradwire/collectives/averaging/averaging_cores.h"
 #include "gradwire/collectives/net/operation.h"
 
 namespace gradwire {

@@ -8,7 +8,7 @@
 
 namespace gradwire {
 
-using collectives::Switchboard;
+using collectives::Router;
 
 Result<PeerGroup> PeerGroup::Connect(const PeerOptions& options) {
   GRADWIRE_LET(mesh, collectives::Mesh::Connect(options));
@@ -19,8 +19,8 @@ std::uint32_t PeerGroup::rank() const { return mesh_->place().rank; }
 std::uint32_t PeerGroup::world_size() const { return mesh_->place().world_size; }
 
 bool PeerGroup::healthy() const {
-  return mesh_->usable() && mesh_->With([](Switchboard& board) {
-    const collectives::Contacts& contacts = board.contacts();
+  return mesh_->usable() && mesh_->With([](Router& board) {
+    const collectives::PeerDirectory& contacts = board.contacts();
     const auto lost = [&](const auto& each) { return !contacts.Check(each.first).ok(); };
     return !board.left() && std::none_of(contacts.known.begin(), contacts.known.end(), lost);
   });
@@ -30,7 +30,7 @@ std::string PeerGroup::Metrics() const {
   std::map<std::uint16_t, PeerStats> by_tag;
   std::string reported;
   if (!mesh_->usable()) return {};
-  mesh_->With([&](Switchboard& board) {
+  mesh_->With([&](Router& board) {
     for (const auto& [tag, channel] : board.channels()) {
       if (channel->closed()) continue;
       by_tag[tag] = channel->stats;

@@ -1,6 +1,6 @@
 file(GLOB_RECURSE codecs CONFIGURE_DEPENDS codecs/*.cc)
 gradwire_component(compression
-  SOURCES block_codec.cc density.cc dgc.cc radix_select.cc residual.cc sampling.cc update.cc
+  SOURCES format/block_codec.cc topk/density.cc topk/top_k_encoder.cc topk/radix_select.cc topk/residual.cc topk/sampling.cc format/update.cc
           simd/kernels.cc simd/codec_kernels.cc ${codecs}
   PUBLIC gradwire::base
   PRIVATE PkgConfig::hwy)

@@ -4,8 +4,8 @@
 #include <span>
 
 #include "gradwire/compression/codecs/method.h"
-#include "gradwire/compression/residual.h"
-#include "gradwire/compression/update.h"
+#include "gradwire/compression/format/update.h"
+#include "gradwire/compression/topk/residual.h"
 #include "gradwire/schema/layout.h"
 
 namespace gradwire {

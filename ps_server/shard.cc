@@ -213,7 +213,7 @@ std::optional<Message> Shard::RouteToJob(const Origin& origin, Message& request,
   if (const auto* rewind = request.As<wire::RewindT>()) return catalog_->OnRewind(name, *rewind);
   if (const auto* hello = request.As<wire::HelloT>();
       hello != nullptr && hello->job->generation == 0) {
-    if (std::optional<Message> response = Greet(name, *hello, job)) return response;
+    if (std::optional<Message> response = Introduce(name, *hello, job)) return response;
   }
   if (job.lost() && !IsForLostJobToo(request)) return catalog_->Absent();
   if (const auto* pin = request.As<wire::PinT>()) return catalog_->OnPin(name, *pin);
@@ -233,7 +233,8 @@ std::optional<Message> Shard::RouteToJob(const Origin& origin, Message& request,
 }
 
 // A new process may have to wait until the job here is the one that it is meant to join.
-std::optional<Message> Shard::Greet(const std::string& name, const wire::HelloT& hello, Job& job) {
+std::optional<Message> Shard::Introduce(const std::string& name, const wire::HelloT& hello,
+                                        Job& job) {
   if (hello.if_exists == wire::IfExists::Replace) {
     // Only a job that rank 0 has just made holds an empty seat for this rank.
     const auto seat = job.state().seats().find(hello.worker->rank());

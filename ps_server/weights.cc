@@ -5,8 +5,8 @@
 #include <ranges>
 
 #include "gradwire/base/text.h"
-#include "gradwire/compression/block_form.h"
-#include "gradwire/compression/density.h"
+#include "gradwire/compression/format/block_form.h"
+#include "gradwire/compression/topk/density.h"
 
 namespace gradwire {
 

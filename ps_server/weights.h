@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "gradwire/compression/residual.h"
+#include "gradwire/compression/topk/residual.h"
 #include "gradwire/ps_server/outer_step.h"
 #include "gradwire/ps_server/round_codecs.h"
 #include "gradwire/schema/delta.h"

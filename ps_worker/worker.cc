@@ -1,8 +1,8 @@
 #include "gradwire/ps_worker/worker.h"
 
 #include "gradwire/base/log.h"
-#include "gradwire/compression/block_form.h"
-#include "gradwire/ps_worker/defaults.h"
+#include "gradwire/compression/format/block_form.h"
+#include "gradwire/ps_worker/config/defaults.h"
 #include "gradwire/ps_worker/device/placement.h"
 #include "gradwire/ps_worker/worker_impl.h"
 #include "gradwire/schema/settings.h"
@@ -52,7 +52,7 @@ Result<std::unique_ptr<Worker>> Worker::Connect(const WorkerOptions& options,
                                                 const std::vector<Parameter>& parameters) {
   GRADWIRE_TRY(ConfigureLogFromEnvironment());
   GRADWIRE_LET(config, WorkerConfig::From(options));
-  GRADWIRE_LET(connection, Connection::Open(config, options, parameters));
+  GRADWIRE_LET(connection, WorkerRuntime::Open(config, options, parameters));
   std::unique_ptr<Worker> worker(
       new Worker(std::make_unique<Impl>(std::move(connection), options)));
   GRADWIRE_TRY(worker->impl_->Published(worker->impl_->Join(options)));

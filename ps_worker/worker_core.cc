@@ -3,16 +3,16 @@
 #include <algorithm>
 
 #include "gradwire/base/log.h"
-#include "gradwire/ps_worker/codec_options.h"
+#include "gradwire/ps_worker/config/codec_options.h"
+#include "gradwire/ps_worker/config/parameters.h"
 #include "gradwire/ps_worker/device/device_arrays.h"
-#include "gradwire/ps_worker/parameters.h"
 #include "gradwire/schema/settings.h"
 
 namespace gradwire {
 namespace {
 
-CallerOptions CallerOptionsOf(const WorkerConfig& config, std::uint64_t incarnation) {
-  CallerOptions options = CallerOptions::For(config.servers, config.job, config.token);
+RpcOptions RpcOptionsOf(const WorkerConfig& config, std::uint64_t incarnation) {
+  RpcOptions options = RpcOptions::For(config.servers, config.job, config.token);
   options.worker = {incarnation, config.rank};
   options.timeout = config.timeout;
   options.round_timeout = config.round_timeout;
@@ -38,7 +38,8 @@ Result<std::unique_ptr<WorkerCore>> WorkerCore::Create(WorkerConfig config,
   GRADWIRE_LET(shares, LayOut(model, static_cast<std::uint32_t>(config.servers.size())));
   std::unique_ptr<DeviceModel> device;
   if (config.device) {
-    if (const std::string obstacle = Recipe::DeviceObstacle(config.settings); !obstacle.empty()) {
+    if (const std::string obstacle = PushEncoder::DeviceObstacle(config.settings);
+        !obstacle.empty()) {
       return Error(StatusCode::kInvalidArgument, obstacle,
                    " has no GPU kernel. Give the worker arrays on the host");
     }
@@ -61,12 +62,12 @@ WorkerCore::WorkerCore(WorkerConfig config, Model model, std::vector<Share> shar
       device_(std::move(device)),
       ids_(seed),
       pool_(config_.threads),
-      caller_(CallerOptionsOf(config_, ids_.NextId())),
+      rpc_(RpcOptionsOf(config_, ids_.NextId())),
       parameters_(ByTensor(parameters, model_)),
       replica_buffer_(IsDgc(config_.settings) || device_ ? 0 : model_.elements()),
       decay_buffer_(ReplicasDecay(config_.settings) ? model_.elements() : 0),
-      recipe_(config_.settings, model_, shares, config_.seed, pool_, device_.get()) {
-  hello_.worker = Box(caller_.options().worker);
+      encoder_(config_.settings, model_, shares, config_.seed, pool_, device_.get()) {
+  hello_.worker = Box(rpc_.options().worker);
   hello_.job = Box(wire::JobSpecT());
   hello_.job->model = Box(model_.ToWire());
   hello_.job->settings = Box(config_.settings);
@@ -82,9 +83,9 @@ WorkerCore::WorkerCore(WorkerConfig config, Model model, std::vector<Share> shar
   }
   if (config_.settings.recipe == wire::Recipe::Delta) {
     local_.emplace(config_.settings, model_,
-                   device_ ? LocalArraysOnDevice(*device_, recipe_.memory_on_device())
+                   device_ ? LocalArraysOnDevice(*device_, encoder_.memory_on_device())
                            : LocalArraysOnHost(model_, AllBlocks(shares), parameters_, replica_,
-                                               recipe_.memory(), config_.threads));
+                                               encoder_.memory(), config_.threads));
   }
   if (ReplicasDecay(config_.settings)) decay_momentum_ = model_.Split(decay_buffer_.span());
   if (ShardsHoldWeights(config_.settings)) {
@@ -95,7 +96,7 @@ WorkerCore::WorkerCore(WorkerConfig config, Model model, std::vector<Share> shar
   }
   links_.reserve(shares.size());
   for (Share& share : shares) {
-    links_.emplace_back(caller_, links_.size(),
+    links_.emplace_back(rpc_, links_.size(),
                         ShardsHoldWeights(config_.settings)
                             ? Replica(std::move(share), replica_, decay_momentum_, pool_)
                             : Replica::OfGradients(std::move(share), replica_, pool_),
@@ -129,16 +130,16 @@ Task<> WorkerCore::Seed(wire::Purpose purpose, std::vector<std::uint64_t> replac
 }
 
 Task<> WorkerCore::Replace() {
-  for (const Millis since = caller_.now();;) {
+  for (const Millis since = rpc_.now();;) {
     std::vector<std::uint64_t> replaces;
     for (ShardLink& link : links_) {
-      const Message response = co_await Describe(caller_, link.shard());
+      const Message response = co_await Describe(rpc_, link.shard());
       const auto* const description = response.As<wire::DescriptionT>();
       replaces.push_back(description == nullptr ? 0 : description->job->generation);
     }
     const bool seeded = co_await Seed(wire::Purpose::Replace, std::move(replaces));
     if (seeded) co_return true;
-    co_await caller_.Retry(0, since, "another process keeps replacing the job");
+    co_await rpc_.Retry(0, since, "another process keeps replacing the job");
   }
 }
 
@@ -150,10 +151,10 @@ Task<> WorkerCore::Join(JoinOptions options) {
     co_await Replace();
     if_exists = wire::IfExists::Join;
   }
-  const auto greet = [&](ShardLink& link) { return link.Greet(if_exists); };
-  for (const Millis since = caller_.now();;) {
+  const auto greet = [&](ShardLink& link) { return link.Introduce(if_exists); };
+  for (const Millis since = rpc_.now();;) {
     // Shard 0 goes first, so that it alone decides between two processes with one rank.
-    co_await links_[0].Greet(if_exists);
+    co_await links_[0].Introduce(if_exists);
     auto others = std::span(links_).subspan(1);
     co_await ForAll(others, greet);
 
@@ -175,11 +176,11 @@ Task<> WorkerCore::Join(JoinOptions options) {
     }
     const std::string reason =
         trained ? Cat("job ", Quote(config_.job), " is missing or is another run on ",
-                      caller_.Name(odd->shard()), ", and no running worker has re-seeded it. Give ",
+                      rpc_.Name(odd->shard()), ", and no running worker has re-seeded it. Give ",
                       R"(that shard its data back, or set if_exists to "replace")")
                 : Cat("rank 0 has not created job ", Quote(config_.job), " on ",
-                      caller_.Name(odd->shard()), ". Start it with the same servers and job name");
-    co_await caller_.Retry(0, since, reason);
+                      rpc_.Name(odd->shard()), ". Start it with the same servers and job name");
+    co_await rpc_.Retry(0, since, reason);
   }
   if (hello_.any_lookahead)
     hello_.job->settings->lookahead = config_.settings.lookahead = links_[0].welcome()->lookahead;
@@ -215,7 +216,7 @@ Task<> WorkerCore::LookForLaggards() {
     const bool behind = link.welcome()->behind && round == link.welcome()->round;
     if (round + slack >= round_ && !behind) continue;
     const std::string gap =
-        Cat(caller_.Name(link.shard()), " is at round ", round, " of job ", Quote(config_.job),
+        Cat(rpc_.Name(link.shard()), " is at round ", round, " of job ", Quote(config_.job),
             behind ? ", of which a worker had seen later ones"
                    : Cat(" and another shard at round ", round_),
             ", so its part of the model is out of date");
@@ -240,10 +241,10 @@ bool WorkerCore::GenerationsAgree() const {
   });
 }
 
-void WorkerCore::Enclose(wire::ReportT report) {
-  report.resends = caller_.resends();
-  report.residual_norm = recipe_.memory().RecentNorm();
-  for (ShardLink& link : links_) link.Enclose(report);
+void WorkerCore::Attach(wire::ReportT report) {
+  report.resends = rpc_.resends();
+  report.residual_norm = encoder_.memory().RecentNorm();
+  for (ShardLink& link : links_) link.Attach(report);
 }
 
 // A shard that has answered may then lose its state, and the worker that another shard's round is
@@ -258,9 +259,9 @@ Task<> WorkerCore::AwaitRounds(std::function<Task<>(ShardLink&)> start) {
 Task<> WorkerCore::Watch(ShardLink& link, Task<> task, std::size_t& unfinished) {
   constexpr Millis kProbeInterval{2000};
   co_await task;
-  if (--unfinished == 0) caller_.WakeIdle();
+  if (--unfinished == 0) rpc_.WakeIdle();
   while (unfinished > 0) {
-    co_await caller_.Idle(link.shard(), kProbeInterval);
+    co_await rpc_.Idle(link.shard(), kProbeInterval);
     if (unfinished > 0) co_await link.Probe();
   }
   co_return true;
@@ -268,14 +269,14 @@ Task<> WorkerCore::Watch(ShardLink& link, Task<> task, std::size_t& unfinished) 
 
 Task<> WorkerCore::Push(ShardLink& link) {
   const Share& share = link.replica().share();
-  Frames update = prepared_.hyper ? recipe_.UpdateFor(share) : Frames();
+  Frames update = prepared_.hyper ? encoder_.UpdateFor(share) : Frames();
   if (!prepared_edits_.empty() && !prepared_edits_[link.shard()].frames().empty()) {
     const Frames& edits = prepared_edits_[link.shard()].frames();
     update.insert(update.end(), edits.begin(), edits.end());
   }
   const bool handed_back = co_await link.Exchange(prepared_, std::move(update));
   if (handed_back && prepared_.hyper) {
-    recipe_.HandBack(share);
+    encoder_.HandBack(share);
     ++stats_.pushes_handed_back;
   }
   co_return true;
@@ -283,9 +284,9 @@ Task<> WorkerCore::Push(ShardLink& link) {
 
 Task<> WorkerCore::Exchange() {
   if (!GenerationsAgree()) {
-    co_await caller_.Fail(Error(StatusCode::kMismatch, "a rewind of job ", Quote(config_.job),
-                                " was cut short, so its shards differ. Restart all workers with ",
-                                R"(if_exists="resume" and load their saved states again)"));
+    co_await rpc_.Fail(Error(StatusCode::kMismatch, "a rewind of job ", Quote(config_.job),
+                             " was cut short, so its shards differ. Restart all workers with ",
+                             R"(if_exists="resume" and load their saved states again)"));
   }
   has_pushed_ = true;
   prepared_.round = round_;
@@ -335,7 +336,7 @@ Task<> WorkerCore::Pin(ShardLink& link) {
   const std::string obstacle = co_await link.Pin(round_);
   if (obstacle.empty()) co_return true;
   if (config_.embedded && std::exchange(warned_of_pins_, true)) co_return false;
-  LogWarning(caller_.Name(link.shard()), " cannot pin round ", round_, ": ", obstacle,
+  LogWarning(rpc_.Name(link.shard()), " cannot pin round ", round_, ": ", obstacle,
              ". A run resumed from there will start without the shard's residual");
   co_return false;
 }
@@ -361,10 +362,10 @@ Task<> WorkerCore::Leave(bool finished, bool interrupted) {
 WorkerStats WorkerCore::stats() const {
   WorkerStats stats = stats_;
   stats.round = round_;
-  stats.resends = caller_.resends();
-  stats.residual_norm = recipe_.memory().RecentNorm();
-  stats.bytes_pushed = caller_.bytes_sent();
-  stats.bytes_pulled = caller_.bytes_received();
+  stats.resends = rpc_.resends();
+  stats.residual_norm = encoder_.memory().RecentNorm();
+  stats.bytes_pushed = rpc_.bytes_sent();
+  stats.bytes_pulled = rpc_.bytes_received();
   for (const ShardLink& link : links_) {
     stats.dense_bytes_pushed += link.transfer().dense_bytes_sent();
     stats.dense_bytes_pulled += link.transfer().dense_bytes_received();

@@ -6,11 +6,11 @@
 #include <optional>
 #include <vector>
 
-#include "gradwire/ps_worker/config.h"
-#include "gradwire/ps_worker/edits.h"
-#include "gradwire/ps_worker/local_model.h"
-#include "gradwire/ps_worker/recipe.h"
-#include "gradwire/ps_worker/shard_link.h"
+#include "gradwire/ps_worker/config/config.h"
+#include "gradwire/ps_worker/edits/edits.h"
+#include "gradwire/ps_worker/encoding/push_encoder.h"
+#include "gradwire/ps_worker/recipes/local_model.h"
+#include "gradwire/ps_worker/session/shard_link.h"
 
 namespace gradwire {
 
@@ -21,7 +21,7 @@ struct JoinOptions {
 };
 
 // A worker's side of the protocol, with no socket or clock. Each Task is driven to its end through
-// caller(), by Worker or by the simulator, before the next one starts.
+// rpc(), by Worker or by the simulator, before the next one starts.
 class WorkerCore {
  public:
   // `seed` must differ in every process. `config.servers` must not be empty.
@@ -29,7 +29,7 @@ class WorkerCore {
                                                     const std::vector<Parameter>& parameters,
                                                     std::uint64_t seed);
 
-  [[nodiscard]] Caller& caller() { return caller_; }
+  [[nodiscard]] RpcClient& rpc() { return rpc_; }
   [[nodiscard]] const WorkerConfig& config() const { return config_; }
   [[nodiscard]] const std::vector<ShardLink>& links() const { return links_; }
 
@@ -80,7 +80,7 @@ class WorkerCore {
 
   // A codec may take two rounds for each step, of which the first is even. A worker that is in step
   // after the first prepares the second with Answer, and Conclude then makes the means.
-  [[nodiscard]] std::uint32_t rounds_per_step() const { return recipe_.rounds_per_step(); }
+  [[nodiscard]] std::uint32_t rounds_per_step() const { return encoder_.rounds_per_step(); }
   [[nodiscard]] bool mid_step() const { return round_ % rounds_per_step() != 0; }
   Status Answer();
   void Conclude();
@@ -97,7 +97,7 @@ class WorkerCore {
   Task<> Exchange();
 
   // Adds what only the core knows to `report`, and sends it with the next push or leave.
-  void Enclose(wire::ReportT report);
+  void Attach(wire::ReportT report);
 
   // Until the next Sync, the replica may not re-seed a shard.
   void DistrustWeights() {
@@ -174,7 +174,7 @@ class WorkerCore {
   std::unique_ptr<DeviceModel> device_;
   Random ids_;
   ThreadPool pool_;
-  Caller caller_;
+  RpcClient rpc_;
   wire::HelloT hello_;
   std::vector<std::size_t> tensor_of_parameter_;
   // By tensor. Deltas go to `replica_`, which under DGC is the trainer's own `parameters_`.
@@ -183,7 +183,7 @@ class WorkerCore {
   Slices decay_momentum_;
   FloatBuffer replica_buffer_;
   FloatBuffer decay_buffer_;
-  Recipe recipe_;
+  PushEncoder encoder_;
   std::optional<LocalModel> local_;
   std::optional<Edits> edits_;
   std::vector<ShardLink> links_;

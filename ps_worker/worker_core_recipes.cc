@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "gradwire/base/text.h"
-#include "gradwire/compression/block_form.h"
+#include "gradwire/compression/format/block_form.h"
 #include "gradwire/ps_worker/worker_core.h"
 #include "gradwire/schema/hyper.h"
 #include "gradwire/schema/settings.h"
@@ -89,7 +89,8 @@ void WorkerCore::Rebase(bool exchanged) {
 // Edits may take about as many bytes as the values of a push do.
 bool WorkerCore::AddDueEdits() {
   if (!edits_ || !edits_->any()) return false;
-  const double allowance = 2 * recipe_.DensityAt(round_) * config_.settings.value_bits / kExactBits;
+  const double allowance =
+      2 * encoder_.DensityAt(round_) * config_.settings.value_bits / kExactBits;
   prepared_edits_ = edits_->Due(round_, config_.settings.codecs ? kEditsBesideCodecs : allowance);
   return std::ranges::any_of(prepared_edits_, &Update::has_edits);
 }
@@ -114,7 +115,7 @@ bool WorkerCore::TakeContinuity() {
 Status WorkerCore::Prepare(std::span<const Gradient> by_tensor, std::span<const SgdGroup> groups,
                            float scale) {
   const Random random = Random(config_.seed).Fork(config_.rank).Fork(round_);
-  GRADWIRE_LET(hyper, recipe_.Compress(by_tensor, groups, scale, round_, random));
+  GRADWIRE_LET(hyper, encoder_.Compress(by_tensor, groups, scale, round_, random));
   if (rounds_per_step() > 1) {
     second_hyper_ = Box(hyper);
     prepared_.steps = 0;  // The step counts once, in its second round.
@@ -122,17 +123,17 @@ Status WorkerCore::Prepare(std::span<const Gradient> by_tensor, std::span<const 
   prepared_.hyper = Box(std::move(hyper));
   prepared_elements_ = 0;
   for (const Gradient& gradient : by_tensor) prepared_elements_ += gradient.size();
-  stats_.density = recipe_.DensityAt(round_);
+  stats_.density = encoder_.DensityAt(round_);
   return {};
 }
 
 Status WorkerCore::Answer() {
-  GRADWIRE_TRY(recipe_.Answer(Means(), /*passed=*/!second_hyper_));
+  GRADWIRE_TRY(encoder_.Answer(Means(), /*passed=*/!second_hyper_));
   prepared_.hyper = std::move(second_hyper_);
   return {};
 }
 
-void WorkerCore::Conclude() { recipe_.Conclude(Means()); }
+void WorkerCore::Conclude() { encoder_.Conclude(Means()); }
 
 // For each shard, its epoch and how many of its deltas have been applied.
 std::vector<std::array<std::uint64_t, 2>> WorkerCore::Progress() const {

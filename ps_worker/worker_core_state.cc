@@ -29,8 +29,8 @@ TensorState WorkerCore::StateOf(std::size_t t) const {
   const TensorSpec& spec = model_.tensors()[t];
   TensorState state{spec.name, spec.shape,
                     ShardsHoldWeights(config_.settings) ? replica_[t] : parameters_[t],
-                    recipe_.memory().momentum(t), recipe_.memory().accumulator(t)};
-  state.codec_state = recipe_.memory().codec_state(t);
+                    encoder_.memory().momentum(t), encoder_.memory().accumulator(t)};
+  state.codec_state = encoder_.memory().codec_state(t);
   if (!decay_momentum_.empty()) state.decay_momentum = decay_momentum_[t];
   if (local_) local_->Show(t, state);
   return state;
@@ -123,7 +123,7 @@ void WorkerCore::RestoreUnsent(const WorkerState& state) {
 }
 
 Status WorkerCore::SetMomentum(std::size_t tensor, std::span<const float> values) {
-  const std::span<float> momentum = recipe_.memory().momentum(tensor);
+  const std::span<float> momentum = encoder_.memory().momentum(tensor);
   if (values.size() != momentum.size() || simd::MaxMagnitude(values) >= kInfinity) {
     return Error(StatusCode::kInvalidArgument, "the momentum of ",
                  Quote(model_.tensors()[tensor].name), " must be finite and have its shape");

@@ -28,21 +28,21 @@ Scheme SchemeFor(const wire::SettingsT& settings) {
   return ShardsHoldWeights(settings) ? Scheme::kDelta : Scheme::kGradient;
 }
 
-Worker::Impl::Impl(std::unique_ptr<Connection> opened, const WorkerOptions& options)
+Worker::Impl::Impl(std::unique_ptr<WorkerRuntime> opened, const WorkerOptions& options)
     : connection(std::move(opened)),
       core(connection->core()),
       scheme(SchemeFor(core.config().settings)),
       parameters_(core.HostParameters()),
       edits_(core.edits()),
-      custodian_(*connection, Staged(options.extras, core.device()), parameters_,
-                 options.allow_stale),
-      averager_(*connection, options.extras, donate_),
+      state_sync_(*connection, Staged(options.extras, core.device()), parameters_,
+                  options.allow_stale),
+      averager_(*connection, options.extras, upload_if_asked_),
       joined_(parameters_, core.device()) {}
 
 Status Worker::Impl::Join(const WorkerOptions& options) {
   const JoinOptions leeway{options.allow_stale, scheme == Scheme::kDelta && !options.lookahead};
   GRADWIRE_TRY(connection->Run(core.Join(leeway)).status());
-  GRADWIRE_TRY(custodian_.Adopt(/*holding=*/false));
+  GRADWIRE_TRY(state_sync_.Adopt(/*holding=*/false));
   core.TakeContinuity();
   if (edits_ != nullptr) GRADWIRE_TRY(edits_->Reset());
   averager_.StandAt(stats().steps);
@@ -65,10 +65,10 @@ Status Worker::Impl::CheckCurrent() {
     GRADWIRE_TRY(KeepJoined());
     GRADWIRE_TRY(core.laggard());
   }
-  if (custodian_.lack().ok()) return {};
-  GRADWIRE_TRY(custodian_.Adopt(/*holding=*/false));
+  if (state_sync_.lack().ok()) return {};
+  GRADWIRE_TRY(state_sync_.Adopt(/*holding=*/false));
   GRADWIRE_TRY(KeepJoined());
-  return custodian_.lack();
+  return state_sync_.lack();
 }
 
 Status Worker::Impl::CheckJoined() {
@@ -115,7 +115,7 @@ Status Worker::Impl::BeneathEdits(Edits::Work kind, const std::function<Status()
 Status Worker::Impl::BeginStep() {
   GRADWIRE_TRY(Begin());
   if (scheme == Scheme::kDelta) edits_->BeforeStep();
-  return custodian_.Donate();
+  return state_sync_.UploadIfAsked();
 }
 
 Status Worker::Impl::Step(std::span<const Gradient> gradients, std::span<const SgdGroup> groups,
@@ -141,20 +141,20 @@ Status Worker::Impl::ExchangeStep() {
 
 Status Worker::Impl::Exchange() {
   const bool joined_mid_step = core.mid_step();
-  GRADWIRE_TRY(connection->Exchange(donate_));
+  GRADWIRE_TRY(connection->Exchange(upload_if_asked_));
   if (scheme != Scheme::kGradient) return {};
   // Even a worker that has missed a mean passes the rest of the step, which the others wait for.
   while (core.mid_step()) {
     if (core.in_step()) GRADWIRE_TRY(connection->Guard([this] { return core.Answer(); }));
-    GRADWIRE_TRY(connection->Exchange(donate_));
+    GRADWIRE_TRY(connection->Exchange(upload_if_asked_));
     if (core.in_step()) core.Conclude();
   }
   missed = joined_mid_step || !core.in_step();
   if (!missed) return {};
   LogWarning("rank ", core.config().rank,
              " has missed a round's mean gradient, so it skips this step");
-  GRADWIRE_TRY(custodian_.Adopt(/*holding=*/true));
-  return custodian_.lack();
+  GRADWIRE_TRY(state_sync_.Adopt(/*holding=*/true));
+  return state_sync_.lack();
 }
 
 Status Worker::Impl::CountLocalStep(bool skipped) {
@@ -220,7 +220,7 @@ Status Worker::Impl::Sync() {
   GRADWIRE_TRY(TakeShared(/*from_shards=*/true));
   GRADWIRE_TRY(averager_.Sync());
   // Under kGradient that would be too dear for every evaluation.
-  return scheme == Scheme::kGradient ? Status() : custodian_.Refresh();
+  return scheme == Scheme::kGradient ? Status() : state_sync_.Refresh();
 }
 
 Result<bool> Worker::Impl::Checkpoint() {
@@ -228,21 +228,21 @@ Result<bool> Worker::Impl::Checkpoint() {
   GRADWIRE_TRY(connection->Settle());
   bool pinned = false;
   const auto pin = [&] {
-    GRADWIRE_LET(done, connection->Run(core.Checkpoint(), donate_));
+    GRADWIRE_LET(done, connection->Run(core.Checkpoint(), upload_if_asked_));
     pinned = done;
     return Realign();
   };
   GRADWIRE_TRY(scheme == Scheme::kDgc ? BeneathEdits(Edits::Work::kOther, pin) : pin());
   if (joined_.kept()) GRADWIRE_TRY(KeepJoined());
-  GRADWIRE_TRY(custodian_.Refresh());
+  GRADWIRE_TRY(state_sync_.Refresh());
   return pinned;
 }
 
 // A worker can also find out between steps that it has missed rounds.
 Status Worker::Impl::Realign() {
   if (scheme != Scheme::kGradient || core.in_step()) return {};
-  GRADWIRE_TRY(custodian_.Adopt(/*holding=*/true));
-  return custodian_.lack();
+  GRADWIRE_TRY(state_sync_.Adopt(/*holding=*/true));
+  return state_sync_.lack();
 }
 
 Result<WorkerState> Worker::Impl::State() {
@@ -278,9 +278,9 @@ Result<bool> Worker::Impl::Load(const WorkerState& state) {
   const bool restored = loaded == WorkerCore::Loaded::kRestored;
   if (overwritten) GRADWIRE_TRY(connection->Run(core.Sync()).status());
   if (restored) {
-    custodian_.NoteLoaded();
+    state_sync_.NoteLoaded();
   } else if (scheme == Scheme::kGradient) {
-    GRADWIRE_TRY(custodian_.Adopt(/*holding=*/false, loaded == WorkerCore::Loaded::kFollowed));
+    GRADWIRE_TRY(state_sync_.Adopt(/*holding=*/false, loaded == WorkerCore::Loaded::kFollowed));
   }
   core.TakeContinuity();
   if (edits_ != nullptr) GRADWIRE_TRY(edits_->Reset());
@@ -339,7 +339,7 @@ Status Worker::Impl::Leave(bool pushes, bool interrupted) {
     LogInfo("rank ", core.config().rank, " closes after a signal, so job ",
             Quote(core.config().job), " stays unfinished");
   }
-  if (last) GRADWIRE_TRY(custodian_.Bequeath());
+  if (last) GRADWIRE_TRY(state_sync_.UploadOnLeave());
   averager_.Stop();
   return connection->Close();
 }
@@ -350,7 +350,7 @@ void Worker::Impl::Abandon() {
 }
 
 WorkerStats Worker::Impl::stats() const {
-  WorkerStats stats = connection->stats({custodian_.traffic(), averager_.traffic()});
+  WorkerStats stats = connection->stats({state_sync_.traffic(), averager_.traffic()});
   const std::uint64_t rounds = stats.round - (ended_with_empty_round_ && stats.round > 0 ? 1 : 0);
   stats.steps = rounds * core.config().settings.local_steps / core.rounds_per_step();
   if (scheme == Scheme::kDelta) stats.steps += core.local().steps();

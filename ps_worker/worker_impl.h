@@ -1,9 +1,9 @@
 #pragma once
 
-#include "gradwire/ps_worker/averager.h"
-#include "gradwire/ps_worker/custodian.h"
-#include "gradwire/ps_worker/joined_weights.h"
-#include "gradwire/ps_worker/stop_signals.h"
+#include "gradwire/ps_worker/edits/joined_weights.h"
+#include "gradwire/ps_worker/runtime/stop_signals.h"
+#include "gradwire/ps_worker/sharing/averager.h"
+#include "gradwire/ps_worker/sharing/state_sync.h"
 #include "gradwire/ps_worker/worker.h"
 
 namespace gradwire {
@@ -15,7 +15,7 @@ class Worker::Impl {
  public:
   Impl(const Impl&) = delete;
   Impl& operator=(const Impl&) = delete;
-  Impl(std::unique_ptr<Connection> opened, const WorkerOptions& options);
+  Impl(std::unique_ptr<WorkerRuntime> opened, const WorkerOptions& options);
 
   Status Join(const WorkerOptions& options);
   Status Step(std::span<const Gradient> gradients, std::span<const SgdGroup> groups, float scale);
@@ -43,7 +43,7 @@ class Worker::Impl {
     return published;
   }
 
-  const std::unique_ptr<Connection> connection;
+  const std::unique_ptr<WorkerRuntime> connection;
   WorkerCore& core;
   const Scheme scheme;
   bool missed = false;
@@ -68,8 +68,8 @@ class Worker::Impl {
 
   const std::vector<Parameter> parameters_;  // On the host.
   Edits* const edits_;
-  Custodian custodian_;
-  const std::function<Status()> donate_ = [this] { return custodian_.Donate(); };
+  StateSync state_sync_;
+  const std::function<Status()> upload_if_asked_ = [this] { return state_sync_.UploadIfAsked(); };
   Averager averager_;
   JoinedWeights joined_;
   StopSignals stop_signals_;

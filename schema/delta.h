@@ -4,8 +4,8 @@
 #include <optional>
 #include <span>
 
+#include "gradwire/compression/format/update.h"
 #include "gradwire/compression/simd/kernels.h"
-#include "gradwire/compression/update.h"
 #include "gradwire/schema/hyper.h"
 
 namespace gradwire {

@@ -4,7 +4,7 @@
 #include <set>
 
 #include "gradwire/base/random.h"
-#include "gradwire/compression/density.h"
+#include "gradwire/compression/topk/density.h"
 
 namespace gradwire {
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "gradwire/base/status.h"
-#include "gradwire/compression/element.h"
+#include "gradwire/compression/format/element.h"
 #include "gradwire/schema/job_generated.h"
 
 // The optimizer's hyperparameters, as they travel with each push.

@@ -5,7 +5,7 @@
 
 #include "gradwire/base/limits.h"
 #include "gradwire/base/text.h"
-#include "gradwire/compression/element.h"
+#include "gradwire/compression/format/element.h"
 
 namespace gradwire {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "gradwire/base/limits.h"
 #include "gradwire/base/text.h"
-#include "gradwire/compression/value_grid.h"
+#include "gradwire/compression/format/value_grid.h"
 #include "gradwire/schema/codec_settings.h"
 #include "gradwire/schema/draw.h"
 

@@ -4,8 +4,8 @@
 #include <string_view>
 
 #include "gradwire/base/status.h"
-#include "gradwire/compression/density.h"
-#include "gradwire/compression/residual.h"
+#include "gradwire/compression/topk/density.h"
+#include "gradwire/compression/topk/residual.h"
 #include "gradwire/schema/job_generated.h"
 
 namespace gradwire {

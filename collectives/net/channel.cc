@@ -16,8 +16,8 @@ std::string_view CallName(std::uint8_t call) {
 
 }  // namespace
 
-Channel::Channel(Contacts& contacts, ChannelSpec spec, std::uint32_t opening)
-    : contacts_(contacts), spec_(std::move(spec)), opening_(opening) {
+Channel::Channel(PeerDirectory& contacts, ChannelSpec spec, std::uint32_t opening)
+    : directory_(contacts), spec_(std::move(spec)), opening_(opening) {
   round_.kind = PacketKind::kData;
   const Frame settings = Frame::CopyOf(AsBytes(spec_.settings));
   for (const Rank peer : spec_.peers) {
@@ -29,8 +29,8 @@ Channel::Channel(Contacts& contacts, ChannelSpec spec, std::uint32_t opening)
 void Channel::Post(Rank to, Packet message) {
   message.header.tag = spec_.tag;
   message.header.opening = opening_;
-  Contact& contact = contacts_[to];
-  if (!contact.left) stats.bytes_sent += contact.link.Queue(message, contacts_.encrypted);
+  Contact& contact = directory_[to];
+  if (!contact.left) stats.bytes_sent += contact.link.Queue(message, directory_.encrypted);
 }
 
 void Channel::Fail(Status failure) {
@@ -42,11 +42,11 @@ bool Channel::Expendable(std::uint8_t call) const {
 }
 
 bool Channel::Gone(Rank peer) const {
-  return lines_.at(peer).closed || contacts_.known.at(peer).left;
+  return lines_.at(peer).closed || directory_.known.at(peer).left;
 }
 
 bool Channel::Met() {
-  if (!waiting_since_) waiting_since_ = contacts_.now;
+  if (!waiting_since_) waiting_since_ = directory_.now;
   awaited_.clear();
   for (const auto& [peer, line] : lines_) {
     if (!line.opened) awaited_.insert(peer);
@@ -65,7 +65,7 @@ void Channel::Begin(Call call, std::uint64_t step) {
 void Channel::Send(Rank to, Frame body, std::size_t values) {
   if (closed()) return;
   // With a deadline nothing else keeps a slow link's queue from growing.
-  if (Expendable(round_.code) && contacts_[to].link.backlog_bytes() > spec_.max_queued_bytes)
+  if (Expendable(round_.code) && directory_[to].link.backlog_bytes() > spec_.max_queued_bytes)
     return;
   stats.dense_bytes_sent += values * sizeof(float);
   Post(to, {round_, std::move(body)});
@@ -82,14 +82,14 @@ Status Channel::CheckInStep(Rank from, const Header& header) const {
   if (header.round == round_.round && header.code == round_.code && header.step == round_.step) {
     return {};
   }
-  return Error(StatusCode::kMismatch, contacts_.Name(from), " is in ", CallName(header.code),
-               " after ", header.step, " steps, but rank ", contacts_.place.rank, " is in ",
+  return Error(StatusCode::kMismatch, directory_.Name(from), " is in ", CallName(header.code),
+               " after ", header.step, " steps, but rank ", directory_.place.rank, " is in ",
                CallName(round_.code), " after ", round_.step, ". Make the same calls on all ",
                "ranks, and load states that were saved at the same step");
 }
 
 Delivery Channel::Take(Rank from) {
-  if (!waiting_since_) waiting_since_ = contacts_.now;
+  if (!waiting_since_) waiting_since_ = directory_.now;
   Line& line = lines_.at(from);
   while (!line.queue.empty() && line.queue.front().header.round < round_.round &&
          Expendable(line.queue.front().header.code)) {
@@ -97,7 +97,7 @@ Delivery Channel::Take(Rank from) {
   }
   awaited_.erase(from);
   const bool hopeless = line.queue.empty()
-                            ? Gone(from) || contacts_.now - *waiting_since_ >= spec_.deadline
+                            ? Gone(from) || directory_.now - *waiting_since_ >= spec_.deadline
                             : line.queue.front().header.round > round_.round;
   if (Expendable(round_.code) && hopeless && fault_.ok()) return {Delivery::kLost};
   if (!line.queue.empty()) {
@@ -116,7 +116,7 @@ void Channel::Enqueue(Rank from, Packet message) {
   while (line.bytes > spec_.max_queued_bytes) {
     if (Expendable(line.Pop().header.code)) continue;
     line = {.opened = true, .closed = true};
-    Fail(Error(StatusCode::kLimit, contacts_.Name(from), " is more than ", spec_.max_queued_bytes,
+    Fail(Error(StatusCode::kLimit, directory_.Name(from), " is more than ", spec_.max_queued_bytes,
                " bytes ahead, which no rank that follows the protocol can be"));
   }
 }
@@ -125,7 +125,7 @@ void Channel::Deliver(Rank from, Packet message) {
   if (message.header.kind == PacketKind::kOpen) {
     // It may be no peer of this rank's, if the two disagree on the topology.
     lines_[from].opened = true;
-    Fail(CheckSameLines(Cat("rank ", from), message.text(), Cat("rank ", contacts_.place.rank),
+    Fail(CheckSameLines(Cat("rank ", from), message.text(), Cat("rank ", directory_.place.rank),
                         spec_.settings, "Give all ranks the same"));
   }
   const auto line = lines_.find(from);
@@ -143,21 +143,21 @@ Status Channel::CheckWait() {
   GRADWIRE_TRY(fault_);
   for (const Rank peer : awaited_) {
     if (!lines_.at(peer).queue.empty()) continue;
-    GRADWIRE_TRY(contacts_.Check(peer));
+    GRADWIRE_TRY(directory_.Check(peer));
     if (Gone(peer) && !Expendable(round_.code)) {
-      return Error(StatusCode::kUnavailable, contacts_.Name(peer), " has closed, but rank ",
-                   contacts_.place.rank, " needs it for ", CallName(round_.code),
+      return Error(StatusCode::kUnavailable, directory_.Name(peer), " has closed, but rank ",
+                   directory_.place.rank, " needs it for ", CallName(round_.code),
                    ". See its own output, and make the same calls on all ranks");
     }
-    if (!lines_.at(peer).opened && contacts_.now - *waiting_since_ >= contacts_.timeout &&
+    if (!lines_.at(peer).opened && directory_.now - *waiting_since_ >= directory_.timeout &&
         !std::exchange(warned_, true)) {
-      LogWarning(contacts_.Name(peer), " is alive, but has not opened an operation with tag ",
+      LogWarning(directory_.Name(peer), " is alive, but has not opened an operation with tag ",
                  spec_.tag, ". Do all ranks open the same kinds, in the same order?");
     }
-    if (contacts_.Waited(*waiting_since_) >= contacts_.round_timeout) {
-      return Error(StatusCode::kUnavailable, contacts_.Name(peer), " is alive, but has not ",
+    if (directory_.Waited(*waiting_since_) >= directory_.round_timeout) {
+      return Error(StatusCode::kUnavailable, directory_.Name(peer), " is alive, but has not ",
                    "taken its turn in ", CallName(round_.code), " with tag ", spec_.tag, " for ",
-                   ToSeconds(contacts_.round_timeout), " s. Make the same calls on all ranks, ",
+                   ToSeconds(directory_.round_timeout), " s. Make the same calls on all ranks, ",
                    "with the same tag, or raise round_timeout");
     }
   }
@@ -170,7 +170,7 @@ void Channel::Close(const Status& reason) {
   const bool relayed = reason.message() == passed_on_.message();
   farewell_ = Packet::Telling(
       PacketKind::kClose,
-      relayed ? reason : reason.Within(Cat("rank ", contacts_.place.rank, " has stopped")));
+      relayed ? reason : reason.Within(Cat("rank ", directory_.place.rank, " has stopped")));
   farewell_->header.tag = spec_.tag;
   farewell_->header.opening = opening_;
   for (auto& [peer, line] : lines_) {

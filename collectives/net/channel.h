@@ -3,7 +3,7 @@
 #include <optional>
 #include <set>
 
-#include "gradwire/collectives/net/contacts.h"
+#include "gradwire/collectives/net/peer_directory.h"
 #include "gradwire/collectives/peer_group.h"
 
 namespace gradwire::collectives {
@@ -12,7 +12,7 @@ namespace gradwire::collectives {
 class Channel final : public Mailbox {
  public:
   // Sends the settings to the peers. `contacts` must outlive it.
-  Channel(Contacts& contacts, ChannelSpec spec, std::uint32_t opening);
+  Channel(PeerDirectory& contacts, ChannelSpec spec, std::uint32_t opening);
 
   bool Met() override;
   void Begin(Call call, std::uint64_t step) override;
@@ -56,7 +56,7 @@ class Channel final : public Mailbox {
   [[nodiscard]] bool Gone(Rank peer) const;
   [[nodiscard]] Status CheckInStep(Rank from, const Header& header) const;
 
-  Contacts& contacts_;
+  PeerDirectory& directory_;
   ChannelSpec spec_;
   std::uint32_t opening_;
   std::map<Rank, Line> lines_;

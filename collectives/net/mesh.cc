@@ -66,7 +66,7 @@ Result<bool> Mesh::AllJoined() {
   const std::lock_guard lock(mutex_);
   const std::vector<Rank> missing = roster_.missing();
   if (missing.empty() && !must_join_) return true;
-  Contacts& contacts = board_.contacts();
+  PeerDirectory& contacts = board_.contacts();
   if (place_.rank != 0) GRADWIRE_TRY(contacts.known.contains(0) ? contacts.Check(0) : Status());
   for (const auto& [peer, contact] : contacts.known) GRADWIRE_TRY(contact.failure);
   if (contacts.now < contacts.timeout + (place_.rank == 0 ? Millis(0) : kJoinInterval))
@@ -79,13 +79,13 @@ Result<bool> Mesh::AllJoined() {
 
 Status Mesh::Drain(Millis patience) {
   std::map<Rank, std::uint64_t> sent;
-  const Millis since = With([&](Switchboard& board) {
+  const Millis since = With([&](Router& board) {
     for (const auto& [peer, contact] : board.contacts().known) sent[peer] = contact.link.queued();
     return board.contacts().now;
   });
   return RunUntil([&]() -> Result<bool> {
     const std::lock_guard lock(mutex_);
-    const Contacts& contacts = board_.contacts();
+    const PeerDirectory& contacts = board_.contacts();
     for (const auto& [peer, count] : sent) {
       const Contact& contact = contacts.known.at(peer);
       if (stop_ || contact.link.acknowledged() >= count || contact.left) continue;
@@ -101,7 +101,7 @@ Status Mesh::Drain(Millis patience) {
 }
 
 Status Mesh::Close(Millis patience) {
-  With([](Switchboard& board) { board.Leave(); });
+  With([](Router& board) { board.Leave(); });
   Status status = Drain(patience);
   std::call_once(stopped_, [this] {
     stop_ = true;
@@ -173,7 +173,7 @@ Status Mesh::OnJoin(const Peer& sender, const Packet& join) {
 }
 
 void Mesh::OnAnswer(Rank peer, const Frames& frames) {
-  Contacts& contacts = board_.contacts();
+  PeerDirectory& contacts = board_.contacts();
   Contact& contact = contacts[peer];
   Result<Packet> answer = Packet::Decode(frames);
   if (answer.ok() && answer->header.kind == PacketKind::kBeat) {
@@ -190,7 +190,7 @@ void Mesh::OnAnswer(Rank peer, const Frames& frames) {
 }
 
 void Mesh::TendConnections() {
-  Contacts& contacts = board_.contacts();
+  PeerDirectory& contacts = board_.contacts();
   dialer_->Receive(Millis(0), [this](std::size_t connection, const Frames& frames) {
     OnAnswer(dialed_[connection], frames);
   });
@@ -211,7 +211,7 @@ void Mesh::TendConnections() {
 // On a slow link one packet can outlast the timeout, and the beats queue behind it. Nothing large
 // goes the other way on the connection that the peer has dialed.
 void Mesh::BeatBackwards() {
-  Contacts& contacts = board_.contacts();
+  PeerDirectory& contacts = board_.contacts();
   if (contacts.now < beat_at_) return;
   beat_at_ = contacts.now + Link::kBeatInterval;
   for (const auto& [peer, route] : routes_) {

@@ -6,12 +6,12 @@
 #include <thread>
 
 #include "gradwire/collectives/net/rendezvous.h"
-#include "gradwire/collectives/net/switchboard.h"
+#include "gradwire/collectives/net/router.h"
 #include "gradwire/transport/dialer.h"
 
 namespace gradwire::collectives {
 
-// Drives a Switchboard over ZeroMQ. A rank dials each peer that it has a link to, and sends on that
+// Drives a Router over ZeroMQ. A rank dials each peer that it has a link to, and sends on that
 // connection; it receives on its listener. A thread keeps the links going while the caller
 // computes. Any thread may call it.
 class Mesh {
@@ -22,7 +22,7 @@ class Mesh {
 
   [[nodiscard]] Place place() const { return place_; }
 
-  // Runs `work` on the switchboard, and sends what that has queued.
+  // Runs `work` on the router, and sends what that has queued.
   template <typename Work>
   auto With(const Work& work) {
     const std::lock_guard lock(mutex_);
@@ -66,7 +66,7 @@ class Mesh {
   std::mutex mutex_;
   std::condition_variable stirred_;
   std::uint64_t stirs_ = 0;
-  Switchboard board_;
+  Router board_;
   Roster roster_;
   bool must_join_;
   std::map<Rank, Peer> joiners_;  // On rank 0, those that wait for the whole roster.

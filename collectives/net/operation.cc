@@ -14,7 +14,7 @@ Status Forked() {
 
 Status Operation::Open(Core& core) {
   if (!mesh_->usable()) return Forked();
-  GRADWIRE_LET(channel, mesh_->With([&](Switchboard& board) { return board.Open(core.spec()); }));
+  GRADWIRE_LET(channel, mesh_->With([&](Router& board) { return board.Open(core.spec()); }));
   channel_ = channel;
   Status status = Run([&](Plan& plan) {
     core.Start(plan, *this);

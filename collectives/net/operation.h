@@ -38,7 +38,7 @@ class Operation final : public Mailbox {
 
   template <typename Work>
   auto WithChannel(const Work& work) const {
-    return mesh_->With([&](Switchboard& /*board*/) { return work(*channel_); });
+    return mesh_->With([&](Router& /*board*/) { return work(*channel_); });
   }
 
   std::shared_ptr<Mesh> mesh_;

@@ -43,7 +43,7 @@ struct Header {
   std::uint16_t gap_attempt = 0;
   std::uint64_t sequence = 0;      // In a beat, that of the next numbered packet.
   std::uint64_t acknowledged = 0;  // How many numbered packets the sender has had.
-  std::uint64_t round = 0;         // In a beat, the sender's Contacts::progress.
+  std::uint64_t round = 0;         // In a beat, the sender's PeerDirectory::progress.
   std::uint64_t step = 0;
 };
 static_assert(sizeof(Header) == 64);

@@ -1,8 +1,8 @@
 // Gossip SGD, and RelaySGD (Vogels et al., 2021) with its two variants.
 
 #include "gradwire/base/text.h"
-#include "gradwire/collectives/mix/gossip.h"
-#include "gradwire/collectives/mix/relay.h"
+#include "gradwire/collectives/averaging/gossip.h"
+#include "gradwire/collectives/averaging/relay.h"
 #include "gradwire/collectives/train/mixer.h"
 #include "gradwire/compression/codecs/knobs.h"
 #include "gradwire/compression/simd/codec_kernels.h"

@@ -2,8 +2,8 @@
 
 #include <memory>
 
+#include "gradwire/collectives/averaging/neighbourhood.h"
 #include "gradwire/collectives/decentralized.h"
-#include "gradwire/collectives/mix/neighbourhood.h"
 
 namespace gradwire::collectives {
 

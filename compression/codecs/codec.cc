@@ -1,6 +1,6 @@
 #include "gradwire/compression/codecs/codec.h"
 
-#include "gradwire/compression/element.h"
+#include "gradwire/compression/format/element.h"
 
 namespace gradwire {
 namespace {

@@ -9,10 +9,10 @@
 
 #include "gradwire/base/random.h"
 #include "gradwire/base/thread_pool.h"
-#include "gradwire/compression/block_codec.h"
 #include "gradwire/compression/codecs/knobs.h"
 #include "gradwire/compression/codecs/parts/buckets.h"
 #include "gradwire/compression/codecs/reducer.h"
+#include "gradwire/compression/format/block_codec.h"
 
 // docs/codecs.md describes the codecs, their bytes, and how to add one.
 namespace gradwire {

@@ -5,8 +5,8 @@
 #include <string_view>
 #include <vector>
 
-#include "gradwire/compression/block_codec.h"
 #include "gradwire/compression/codecs/knobs.h"
+#include "gradwire/compression/format/block_codec.h"
 
 namespace gradwire {
 

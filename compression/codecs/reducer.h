@@ -3,7 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "gradwire/compression/block_codec.h"
+#include "gradwire/compression/format/block_codec.h"
 
 namespace gradwire {
 

@@ -6,7 +6,7 @@
 
 namespace gradwire::cuda {
 
-// What Compressor does with QSGD or a block quantizer, and error feedback or no memory.
+// What CodecEncoder does with QSGD or a block quantizer, and error feedback or no memory.
 class BucketCoder final : public Encoder {
  public:
   BucketCoder(const Tiling& tiling, BucketCoding coding, std::optional<Feedback> feedback);

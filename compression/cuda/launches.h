@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <variant>
 
-#include "gradwire/compression/element.h"
+#include "gradwire/compression/format/element.h"
 
 // Each kernel's arguments, and the tables that they point to. All pointers are a device's. One
 // launch covers the whole model, with a team of threads for each tile, block or scope.

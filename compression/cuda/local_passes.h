@@ -5,7 +5,7 @@
 namespace gradwire::cuda {
 
 // The anchor and the pending change of the recipe "delta" on a device, and the passes over them.
-// ps_worker/local_arrays.h says what each does. Each waits for the device.
+// ps_worker/recipes/local_arrays.h says what each does. Each waits for the device.
 class LocalPasses {
  public:
   using Chosen = std::span<const std::size_t>;  // Tensors.

@@ -2,8 +2,8 @@
 
 #include <optional>
 
-#include "gradwire/compression/block_codec.h"
 #include "gradwire/compression/cuda/memory.h"
+#include "gradwire/compression/format/block_codec.h"
 
 namespace gradwire::cuda {
 

@@ -2,8 +2,8 @@
 
 #include <numeric>
 
-#include "gradwire/compression/block_form.h"
-#include "gradwire/compression/density.h"
+#include "gradwire/compression/format/block_form.h"
+#include "gradwire/compression/topk/density.h"
 
 namespace gradwire::cuda {
 namespace {

@@ -1,11 +1,11 @@
 #pragma once
 
 #include "gradwire/compression/cuda/encoder.h"
-#include "gradwire/compression/dgc_options.h"
+#include "gradwire/compression/topk/dgc_options.h"
 
 namespace gradwire::cuda {
 
-// What Dgc does, with exact selection.
+// What TopKEncoder does, with exact selection.
 class TopK final : public Encoder {
  public:
   TopK(const Tiling& tiling, const DgcOptions& options);

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "gradwire/compression/element.h"
-#include "gradwire/compression/value_grid.h"
+#include "gradwire/compression/format/element.h"
+#include "gradwire/compression/format/value_grid.h"
 
 // Passes over at most one block, on the best instruction set that the processor has. Every
 // instruction set gives the same bits. Nothing needs alignment.

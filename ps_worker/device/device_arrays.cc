@@ -7,7 +7,7 @@ namespace {
 
 class DeviceArrays final : public LocalArrays {
  public:
-  DeviceArrays(DeviceModel& device, const DeviceSender& memory)
+  DeviceArrays(DeviceModel& device, const DeviceEncoder& memory)
       : device_(device),
         memory_(memory),
         weights_(device.parameters().value()),
@@ -75,14 +75,14 @@ class DeviceArrays final : public LocalArrays {
   }
 
   DeviceModel& device_;
-  const DeviceSender& memory_;
+  const DeviceEncoder& memory_;
   const cuda::Twin& weights_;
   cuda::LocalPasses passes_;
 };
 
 }  // namespace
 
-std::unique_ptr<LocalArrays> LocalArraysOnDevice(DeviceModel& device, const DeviceSender& memory) {
+std::unique_ptr<LocalArrays> LocalArraysOnDevice(DeviceModel& device, const DeviceEncoder& memory) {
   return std::make_unique<DeviceArrays>(device, memory);
 }
 

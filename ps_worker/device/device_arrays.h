@@ -1,11 +1,11 @@
 #pragma once
 
-#include "gradwire/ps_worker/device/device_sender.h"
-#include "gradwire/ps_worker/local_arrays.h"
+#include "gradwire/ps_worker/device/device_encoder.h"
+#include "gradwire/ps_worker/recipes/local_arrays.h"
 
 namespace gradwire {
 
 // Makes the replica a copy of the parameters, as `device` has last read them.
-std::unique_ptr<LocalArrays> LocalArraysOnDevice(DeviceModel& device, const DeviceSender& memory);
+std::unique_ptr<LocalArrays> LocalArraysOnDevice(DeviceModel& device, const DeviceEncoder& memory);
 
 }  // namespace gradwire

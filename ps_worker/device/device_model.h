@@ -5,8 +5,8 @@
 #include <unordered_map>
 
 #include "gradwire/compression/cuda/patcher.h"
-#include "gradwire/ps_worker/change_log.h"
 #include "gradwire/ps_worker/options.h"
+#include "gradwire/ps_worker/session/change_log.h"
 #include "gradwire/schema/job_generated.h"
 #include "gradwire/schema/layout.h"
 #include "gradwire/schema/pages.h"

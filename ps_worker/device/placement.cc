@@ -4,7 +4,7 @@
 #include <set>
 
 #include "gradwire/base/log.h"
-#include "gradwire/ps_worker/recipe.h"
+#include "gradwire/ps_worker/encoding/push_encoder.h"
 
 namespace gradwire {
 namespace {
@@ -14,7 +14,7 @@ std::string ReasonToStage(const wire::SettingsT& settings, const std::set<int>& 
   if (*places.begin() != DeviceOptions::kEmulated && !cuda::HasCuda()) {
     return "this gradwire was built without nvcc";
   }
-  const std::string obstacle = Recipe::DeviceObstacle(settings);
+  const std::string obstacle = PushEncoder::DeviceObstacle(settings);
   return obstacle.empty() ? "" : Cat(obstacle, " has no GPU kernel");
 }
 

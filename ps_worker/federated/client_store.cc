@@ -18,7 +18,7 @@ Status Misfit() { return Error(StatusCode::kCorrupt, "it belongs to another job 
 
 Status ClientStore::Open(std::uint64_t run) {
   run_ = run;
-  return shelf_.Open(run);
+  return blobs_.Open(run);
 }
 
 template <typename Item>
@@ -35,12 +35,12 @@ Status ClientStore::Write(const std::string& name, Item item, const Slices& arra
   root.frames = static_cast<std::uint32_t>(payload.size());
   root.run = run_;
   root.item.Set(std::move(item));
-  return shelf_.Put(name, Seal(root, payload));
+  return blobs_.Put(name, Seal(root, payload));
 }
 
 template <typename Item>
 Result<Item> ClientStore::Read(const std::string& name, const Slices& arrays, Frames& more) {
-  GRADWIRE_LET(frames, shelf_.Get(name));
+  GRADWIRE_LET(frames, blobs_.Get(name));
   wire::ShelvedT root;
   GRADWIRE_TRY(OpenRoot("file", kShelfVersion, frames.empty() ? Frame() : frames[0], root));
   if (root.run != run_ || root.item.type != wire::ItemUnionTraits<Item>::enum_value ||
@@ -55,7 +55,7 @@ Result<Item> ClientStore::Read(const std::string& name, const Slices& arrays, Fr
 }
 
 Result<bool> ClientStore::IsUnsettled(std::uint32_t client) {
-  return shelf_.Has(UnsettledName(client));
+  return blobs_.Has(UnsettledName(client));
 }
 
 Result<Client> ClientStore::ReadClient(const std::string& name, std::uint32_t id,
@@ -78,11 +78,11 @@ Result<Client> ClientStore::ReadClient(const std::string& name, std::uint32_t id
 
 Result<Client> ClientStore::Load(std::uint32_t client, const Slices& memory) {
   for (const std::string& name : {UnsettledName(client), SettledName(client)}) {
-    GRADWIRE_LET(found, shelf_.Has(name));
+    GRADWIRE_LET(found, blobs_.Has(name));
     if (!found) continue;
     Result<Client> read = ReadClient(name, client, memory);
     if (read.status().code() == StatusCode::kUnavailable || read.ok()) return read;
-    return Error(read.status().code(), shelf_.Where(name),
+    return Error(read.status().code(), blobs_.Where(name),
                  " cannot be used: ", read.status().message(),
                  ". Delete it to go on without that client's residual");
   }
@@ -107,12 +107,12 @@ Status ClientStore::Save(const Client& client, const Slices& memory) {
 }
 
 Status ClientStore::Settle(std::uint32_t client) {
-  return shelf_.Rename(UnsettledName(client), SettledName(client));
+  return blobs_.Rename(UnsettledName(client), SettledName(client));
 }
 
 Result<std::optional<wire::CopyT>> ClientStore::LoadCopy(std::uint32_t client,
                                                          const Slices& weights) {
-  GRADWIRE_LET(found, shelf_.Has(CopyName(client)));
+  GRADWIRE_LET(found, blobs_.Has(CopyName(client)));
   if (!found) return std::optional<wire::CopyT>();
   Frames more;
   Result<wire::CopyT> copy = Read<wire::CopyT>(CopyName(client), weights, more);
@@ -120,7 +120,7 @@ Result<std::optional<wire::CopyT>> ClientStore::LoadCopy(std::uint32_t client,
       (copy->rounds.size() != copy->epochs.size() || copy->exact.size() != copy->epochs.size())) {
     copy = Misfit();
   }
-  GRADWIRE_TRY(copy.status().Within(shelf_.Where(CopyName(client))));
+  GRADWIRE_TRY(copy.status().Within(blobs_.Where(CopyName(client))));
   return std::optional(std::move(*copy));
 }
 

@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "gradwire/ps_worker/federated/shelf.h"
+#include "gradwire/ps_worker/federated/blob_store.h"
 #include "gradwire/schema/pages.h"
 #include "gradwire/schema/shelf_generated.h"
 
@@ -30,10 +30,10 @@ struct Client {
 // answered. So whenever the host dies, what has left the memory can be sent again.
 class ClientStore {
  public:
-  explicit ClientStore(Shelf& shelf) : shelf_(shelf) {}
+  explicit ClientStore(BlobStore& blobs) : blobs_(blobs) {}
 
   Status Open(std::uint64_t run);
-  Result<std::shared_ptr<void>> Lock(std::uint32_t client) { return shelf_.Lock(client); }
+  Result<std::shared_ptr<void>> Lock(std::uint32_t client) { return blobs_.Lock(client); }
 
   Result<bool> IsUnsettled(std::uint32_t client);
 
@@ -57,7 +57,7 @@ class ClientStore {
   Result<Item> Read(const std::string& name, const Slices& arrays, Frames& more);
   Result<Client> ReadClient(const std::string& name, std::uint32_t id, const Slices& memory);
 
-  Shelf& shelf_;
+  BlobStore& blobs_;
   std::uint64_t run_ = 0;
 };
 

@@ -3,10 +3,10 @@
 #include <unistd.h>
 
 #include "gradwire/base/log.h"
-#include "gradwire/ps_worker/depot.h"
-#include "gradwire/ps_worker/embedded.h"
 #include "gradwire/ps_worker/federated/host.h"
-#include "gradwire/ps_worker/reporter.h"
+#include "gradwire/ps_worker/runtime/embedded.h"
+#include "gradwire/ps_worker/runtime/reporter.h"
+#include "gradwire/ps_worker/session/deposit_client.h"
 #include "gradwire/schema/buffers.h"
 
 namespace gradwire {
@@ -15,21 +15,21 @@ namespace {
 constexpr Millis kLastReportTimeout{2000};
 
 // The host that comes first to an imported job gives it its buffers, so those must be the file's.
-Status TakeImported(Fleet& fleet, const FleetOptions& options, Extras& extras) {
-  GRADWIRE_LET(response, fleet.Run(Describe(fleet.caller(), 0)));
+Status TakeImported(BlockingClient& fleet, const ClientOptions& options, Extras& extras) {
+  GRADWIRE_LET(response, fleet.Run(Describe(fleet.rpc(), 0)));
   const auto* const description = response.As<wire::DescriptionT>();
   if (description == nullptr || description->job->settings) return {};
-  GRADWIRE_LET(depot, Depot::Connect(options));
+  GRADWIRE_LET(deposits, DepositClient::Connect(options));
   while (true) {
-    GRADWIRE_LET(listing, depot.Look());
+    GRADWIRE_LET(listing, deposits.Look());
     if (!listing) return {};
-    GRADWIRE_LET(imported, depot.Fetch(*listing, {}));
+    GRADWIRE_LET(imported, deposits.Fetch(*listing, {}));
     if (imported) {
       GRADWIRE_TRY(CheckSameBuffers(extras, *imported));
       extras.buffers = std::move(imported->buffers);
       return {};
     }
-    GRADWIRE_TRY(depot.fleet().Pause({}, "the job's deposit keeps changing"));
+    GRADWIRE_TRY(deposits.fleet().Pause({}, "the job's deposit keeps changing"));
   }
 }
 
@@ -47,22 +47,23 @@ class Federation::Impl {
                    "set both extras.read and extras.write, or neither");
     }
     GRADWIRE_LET(extras, Read());
-    GRADWIRE_LET(opened, config.state_dir.empty() ? Shelf::InMemory()
-                                                  : Shelf::InDirectory(config.state_dir));
-    shelf = std::move(opened);
+    GRADWIRE_LET(opened, config.state_dir.empty() ? BlobStore::InMemory()
+                                                  : BlobStore::InDirectory(config.state_dir));
+    blobs = std::move(opened);
     if (config.embedded) {
       GRADWIRE_LET(shard, EmbeddedShard::Arrange(config, {}));
       embedded = std::move(shard);
     }
-    const FleetOptions where{config.servers, config.token, config.job, config.timeout,
-                             options.common.interrupted};
-    GRADWIRE_LET(connected, Fleet::Connect(where, config.CallsAs(Random(FreshSeed()).NextId())));
+    const ClientOptions where{config.servers, config.token, config.job, config.timeout,
+                              options.common.interrupted};
+    GRADWIRE_LET(connected,
+                 BlockingClient::Connect(where, config.CallsAs(Random(FreshSeed()).NextId())));
     fleet = std::move(connected);
     if (!extras.buffers.empty() && config.if_exists != wire::IfExists::Replace) {
       GRADWIRE_TRY(TakeImported(*fleet, where, extras));
     }
     GRADWIRE_LET(created, Host::Create(std::move(config), parameters, std::move(extras),
-                                       fleet->caller(), *shelf));
+                                       fleet->rpc(), *blobs));
     host = std::move(created);
     return Run(&Host::Join).status();
   }
@@ -90,7 +91,7 @@ class Federation::Impl {
   template <typename Start>
   Result<bool> Run(const Start& start) {
     GRADWIRE_TRY(CheckOpen());
-    host->Enclose(reporter.Take());
+    host->Attach(reporter.Take());
     busy = true;
     Result<bool> result = fleet->Run(std::invoke(start, *host));
     failure = result.status();
@@ -104,8 +105,8 @@ class Federation::Impl {
   void Close() {
     if (host && failure.ok()) {
       host->SaveCopy();
-      host->Enclose(reporter.Take());
-      fleet->caller().Reset(kLastReportTimeout);
+      host->Attach(reporter.Take());
+      fleet->rpc().Reset(kLastReportTimeout);
       busy = true;
       const Status told = fleet->Run(host->Leave(/*finished=*/false)).status();
       busy = false;
@@ -120,9 +121,10 @@ class Federation::Impl {
   const pid_t pid = getpid();
   ExtrasAccess access;
   bool share_buffers = true;
-  std::unique_ptr<Shelf> shelf;
+  std::unique_ptr<BlobStore> blobs;
   std::unique_ptr<EmbeddedShard> embedded;
-  std::unique_ptr<Fleet> fleet;  // Null once closed, and `host` may then only be looked at.
+  std::unique_ptr<BlockingClient>
+      fleet;  // Null once closed, and `host` may then only be looked at.
   std::unique_ptr<Host> host;
   Reporter reporter;
   FederationStats last_stats;

@@ -6,9 +6,9 @@
 
 #include "gradwire/base/limits.h"
 #include "gradwire/base/log.h"
-#include "gradwire/ps_worker/codec_options.h"
-#include "gradwire/ps_worker/defaults.h"
-#include "gradwire/ps_worker/parameters.h"
+#include "gradwire/ps_worker/config/codec_options.h"
+#include "gradwire/ps_worker/config/defaults.h"
+#include "gradwire/ps_worker/config/parameters.h"
 #include "gradwire/schema/buffers.h"
 #include "gradwire/schema/draw.h"
 #include "gradwire/schema/status_report.h"
@@ -33,7 +33,7 @@ bool BecameNonFinite(const Buffer& before, const Buffer& after) {
 
 Result<std::unique_ptr<Host>> Host::Create(HostConfig config,
                                            const std::vector<Parameter>& parameters, Extras extras,
-                                           Caller& caller, Shelf& shelf) {
+                                           RpcClient& rpc, BlobStore& blobs) {
   GRADWIRE_LET(model, ModelOf(parameters, /*needs_values=*/true));
   if (const std::size_t bytes = AsBytes(PackExtras(extras)).size();
       bytes > kMaxFederatedBufferBytes) {
@@ -42,26 +42,27 @@ Result<std::unique_ptr<Host>> Host::Create(HostConfig config,
                  ". Make constant ones non-persistent, or set share_buffers to false");
   }
   GRADWIRE_TRY(BindLayers(parameters, model, config.settings));
-  GRADWIRE_LET(shares, LayOut(model, static_cast<std::uint32_t>(caller.shards())));
+  GRADWIRE_LET(shares, LayOut(model, static_cast<std::uint32_t>(rpc.shards())));
   return std::unique_ptr<Host>(new Host(std::move(config), std::move(model), std::move(shares),
-                                        parameters, std::move(extras), caller, shelf));
+                                        parameters, std::move(extras), rpc, blobs));
 }
 
 Host::Host(HostConfig config, Model model, std::vector<Share> shares,
-           const std::vector<Parameter>& parameters, Extras extras, Caller& caller, Shelf& shelf)
+           const std::vector<Parameter>& parameters, Extras extras, RpcClient& rpc,
+           BlobStore& blobs)
     : config_(std::move(config)),
       model_(std::move(model)),
-      caller_(caller),
+      rpc_(rpc),
       pool_(config_.threads),
-      store_(shelf),
+      store_(blobs),
       extras_(std::move(extras)),
       replica_buffer_(model_.elements()),
       change_buffer_(model_.elements(), /*stagger=*/1),
       parameters_(parameters.size()),
       replica_(model_.Split(replica_buffer_.span())),
       change_(model_.Split(change_buffer_.span())),
-      recipe_(config_.settings, model_, shares, config_.seed, pool_) {
-  hello_.worker = Box(caller_.options().worker);
+      encoder_(config_.settings, model_, shares, config_.seed, pool_) {
+  hello_.worker = Box(rpc_.options().worker);
   hello_.job = Box(wire::JobSpecT());
   hello_.job->model = Box(model_.ToWire());
   hello_.job->settings = Box(config_.settings);
@@ -75,20 +76,20 @@ Host::Host(HostConfig config, Model model, std::vector<Share> shares,
     CopyFloats(parameters_[t], replica_[t]);
   }
   for (std::size_t t = 0; t < parameters_.size(); ++t) {
-    const Sender& sender = recipe_.memory();
+    const Encoder& sender = encoder_.memory();
     for (const auto array : {sender.accumulator(t), sender.momentum(t), sender.codec_state(t)}) {
       if (!array.empty()) memory_.push_back(array);
     }
   }
   links_.reserve(shares.size());
   for (Share& share : shares) {
-    links_.emplace_back(caller_, links_.size(), Replica(std::move(share), replica_, {}, pool_),
+    links_.emplace_back(rpc_, links_.size(), Replica(std::move(share), replica_, {}, pool_),
                         hello_);
   }
 }
 
 Task<> Host::Require(Status status) {
-  if (!status.ok()) co_await caller_.Fail(std::move(status));
+  if (!status.ok()) co_await rpc_.Fail(std::move(status));
   co_return true;
 }
 
@@ -116,7 +117,7 @@ Task<> Host::EnterRound() {
     const auto* const standing = response.As<wire::StandingT>();
     if (standing == nullptr || standing->awaited.size() != awaited.size() ||
         standing->pushed_until.size() != awaited.size()) {
-      co_await caller_.Unexpected(s, response);
+      co_await rpc_.Unexpected(s, response);
     }
     for (std::size_t i = 0; i < awaited.size(); ++i) {
       awaited[i] = awaited[i] || standing->awaited[i];
@@ -253,11 +254,11 @@ Status Host::Prepare(std::int64_t client, const Contribution& contribution, cons
   const SgdGroup group{.learning_rate = contribution.lr_factor};
   const Random random = Random(config_.seed).Fork(prepared_.id).Fork(round_);
   Result<wire::HyperT> hyper =
-      recipe_.Compress(input, {&group, 1}, static_cast<float>(scale), round_, random);
+      encoder_.Compress(input, {&group, 1}, static_cast<float>(scale), round_, random);
   GRADWIRE_TRY(hyper.status().Within(Cat("client ", client)));
   dispatch.push.hyper = Box(std::move(*hyper));
   for (ShardLink& link : links_) {
-    dispatch.updates[link.shard()] = recipe_.UpdateFor(link.replica().share());
+    dispatch.updates[link.shard()] = encoder_.UpdateFor(link.replica().share());
   }
   prepared_.pushed_until = round_ + 1;
   GRADWIRE_TRY(store_.Save(prepared_, memory_));
@@ -275,7 +276,7 @@ Status Host::HandBack(const Share& share, const Frames& frames) {
   std::vector<Entries> scratch(pool_.threads());
   pool_.ForEach(share.blocks.size(), [&](std::size_t b, std::size_t lane) {
     const Block& block = share.blocks[b];
-    const std::span<float> residual = recipe_.memory().accumulator(block.tensor);
+    const std::span<float> residual = encoder_.memory().accumulator(block.tensor);
     if (residual.empty()) return;
     update.Read(b, block.size, scratch[lane]);
     scratch[lane].AddTo(residual.subspan(block.start, block.size), 1);
@@ -293,7 +294,7 @@ Task<> Host::DeliverTo(ShardLink& link, const Dispatch& dispatch, bool& handed_b
     push.base = std::min(link.replica().round(), push.round);
     if (s != 0) push.buffers.clear();
     request.header.report = link.TakeReport();
-    Message response = co_await caller_.Call(s, std::move(request));
+    Message response = co_await rpc_.Call(s, std::move(request));
     if (const auto* const verdict = response.As<wire::OutcomeT>()) {
       if (!verdict->handed_back || !dispatch.push.hyper) co_return !verdict->handed_back;
       co_await Require(HandBack(link.replica().share(), dispatch.updates[s]));
@@ -303,7 +304,7 @@ Task<> Host::DeliverTo(ShardLink& link, const Dispatch& dispatch, bool& handed_b
     co_await link.Absorb(std::move(response));
   }
   if (dispatch.push.hyper) {
-    LogWarning(caller_.Name(s), " has been re-seeded or resharded since client ",
+    LogWarning(rpc_.Name(s), " has been re-seeded or resharded since client ",
                dispatch.push.worker->rank(), " pushed for round ", dispatch.push.round,
                ". That push may have counted, so it is not sent again");
   }
@@ -337,10 +338,10 @@ Task<> Host::Send() {
   co_return counted;
 }
 
-void Host::Enclose(const wire::ReportT& report) {
+void Host::Attach(const wire::ReportT& report) {
   if (report.scalars.empty()) return;
   reporting_ = true;
-  for (ShardLink& link : links_) link.Enclose(report);
+  for (ShardLink& link : links_) link.Attach(report);
 }
 
 Task<> Host::Leave(bool finished) {
@@ -354,9 +355,9 @@ Task<> Host::Leave(bool finished) {
 
 FederationStats Host::stats() const {
   FederationStats stats = stats_;
-  stats.resends = caller_.resends();
-  stats.bytes_pushed = caller_.bytes_sent();
-  stats.bytes_pulled = caller_.bytes_received();
+  stats.resends = rpc_.resends();
+  stats.bytes_pushed = rpc_.bytes_sent();
+  stats.bytes_pulled = rpc_.bytes_received();
   for (const ShardLink& link : links_) {
     stats.dense_bytes_pushed += link.transfer().dense_bytes_sent();
     stats.dense_bytes_pulled += link.transfer().dense_bytes_received();

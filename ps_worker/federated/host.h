@@ -5,22 +5,22 @@
 #include <memory>
 #include <vector>
 
+#include "gradwire/ps_worker/encoding/push_encoder.h"
 #include "gradwire/ps_worker/federated/client_store.h"
 #include "gradwire/ps_worker/federated/host_config.h"
-#include "gradwire/ps_worker/recipe.h"
-#include "gradwire/ps_worker/shard_link.h"
+#include "gradwire/ps_worker/session/shard_link.h"
 
 namespace gradwire {
 
 // A federated host's side of the protocol, with no socket or clock, and no file but through
-// `shelf`. It has one replica and one Recipe, whose memory it lends to each client in turn. Each
-// Task is driven to its end through `caller` before the next one starts.
+// `blobs`. It has one replica and one PushEncoder, whose memory it lends to each client in turn.
+// Each Task is driven to its end through `rpc` before the next one starts.
 class Host {
  public:
-  // `caller` comes from config.CallsAs. It and `shelf` must outlive the host.
+  // `rpc` comes from config.CallsAs. It and `blobs` must outlive the host.
   static Result<std::unique_ptr<Host>> Create(HostConfig config,
                                               const std::vector<Parameter>& parameters,
-                                              Extras extras, Caller& caller, Shelf& shelf);
+                                              Extras extras, RpcClient& rpc, BlobStore& blobs);
 
   [[nodiscard]] const HostConfig& config() const { return config_; }
   [[nodiscard]] std::uint64_t round() const { return round_; }
@@ -43,7 +43,7 @@ class Host {
   Task<> Send();
 
   // It goes with the next request to each shard.
-  void Enclose(const wire::ReportT& report);
+  void Attach(const wire::ReportT& report);
   Task<> Leave(bool finished);
 
   // Gives up the client of a push that failed on its way.
@@ -54,7 +54,7 @@ class Host {
 
  private:
   Host(HostConfig config, Model model, std::vector<Share> shares,
-       const std::vector<Parameter>& parameters, Extras extras, Caller& caller, Shelf& shelf);
+       const std::vector<Parameter>& parameters, Extras extras, RpcClient& rpc, BlobStore& blobs);
 
   // In host_join.cc: finding the job, and following its weights.
   Task<> Find();
@@ -82,7 +82,7 @@ class Host {
 
   HostConfig config_;
   Model model_;
-  Caller& caller_;
+  RpcClient& rpc_;
   ThreadPool pool_;
   ClientStore store_;
   Extras extras_;
@@ -93,7 +93,7 @@ class Host {
   Slices parameters_;  // By tensor, as are the next two.
   Slices replica_;
   Slices change_;
-  Recipe recipe_;
+  PushEncoder encoder_;
   Slices memory_;  // All of the recipe's arrays.
   std::vector<ShardLink> links_;
 

@@ -6,8 +6,8 @@
 #include "gradwire/base/launch.h"
 #include "gradwire/base/limits.h"
 #include "gradwire/compression/codecs/quantizer.h"
-#include "gradwire/ps_worker/codec_options.h"
-#include "gradwire/ps_worker/defaults.h"
+#include "gradwire/ps_worker/config/codec_options.h"
+#include "gradwire/ps_worker/config/defaults.h"
 #include "gradwire/schema/settings.h"
 
 namespace gradwire {
@@ -130,8 +130,8 @@ Result<HostConfig> HostConfig::From(const FederationOptions& options) {
   return config;
 }
 
-CallerOptions HostConfig::CallsAs(std::uint64_t incarnation) const {
-  CallerOptions calls = CallerOptions::For(servers, job, token);
+RpcOptions HostConfig::CallsAs(std::uint64_t incarnation) const {
+  RpcOptions calls = RpcOptions::For(servers, job, token);
   calls.worker = {incarnation, 0};
   calls.peers = "clients";
   calls.timeout = timeout;

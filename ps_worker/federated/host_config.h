@@ -4,9 +4,9 @@
 #include <string>
 #include <vector>
 
-#include "gradwire/ps_worker/caller.h"
-#include "gradwire/ps_worker/config.h"
+#include "gradwire/ps_worker/config/config.h"
 #include "gradwire/ps_worker/federated/federation.h"
+#include "gradwire/ps_worker/rpc/rpc_client.h"
 
 namespace gradwire {
 
@@ -15,7 +15,7 @@ struct HostConfig : WorkerConfig {
   static Result<HostConfig> From(const FederationOptions& options);
 
   [[nodiscard]] const wire::FederatedT& federated() const { return *settings.federated; }
-  [[nodiscard]] CallerOptions CallsAs(std::uint64_t incarnation) const;
+  [[nodiscard]] RpcOptions CallsAs(std::uint64_t incarnation) const;
 
   std::vector<std::uint32_t> clients;  // Ascending.
   std::string state_dir;

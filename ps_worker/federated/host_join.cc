@@ -24,7 +24,7 @@ Task<> Host::Seed(wire::Purpose purpose, std::uint64_t run) {
       if (!first) co_return false;
       continue;
     }
-    const Message response = co_await Describe(caller_, link.shard());
+    const Message response = co_await Describe(rpc_, link.shard());
     const auto* const description = response.As<wire::DescriptionT>();
     if (description != nullptr) replaces[link.shard()] = description->job->generation;
   }
@@ -44,13 +44,13 @@ Task<> Host::Seed(wire::Purpose purpose, std::uint64_t run) {
 Task<> Host::Find() {
   const std::uint64_t run = Random(hello_.worker->incarnation()).NextId();
   wire::IfExists if_exists = config_.if_exists;
-  for (const Millis since = caller_.now(); if_exists == wire::IfExists::Replace;) {
+  for (const Millis since = rpc_.now(); if_exists == wire::IfExists::Replace;) {
     const bool replaced = co_await Seed(wire::Purpose::Replace, run);
     if (replaced) if_exists = wire::IfExists::Join;
-    if (!replaced) co_await caller_.Retry(0, since, "another process keeps replacing the job");
+    if (!replaced) co_await rpc_.Retry(0, since, "another process keeps replacing the job");
   }
-  const auto greet = [&](ShardLink& link) { return link.Greet(if_exists); };
-  for (const Millis since = caller_.now();;) {
+  const auto greet = [&](ShardLink& link) { return link.Introduce(if_exists); };
+  for (const Millis since = rpc_.now();;) {
     co_await ForAll(links_, greet);
     const auto odd = std::find_if(links_.begin(), links_.end(), [&](const ShardLink& link) {
       return !link.welcome() || link.welcome()->run != links_[0].welcome()->run;
@@ -67,9 +67,9 @@ Task<> Host::Find() {
     }
     const std::string reason =
         Cat("job ", Quote(config_.job), " is missing or is another run on ",
-            caller_.Name(odd->shard()), ", and no running host has re-seeded it. Give that shard ",
+            rpc_.Name(odd->shard()), ", and no running host has re-seeded it. Give that shard ",
             R"(its data back, or set if_exists to "replace")");
-    co_await caller_.Retry(0, since, reason);
+    co_await rpc_.Retry(0, since, reason);
   }
 }
 
@@ -131,12 +131,12 @@ std::vector<bool> Host::LoadCopy() {
 }
 
 Task<> Host::DownloadFirst(ShardLink& link) {
-  for (const Millis since = caller_.now(); !config_.first_download.empty();) {
+  for (const Millis since = rpc_.now(); !config_.first_download.empty();) {
     const bool opened = co_await link.transfer().Open(link.welcome()->epoch, /*observer=*/false);
     if (!opened) break;
     const bool fetched = co_await link.transfer().Fetch(config_.first_download);
     if (fetched) co_return true;
-    co_await caller_.Retry(link.shard(), since, "a shard keeps dropping the download");
+    co_await rpc_.Retry(link.shard(), since, "a shard keeps dropping the download");
   }
   co_return co_await link.Download();
 }
@@ -144,7 +144,7 @@ Task<> Host::DownloadFirst(ShardLink& link) {
 Task<> Host::TakeBuffers(const Message& outcome) {
   if (outcome.payload.empty() ||
       outcome.payload.back().size() != ValuesOf(extras_.buffers).size()) {
-    co_await caller_.Unexpected(0, outcome);
+    co_await rpc_.Unexpected(0, outcome);
   }
   SetValues(outcome.payload.back().view(), extras_.buffers);
   hello_.job->extras = PackExtras(extras_);  // In case shard 0 must be re-seeded.
@@ -154,7 +154,7 @@ Task<> Host::TakeBuffers(const Message& outcome) {
 
 Status Host::Outdated(const ShardLink& link, std::uint64_t at) const {
   if (config_.allow_stale) return {};
-  return Error(StatusCode::kMismatch, caller_.Name(link.shard()), " is at round ", at, " of job ",
+  return Error(StatusCode::kMismatch, rpc_.Name(link.shard()), " is at round ", at, " of job ",
                Quote(config_.job), ", which has gone further, so its part of the model is out of ",
                "date. Restore all shards from one time, start a host whose state_dir has the ",
                "job's last weights, or set allow_stale to go on");
@@ -170,7 +170,7 @@ Task<> Host::RequireNear(ShardLink& link, std::uint64_t round) {
 
 Task<> Host::Follow(ShardLink& link, std::uint64_t until) {
   constexpr int kMostDownloads = 3;
-  const Millis since = caller_.now();
+  const Millis since = rpc_.now();
   for (int downloads = 0; downloads < kMostDownloads;) {
     wire::CatchUpT catch_up;
     catch_up.worker = Box(*hello_.worker);
@@ -180,14 +180,14 @@ Task<> Host::Follow(ShardLink& link, std::uint64_t until) {
     catch_up.buffers = link.shard() == 0 && !ValuesOf(extras_.buffers).empty();
     Message request(catch_up);
     request.header.report = link.TakeReport();
-    Message response = co_await caller_.Call(link.shard(), std::move(request));
+    Message response = co_await rpc_.Call(link.shard(), std::move(request));
 
     const auto* const outcome = response.As<wire::OutcomeT>();
     if (outcome == nullptr) {
       co_await link.Absorb(std::move(response));
       co_await RequireNear(link, until);
-      co_await caller_.Retry(link.shard(), since, "a shard keeps losing the job",
-                             caller_.options().round_timeout);
+      co_await rpc_.Retry(link.shard(), since, "a shard keeps losing the job",
+                          rpc_.options().round_timeout);
       continue;
     }
     if (catch_up.buffers) co_await TakeBuffers(response);

@@ -3,7 +3,7 @@
 #include <bit>
 
 #include "gradwire/base/text.h"
-#include "gradwire/ps_worker/torch/mirror.h"
+#include "gradwire/ps_worker/torch/replicas.h"
 
 namespace gradwire {
 namespace {

@@ -1,8 +1,8 @@
 #include "gradwire/ps_worker/torch/decentralized_optimizer.h"
 
 #include "gradwire/base/text.h"
-#include "gradwire/ps_worker/torch/mirror.h"
 #include "gradwire/ps_worker/torch/rendezvous.h"
+#include "gradwire/ps_worker/torch/replicas.h"
 
 namespace gradwire {
 namespace {
@@ -38,13 +38,13 @@ DecentralizedOptimizer::DecentralizedOptimizer(std::unique_ptr<torch::optim::Opt
                               inner->defaults().clone()),
       inner_(std::move(inner)),
       model_(&model),
-      mirror_(std::make_unique<Mirror>(
-          Require(Mirror::Of(model, /*stepped_here=*/true, /*with_frozen=*/true)))),
+      replicas_(std::make_unique<Replicas>(
+          Require(Replicas::Of(model, /*stepped_here=*/true, /*with_frozen=*/true)))),
       group_(std::move(group)) {
   for (const auto& each : inner_->param_groups()) param_groups_.push_back(each);
   LendGroups();
   ModelArrays arrays;
-  for (const Mirror::Slot& slot : mirror_->slots()) {
+  for (const Replicas::Slot& slot : replicas_->slots()) {
     frozen_.push_back(!slot.parameter.requires_grad());
     (frozen_.back() ? arrays.frozen : arrays.trained)
         .push_back({slot.name, slot.replica.sizes().vec(), SpanOf(slot.replica)});
@@ -64,15 +64,15 @@ void DecentralizedOptimizer::LendGroups() const {
   inner_->param_groups().clear();
   for (const torch::optim::OptimizerParamGroup& group : param_groups_) {
     for (torch::Tensor& parameter : inner_->param_groups().emplace_back(group).params()) {
-      if (mirror_->LeavesOut(parameter)) continue;
-      parameter = mirror_->slots()[Require(mirror_->Find(parameter))].master;
+      if (replicas_->LeavesOut(parameter)) continue;
+      parameter = replicas_->slots()[Require(replicas_->Find(parameter))].master;
     }
   }
 }
 
 void DecentralizedOptimizer::LendGradients() const {
   for (std::size_t i = 0; i < frozen_.size(); ++i) {
-    const Mirror::Slot& slot = mirror_->slots()[i];
+    const Replicas::Slot& slot = replicas_->slots()[i];
     const torch::Tensor& gradient = slot.parameter.grad();
     slot.master.mutable_grad() = gradient.defined() ? gradient.to(slot.master.dtype()) : gradient;
     if (!gradient.defined()) continue;
@@ -88,15 +88,15 @@ void DecentralizedOptimizer::LendGradients() const {
 }
 
 void DecentralizedOptimizer::Stage() const {
-  Require(mirror_->BringHome());
-  mirror_->CollectWrites();
-  mirror_->Stage();
+  Require(replicas_->BringHome());
+  replicas_->CollectWrites();
+  replicas_->Stage();
   const auto named = model_->named_buffers();
   for (const auto& [name, copy] : buffers_) copy.copy_(named[name].detach());
 }
 
 void DecentralizedOptimizer::Publish() const {
-  mirror_->Publish();
+  replicas_->Publish();
   const auto named = model_->named_buffers();
   for (const auto& [name, copy] : buffers_) {
     if (!Plain(named[name]).equal(copy)) named[name].detach().copy_(copy);
@@ -105,13 +105,13 @@ void DecentralizedOptimizer::Publish() const {
 
 torch::Tensor DecentralizedOptimizer::step(LossClosure closure) {
   if (training_->closed()) Require(training_->Step());  // It says why.
-  Require(mirror_->BringHome());
-  mirror_->CollectWrites();
+  Require(replicas_->BringHome());
+  replicas_->CollectWrites();
   LendGroups();
   torch::Tensor loss;
   if (closure) {
     loss = inner_->step([&] {
-      mirror_->PublishMasters();  // An optimizer such as L-BFGS asks more than once.
+      replicas_->PublishMasters();  // An optimizer such as L-BFGS asks more than once.
       torch::Tensor value = closure();
       LendGradients();
       return value;
@@ -120,9 +120,9 @@ torch::Tensor DecentralizedOptimizer::step(LossClosure closure) {
     LendGradients();
     inner_->step();
   }
-  mirror_->Stage();
+  replicas_->Stage();
   const Status status = training_->Step();
-  mirror_->Publish();
+  replicas_->Publish();
   Require(status);
   return loss;
 }

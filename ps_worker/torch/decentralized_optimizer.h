@@ -47,7 +47,7 @@ class DecentralizedOptimizer : public torch::optim::Optimizer {
 
   std::unique_ptr<torch::optim::Optimizer> inner_;
   const torch::nn::Module* model_;
-  std::unique_ptr<Mirror> mirror_;
+  std::unique_ptr<Replicas> replicas_;
   std::vector<bool> frozen_;
   std::map<std::string, torch::Tensor> buffers_;  // Float32 copies of those that are floats.
   PeerGroup group_;

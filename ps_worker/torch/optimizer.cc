@@ -12,9 +12,9 @@
 #include "gradwire/base/limits.h"
 #include "gradwire/base/text.h"
 #include "gradwire/ps_worker/torch/archive.h"
-#include "gradwire/ps_worker/torch/mirror.h"
 #include "gradwire/ps_worker/torch/placement.h"
 #include "gradwire/ps_worker/torch/rendezvous.h"
+#include "gradwire/ps_worker/torch/replicas.h"
 
 namespace gradwire {
 namespace {
@@ -76,7 +76,7 @@ std::unique_ptr<optim::SGD> CopyOf(const optim::SGD& sgd) {
   return copy;
 }
 
-std::vector<std::size_t> Untrained(const Mirror& mirror, const Groups& groups) {
+std::vector<std::size_t> Untrained(const Replicas& mirror, const Groups& groups) {
   std::vector<bool> grouped(mirror.slots().size());
   for (const std::vector<std::size_t>& group : groups) {
     for (const std::size_t i : group) grouped[i] = true;
@@ -89,10 +89,10 @@ std::vector<std::size_t> Untrained(const Mirror& mirror, const Groups& groups) {
 }
 
 // Gives the masters their gradients, once all are known not to spoil the optimizer.
-void HandOver(const Mirror& mirror, const Groups& groups) {
+void HandOver(const Replicas& mirror, const Groups& groups) {
   for (const std::vector<std::size_t>& group : groups) {
     for (const std::size_t i : group) {
-      const Mirror::Slot& slot = mirror.slots()[i];
+      const Replicas::Slot& slot = mirror.slots()[i];
       const torch::Tensor& gradient = slot.parameter.grad();
       slot.master.mutable_grad() = gradient.defined() ? gradient.to(slot.master.dtype()) : gradient;
       if (!gradient.defined()) continue;
@@ -121,9 +121,9 @@ Optimizer::Optimizer(std::unique_ptr<optim::Optimizer> inner, const torch::nn::M
   const bool stepped_here = Throw(Worker::SchemeOf(options)) != Scheme::kDgc;
   const torch::Device device = Throw(Place(model, options));
   on_device_ = options.device.has_value();
-  mirror_ = std::make_unique<Mirror>(
-      Throw(Mirror::Of(model, stepped_here, options.share_frozen, device)));
-  for (const Mirror::Slot& slot : mirror_->slots()) {
+  replicas_ = std::make_unique<Replicas>(
+      Throw(Replicas::Of(model, stepped_here, options.share_frozen, device)));
+  for (const Replicas::Slot& slot : replicas_->slots()) {
     if (!stepped_here || slot.master.is_same(slot.parameter) ||
         inner_->state().count(slot.parameter.unsafeGetTensorImpl()) == 0)
       continue;
@@ -136,16 +136,16 @@ Optimizer::Optimizer(std::unique_ptr<optim::Optimizer> inner, const torch::nn::M
     options.threads = std::min<std::int64_t>(at::get_num_threads(), kMaxThreads);
   if (!options.rendezvous.publish) options.rendezvous = StoreRendezvous(options.timeout);
   options.extras = Access();
-  worker_ = Throw(Worker::Connect(options, mirror_->parameters()));
-  mirror_->Publish();
+  worker_ = Throw(Worker::Connect(options, replicas_->parameters()));
+  replicas_->Publish();
   if (!stepped_here) HandOverMomentum();
 }
 
 Optimizer::~Optimizer() = default;
 
 void Optimizer::HandOverMomentum() {
-  for (std::size_t i = 0; i < mirror_->slots().size(); ++i) {
-    const auto found = inner_->state().find(mirror_->slots()[i].parameter.unsafeGetTensorImpl());
+  for (std::size_t i = 0; i < replicas_->slots().size(); ++i) {
+    const auto found = inner_->state().find(replicas_->slots()[i].parameter.unsafeGetTensorImpl());
     if (found == inner_->state().end()) continue;
     const auto& state = dynamic_cast<const optim::SGDParamState&>(*found->second);
     Throw(worker_->SetMomentum(i, SpanOf(Plain(state.momentum_buffer()))));
@@ -155,8 +155,8 @@ void Optimizer::HandOverMomentum() {
 
 ExtrasAccess Optimizer::Access() {
   const auto read = [this](bool whole) -> Result<Extras> {
-    GRADWIRE_LET(extras, mirror_->ReadBuffers(share_buffers_));
-    if (whole) mirror_->Stage();
+    GRADWIRE_LET(extras, replicas_->ReadBuffers(share_buffers_));
+    if (whole) replicas_->Stage();
     if (whole && !inner_->state().empty()) {
       torch::serialize::OutputArchive archive;
       inner_->save(archive);
@@ -169,15 +169,15 @@ ExtrasAccess Optimizer::Access() {
     return std::move(extras);
   };
   const auto write = [this](const Extras& extras, bool whole) -> Status {
-    GRADWIRE_TRY(mirror_->WriteBuffers(extras.buffers));
+    GRADWIRE_TRY(replicas_->WriteBuffers(extras.buffers));
     if (!whole) return {};
-    mirror_->Publish();
+    replicas_->Publish();
     inner_->state().clear();
     if (extras.optimizer_state.empty()) return {};
     try {
       torch::serialize::InputArchive archive;
       archive.load_from(reinterpret_cast<const char*>(extras.optimizer_state.data()),
-                        extras.optimizer_state.size(), mirror_->slots()[0].master.device());
+                        extras.optimizer_state.size(), replicas_->slots()[0].master.device());
       inner_->load(archive);
     } catch (const c10::Error& error) {
       return Error(StatusCode::kMismatch,
@@ -186,16 +186,16 @@ ExtrasAccess Optimizer::Access() {
     }
     return {};
   };
-  return {read, write, [this] { return mirror_->ReadBuffers(share_buffers_); }};
+  return {read, write, [this] { return replicas_->ReadBuffers(share_buffers_); }};
 }
 
 template <typename Call>
 auto Optimizer::Update(const Call& call) {
-  Throw(mirror_->CheckPlaces());
-  mirror_->CollectWrites();
-  mirror_->Stage();
+  Throw(replicas_->CheckPlaces());
+  replicas_->CollectWrites();
+  replicas_->Stage();
   auto result = call();
-  mirror_->Publish();
+  replicas_->Publish();
   return Throw(std::move(result));
 }
 
@@ -205,9 +205,9 @@ Groups Optimizer::LendGroups() {
   for (optim::OptimizerParamGroup& group : inner_->param_groups()) {
     std::vector<std::size_t>& positions = groups.emplace_back();
     for (torch::Tensor& parameter : group.params()) {
-      if (mirror_->LeavesOut(parameter)) continue;
-      positions.push_back(Throw(mirror_->Find(parameter)));
-      parameter = mirror_->slots()[positions.back()].master;
+      if (replicas_->LeavesOut(parameter)) continue;
+      positions.push_back(Throw(replicas_->Find(parameter)));
+      parameter = replicas_->slots()[positions.back()].master;
     }
   }
   return groups;
@@ -215,8 +215,8 @@ Groups Optimizer::LendGroups() {
 
 Status Optimizer::Push(const Groups& groups) {
   std::vector<SgdGroup> described;
-  std::vector<torch::Tensor> kept(mirror_->slots().size());
-  std::vector<Gradient> gradients(mirror_->slots().size());
+  std::vector<torch::Tensor> kept(replicas_->slots().size());
+  std::vector<Gradient> gradients(replicas_->slots().size());
   for (std::size_t g = 0; g < groups.size(); ++g) {
     const optim::OptimizerOptions& options = param_groups_[g].options();
     described.push_back({options.get_lr()});
@@ -226,7 +226,7 @@ Status Optimizer::Push(const Groups& groups) {
                       sgd.nesterov(), false,          sgd.dampening()};
     }
     for (const std::size_t i : groups[g]) {
-      const torch::Tensor& gradient = mirror_->slots()[i].parameter.grad();
+      const torch::Tensor& gradient = replicas_->slots()[i].parameter.grad();
       if (gradient.defined()) gradients[i] = GradientOf(gradient, g, on_device_, kept[i]);
     }
   }
@@ -234,24 +234,25 @@ Status Optimizer::Push(const Groups& groups) {
 }
 
 void Optimizer::StepLocally(const Groups& groups, const LossClosure& closure, torch::Tensor loss) {
-  mirror_->Stage();
+  replicas_->Stage();
   Result<bool> exchanges = worker_->BeginLocalStep();
-  if (exchanges.status().code() == StatusCode::kMismatch) mirror_->Publish();
+  if (exchanges.status().code() == StatusCode::kMismatch) replicas_->Publish();
   Throw(exchanges.status());
   AdjustRates();
-  HandOver(*mirror_, groups);
+  HandOver(*replicas_, groups);
   // An optimizer such as L-BFGS asks more than once.
   const auto evaluate = [&, first = true]() mutable {
     if (std::exchange(first, false)) return loss;
-    mirror_->PublishMasters();
+    replicas_->PublishMasters();
     loss = closure();
-    HandOver(*mirror_, groups);
+    HandOver(*replicas_, groups);
     return loss;
   };
   inner_->step(closure ? LossClosure(evaluate) : nullptr);
-  mirror_->PublishMasters();
-  if (*exchanges) return Update([&] { return worker_->EndLocalStep(Untrained(*mirror_, groups)); });
-  mirror_->Stage();
+  replicas_->PublishMasters();
+  if (*exchanges)
+    return Update([&] { return worker_->EndLocalStep(Untrained(*replicas_, groups)); });
+  replicas_->Stage();
   Throw(worker_->EndLocalStep());
 }
 
@@ -274,19 +275,19 @@ void Optimizer::StepFromMeans(const Groups& groups) {
   if (worker_->missed()) return;
   for (std::size_t g = 0; g < groups.size(); ++g) {
     for (const std::size_t i : groups[g]) {
-      const torch::Tensor& master = mirror_->slots()[i].master;
+      const torch::Tensor& master = replicas_->slots()[i].master;
       const auto [values, rate] = worker_->mean(i);
       master.mutable_grad().reset();
       if (values.empty()) continue;
       master.mutable_grad() = torch::empty_like(master);
       Real(master.grad())
           .copy_(torch::from_blob(const_cast<float*>(values.data()),
-                                  mirror_->slots()[i].replica.sizes(), mirror_->device()));
+                                  replicas_->slots()[i].replica.sizes(), replicas_->device()));
       inner_->param_groups()[g].options().set_lr(rate);
     }
   }
   inner_->step();
-  mirror_->PublishMasters();
+  replicas_->PublishMasters();
 }
 
 torch::Tensor Optimizer::step(LossClosure closure) {
@@ -296,12 +297,12 @@ torch::Tensor Optimizer::step(LossClosure closure) {
     loss = closure();
   }
   const Groups groups = LendGroups();
-  Throw(mirror_->BringHome());
+  Throw(replicas_->BringHome());
   if (worker_->scheme() == Scheme::kDgc) {
     Update([&] { return Push(groups); });
     return loss;
   }
-  mirror_->CollectWrites();
+  replicas_->CollectWrites();
   if (worker_->scheme() == Scheme::kDelta) {
     StepLocally(groups, closure, loss);
   } else {
@@ -316,9 +317,9 @@ void Optimizer::report(std::string_view name, double value) { Throw(worker_->Rep
 // A rank whose gradients are not finite takes no part, since its step is about to fail.
 void Optimizer::average_gradients() {
   const torch::NoGradGuard no_grad;
-  std::vector<const Mirror::Slot*> trained;
+  std::vector<const Replicas::Slot*> trained;
   std::vector<torch::Tensor> parts;  // For each, whether it has a gradient, and then that.
-  for (const Mirror::Slot& slot : mirror_->slots()) {
+  for (const Replicas::Slot& slot : replicas_->slots()) {
     if (!slot.parameter.requires_grad()) continue;
     const torch::Tensor& gradient = slot.parameter.grad();
     trained.push_back(&slot);
@@ -331,7 +332,7 @@ void Optimizer::average_gradients() {
   if (!flat.isfinite().all().item<bool>()) return;
   Throw(worker_->AverageGradients(SpanOf(flat)));
   std::int64_t start = 0;
-  for (const Mirror::Slot* const slot : trained) {
+  for (const Replicas::Slot* const slot : trained) {
     const std::int64_t first = std::exchange(start, start + 1 + slot->replica.numel());
     if (flat[first].item<float>() == 0) continue;
     slot->parameter.mutable_grad() = torch::empty_like(slot->parameter);
@@ -351,16 +352,16 @@ bool Optimizer::checkpoint() {
 
 void Optimizer::close() {
   // A model that has moved, to be saved perhaps, is no longer the worker's to update.
-  if (worker_->closed() || !mirror_->BringHome().ok()) return Throw(worker_->Close());
+  if (worker_->closed() || !replicas_->BringHome().ok()) return Throw(worker_->Close());
   Update([&] { return worker_->Close(); });
 }
 
 void Optimizer::save(torch::serialize::OutputArchive& archive) const {
-  if (!worker_->closed() && mirror_->CheckPlaces().ok()) {
-    mirror_->CollectWrites();
-    mirror_->Stage();
+  if (!worker_->closed() && replicas_->CheckPlaces().ok()) {
+    replicas_->CollectWrites();
+    replicas_->Stage();
   }
-  WriteArchive({Throw(worker_->State()), Throw(mirror_->ReadBuffers(share_buffers_)).buffers,
+  WriteArchive({Throw(worker_->State()), Throw(replicas_->ReadBuffers(share_buffers_)).buffers,
                 param_groups_.size()},
                archive);
   for (std::size_t g = 0; g < param_groups_.size(); ++g) {
@@ -382,7 +383,7 @@ void Optimizer::load(torch::serialize::InputArchive& archive) {
   }
   LendGroups();
   const bool restored = Update([&] { return worker_->Load(saved.state); });
-  if (restored && share_buffers_) Throw(mirror_->WriteBuffers(saved.buffers));
+  if (restored && share_buffers_) Throw(replicas_->WriteBuffers(saved.buffers));
   for (std::size_t g = 0; g < param_groups_.size(); ++g) {
     torch::serialize::InputArchive group;
     archive.read(Cat("group", g), group);

@@ -23,7 +23,7 @@ class Exception : public std::runtime_error {
   StatusCode code_;
 };
 
-class Mirror;
+class Replicas;
 
 // Trains `model` together with the other ranks of a job. It takes over the parameter groups of the
 // optimizer that it is given and reads them at every step, so give schedulers this one. `model`
@@ -75,7 +75,7 @@ class Optimizer : public torch::optim::Optimizer {
   ExtrasAccess Access();
 
   std::unique_ptr<torch::optim::Optimizer> inner_;
-  std::unique_ptr<Mirror> mirror_;
+  std::unique_ptr<Replicas> replicas_;
   bool share_buffers_;
   bool on_device_ = false;
   std::unique_ptr<Worker> worker_;

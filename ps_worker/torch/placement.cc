@@ -2,7 +2,7 @@
 
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include "gradwire/ps_worker/torch/mirror.h"
+#include "gradwire/ps_worker/torch/replicas.h"
 #include "gradwire/ps_worker/worker.h"
 
 namespace gradwire {

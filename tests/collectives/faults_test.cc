@@ -99,7 +99,7 @@ TEST(Faults, ABadPeerGetsAnErrorAndNoMemory) {
 TEST(Faults, StrangersAreRefusedWithoutHarm) {
   World world(2);
   Summers ranks(world, 8, {});
-  Switchboard& board = world.board(0);
+  Router& board = world.board(0);
   EXPECT_TRUE(Fails(board.Admit({.from = 1, .world_size = 3, .session = 9}), StatusCode::kMismatch,
                     "world_size=3"));
   EXPECT_TRUE(Fails(board.Admit({.from = 0, .to = 1, .world_size = 2}), StatusCode::kMismatch,

@@ -4,8 +4,8 @@ namespace gradwire::collectives {
 
 World::World(Rank size, std::uint64_t seed) : faulty_(seed != 0), random_(seed) {
   for (Rank rank = 0; rank < size; ++rank) {
-    boards_.push_back(std::make_unique<Switchboard>(
-        Contacts{{rank, size}, /*session=*/rank + 1, kTimeout, 3 * kTimeout}));
+    boards_.push_back(std::make_unique<Router>(
+        PeerDirectory{{rank, size}, /*session=*/rank + 1, kTimeout, 3 * kTimeout}));
   }
 }
 

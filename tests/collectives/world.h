@@ -5,9 +5,9 @@
 #include <map>
 
 #include "gradwire/base/random.h"
-#include "gradwire/collectives/mix/averaging_cores.h"
-#include "gradwire/collectives/net/switchboard.h"
-#include "gradwire/collectives/sum/all_reduce_core.h"
+#include "gradwire/collectives/allreduce/all_reduce_core.h"
+#include "gradwire/collectives/averaging/averaging_cores.h"
+#include "gradwire/collectives/net/router.h"
 #include "gradwire/collectives/train/training_core.h"
 #include "tests/support/status_matchers.h"
 #include "tests/support/values.h"
@@ -31,7 +31,7 @@ class World {
 
   [[nodiscard]] Rank size() const { return static_cast<Rank>(boards_.size()); }
   [[nodiscard]] Millis now() const { return now_; }
-  Switchboard& board(Rank rank) { return *boards_[rank]; }
+  Router& board(Rank rank) { return *boards_[rank]; }
 
   // From now on the rank does nothing at all.
   void Kill(Rank rank) { dead_.insert(rank); }
@@ -49,7 +49,7 @@ class World {
   bool faulty_;
   Random random_;
   Millis now_{0};
-  std::vector<std::unique_ptr<Switchboard>> boards_;
+  std::vector<std::unique_ptr<Router>> boards_;
   std::set<Rank> dead_;
   std::map<Rank, std::pair<Millis, Millis>> throttles_;  // With when the link is free again.
   std::multimap<Millis, Frames> in_flight_;

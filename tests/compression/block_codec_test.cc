@@ -1,11 +1,11 @@
-#include "gradwire/compression/block_codec.h"
+#include "gradwire/compression/format/block_codec.h"
 
 #include <atomic>
 #include <cfloat>
 #include <cmath>
 #include <map>
 
-#include "gradwire/compression/update.h"
+#include "gradwire/compression/format/update.h"
 #include "tests/support/status_matchers.h"
 #include "tests/support/values.h"
 

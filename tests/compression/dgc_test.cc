@@ -1,4 +1,4 @@
-#include "gradwire/compression/dgc.h"
+#include "gradwire/compression/topk/top_k_encoder.h"
 
 #include <hwy/targets.h>
 
@@ -43,7 +43,7 @@ class DgcRig {
   ThreadPool pool_;
 
  public:
-  Dgc dgc;
+  TopKEncoder dgc;
 };
 
 Vectors ThreeSteps(bool masking, bool nesterov, double density = 0.5, std::size_t dimensions = 2) {
@@ -55,19 +55,19 @@ Vectors ThreeSteps(bool masking, bool nesterov, double density = 0.5, std::size_
   return sent;
 }
 
-TEST(Dgc, SendsTheWorkedExamples) {
+TEST(TopKEncoder, SendsTheWorkedExamples) {
   EXPECT_EQ(ThreeSteps(true, false), (Vectors{{4, 0}, {0, 7.5}, {10, 0}}));
   EXPECT_EQ(ThreeSteps(false, false), (Vectors{{4, 0}, {0, 7.5}, {13, 0}}));
   EXPECT_EQ(ThreeSteps(true, true), (Vectors{{6, 0}, {0, 9.75}, {13, 0}}));
 }
 
-TEST(Dgc, NeverMasksWhatItSendsWhole) {
+TEST(TopKEncoder, NeverMasksWhatItSendsWhole) {
   const Vectors momentum = {{4, 3}, {6, 4.5}, {7, 5.25}};
   EXPECT_EQ(ThreeSteps(true, false, /*density=*/1), momentum);
   EXPECT_EQ(ThreeSteps(true, false, 0.5, /*dimensions=*/1), momentum);
 }
 
-TEST(Dgc, ConservesGradientsWithoutMomentum) {
+TEST(TopKEncoder, ConservesGradientsWithoutMomentum) {
   for (const int bits : {2, 4, 8, 16, 32}) {
     DgcRig rig({.value_bits = bits}, {{"w", 2, {1000}}});
     std::vector<double> balance(1000);
@@ -80,7 +80,7 @@ TEST(Dgc, ConservesGradientsWithoutMomentum) {
   }
 }
 
-TEST(Dgc, SelectsForEachTensorOrAcrossThem) {
+TEST(TopKEncoder, SelectsForEachTensorOrAcrossThem) {
   const std::vector<DgcTensor> tensors = {{"a", 2, {2}}, {"b", 2, {2}}};
   const Vectors gradients = {{9, 8}, {1, 2}};
   EXPECT_EQ(DgcRig({}, tensors).Send(gradients, {}, 0.5), (Vectors{{9, 0}, {0, 2}}));
@@ -88,7 +88,7 @@ TEST(Dgc, SelectsForEachTensorOrAcrossThem) {
             (Vectors{{9, 8}, {0, 0}}));
 }
 
-TEST(Dgc, ClipsEachTensorBeforeAccumulating) {
+TEST(TopKEncoder, ClipsEachTensorBeforeAccumulating) {
   DgcRig rig({.gradient_clipping = 1}, {{"a", 2, {2}}, {"b", 2, {2}}});
   const Vectors sent = rig.Send({{8, 6}, {1, 0}}, {.scale = 0.5F}, 0.5);
   EXPECT_NEAR(sent[0][0], 0.8, 1e-6);
@@ -96,7 +96,7 @@ TEST(Dgc, ClipsEachTensorBeforeAccumulating) {
   EXPECT_EQ(sent[1], (Vector{0.5, 0}));
 }
 
-TEST(Dgc, LeavesATensorWithoutAGradientAlone) {
+TEST(TopKEncoder, LeavesATensorWithoutAGradientAlone) {
   DgcRig rig({.momentum_masking = false}, {{"a", 2, {2}}, {"b", 2, {2}}});
   rig.Send({{4, 3}, {4, 3}}, {.momentum = 0.5F}, 0.5);
   EXPECT_EQ(rig.Send({{}, {4, 3}}, {.momentum = 0.5F}, 0.5), (Vectors{{0, 0}, {0, 7.5}}));
@@ -104,7 +104,7 @@ TEST(Dgc, LeavesATensorWithoutAGradientAlone) {
   EXPECT_THAT(Bits(rig.dgc.accumulator(0)), Bits(Vector{0, 3}));
 }
 
-TEST(Dgc, RefusesNanBeforeAnythingChanges) {
+TEST(TopKEncoder, RefusesNanBeforeAnythingChanges) {
   DgcRig rig({}, {{"a", 2, {2}}, {"b", 2, {2}}});
   EXPECT_TRUE(
       Fails(rig.Try({{4, 3}, {1, NAN}}, {}, 0.5), StatusCode::kNotFinite, "\"b\" holds NaN"));
@@ -113,7 +113,7 @@ TEST(Dgc, RefusesNanBeforeAnythingChanges) {
   EXPECT_EQ(rig.Send({{4, 3}, {1, 2}}, {.momentum = 0.5F}, 0.5), (Vectors{{4, 0}, {0, 2}}));
 }
 
-TEST(Dgc, TakesAPushBack) {
+TEST(TopKEncoder, TakesAPushBack) {
   DgcRig rig({.value_bits = 4}, {{"w", 2, {1000}}});
   const Vector gradient = RandomValues(1000, 1);
   rig.Send({gradient}, {}, 0.1);
@@ -138,7 +138,7 @@ std::uint64_t HashOfARun(std::size_t threads) {
   return hash;
 }
 
-TEST(Dgc, GivesTheSameBytesOnAnyThreadsInstructionSetAndRoundingMode) {
+TEST(TopKEncoder, GivesTheSameBytesOnAnyThreadsInstructionSetAndRoundingMode) {
   const std::uint64_t want = HashOfARun(1);
   for (const std::int64_t target : hwy::SupportedAndGeneratedTargets()) {
     hwy::SetSupportedTargetsForTest(target);

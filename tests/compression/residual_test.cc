@@ -1,4 +1,4 @@
-#include "gradwire/compression/residual.h"
+#include "gradwire/compression/topk/residual.h"
 
 #include <gtest/gtest.h>
 

@@ -1,7 +1,7 @@
 #include <gtest/gtest.h>
 
-#include "gradwire/compression/density.h"
-#include "gradwire/compression/sampling.h"
+#include "gradwire/compression/topk/density.h"
+#include "gradwire/compression/topk/sampling.h"
 #include "tests/support/values.h"
 
 namespace gradwire::testing {

@@ -44,10 +44,10 @@ TEST(Draw, IsUniformAndNeverChanges) {
 
 TEST(FederatedRounds, CloseWithoutWaitingOnceAllHaveAnswered) {
   World world(2);
-  FakeShelf shelf;
+  FakeBlobStore blobs;
   FederationOptions options = world.Options(3, 1);
   options.common.round_deadline = 3600;
-  Process& host = world.Join(options, shelf);
+  Process& host = world.Join(options, blobs);
   EXPECT_TRUE(*world.Push(host, 2, {4, 0, 0, 8}, 1));
   EXPECT_THAT(host.weights, Each(0));
   ASSERT_OK(host.host->PreparePass(1));
@@ -63,11 +63,11 @@ TEST(FederatedRounds, CloseWithoutWaitingOnceAllHaveAnswered) {
 
 TEST(FederatedRounds, WeightWeightsAndBuffersBySamplesButStepOnlyTheWeights) {
   World world(2);
-  FakeShelf shelf;
+  FakeBlobStore blobs;
   FederationOptions options = world.Options(2, 1);
   options.weighted = true;
   options.common.outer_lr = 2;
-  Process& host = world.Join(options, shelf);
+  Process& host = world.Join(options, blobs);
   EXPECT_TRUE(Fails(host.Train(0, {}), StatusCode::kInvalidArgument, "needs samples"));
   EXPECT_TRUE(*world.Push(host, 0, {4, 0, 0, 0}, 8, {.samples = 100}));
   world.Crash(0);
@@ -81,9 +81,9 @@ TEST(FederatedRounds, WeightWeightsAndBuffersBySamplesButStepOnlyTheWeights) {
 
 TEST(FederatedRounds, HandALatePushBackToTheResidual) {
   World world(2);
-  FakeShelf shelf;
-  Process& quick = world.Join(Hosting(world.Options(2, 1), {0}), shelf);
-  Process& slow = world.Join(Hosting(world.Options(2, 1), {1}), shelf);
+  FakeBlobStore blobs;
+  Process& quick = world.Join(Hosting(world.Options(2, 1), {0}), blobs);
+  Process& slow = world.Join(Hosting(world.Options(2, 1), {1}), blobs);
   const Millis start = world.now;
   EXPECT_TRUE(*world.Push(quick, 0, {1, 0, 0, 0}));
   ASSERT_OK(world.NextRound(quick));
@@ -99,10 +99,10 @@ TEST(FederatedRounds, HandALatePushBackToTheResidual) {
 
 TEST(FederatedRounds, CarryTooFewPushesIntoTheNext) {
   World world(2);
-  FakeShelf shelf;
+  FakeBlobStore blobs;
   FederationOptions options = world.Options(2, 1);
   options.min_clients = 2;
-  Process& host = world.Join(options, shelf);
+  Process& host = world.Join(options, blobs);
   EXPECT_TRUE(*world.Push(host, 1, {2, 0, 0, 2}));
   ASSERT_OK(world.NextRound(host));
   EXPECT_EQ(host.host->round(), 1);
@@ -120,12 +120,12 @@ TEST(FederatedRounds, CarryTooFewPushesIntoTheNext) {
 
 TEST(FederatedRounds, EndThoughNobodyComesButOnlyWhileSomebodyWaits) {
   World world(2);
-  FakeShelf shelf;
-  Process& watcher = world.Join(Hosting(world.Options(10, 0.2), {}), shelf);
+  FakeBlobStore blobs;
+  Process& watcher = world.Join(Hosting(world.Options(10, 0.2), {}), blobs);
   for (int round = 0; round < 3; ++round) ASSERT_OK(world.NextRound(watcher));
   EXPECT_EQ(watcher.host->round(), 3);
 
-  Process& host = world.Join(world.Options(10, 0.2), shelf);
+  Process& host = world.Join(world.Options(10, 0.2), blobs);
   EXPECT_TRUE(*world.Push(host, host.host->drawn()[0], {1, 1, 1, 1}));
   world.Pass(Millis(5000));
   EXPECT_EQ(world.job(0)->round(), 3);
@@ -137,9 +137,9 @@ TEST(FederatedRounds, EndThoughNobodyComesButOnlyWhileSomebodyWaits) {
 
 TEST(FederatedRounds, CountOnlyOneOfTwoHostsOfAClient) {
   World world(1);
-  std::array<FakeShelf, 2> shelves;
-  Process& first = world.Join(world.Options(2, 1), shelves[0]);
-  Process& second = world.Join(world.Options(2, 1), shelves[1]);
+  std::array<FakeBlobStore, 2> blobs;
+  Process& first = world.Join(world.Options(2, 1), blobs[0]);
+  Process& second = world.Join(world.Options(2, 1), blobs[1]);
   EXPECT_TRUE(*world.Push(first, 0, {1, 0, 0, 0}));
   EXPECT_FALSE(*world.Push(second, 0, {0, 1, 0, 0}));
   ASSERT_OK(world.NextRound(first));
@@ -148,8 +148,8 @@ TEST(FederatedRounds, CountOnlyOneOfTwoHostsOfAClient) {
 
 TEST(FederatedRounds, RefuseOrHandBackPushesThatNoHostWouldMake) {
   World world(1);
-  FakeShelf shelf;
-  Process& host = world.Join(world.Options(2, 0.5), shelf);
+  FakeBlobStore blobs;
+  Process& host = world.Join(world.Options(2, 0.5), blobs);
   const auto answer = [&](std::uint32_t client, std::uint32_t samples, std::size_t buffer_bytes) {
     wire::PushT push;
     push.worker = Box(wire::Identity(9, client));
@@ -174,20 +174,20 @@ TEST(FederatedRounds, RefuseOrHandBackPushesThatNoHostWouldMake) {
 TEST(FederatedHost, CatchesUpByDeltasOnlyWhileThoseAreSmaller) {
   constexpr std::size_t kElements = 20'000;
   World world(2, kElements);
-  std::array<FakeShelf, 2> shelves;
+  std::array<FakeBlobStore, 2> blobs;
   FederationOptions options = world.Options(2, 1);
   options.common.density = options.common.pull_density = 0.25;
   options.common.value_bits = 4;
   options.common.round_deadline = 0.01;
-  Process& busy = world.Join(Hosting(options, {0}), shelves[0]);
+  Process& busy = world.Join(Hosting(options, {0}), blobs[0]);
   const auto pulled_after = [&](int rounds) {
     for (int i = 0; i < rounds; ++i) {
       EXPECT_TRUE(*world.Push(busy, 0, RandomValues(kElements, busy.host->round())));
       EXPECT_OK(world.NextRound(busy));
     }
-    Process& visitor = world.Join(Hosting(options, {1}), shelves[1]);
+    Process& visitor = world.Join(Hosting(options, {1}), blobs[1]);
     EXPECT_EQ(Bits(visitor.weights), Bits(busy.weights));
-    return static_cast<double>(visitor.caller->bytes_received()) / (kElements * sizeof(float));
+    return static_cast<double>(visitor.rpc->bytes_received()) / (kElements * sizeof(float));
   };
   EXPECT_NEAR(pulled_after(20), 1, 0.03);
   EXPECT_LT(pulled_after(0), 0.02);
@@ -198,11 +198,11 @@ TEST(FederatedHost, CatchesUpByDeltasOnlyWhileThoseAreSmaller) {
 
 TEST(FederatedHost, ShrinksAResidualWithTheSchedule) {
   World world(1);
-  FakeShelf shelf;
+  FakeBlobStore blobs;
   FederationOptions options = world.Options(1, 1);
   options.common.density = 0.25;
   options.common.value_bits = 32;
-  Process& host = world.Join(options, shelf);
+  Process& host = world.Join(options, blobs);
   EXPECT_TRUE(*world.Push(host, 0, {8, 4, 0, 0}, 0, {.lr_factor = 0.5}));
   ASSERT_OK(world.NextRound(host));
   EXPECT_TRUE(*world.Push(host, 0, {0, 1, 0, 0}, 0, {.lr_factor = 0.25}));
@@ -212,13 +212,13 @@ TEST(FederatedHost, ShrinksAResidualWithTheSchedule) {
 
 TEST(FederatedHost, DropsAResidualThatAnotherCopyMayHaveSent) {
   World world(1);
-  FakeShelf shelf;
+  FakeBlobStore blobs;
   FederationOptions options = world.Options(1, 1);
   options.common.density = 0.25;
   options.common.value_bits = 32;
-  Process& host = world.Join(options, shelf);
+  Process& host = world.Join(options, blobs);
   EXPECT_TRUE(*world.Push(host, 0, {4, 3, 0, 0}));
-  FakeShelf backup = shelf;
+  FakeBlobStore backup = blobs;
   ASSERT_OK(world.NextRound(host));
   EXPECT_TRUE(*world.Push(host, 0, {0, 1, 0, 0}));
 
@@ -230,15 +230,15 @@ TEST(FederatedHost, DropsAResidualThatAnotherCopyMayHaveSent) {
 
 TEST(FederatedHost, ReseedsAShardThatLostItsDiskWithWeightsAndBuffers) {
   World world(2);
-  FakeShelf shelf;
-  Process& host = world.Join(world.Options(1, 1), shelf);
+  FakeBlobStore blobs;
+  Process& host = world.Join(world.Options(1, 1), blobs);
   EXPECT_TRUE(*world.Push(host, 0, {1, 2, 3, 4}, 5));
   ASSERT_OK(world.NextRound(host));
   world.Crash(0);
   world.machines[0].disk = {};
   EXPECT_FALSE(*world.Push(host, 0, {1, 1, 1, 1}, 6));
   ASSERT_OK(world.NextRound(host));
-  Process& newcomer = world.Join(world.Options(1, 1), shelf);
+  Process& newcomer = world.Join(world.Options(1, 1), blobs);
   EXPECT_EQ(newcomer.host->round(), 2);
   EXPECT_THAT(newcomer.weights, ElementsAre(-1, -2, -4, -5));
   EXPECT_EQ(newcomer.mean(), 5);
@@ -246,14 +246,14 @@ TEST(FederatedHost, ReseedsAShardThatLostItsDiskWithWeightsAndBuffers) {
 
 TEST(FederatedHost, NeverReseedsAShardFromAQuantizedDownload) {
   World world(1, 1000);
-  std::array<FakeShelf, 2> shelves;
+  std::array<FakeBlobStore, 2> blobs;
   FederationOptions options = world.Options(1, 1);
-  Process& exact = world.Join(options, shelves[0]);
+  Process& exact = world.Join(options, blobs[0]);
   EXPECT_TRUE(*world.Push(exact, 0, RandomValues(1000, 1)));
   ASSERT_OK(world.NextRound(exact));
   const std::vector<float> published = world.Published();
   options.first_download = "float4";
-  Process& rough = world.Join(options, shelves[1]);
+  Process& rough = world.Join(options, blobs[1]);
   EXPECT_NE(rough.weights, published);
 
   world.Crash(0);
@@ -269,8 +269,8 @@ TEST(FederatedHost, NeverReseedsAShardFromAQuantizedDownload) {
 
 TEST(FederatedHost, LevelsAShardThatWasRestoredFromAnOldCopyOnlyIfAllowed) {
   World world(2);
-  std::array<FakeShelf, 2> shelves;
-  Process& host = world.Join(world.Options(1, 1), shelves[0]);
+  std::array<FakeBlobStore, 2> blobs;
+  Process& host = world.Join(world.Options(1, 1), blobs[0]);
   const MemoryStore old = world.machines[1].disk;
   for (int round = 0; round < 50; ++round) {
     EXPECT_TRUE(*world.Push(host, 0, {1, 1, 1, 1}));
@@ -279,14 +279,14 @@ TEST(FederatedHost, LevelsAShardThatWasRestoredFromAnOldCopyOnlyIfAllowed) {
   world.Crash(1);
   world.machines[1].disk = old;
   FederationOptions options = world.Options(1, 1);
-  Process& refused = world.Launch(options, shelves[1]);
+  Process& refused = world.Launch(options, blobs[1]);
   EXPECT_TRUE(Fails(world.Run(refused, refused.host->Join()).status(), StatusCode::kMismatch,
                     "is at round 0 of job"));
   EXPECT_EQ(world.job(1)->round(), 0);
 
   options.common.allow_stale = true;
   const Millis start = world.now;
-  Process& newcomer = world.Join(options, shelves[1]);
+  Process& newcomer = world.Join(options, blobs[1]);
   EXPECT_LT(world.now - start, Millis(2000));
   EXPECT_EQ(newcomer.host->round(), 50);
   EXPECT_EQ(world.job(1)->round(), 50);

@@ -77,7 +77,7 @@ class Storm {
         for (float& value : change) value = static_cast<float>(1 + random.Below(9));
         const std::int64_t samples = 1 + std::int64_t{client};
         const Status prepared = process.Train(client, change, change[0], {samples});
-        if (!prepared.ok()) co_await process.caller->Fail(prepared);
+        if (!prepared.ok()) co_await process.rpc->Fail(prepared);
         for (std::size_t i = 0; i < change.size(); ++i) trained[i] += change[i];
         const bool counted = co_await host.Send();
         handed_back += counted ? 0 : 1;
@@ -88,8 +88,8 @@ class Storm {
   }
 
   void Supervise(std::size_t h) {
-    if (Process* const process = running_[h]; process != nullptr && process->caller) {
-      const std::string& failure = process->caller->failure().message();
+    if (Process* const process = running_[h]; process != nullptr && process->rpc) {
+      const std::string& failure = process->rpc->failure().message();
       if (failure.empty()) return;
       ASSERT_EQ(failure, "the disk is full");
       World::Kill(*process);
@@ -133,7 +133,7 @@ class Storm {
     }
   }
 
-  std::vector<FakeShelf> shelves_;
+  std::vector<FakeBlobStore> shelves_;
   std::vector<Process*> running_;
   bool calm_;
 };

@@ -47,18 +47,18 @@ FederationOptions World::Options(std::int64_t num_users, double frac) const {
   return options;
 }
 
-Process& World::Launch(const FederationOptions& options, Shelf& shelf) {
+Process& World::Launch(const FederationOptions& options, BlobStore& blobs) {
   Process& process = *processes.emplace_back(std::make_unique<Process>());
   HostConfig config = *HostConfig::From(options);
   process.weights.resize(elements_);
-  process.caller.emplace(config.CallsAs(random.NextId()));
+  process.rpc.emplace(config.CallsAs(random.NextId()));
   process.host = *Host::Create(std::move(config), {{"w", {elements_}, process.weights}},
-                               WithMean(0), *process.caller, shelf);
+                               WithMean(0), *process.rpc, blobs);
   return process;
 }
 
-Process& World::Join(const FederationOptions& options, Shelf& shelf) {
-  Process& process = Launch(options, shelf);
+Process& World::Join(const FederationOptions& options, BlobStore& blobs) {
+  Process& process = Launch(options, blobs);
   std::ignore = *Run(process, process.host->Join());
   return process;
 }
@@ -66,12 +66,12 @@ Process& World::Join(const FederationOptions& options, Shelf& shelf) {
 void World::Kill(Process& process) {
   process.task.reset();
   process.host.reset();
-  process.caller.reset();
+  process.rpc.reset();
 }
 
 Result<bool> World::Run(Process& process, Task<> task) {
-  while (!task.done() && process.caller->failure().ok()) Tick();
-  GRADWIRE_TRY(process.caller->failure());
+  while (!task.done() && process.rpc->failure().ok()) Tick();
+  GRADWIRE_TRY(process.rpc->failure());
   return task.result();
 }
 
@@ -84,19 +84,19 @@ Result<bool> World::Push(Process& process, std::uint32_t client, const std::vect
 void World::Tick() {
   now += kTick;
   for (std::size_t p = 0; p < processes.size(); ++p) {
-    if (!processes[p]->caller) continue;
-    processes[p]->caller->OnTick(kTick);
-    for (Caller::Outgoing& message : processes[p]->caller->TakeOutbox()) {
+    if (!processes[p]->rpc) continue;
+    processes[p]->rpc->OnTick(kTick);
+    for (RpcClient::Outgoing& message : processes[p]->rpc->TakeOutbox()) {
       network.Send({p, message.shard, true, std::move(message.frames)}, now);
     }
   }
   while (const std::optional<sim::Packet> packet = network.Receive(now)) {
     Shard* const shard = machines[packet->shard].shard.get();
-    std::optional<Caller>& caller = processes[packet->process]->caller;
+    std::optional<RpcClient>& rpc = processes[packet->process]->rpc;
     if (packet->to_shard && shard != nullptr) {
       around(packet->shard, [&] { shard->OnMessage({Cat(packet->process)}, packet->frames); });
-    } else if (!packet->to_shard && caller) {
-      caller->OnMessage(packet->shard, packet->frames);
+    } else if (!packet->to_shard && rpc) {
+      rpc->OnMessage(packet->shard, packet->frames);
     }
   }
   for (std::size_t s = 0; s < machines.size(); ++s) RunShard(s);

@@ -11,8 +11,8 @@
 // Real shards and federated hosts on a fake clock, network and disks.
 namespace gradwire::testing {
 
-// Keeps only the promises of Shelf.
-class FakeShelf : public Shelf {
+// Keeps only the promises of BlobStore.
+class FakeBlobStore : public BlobStore {
  public:
   Status Open(std::uint64_t /*run*/) override { return {}; }
   Result<std::shared_ptr<void>> Lock(std::uint32_t /*client*/) override {
@@ -50,7 +50,7 @@ struct Process {
   [[nodiscard]] float mean() const;
 
   std::vector<float> weights;
-  std::optional<Caller> caller;  // Nothing once it is dead.
+  std::optional<RpcClient> rpc;  // Nothing once it is dead.
   std::unique_ptr<Host> host;
   std::optional<Task<>> task;
 };
@@ -64,8 +64,8 @@ class World {
   // Exact pushes and pulls, and a deadline of a second.
   [[nodiscard]] FederationOptions Options(std::int64_t num_users, double frac) const;
 
-  Process& Launch(const FederationOptions& options, Shelf& shelf);
-  Process& Join(const FederationOptions& options, Shelf& shelf);
+  Process& Launch(const FederationOptions& options, BlobStore& blobs);
+  Process& Join(const FederationOptions& options, BlobStore& blobs);
   static void Kill(Process& process);
 
   // Ticks until the task is done or the process has failed.

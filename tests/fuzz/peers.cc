@@ -1,9 +1,9 @@
 #include "tests/fuzz/peers.h"
 
+#include "gradwire/collectives/allreduce/all_reduce_core.h"
 #include "gradwire/collectives/graph/edge_list.h"
 #include "gradwire/collectives/net/rendezvous.h"
-#include "gradwire/collectives/net/switchboard.h"
-#include "gradwire/collectives/sum/all_reduce_core.h"
+#include "gradwire/collectives/net/router.h"
 #include "gradwire/collectives/train/training_core.h"
 #include "gradwire/compression/codecs/parts/body.h"
 
@@ -73,7 +73,7 @@ class FuzzedRank {
     run.core = std::move(core);
   }
 
-  Switchboard board_;
+  Router board_;
   std::deque<Run> runs_;
 };
 

@@ -15,5 +15,5 @@ if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
   set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 endif()
 
-add_executable(gpu_check gpu_check.cc ${root}/compression/density.cc)
+add_executable(gpu_check gpu_check.cc ${root}/compression/topk/density.cc)
 target_link_libraries(gpu_check PRIVATE gradwire::cuda)

@@ -47,13 +47,13 @@ class SlowLinks : public ::testing::Test {
       if (fast) return 1 << 20;
       return shard == 0 ? 500 : 200;
     }
-    [[nodiscard]] bool busy() const { return !dead && caller->failure().ok() && !task->done(); }
+    [[nodiscard]] bool busy() const { return !dead && rpc->failure().ok() && !task->done(); }
 
     std::vector<float> weights;
-    std::optional<Caller> own_caller;
-    Caller* caller = nullptr;
+    std::optional<RpcClient> own_caller;
+    RpcClient* rpc = nullptr;
     std::unique_ptr<WorkerCore> core;
-    std::unique_ptr<Shelf> shelf;
+    std::unique_ptr<BlobStore> blobs;
     std::unique_ptr<Host> host;
     std::vector<Transfer> transfers;
     std::optional<Task<>> task;
@@ -107,7 +107,7 @@ class SlowLinks : public ::testing::Test {
     options.world_size = 2;
     client.core =
         *WorkerCore::Create(*WorkerConfig::From(options), ParametersOf(client), clients.size());
-    client.caller = &client.core->caller();
+    client.rpc = &client.core->rpc();
     client.task.emplace(client.core->Join());
     return client;
   }
@@ -137,11 +137,11 @@ class SlowLinks : public ::testing::Test {
   // A client that is no worker, as `import`, `export` and a deposit have.
   Client& Visitor() {
     Client& client = Add();
-    client.caller = &client.own_caller.emplace(CallerOptions{
-        .servers = {"a:1", "b:1"}, .job = "j", .observer = true, .timeout = kTimeout});
+    client.rpc = &client.own_caller.emplace(
+        RpcOptions{.servers = {"a:1", "b:1"}, .job = "j", .observer = true, .timeout = kTimeout});
     Slices tensors;
     for (const Parameter& each : ParametersOf(client)) tensors.push_back(each.values);
-    client.transfers = *TransfersOf(*client.caller, ModelOf(client), tensors, {}, pool);
+    client.transfers = *TransfersOf(*client.rpc, ModelOf(client), tensors, {}, pool);
     return client;
   }
 
@@ -160,10 +160,10 @@ class SlowLinks : public ::testing::Test {
     upload.job->run = upload.job->generation = generation;
     upload.job->model = Box(ModelOf(client).ToWire());
     while (true) {
-      const Message found = co_await Describe(*client.caller, 0);
+      const Message found = co_await Describe(*client.rpc, 0);
       if (found.As<wire::DescriptionT>() != nullptr) co_return true;
       co_await UploadAll(client.transfers, upload, std::vector<std::uint64_t>(kShards));
-      co_await client.caller->Retry(0, {}, "the upload keeps failing");
+      co_await client.rpc->Retry(0, {}, "the upload keeps failing");
     }
   }
 
@@ -184,31 +184,31 @@ class SlowLinks : public ::testing::Test {
     options.client_id = std::move(ids);
     options.common.round_deadline = 10;
     HostConfig config = *HostConfig::From(options);
-    client.caller = &client.own_caller.emplace(config.CallsAs(clients.size()));
-    client.shelf = Shelf::InMemory();
+    client.rpc = &client.own_caller.emplace(config.CallsAs(clients.size()));
+    client.blobs = BlobStore::InMemory();
     client.host =
-        *Host::Create(std::move(config), ParametersOf(client), {}, *client.caller, *client.shelf);
+        *Host::Create(std::move(config), ParametersOf(client), {}, *client.rpc, *client.blobs);
     client.task.emplace(client.host->Join());
     return client;
   }
 
   void Run(Client& client, std::size_t number) {
-    Caller& caller = *client.caller;
-    caller.OnTick(kTick);
-    for (Caller::Outgoing& out : caller.TakeOutbox()) {
+    RpcClient& rpc = *client.rpc;
+    rpc.OnTick(kTick);
+    for (RpcClient::Outgoing& out : rpc.TakeOutbox()) {
       client.up[2 * out.shard + (out.aside ? 1 : 0)].queue.push_back(std::move(out.frames));
     }
     for (std::size_t p = 0; p < client.up.size(); ++p) {
       const std::size_t s = p / 2;
       if (!shards[s]) continue;
       // Heartbeats get no answer here, so they keep the lease and show the worker nothing.
-      if (client.core && p % 2 == 0) shards[s]->OnMessage({}, caller.Heartbeat());
+      if (client.core && p % 2 == 0) shards[s]->OnMessage({}, rpc.Heartbeat());
       const bool sending = client.up[p].Carry(client.BytesPerTick(s), [&](const Frames& frames) {
         shards[s]->OnMessage({Cat(number * client.up.size() + p)}, frames);
       });
       const bool receiving = client.down[p].Carry(
-          client.BytesPerTick(s), [&](const Frames& frames) { caller.OnMessage(s, frames); });
-      if (p % 2 == 0 && (receiving || (sending && !client.behind_proxy))) caller.NoteFlow(s);
+          client.BytesPerTick(s), [&](const Frames& frames) { rpc.OnMessage(s, frames); });
+      if (p % 2 == 0 && (receiving || (sending && !client.behind_proxy))) rpc.NoteFlow(s);
     }
   }
 
@@ -251,7 +251,7 @@ class SlowLinks : public ::testing::Test {
 
   void ExpectAllWell() {
     for (const Client& client : clients) {
-      EXPECT_OK(client.caller->failure());
+      EXPECT_OK(client.rpc->failure());
       EXPECT_TRUE(client.weights == clients.front().weights);
     }
     for (const auto& shard : shards) EXPECT_EQ(shard->Inspect().jobs.at(0)->evictions, 0);
@@ -297,7 +297,7 @@ TEST_F(SlowLinks, LetOneOfTwoRivalUploadsFinish) {
     Pass(seconds(10));
   }
   EXPECT_LT(Finish(), seconds(200));
-  for (const Client& client : clients) EXPECT_OK(client.caller->failure());
+  for (const Client& client : clients) EXPECT_OK(client.rpc->failure());
   ASSERT_TRUE(shards[0]->FindJob("j") != nullptr && shards[1]->FindJob("j") != nullptr);
   EXPECT_EQ(shards[0]->FindJob("j")->spec().run, shards[1]->FindJob("j")->spec().run);
 }
@@ -341,7 +341,7 @@ TEST_F(SlowLinks, LeaveAnOldCopyMarkedIfItsReseedingIsCutShort) {
   Client& newcomer = Join(0, patient);
   newcomer.fast = true;
   Finish();
-  ASSERT_OK(newcomer.caller->failure());
+  ASSERT_OK(newcomer.rpc->failure());
   EXPECT_TRUE(Fails(newcomer.core->laggard(), StatusCode::kMismatch, "had seen later ones"));
 }
 
@@ -355,7 +355,7 @@ TEST_F(SlowLinks, WaitForALongFirstCheckpointButNotForOneThatHangs) {
   Client& rank = clients.front();
   rank.task.emplace(rank.core->Checkpoint());
   EXPECT_LT(Finish(), 3 * kTimeout);
-  EXPECT_TRUE(Fails(rank.caller->failure(), StatusCode::kUnavailable, "checkpoint to be written"));
+  EXPECT_TRUE(Fails(rank.rpc->failure(), StatusCode::kUnavailable, "checkpoint to be written"));
 }
 
 TEST_F(SlowLinks, DoNotHaveEveryFederatedRoundSkipped) {
@@ -367,7 +367,7 @@ TEST_F(SlowLinks, DoNotHaveEveryFederatedRoundSkipped) {
   device.task.emplace(device.host->Send());
   follower.task.emplace(follower.host->NextRound());
   Finish();
-  EXPECT_OK(follower.caller->failure());
+  EXPECT_OK(follower.rpc->failure());
   EXPECT_TRUE(device.task->result());
   EXPECT_EQ(follower.host->contributors(), 1);
 }
@@ -379,7 +379,7 @@ TEST_F(SlowLinks, DoNotHideADeadUploader) {
   ASSERT_TRUE(second.busy());
   first.dead = true;
   EXPECT_LE(Finish(), kTransferLull + kTimeout + seconds(1));
-  EXPECT_TRUE(Fails(second.caller->failure(), StatusCode::kUnavailable, "rank 0 has not created"));
+  EXPECT_TRUE(Fails(second.rpc->failure(), StatusCode::kUnavailable, "rank 0 has not created"));
 }
 
 TEST_F(SlowLinks, DoNotHideADeadShard) {
@@ -387,7 +387,7 @@ TEST_F(SlowLinks, DoNotHideADeadShard) {
   Pass(seconds(60));
   shards[1].reset();
   EXPECT_LE(Finish(), kTimeout + kTick);
-  EXPECT_TRUE(Fails(first.caller->failure(), StatusCode::kUnavailable, "no sign of life"));
+  EXPECT_TRUE(Fails(first.rpc->failure(), StatusCode::kUnavailable, "no sign of life"));
 }
 
 TEST_F(SlowLinks, DoNotHideAStuckRankBehindAnExport) {
@@ -397,7 +397,7 @@ TEST_F(SlowLinks, DoNotHideAStuckRankBehindAnExport) {
   Client& exporter = Visitor();
   exporter.task.emplace(Download(exporter));
   EXPECT_LE(Finish(&waiting), kRoundTimeout + kTransferLull);
-  EXPECT_TRUE(Fails(waiting.caller->failure(), StatusCode::kUnavailable, "ranks [1] to push"));
+  EXPECT_TRUE(Fails(waiting.rpc->failure(), StatusCode::kUnavailable, "ranks [1] to push"));
 }
 
 TEST_F(SlowLinks, DoNotHideAShardThatKeepsLosingTheUpload) {
@@ -407,7 +407,7 @@ TEST_F(SlowLinks, DoNotHideAShardThatKeepsLosingTheUpload) {
     Wipe(1);
     Pass(seconds(32));
   }
-  EXPECT_TRUE(Fails(first.caller->failure(), StatusCode::kUnavailable, "gave up"));
+  EXPECT_TRUE(Fails(first.rpc->failure(), StatusCode::kUnavailable, "gave up"));
 }
 
 TEST_F(SlowLinks, DoNotHoldUpAWorkerThatGivesUp) {
@@ -415,7 +415,7 @@ TEST_F(SlowLinks, DoNotHoldUpAWorkerThatGivesUp) {
   rank.task.emplace(Step(rank));
   Pass(seconds(10));
   rank.task.reset();
-  rank.caller->Reset(seconds(1));
+  rank.rpc->Reset(seconds(1));
   rank.task.emplace(rank.core->Leave(/*finished=*/false));
   EXPECT_LE(Finish(), seconds(1));
 }

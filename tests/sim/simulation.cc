@@ -2,7 +2,7 @@
 
 #include "gradwire/base/text.h"
 #include "gradwire/ps_server/shard.h"
-#include "gradwire/ps_worker/heartbeat.h"
+#include "gradwire/ps_worker/rpc/heartbeat.h"
 #include "tests/sim/auditor.h"
 #include "tests/sim/network.h"
 #include "tests/support/memory_store.h"
@@ -154,7 +154,7 @@ class Simulation {
       if (packet->to_shard && shard != nullptr) {
         shard->OnMessage({Cat(packet->process)}, packet->frames);
       } else if (!packet->to_shard && trainer.active() && trainer.asleep_until <= now_) {
-        trainer.core().caller().OnMessage(packet->shard, packet->frames);
+        trainer.core().rpc().OnMessage(packet->shard, packet->frames);
       }
     }
   }
@@ -182,27 +182,26 @@ class Simulation {
   void RunTrainer(std::size_t p) {
     Trainer& trainer = *trainers_[p];
     if (!trainer.active() || trainer.asleep_until > now_) return;
-    Caller& caller = trainer.core().caller();
-    caller.OnTick(kTick);
+    RpcClient& rpc = trainer.core().rpc();
+    rpc.OnTick(kTick);
     const auto is_other = [&](const auto& t) { return t.get() != &trainer && t->active(); };
     const bool linger =
         elastic() && p == 0 && std::any_of(trainers_.begin(), trainers_.end(), is_other);
-    if (caller.failure().ok() && Chance(700) && trainer.Advance(linger)) OnOperationDone(trainer);
+    if (rpc.failure().ok() && Chance(700) && trainer.Advance(linger)) OnOperationDone(trainer);
     // While rank 0 is evicted the others can finish the job, which rightly turns a joiner away.
     if (elastic() && !trainer.joined() &&
-        caller.failure().message().find("has finished") != std::string::npos) {
+        rpc.failure().message().find("has finished") != std::string::npos) {
       trainer.dead = true;
       return;
     }
-    if (!caller.failure().ok())
-      auditor_.Violate(Cat("process ", p, ": ", caller.failure().message()));
-    for (Caller::Outgoing& message : caller.TakeOutbox()) {
+    if (!rpc.failure().ok()) auditor_.Violate(Cat("process ", p, ": ", rpc.failure().message()));
+    for (RpcClient::Outgoing& message : rpc.TakeOutbox()) {
       network_.Send({p, message.shard, true, std::move(message.frames)}, now_);
     }
     if (now_ < trainer.next_heartbeat) return;
     trainer.next_heartbeat = now_ + trainer.core().config().lease / Heartbeat::kBeatsPerLease;
     for (std::size_t s = 0; s < machines_.size(); ++s) {
-      network_.Send({p, s, true, caller.Heartbeat()}, now_);
+      network_.Send({p, s, true, rpc.Heartbeat()}, now_);
     }
   }
 

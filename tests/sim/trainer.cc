@@ -135,7 +135,7 @@ void Trainer::FinishStep() {
   if (settings.recipe == wire::Recipe::Delta && !settings.overlap)
     core_->Rebase(/*exchanged=*/true);
   if (ShardsHoldWeights(settings)) return;
-  if (!core_->in_step()) core_->caller().Fail(Error(StatusCode::kCorrupt, "a mean was missed"));
+  if (!core_->in_step()) core_->rpc().Fail(Error(StatusCode::kCorrupt, "a mean was missed"));
   for (std::size_t i = 0; i < parameters_.size(); ++i) {
     const auto [values, rate] = core_->mean(i);
     simd::AddScaled(values, -rate, parameters_[i].values.data());

@@ -11,15 +11,16 @@
 namespace gradwire::testing {
 
 // Delivers requests and returns whatever responses are due. False ends the conversation.
-using Counterpart = std::function<bool(const std::vector<Caller::Outgoing>&, std::vector<Frames>&)>;
+using Counterpart =
+    std::function<bool(const std::vector<RpcClient::Outgoing>&, std::vector<Frames>&)>;
 
 template <typename T>
-bool Drive(Caller& caller, const Counterpart& peer, Task<T> task) {
+bool Drive(RpcClient& rpc, const Counterpart& peer, Task<T> task) {
   while (!task.done()) {
     std::vector<Frames> responses;
-    if (!caller.failure().ok() || !peer(caller.TakeOutbox(), responses)) return false;
-    for (const Frames& response : responses) caller.OnMessage(0, response);
-    caller.OnTick(Millis(20));
+    if (!rpc.failure().ok() || !peer(rpc.TakeOutbox(), responses)) return false;
+    for (const Frames& response : responses) rpc.OnMessage(0, response);
+    rpc.OnTick(Millis(20));
   }
   return true;
 }
@@ -67,7 +68,7 @@ class Conversation {
 
   template <typename T>
   bool Finish(Task<T> task) {
-    return Drive(core_->caller(), peer_, std::move(task));
+    return Drive(core_->rpc(), peer_, std::move(task));
   }
 
   Counterpart peer_;
@@ -100,7 +101,7 @@ struct Recording {
   void Record(const std::function<bool(const Counterpart&)>& play) {
     const std::unique_ptr<Shard> shard = *Shard::Open({}, &store, 1);
     GRADWIRE_CHECK(play([&](const auto& sent, std::vector<Frames>& answers) {
-      for (const Caller::Outgoing& request : sent) {
+      for (const RpcClient::Outgoing& request : sent) {
         AppendMessage(request.frames, requests);
         answers = Exchange(*shard, request.frames);
         for (const Frames& answer : answers) AppendMessage(answer, responses);

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "gradwire/ps_server/shard.h"
-#include "gradwire/ps_worker/config.h"
+#include "gradwire/ps_worker/config/config.h"
 
 namespace gradwire::testing {
 

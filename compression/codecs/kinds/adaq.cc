@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <array>
 
-#include "gradwire/compression/bit_stream.h"
 #include "gradwire/compression/codecs/codec.h"
 #include "gradwire/compression/codecs/parts/body.h"
-#include "gradwire/compression/density.h"
-#include "gradwire/compression/radix_select.h"
+#include "gradwire/compression/format/bit_stream.h"
 #include "gradwire/compression/simd/kernels.h"
+#include "gradwire/compression/topk/density.h"
+#include "gradwire/compression/topk/radix_select.h"
 
 namespace gradwire {
 namespace {

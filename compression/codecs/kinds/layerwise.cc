@@ -1,7 +1,7 @@
 // The selection and the aggregate of layer-wise federated DGC. Its memory has the rest.
 
 #include "gradwire/compression/codecs/parts/sparse.h"
-#include "gradwire/compression/density.h"
+#include "gradwire/compression/topk/density.h"
 
 namespace gradwire {
 namespace {

@@ -5,9 +5,9 @@
 #include <cmath>
 
 #include "gradwire/base/text.h"
-#include "gradwire/compression/bit_stream.h"
 #include "gradwire/compression/codecs/parts/body.h"
 #include "gradwire/compression/codecs/parts/sparse.h"
+#include "gradwire/compression/format/bit_stream.h"
 #include "gradwire/compression/simd/codec_kernels.h"
 
 namespace gradwire {

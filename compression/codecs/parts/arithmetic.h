@@ -4,7 +4,7 @@
 #include <bit>
 #include <cstdint>
 
-#include "gradwire/compression/element.h"
+#include "gradwire/compression/format/element.h"
 
 // What the codecs do to one element. The kernels in simd/ give the same bits.
 namespace gradwire {

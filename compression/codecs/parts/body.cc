@@ -4,7 +4,7 @@
 #include <bit>
 
 #include "gradwire/base/text.h"
-#include "gradwire/compression/element.h"
+#include "gradwire/compression/format/element.h"
 
 namespace gradwire {
 namespace {

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "gradwire/compression/block_codec.h"
+#include "gradwire/compression/format/block_codec.h"
 
 // Writing and reading the bytes of a codec's block. Numbers are little-endian and unaligned.
 namespace gradwire {

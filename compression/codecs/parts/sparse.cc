@@ -4,10 +4,10 @@
 
 #include "gradwire/base/text.h"
 #include "gradwire/compression/codecs/parts/body.h"
-#include "gradwire/compression/density.h"
-#include "gradwire/compression/radix_select.h"
+#include "gradwire/compression/format/value_grid.h"
 #include "gradwire/compression/simd/kernels.h"
-#include "gradwire/compression/value_grid.h"
+#include "gradwire/compression/topk/density.h"
+#include "gradwire/compression/topk/radix_select.h"
 
 namespace gradwire {
 namespace {

@@ -4,7 +4,7 @@
 #include <span>
 
 #include "gradwire/compression/codecs/codec.h"
-#include "gradwire/compression/element.h"
+#include "gradwire/compression/format/element.h"
 
 // What the codecs that pick entries share. They send them in the packed form, without zeros.
 namespace gradwire {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "gradwire/compression/block_form.h"
 #include "gradwire/compression/cuda/kernels/select.h"
+#include "gradwire/compression/format/block_form.h"
 
 namespace gradwire::cuda {
 

@@ -55,7 +55,7 @@ TEST(Codecs, SelectOverTheTensorAndNotTheBlock) {
   EXPECT_EQ(step({"onebit"}), (Floats{3.6, 3.6, 3.6, 3.6, 3.6, -8}));
 }
 
-TEST(Dgc, AdaptsItsSampledThreshold) {
+TEST(TopKEncoder, AdaptsItsSampledThreshold) {
   const Floats x = NormalValues(100'000, 1);
   for (std::uint64_t seed = 0; seed < 5; ++seed) {
     const Floats y = RoundTrip("dgc", {{"density", 0.1}}, x, seed);

@@ -4,7 +4,7 @@
 #include <memory>
 #include <numbers>
 
-#include "gradwire/compression/codecs/compressor.h"
+#include "gradwire/compression/codecs/codec_encoder.h"
 #include "gradwire/compression/codecs/registry.h"
 #include "tests/support/status_matchers.h"
 #include "tests/support/values.h"
@@ -49,12 +49,12 @@ class CodecRig {
       sizes.push_back(std::min(block_size, size_ - start));
     }
     while (senders_.size() < workers) {
-      senders_.push_back(std::make_unique<Compressor>(
+      senders_.push_back(std::make_unique<CodecEncoder>(
           method_, std::vector<CodecTensor>{{"w", shape, sizes}}, pool_));
     }
   }
 
-  Compressor& sender(std::size_t worker = 0) { return *senders_[worker]; }
+  CodecEncoder& sender(std::size_t worker = 0) { return *senders_[worker]; }
   Floats residual(std::size_t worker = 0) {
     return {sender(worker).accumulator(0).begin(), sender(worker).accumulator(0).end()};
   }
@@ -109,7 +109,7 @@ class CodecRig {
   std::size_t size_ = 1;
   std::size_t dimensions_;
   ThreadPool pool_;
-  std::vector<std::unique_ptr<Compressor>> senders_;
+  std::vector<std::unique_ptr<CodecEncoder>> senders_;
   std::uint64_t steps_ = 0;
 };
 

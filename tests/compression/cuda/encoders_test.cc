@@ -2,12 +2,12 @@
 
 #include <cstring>
 
-#include "gradwire/compression/block_form.h"
-#include "gradwire/compression/codecs/compressor.h"
+#include "gradwire/compression/codecs/codec_encoder.h"
 #include "gradwire/compression/cuda/bucket_coder.h"
 #include "gradwire/compression/cuda/self_check.h"
 #include "gradwire/compression/cuda/top_k.h"
-#include "gradwire/compression/dgc.h"
+#include "gradwire/compression/format/block_form.h"
+#include "gradwire/compression/topk/top_k_encoder.h"
 #include "tests/support/devices.h"
 #include "tests/support/status_matchers.h"
 #include "tests/support/values.h"
@@ -88,12 +88,12 @@ class Gradients {
   std::vector<cuda::Source> sources;
 };
 
-void ExpectSame(const cuda::Tiling& tiling, const cuda::Encoder& encoder, const Sender& sender) {
+void ExpectSame(const cuda::Tiling& tiling, const cuda::Encoder& encoder, const Encoder& sender) {
   for (std::size_t b = 0; b < tiling.blocks().size(); ++b) {
     ASSERT_TRUE(std::ranges::equal(encoder.encoded(b), sender.encoded(b))) << "block " << b;
   }
-  for (const auto& [twin, array] : {std::pair(encoder.accumulator(), &Sender::accumulator),
-                                    std::pair(encoder.momentum(), &Sender::momentum)}) {
+  for (const auto& [twin, array] : {std::pair(encoder.accumulator(), &Encoder::accumulator),
+                                    std::pair(encoder.momentum(), &Encoder::momentum)}) {
     if (twin != nullptr) twin->Download();
     ASSERT_OK(tiling.device().Wait());
     for (std::size_t t = 0; t < tiling.tensors().size(); ++t) {
@@ -103,7 +103,7 @@ void ExpectSame(const cuda::Tiling& tiling, const cuda::Encoder& encoder, const 
   }
 }
 
-// A TopK and a Dgc that get the same steps.
+// A TopK and a TopKEncoder that get the same steps.
 class BothDgcs {
  public:
   BothDgcs(cuda::Device& device, const std::vector<TensorPlan>& plans, const DgcOptions& options)
@@ -137,7 +137,7 @@ class BothDgcs {
   cuda::Tiling tiling;
   Gradients gradients;
   cuda::TopK top_k;
-  Dgc dgc;
+  TopKEncoder dgc;
 };
 
 using Kernels = OnEachDevice;
@@ -245,7 +245,7 @@ TEST_P(Kernels, QuantizeAsTheCodecsDo) {
       tensors.push_back({"w", {size}, plan.block_sizes});
     }
     ThreadPool pool(1);
-    Compressor compressor(method, tensors, pool);
+    CodecEncoder compressor(method, tensors, pool);
     const auto feedback = method.memory().feedback;
     cuda::BucketCoder coder(tiling, *method.codec()->kind().on_device(method.codec()->knobs()),
                             feedback ? std::optional(feedback(spec.knobs)) : std::nullopt);

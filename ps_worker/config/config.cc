@@ -1,0 +1,92 @@
+#include "gradwire/ps_worker/config/config.h"
+
+#include <algorithm>
+#include <set>
+
+#include "gradwire/base/environment.h"
+#include "gradwire/base/launch.h"
+#include "gradwire/base/limits.h"
+#include "gradwire/base/machine.h"
+#include "gradwire/ps_worker/config/defaults.h"
+#include "gradwire/schema/settings.h"
+
+namespace gradwire {
+namespace {
+
+constexpr double kShortestLease = 0.2;
+
+Status SetSeconds(std::string_view name, double value, Millis& field, double least = 0.001) {
+  if (!(value >= least && value <= kMaxSeconds)) {
+    return Error(StatusCode::kInvalidArgument, name, " is ", value, ", but must be from ", least,
+                 " to ", kMaxSeconds, " seconds");
+  }
+  field = FromSeconds(value);
+  return {};
+}
+
+Status SetJob(const WorkerOptions& options, WorkerConfig& config) {
+  GRADWIRE_LET(servers, ParseServers(options.servers.value_or(Environment("GRADWIRE_SERVERS"))));
+  config.servers = servers;
+  config.embedded = servers.empty();
+  config.job = Trim(options.job.value_or(Environment("GRADWIRE_JOB")));
+  if (servers.empty() && config.job.empty()) config.job = "embedded";
+  if (config.job.empty()) {
+    return Error(StatusCode::kInvalidArgument, "servers are named but no job is. Shards serve ",
+                 "several jobs, so set job, or GRADWIRE_JOB, to a name for this run");
+  }
+  GRADWIRE_TRY(CheckName("the job's name", config.job, kMaxJobNameBytes));
+  GRADWIRE_LET(if_exists, Choose("if_exists", options.if_exists, {"join", "resume", "replace"}));
+  config.if_exists = static_cast<wire::IfExists>(if_exists);
+  if (servers.empty()) return {};
+  GRADWIRE_LET(token, Token::Find(options.token, options.token_file));
+  config.token = token;
+  return {};
+}
+
+Status SetExtras(const WorkerOptions& options, WorkerConfig& config) {
+  config.share_buffers = options.share_buffers;
+  config.device = options.device;
+  if (!options.extras.read != !options.extras.write) {
+    return Error(StatusCode::kInvalidArgument, "set both extras.read and extras.write, or neither");
+  }
+  if (!options.extras.read) return {};
+  GRADWIRE_LET(extras, ReadExtras(options.extras, options.share_buffers, /*whole=*/false));
+  config.settings.deposits = !ShardsHoldWeights(config.settings) || extras.completes_model();
+  return {};
+}
+
+}  // namespace
+
+Result<Extras> ReadExtras(const ExtrasAccess& access, bool with_buffers, bool whole) {
+  GRADWIRE_LET(extras, access.read(whole));
+  if (!with_buffers) {
+    std::set<std::string> names;
+    for (const Buffer& buffer : std::exchange(extras.buffers, {})) names.insert(buffer.name);
+    std::erase_if(extras.aliases, [&](const auto& alias) { return names.contains(alias.second); });
+  }
+  std::ranges::sort(extras.buffers, {}, &Buffer::name);
+  GRADWIRE_TRY(CheckExtras(extras));
+  return std::move(extras);
+}
+
+Result<WorkerConfig> WorkerConfig::From(const WorkerOptions& options) {
+  WorkerConfig config;
+  GRADWIRE_LET(settings, SettingsFrom(options));
+  config.settings = settings;
+  GRADWIRE_TRY(SetJob(options, config));
+  GRADWIRE_TRY(SetExtras(options, config));
+  GRADWIRE_LET(launch, Launch::Find({.rank = options.rank,
+                                     .world_size = options.world_size,
+                                     .rank_0_unless_told = !config.embedded}));
+  config.rank = launch.rank;
+  config.world_size = launch.world_size;
+  GRADWIRE_TRY(SetCount("threads", options.threads.value_or(1), config.threads, 1, kMaxThreads));
+  config.threads = std::min(config.threads, Allowance::Read().cores);
+  GRADWIRE_TRY(SetSeconds("timeout", options.timeout, config.timeout));
+  GRADWIRE_TRY(SetSeconds("round_timeout", options.round_timeout, config.round_timeout));
+  GRADWIRE_TRY(SetSeconds("lease", options.lease, config.lease, kShortestLease));
+  config.seed = static_cast<std::uint64_t>(options.seed);
+  return config;
+}
+
+}  // namespace gradwire

@@ -1,0 +1,44 @@
+#include "gradwire/ps_worker/config/parameters.h"
+
+#include <map>
+
+#include "gradwire/base/text.h"
+
+namespace gradwire {
+namespace {
+
+// Memory under two names would get each update twice.
+Status CheckDisjoint(const std::vector<Parameter>& parameters) {
+  std::map<const float*, const Parameter*> by_start;
+  for (const Parameter& parameter : parameters) {
+    if (parameter.values.empty()) continue;
+    const float* const start = parameter.values.data();
+    const auto after = by_start.lower_bound(start + parameter.values.size());
+    const Parameter* const before = after == by_start.begin() ? nullptr : std::prev(after)->second;
+    if (before != nullptr && std::less<>()(start, before->values.data() + before->values.size())) {
+      return Error(StatusCode::kInvalidArgument, Quote(before->name), " and ",
+                   Quote(parameter.name),
+                   " share memory. Tie weights by making them one parameter");
+    }
+    by_start[start] = &parameter;
+  }
+  return {};
+}
+
+}  // namespace
+
+Result<Model> ModelOf(const std::vector<Parameter>& parameters, bool needs_values) {
+  std::vector<TensorSpec> specs;
+  specs.reserve(parameters.size());
+  for (const Parameter& parameter : parameters) specs.push_back({parameter.name, parameter.shape});
+  GRADWIRE_LET(model, Model::Create(specs));
+  for (std::size_t i = 0; needs_values && i < specs.size(); ++i) {
+    if (parameters[i].values.size() == specs[i].elements()) continue;
+    return Error(StatusCode::kInvalidArgument, Quote(specs[i].name), " has shape ",
+                 ShapeText(specs[i].shape), " but ", parameters[i].values.size(), " values");
+  }
+  GRADWIRE_TRY(CheckDisjoint(parameters));
+  return std::move(model);
+}
+
+}  // namespace gradwire

@@ -1,0 +1,70 @@
+#include "gradwire/ps_worker/edits/fingerprints.h"
+
+#include "gradwire/compression/simd/kernels.h"
+
+namespace gradwire {
+
+Fingerprints::Fingerprints(std::span<const Block> blocks, Slices weights, DeviceModel* device,
+                           ThreadPool& pool)
+    : blocks_(blocks),
+      weights_(std::move(weights)),
+      device_(device),
+      pool_(pool),
+      remembered_(device == nullptr ? blocks.size() : weights_.size()) {
+  if (device != nullptr) on_device_.emplace(device->tiling());
+}
+
+std::size_t Fingerprints::TensorOf(std::size_t part) const {
+  return on_device_ ? part : blocks_[part].tensor;
+}
+
+std::uint32_t Fingerprints::Read(const Block& block) const {
+  return simd::Fingerprint(weights_[block.tensor].subspan(block.start, block.size), block.start);
+}
+
+Result<std::vector<std::uint32_t>> Fingerprints::ReadOnDevice() {
+  return on_device_->Of(*device_->parameters());
+}
+
+Result<std::vector<bool>> Fingerprints::Changed() {
+  std::vector<std::uint32_t> now(remembered_.size());
+  if (on_device_) {
+    GRADWIRE_LET(read, ReadOnDevice());
+    now = std::move(read);
+  } else {
+    pool_.ForEach(now.size(),
+                  [&](std::size_t b, std::size_t /*lane*/) { now[b] = Read(blocks_[b]); });
+  }
+  std::vector<bool> changed(weights_.size());
+  for (std::size_t part = 0; part < now.size(); ++part) {
+    if (now[part] != remembered_[part]) changed[TensorOf(part)] = true;
+  }
+  return changed;
+}
+
+Status Fingerprints::Remember(const std::vector<bool>& skipped, const std::vector<bool>& logged,
+                              const EditLog& log) {
+  if (on_device_) {
+    GRADWIRE_LET(now, ReadOnDevice());
+    for (std::size_t t = 0; t < now.size(); ++t) {
+      if (!skipped[t]) remembered_[t] = now[t];
+    }
+    return {};
+  }
+  std::vector<std::size_t> unread;
+  for (std::size_t b = 0; b < blocks_.size(); ++b) {
+    const std::size_t t = blocks_[b].tensor;
+    if (skipped[t]) continue;
+    if (logged[t] && !log[b].rewritten) {
+      remembered_[b] += log[b].drift;
+    } else {
+      unread.push_back(b);
+    }
+  }
+  pool_.ForEach(unread.size(), [&](std::size_t i, std::size_t /*lane*/) {
+    remembered_[unread[i]] = Read(blocks_[unread[i]]);
+  });
+  return {};
+}
+
+}  // namespace gradwire

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "gradwire/compression/cuda/local_passes.h"
+#include "gradwire/ps_worker/device/device_model.h"
+#include "gradwire/ps_worker/session/edit_log.h"
+
+namespace gradwire {
+
+// Notices any write to the trainer's weights, with one pass over them and no copy.
+class Fingerprints {
+ public:
+  // `weights` is by tensor. With a `device`, its parameters are read there instead.
+  Fingerprints(std::span<const Block> blocks, Slices weights, DeviceModel* device,
+               ThreadPool& pool);
+
+  // For each tensor, whether it differs from what was last remembered.
+  Result<std::vector<bool>> Changed();
+
+  // Remembers the tensors that are not to be `skipped`. For those that are `logged`, `log` has all
+  // that has happened since the last time, which saves reading them.
+  Status Remember(const std::vector<bool>& skipped, const std::vector<bool>& logged,
+                  const EditLog& log);
+
+ private:
+  // One fingerprint for each block on the host, and for each tensor on a device.
+  [[nodiscard]] std::size_t TensorOf(std::size_t part) const;
+  [[nodiscard]] std::uint32_t Read(const Block& block) const;
+  Result<std::vector<std::uint32_t>> ReadOnDevice();
+
+  std::span<const Block> blocks_;
+  Slices weights_;
+  DeviceModel* device_;
+  std::optional<cuda::Fingerprinter> on_device_;
+  ThreadPool& pool_;
+  std::vector<std::uint32_t> remembered_;
+};
+
+}  // namespace gradwire

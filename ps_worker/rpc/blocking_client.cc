@@ -1,0 +1,50 @@
+#include "gradwire/ps_worker/rpc/blocking_client.h"
+
+#include "gradwire/base/text.h"
+
+namespace gradwire {
+namespace {
+
+Task<Message> CallOnce(RpcClient& rpc, std::size_t shard, Message request) {
+  co_return co_await rpc.Call(shard, std::move(request));
+}
+
+Task<> PauseOnce(RpcClient& rpc, Millis since, std::string_view reason) {
+  co_await rpc.Retry(0, since, reason);
+  co_return true;
+}
+
+}  // namespace
+
+Result<std::unique_ptr<BlockingClient>> BlockingClient::Connect(const ClientOptions& options,
+                                                                bool deposit) {
+  RpcOptions calls = RpcOptions::For(options.servers, options.job, options.token);
+  calls.timeout = options.timeout;
+  calls.deposit = deposit;
+  calls.observer = options.observer;
+  return Connect(options, std::move(calls));
+}
+
+Result<std::unique_ptr<BlockingClient>> BlockingClient::Connect(const ClientOptions& options,
+                                                                RpcOptions calls) {
+  GRADWIRE_LET(dialer, Dialer::Create(options.servers, options.token));
+  return std::unique_ptr<BlockingClient>(
+      new BlockingClient(std::move(calls), std::move(dialer), options.interrupted));
+}
+
+Status BlockingClient::Pause(Millis since, std::string_view reason) {
+  return Run(PauseOnce(rpc_, since, reason)).status();
+}
+
+Result<Message> BlockingClient::Call(std::size_t shard, Message request) {
+  Result<Message> response = Run(CallOnce(rpc_, shard, std::move(request)));
+  if (!response.ok()) rpc_.Reset(rpc_.options().timeout);
+  return response;
+}
+
+Status BlockingClient::NoSuchJob(std::size_t shard) const {
+  return Error(StatusCode::kNotFound, rpc_.Name(shard), " has no job ", Quote(rpc_.options().job),
+               ". `gradwire status` lists the jobs");
+}
+
+}  // namespace gradwire

@@ -1,0 +1,54 @@
+#include "gradwire/ps_worker/runtime/embedded.h"
+
+#include "gradwire/transport/offer.h"
+
+namespace gradwire {
+namespace {
+
+Status Accept(const Address& server, const Offer& offer, WorkerConfig& config) {
+  GRADWIRE_LET(token, Token::Parse(offer.secret));
+  config.token = token;
+  config.servers = {server};
+  return {};
+}
+
+}  // namespace
+
+EmbeddedShard::EmbeddedShard(std::unique_ptr<Listener> listener, std::unique_ptr<Shard> shard)
+    : server_(std::move(listener), std::move(shard)),
+      thread_([this] { GRADWIRE_CHECK(server_.Run(stop_).ok()); }) {}  // Only a disk can fail.
+
+EmbeddedShard::~EmbeddedShard() {
+  stop_ = true;
+  thread_.join();
+}
+
+Result<std::unique_ptr<EmbeddedShard>> EmbeddedShard::Arrange(WorkerConfig& config,
+                                                              const Rendezvous& rendezvous) {
+  if (config.world_size > 1 && !(rendezvous.publish && rendezvous.fetch)) {
+    return NoWayToMeet(config.world_size, "start `gradwire serve` and set GRADWIRE_SERVERS");
+  }
+  if (config.rank != 0) {
+    GRADWIRE_LET(text, rendezvous.fetch());
+    GRADWIRE_LET(offer, Offer::Parse(text, config.world_size));
+    GRADWIRE_TRY(Accept(offer.address(), offer, config));
+    return std::unique_ptr<EmbeddedShard>();
+  }
+
+  Address listen;
+  GRADWIRE_LET(offer, Offer::Draft(config.world_size, listen));
+  GRADWIRE_LET(token, Token::Parse(offer.secret));
+  GRADWIRE_LET(listener, Listener::Bind({listen, token}));
+  ShardOptions options;
+  options.threads = config.threads;
+  options.token = token;
+  GRADWIRE_LET(shard, Shard::Open(options, nullptr, FreshSeed()));
+
+  offer.port = listener->address().port;
+  std::unique_ptr<EmbeddedShard> embedded(new EmbeddedShard(std::move(listener), std::move(shard)));
+  if (config.world_size > 1) GRADWIRE_TRY(rendezvous.publish(offer.Text()));
+  GRADWIRE_TRY(Accept({IsLoopback(listen) ? listen.host : "127.0.0.1", offer.port}, offer, config));
+  return embedded;
+}
+
+}  // namespace gradwire

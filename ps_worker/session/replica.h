@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "gradwire/ps_worker/session/change_log.h"
+#include "gradwire/ps_worker/session/edit_log.h"
+#include "gradwire/schema/delta.h"
+#include "gradwire/schema/layout.h"
+#include "gradwire/schema/message.h"
+#include "gradwire/schema/pages.h"
+
+namespace gradwire {
+
+// A client's copy of one shard's published weights, in memory that belongs to someone else.
+class Replica {
+ public:
+  // `weights` has a span for each of the model's tensors. So has `decay_momentum`, if replicas
+  // apply weight decay, and otherwise it is empty.
+  Replica(Share share, const Slices& weights, const Slices& decay_momentum, ThreadPool& pool);
+
+  // One that holds no weights, and so has no slices to copy. Deltas are added to `inbox`.
+  static Replica OfGradients(Share share, const Slices& inbox, ThreadPool& pool);
+
+  [[nodiscard]] const Share& share() const { return share_; }
+  [[nodiscard]] const Slices& slices() const { return slices_; }
+  [[nodiscard]] std::uint64_t Hash() const { return HashSlices(slices_, pool_); }
+
+  // The round whose weights it holds.
+  [[nodiscard]] std::uint64_t round() const { return round_; }
+  void set_round(std::uint64_t round) { round_ = round; }
+
+  // Applies those deltas of an Outcome that lead no further than round `until`. If any of them is
+  // invalid, applies none.
+  Status Apply(const Message& outcome, std::uint64_t until = UINT64_MAX);
+
+  // From now on it notes in `log` what it writes. Whoever writes to its slices calls NoteAll.
+  void LogTo(ChangeLog& log) { log_ = &log; }
+  void LogTo(EditLog& log) { edit_log_ = &log; }
+  void NoteAll();
+
+  // How many deltas it has applied, and the groups that came with the last.
+  [[nodiscard]] std::uint64_t applied() const { return applied_; }
+  [[nodiscard]] const std::optional<wire::HyperT>& hyper() const { return hyper_; }
+
+ private:
+  void ApplyToBlock(const Delta& delta, std::size_t b, Entries& entries);
+
+  Share share_;
+  std::size_t tensors_;
+  Slices slices_;
+  Slices targets_;  // Of deltas.
+  ThreadPool& pool_;
+  ChangeLog* log_ = nullptr;
+  EditLog* edit_log_ = nullptr;
+  std::uint64_t round_ = 0;
+  std::uint64_t applied_ = 0;
+  std::optional<wire::HyperT> hyper_;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,141 @@
+#include "gradwire/ps_worker/session/transfer.h"
+
+#include "gradwire/base/random.h"
+#include "gradwire/base/text.h"
+#include "gradwire/schema/quantized_pages.h"
+
+namespace gradwire {
+
+Task<> Transfer::Acknowledged(Message request) {
+  const Message response = co_await rpc_.Call(shard_, std::move(request));
+  co_return response.As<wire::DoneT>() != nullptr;
+}
+
+Task<Message> Describe(RpcClient& rpc, std::size_t shard) {
+  wire::DescribeT describe;
+  describe.place = Box(wire::Place(shard, rpc.shards()));
+  co_return co_await rpc.Call(shard, std::move(describe));
+}
+
+Task<> Transfer::Announce(wire::UploadT upload) {
+  upload.uploader = id_;
+  upload.place = Box(wire::Place(shard_, rpc_.shards()));
+  return Acknowledged(std::move(upload));
+}
+
+Task<> Transfer::Stage(wire::UploadT upload) {
+  bool accepted = co_await Announce(std::move(upload));
+  const std::span slices(replica_.slices());
+  for (std::size_t first = 0; accepted && first < slices.size();) {
+    wire::UploadPageT page;
+    page.uploader = id_;
+    page.first = static_cast<std::uint32_t>(first);
+    Message request(page, ReadPage(slices.subspan(first)));
+    first += request.payload.size();
+    dense_bytes_sent_ += TotalBytes(request.payload);
+    accepted = co_await Acknowledged(std::move(request));
+  }
+  co_return accepted;
+}
+
+Task<> Transfer::Commit(std::uint64_t generation) {
+  wire::CommitT commit;
+  commit.uploader = id_;
+  commit.generation = generation;
+  commit.hash = replica_.Hash();
+  return Acknowledged(commit);
+}
+
+Task<> Transfer::Open(std::uint64_t epoch, bool observer) {
+  pull_ = {};
+  pull_.reader = id_;
+  pull_.epoch = epoch;
+  pull_.observer = observer;
+  pull_.opening = true;
+  pull_.hash = replica_.Hash();
+  const Message response = co_await rpc_.Call(shard_, pull_);
+  const auto* const page = response.As<wire::PageT>();
+  if (page == nullptr) co_return false;
+  pinned_round_ = page->round;
+  pinned_hash_ = page->hash;
+  same_ = page->hash == pull_.hash;
+  pinned_ = !same_;
+  pull_.opening = false;
+  pull_.round = page->round;
+  co_return true;
+}
+
+Task<Message> Transfer::DeltasSince(std::uint64_t base) {
+  wire::CatchUpT catch_up;
+  catch_up.worker = Box(wire::Identity());
+  catch_up.epoch = pull_.epoch;
+  catch_up.base = base;
+  co_return co_await rpc_.Call(shard_, std::move(catch_up));
+}
+
+Task<> Transfer::Approach() {
+  if (same_ || replica_.round() >= pinned_round_) co_return same_;
+  const Message outcome = co_await DeltasSince(replica_.round());
+  if (outcome.As<wire::OutcomeT>() == nullptr) co_return false;
+  const Status applied = replica_.Apply(outcome, pinned_round_);
+  if (!applied.ok()) co_await rpc_.Fail(applied.Within(rpc_.Name(shard_)));
+  same_ = replica_.round() == pinned_round_ && replica_.Hash() == pinned_hash_;
+  co_return same_;
+}
+
+Task<Message> Transfer::PullPage(std::size_t first) {
+  pull_.first = static_cast<std::uint32_t>(first);
+  co_return co_await rpc_.Call(shard_, pull_);
+}
+
+Task<> Transfer::Fetch(std::string quantization) {
+  const bool exact = same_ || quantization.empty();
+  pull_.quantization = std::move(quantization);
+  const std::span slices(replica_.slices());
+  for (std::size_t first = 0; !same_ && first < slices.size();) {
+    Message response = co_await PullPage(first);
+    if (response.As<wire::PageT>() == nullptr) co_return false;
+    intact_ = false;
+    if (first == 0) replica_.NoteAll();
+    Status written = exact ? Status() : DequantizePage(slices.subspan(first), response.payload);
+    if (written.ok()) written = WritePage(response.payload, slices.subspan(first));
+    if (!written.ok()) co_await rpc_.Fail(written.Within(rpc_.Name(shard_)));
+    first += response.payload.size();
+    dense_bytes_received_ += TotalBytes(response.payload);
+  }
+  if (exact && !same_ && replica_.Hash() != pinned_hash_) {
+    co_await rpc_.Fail(Error(StatusCode::kCorrupt, "the weights from ", rpc_.Name(shard_),
+                             " have a wrong hash. Does something else write to the model?"));
+  }
+  replica_.set_round(pinned_round_);
+  intact_ = exact;
+  if (pinned_) co_await PullPage(slices.size());
+  co_return true;
+}
+
+Result<std::vector<Transfer>> TransfersOf(RpcClient& rpc, const Model& model, const Slices& tensors,
+                                          const Slices& decay_momentum, ThreadPool& pool) {
+  GRADWIRE_LET(shares, LayOut(model, static_cast<std::uint32_t>(rpc.shards())));
+  const std::uint64_t id = Random(FreshSeed()).NextId();
+  std::vector<Transfer> transfers;
+  transfers.reserve(shares.size());
+  for (Share& share : shares) {
+    transfers.emplace_back(rpc, transfers.size(),
+                           Replica(std::move(share), tensors, decay_momentum, pool), id);
+  }
+  return transfers;
+}
+
+Task<> UploadAll(std::vector<Transfer>& transfers, wire::UploadT upload,
+                 std::vector<std::uint64_t> replaces) {
+  const auto stage = [&](Transfer& transfer) {
+    upload.replaces = replaces[transfer.shard()];
+    return transfer.Stage(upload);
+  };
+  const auto commit = [&](Transfer& transfer) { return transfer.Commit(upload.job->generation); };
+  const bool staged = co_await ForAll(transfers, stage);
+  if (!staged) co_return false;
+  co_return co_await ForAll(transfers, commit);
+}
+
+}  // namespace gradwire

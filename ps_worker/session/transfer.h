@@ -1,0 +1,89 @@
+#pragma once
+
+#include <cstdint>
+
+#include "gradwire/ps_worker/rpc/rpc_client.h"
+#include "gradwire/ps_worker/rpc/task.h"
+#include "gradwire/ps_worker/session/replica.h"
+
+// Moving a shard's weights in full, a page at a time. Each step returns false if the shard has
+// moved on or restarted meanwhile, and the caller must then look again at how things stand.
+namespace gradwire {
+
+// The job's Description, or Absent.
+Task<Message> Describe(RpcClient& rpc, std::size_t shard);
+
+class Transfer {
+ public:
+  // `id` tells this client from others that upload or download.
+  Transfer(RpcClient& rpc, std::size_t shard, Replica replica, std::uint64_t id)
+      : rpc_(rpc), shard_(shard), replica_(std::move(replica)), id_(id) {}
+
+  [[nodiscard]] Replica& replica() { return replica_; }
+  [[nodiscard]] const Replica& replica() const { return replica_; }
+  [[nodiscard]] std::size_t shard() const { return shard_; }
+
+  // Copies the replica to the shard, where it has no effect until Commit. Fills in the uploader
+  // and the place.
+  Task<> Stage(wire::UploadT upload);
+  Task<> Announce(wire::UploadT upload);  // Just its first request, which may be repeated.
+  Task<> Commit(std::uint64_t generation);
+
+  // Pins the shard's current round, unless the replica already holds just those weights.
+  Task<> Open(std::uint64_t epoch, bool observer);
+  [[nodiscard]] std::uint64_t pinned_round() const { return pinned_round_; }
+  [[nodiscard]] bool same() const { return same_; }
+
+  // Tries to reach the pinned round by deltas, from a replica of the same epoch.
+  Task<> Approach();
+
+  // Makes the replica the pinned round or, with the name of a quantization, nearly so, and
+  // then not intact.
+  Task<> Fetch(std::string quantization = {});
+
+  // Whether the replica is weights that the shard published: a Fetch has ended, and no later one
+  // has stopped halfway.
+  [[nodiscard]] bool intact() const { return intact_; }
+  void Disown() { intact_ = false; }
+
+  // Says that the replica has been filled from elsewhere.
+  void Assume(std::uint64_t round, bool intact) {
+    replica_.set_round(round);
+    intact_ = intact;
+  }
+
+  // The deltas since `base`, as an Outcome, or another response if there are none to be had.
+  Task<Message> DeltasSince(std::uint64_t base);
+
+  // The float32 bytes that have been moved.
+  [[nodiscard]] std::uint64_t dense_bytes_sent() const { return dense_bytes_sent_; }
+  [[nodiscard]] std::uint64_t dense_bytes_received() const { return dense_bytes_received_; }
+
+ private:
+  Task<> Acknowledged(Message request);
+  Task<Message> PullPage(std::size_t first);
+
+  RpcClient& rpc_;
+  std::size_t shard_;
+  Replica replica_;
+  std::uint64_t id_;
+  wire::PullT pull_;
+  std::uint64_t pinned_round_ = 0;
+  std::uint64_t pinned_hash_ = 0;
+  bool same_ = false;
+  bool pinned_ = false;
+  bool intact_ = false;
+  std::uint64_t dense_bytes_sent_ = 0;
+  std::uint64_t dense_bytes_received_ = 0;
+};
+
+// One for each shard, for a client that is no worker. `tensors` has a span for each of the model's,
+// and so has `decay_momentum` unless it is empty.
+Result<std::vector<Transfer>> TransfersOf(RpcClient& rpc, const Model& model, const Slices& tensors,
+                                          const Slices& decay_momentum, ThreadPool& pool);
+
+// Stages on all shards, and only then commits. `replaces` has a generation for each.
+Task<> UploadAll(std::vector<Transfer>& transfers, wire::UploadT upload,
+                 std::vector<std::uint64_t> replaces);
+
+}  // namespace gradwire

@@ -1,0 +1,169 @@
+#include "gradwire/ps_worker/sharing/state_sync.h"
+
+#include <algorithm>
+
+#include "gradwire/base/log.h"
+#include "gradwire/schema/buffers.h"
+#include "gradwire/schema/settings.h"
+
+namespace gradwire {
+
+StateSync::StateSync(WorkerRuntime& connection, ExtrasAccess access,
+                     std::vector<Parameter> parameters, bool allow_stale)
+    : runtime_(connection),
+      core_(connection.core()),
+      access_(std::move(access)),
+      allow_stale_(allow_stale),
+      whole_(!ShardsHoldWeights(core_.config().settings)),
+      deposits_(core_.config().settings.deposits &&
+                !(connection.hosts_shard() && core_.config().world_size == 1)),
+      weights_(whole_ ? std::move(parameters) : std::vector<Parameter>()) {}
+
+Status StateSync::WithDeposits(const std::function<Status(DepositClient&)>& work) {
+  return runtime_.Guard([&] {
+    GRADWIRE_LET(deposits, DepositClient::Connect(runtime_.client_options()));
+    Status status = work(deposits);
+    deposits.Count(traffic_);
+    return status;
+  });
+}
+
+Result<Extras> StateSync::Read() {
+  return ReadExtras(access_, core_.config().share_buffers, whole_);
+}
+
+Result<bool> StateSync::Put(DepositClient& deposits, std::uint64_t round) {
+  GRADWIRE_LET(extras, Read());
+  return deposits.Put(core_.links()[0].generation(), round, weights_, extras);
+}
+
+Result<bool> StateSync::Take(DepositClient& deposits, const DepositClient::Listing& listing) {
+  GRADWIRE_LET(own, Read());
+  GRADWIRE_LET(extras, deposits.Fetch(listing, weights_, own));
+  if (!extras) return false;
+  GRADWIRE_TRY(CheckSameBuffers(own, *extras));
+  GRADWIRE_TRY(access_.write(*extras, whole_));
+  return true;
+}
+
+// Makes the deposit of a job that has none.
+Result<bool> StateSync::Found(DepositClient& deposits, std::uint64_t round, std::string& obstacle) {
+  if (round > 0 || core_.config().rank == 0) return Put(deposits, round);
+  obstacle = "rank 0 has not shared its model";
+  return false;
+}
+
+// Buffers of any age will do to start from.
+Result<bool> StateSync::AdoptBuffers(DepositClient& deposits, std::string& obstacle) {
+  GRADWIRE_LET(listing, deposits.Look());
+  if (!listing) return Found(deposits, core_.round(), obstacle);
+  GRADWIRE_LET(taken, Take(deposits, *listing));
+  if (taken && listing->round < core_.round()) {
+    LogInfo("rank ", core_.config().rank, " starts with any buffers as they were at round ",
+            listing->round);
+  }
+  return taken;
+}
+
+Result<bool> StateSync::AdoptWeights(DepositClient& deposits, bool& holding,
+                                     std::string& obstacle) {
+  // A worker that is waiting for this one stands at the lowest of the shards' rounds.
+  std::uint64_t lowest = core_.round();
+  for (const ShardLink& link : core_.links()) lowest = std::min(lowest, link.replica().round());
+  GRADWIRE_LET(offer, deposits.Ask(core_.rpc().options().worker, holding, lowest));
+  if (!offer) {
+    obstacle = "shard 0 keeps losing the job";
+    GRADWIRE_TRY(runtime_.Run(core_.Sync()).status());  // Which re-seeds it.
+    return false;
+  }
+  GRADWIRE_LET(listing, deposits.Look());
+  const auto align = [this](Result<bool> done, std::uint64_t round) {
+    if (done.ok() && *done) core_.Align(round);
+    return done;
+  };
+  if (listing && listing->Reaches(core_.links()[0].generation(), offer->round)) {
+    holding = false;  // A download that is cut short leaves no weights worth having.
+    return align(Take(deposits, *listing), listing->round);
+  }
+  if (offer->donor == wire::Donor::Yourself)
+    return align(Put(deposits, offer->round), offer->round);
+  if (offer->donor == wire::Donor::Another || expects_donor_) {
+    obstacle = "no other worker has shared its weights. One does so at its next step";
+    return false;
+  }
+  // The weights move only in the last round of a step.
+  const std::uint64_t step_start = offer->round - offer->round % core_.rounds_per_step();
+  if (step_start > 0 && !(listing && listing->Reaches(core_.links()[0].generation(), step_start))) {
+    const std::string loss = Cat("job ", Quote(core_.config().job), " is at round ", offer->round,
+                                 ", but no running worker has its weights");
+    const std::string fallback = listing ? Cat("those of round ", listing->round) : "this model's";
+    if (!allow_stale_) {
+      lack_ = Error(StatusCode::kMismatch, loss, ". Load the workers' saved states before the ",
+                    "first step, or set allow_stale to go on from ", fallback);
+      return true;
+    }
+    LogWarning(loss, ", so it goes on from ", fallback);
+  }
+  return align(listing ? Take(deposits, *listing) : Found(deposits, offer->round, obstacle),
+               offer->round);
+}
+
+Status StateSync::Adopt(bool holding, bool expects_donor) {
+  lack_ = {};
+  expects_donor_ = expects_donor;
+  if (!deposits_) {
+    core_.Align(core_.round());
+    return {};
+  }
+  return WithDeposits([&](DepositClient& deposits) {
+    while (true) {
+      std::string obstacle = "the job's deposit keeps changing";
+      GRADWIRE_LET(done, whole_ ? AdoptWeights(deposits, holding, obstacle)
+                                : AdoptBuffers(deposits, obstacle));
+      if (done) return Status();
+      GRADWIRE_TRY(deposits.fleet().Pause({}, obstacle));
+    }
+  });
+}
+
+// Makes a deposit unless there is one from `round` or later.
+Status StateSync::Renew(DepositClient& deposits, std::uint64_t round) {
+  while (true) {
+    GRADWIRE_LET(listing, deposits.Look());
+    if (listing && listing->Reaches(core_.links()[0].generation(), round)) return {};
+    GRADWIRE_LET(done, Put(deposits, core_.round()));
+    if (done) return {};
+    GRADWIRE_TRY(deposits.fleet().Pause({}, "the shards keep dropping the job's deposit"));
+  }
+}
+
+Status StateSync::UploadIfAsked() {
+  if (!deposits_ || !lack_.ok() || (whole_ && !core_.in_step())) return {};
+  const std::uint64_t until = runtime_.heartbeat().TakeRequest();
+  if (until == 0) return {};
+  GRADWIRE_TRY(runtime_.Settle());
+  return core_.round() + 1 < until ? Status() : TryToRenew(until - 1);
+}
+
+Status StateSync::Refresh() {
+  const bool wanted = deposits_ && !core_.config().embedded && core_.config().rank == 0;
+  return wanted ? TryToRenew(UINT64_MAX) : Status();
+}
+
+Status StateSync::TryToRenew(std::uint64_t round) {
+  return WithDeposits([&](DepositClient& deposits) {
+    Status status = Renew(deposits, round);
+    if (status.ok() || status.code() == StatusCode::kCancelled) return status;
+    LogWarning("this worker could not leave its model with the shards, for newcomers and exports: ",
+               status.message());
+    return Status();
+  });
+}
+
+Status StateSync::UploadOnLeave() {
+  if (!deposits_ || core_.config().embedded) return {};
+  // Averaging has changed the buffers since any deposit of this round.
+  return WithDeposits([&](DepositClient& deposits) { return Renew(deposits, UINT64_MAX); });
+}
+
+}  // namespace gradwire
