@@ -58,9 +58,9 @@ class Snapshot {
     for (const Transfer& transfer : transfers_) {
       rounds.push_back(Cat(rpc_.Name(transfer.shard()), " is at round ", transfer.pinned_round()));
     }
-    return Error(
-        StatusCode::kMismatch, "the shards have no round in common: ", Join(rounds),
-        ". Train one more round, which levels them, or raise --timeout if they are training");
+    return Error(StatusCode::kMismatch, "the shards have no round in common: ", Join(rounds),
+                 ". Raise --timeout if they are training. Otherwise one more round levels them, "
+                 "which needs allow_stale if one is an old copy");
   }
 
   RpcClient& rpc_;
@@ -81,7 +81,8 @@ Result<wire::JobSpecT> Survey(BlockingClient& fleet, std::vector<std::uint64_t>&
     if (shard == 0) first_round = description->round;
     if (description->job->generation != spec.generation) {
       return Error(StatusCode::kMismatch, fleet.rpc().Name(shard), " and ", fleet.rpc().Name(0),
-                   " hold different runs of the job. Let its workers finish starting or rewinding");
+                   " hold different runs of the job. Let its workers finish starting or rewinding, "
+                   "or restore all shards from one time");
     }
     if (description->lost) {
       LogWarning(fleet.rpc().Name(shard), " has lost the rounds after its last checkpoint");

@@ -90,7 +90,14 @@ Update Weights::MergeEdits(std::span<const Update> edits) {
 
 void Weights::Edit(const Update& update, std::size_t block, std::size_t lane) {
   update.ReadEdits(block, share_.block_sizes[block], scratch_[lane]);
-  scratch_[lane].AssignTo(planes(block)[0]);
+  const Entries& entries = scratch_[lane];
+  entries.AssignTo(planes(block)[0]);
+  // A weight that is pruned must not grow back from updates that came before that.
+  for (std::size_t i = 0; i < entries.values.size(); ++i) {
+    if (entries.values[i] != 0) continue;
+    planes(block)[1][entries.whole() ? i : entries.positions[i]] = 0;
+    residual_.ForgetPeaks(block);
+  }
 }
 
 Result<std::uint64_t> Weights::Descend(const RoundInput& input, double density, Coding coding,

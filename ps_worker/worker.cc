@@ -118,7 +118,7 @@ Status Worker::TakeSharedWeights() {
   return impl_->Published(impl_->TakeShared(/*from_shards=*/false));
 }
 
-void Worker::NoteSaved() { impl_->model_saved = scheme() == Scheme::kDelta; }
+void Worker::NoteSaved() { impl_->model_saved = true; }
 
 Status Worker::Pass() { return impl_->Published(impl_->Pass()); }
 
@@ -135,10 +135,10 @@ Result<bool> Worker::Checkpoint() { return impl_->Published(impl_->Checkpoint())
 Result<WorkerState> Worker::State() { return impl_->State(); }
 Result<bool> Worker::Load(const WorkerState& state) { return impl_->Published(impl_->Load(state)); }
 
-Status Worker::Close() {
+Status Worker::Close(bool finished) {
   if (closed() || impl_->connection->forked()) return {};
   GRADWIRE_TRY(impl_->connection->CheckIdle());
-  Status status = impl_->Published(impl_->Close());
+  Status status = impl_->Published(impl_->Close(finished));
   Abandon();
   return status;
 }

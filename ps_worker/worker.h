@@ -77,8 +77,8 @@ class Worker {
   // Sync, but with no buffers and no request to the shards.
   Status TakeSharedWeights();
 
-  // Says that the trainer has saved the shared weights. Unless a step follows, they are then what
-  // the job ends with.
+  // Says that the trainer has saved its model, with the shared weights. Unless a step follows, that
+  // is then what the job ends with, buffers included.
   void NoteSaved();
 
   // Replaces these floats on the host with their mean over the ranks that do the same in this step.
@@ -114,10 +114,10 @@ class Worker {
   // this one joins them, and the result is false. It blocks until it knows which.
   Result<bool> Load(const WorkerState& state);
 
-  // Pushes any local steps and edits, averages the buffers, and leaves at the end of training. If
-  // the process has handled a signal such as SIGTERM since Connect, the job stays unfinished. Rank
-  // 0, if it hosts the shard, waits for the others.
-  Status Close();
+  // Pushes any local steps and edits, averages the buffers, and leaves at the end of training. The
+  // job stays unfinished without `finished`, or if the process has handled a signal such as SIGTERM
+  // since Connect. Rank 0, if it hosts the shard, waits for the others.
+  Status Close(bool finished = true);
 
   // Leaves at once, as far as the shards can be reached, and the job stays unfinished.
   void Abandon();

@@ -89,9 +89,13 @@ WorkerCore::WorkerCore(WorkerConfig config, Model model, std::vector<Share> shar
   }
   if (ReplicasDecay(config_.settings)) decay_momentum_ = model_.Split(decay_buffer_.span());
   if (ShardsHoldWeights(config_.settings)) {
-    Edits::Arrays arrays{parameters_, replica_, {}};
-    for (std::size_t t = 0; local_ && t < parameters_.size(); ++t)
+    Edits::Arrays arrays{parameters_, replica_, {}, std::vector<Slices>(local_ ? 2 : 1)};
+    for (std::size_t t = 0; t < parameters_.size(); ++t) {
+      arrays.unsent[0].push_back(encoder_.memory().accumulator(t));
+      if (!local_) continue;
       arrays.anchor.push_back(local_->anchor(t));
+      arrays.unsent[1].push_back(local_->pending(t));
+    }
     edits_.emplace(shares, std::move(arrays), device_.get(), config_.threads);
   }
   links_.reserve(shares.size());
@@ -200,7 +204,7 @@ Task<> WorkerCore::Join(JoinOptions options) {
   Align(round_);
   if (!links_[0].welcome()->untrained) {
     LogInfo("rank ", config_.rank, " joins job ", Quote(config_.job), " at round ", round_,
-            ShardsHoldWeights(config_.settings) ? ", with the job's weights" : "");
+            ShardsHoldWeights(config_.settings) && laggard_.ok() ? ", with the job's weights" : "");
   }
   co_return true;
 }
@@ -220,9 +224,8 @@ Task<> WorkerCore::LookForLaggards() {
             behind ? ", of which a worker had seen later ones"
                    : Cat(" and another shard at round ", round_),
             ", so its part of the model is out of date");
-    if (allow_stale_) {
-      LogWarning(gap);
-    } else {
+    LogWarning(gap);
+    if (!allow_stale_) {
       laggard_ = Error(StatusCode::kMismatch, gap, ". Restore all shards from one time, load the ",
                        "workers' saved states before the first step, or set allow_stale to go on");
     }

@@ -122,6 +122,7 @@ Status Worker::Impl::Step(std::span<const Gradient> gradients, std::span<const S
                           float scale) {
   GRADWIRE_TRY(BeginStep());
   const Stopwatch stopwatch;
+  if (edits_ != nullptr) GRADWIRE_TRY(edits_->DropPruned());
   if (!core.mid_step()) GRADWIRE_TRY(core.Compress(gradients, groups, scale));
   connection->reporter().CountStep(stopwatch());
   return ExchangeStep();
@@ -171,6 +172,7 @@ Status Worker::Impl::CountLocalStep(bool skipped) {
 // A round that carries edits does not overlap, so that none is ever both here and on its way.
 Status Worker::Impl::ExchangeChange() {
   GRADWIRE_TRY(connection->Settle());
+  GRADWIRE_TRY(edits_->DropPruned());
   GRADWIRE_TRY(edits_->Cancel(static_cast<float>(core.outer_rate())));
   const bool overlap = !core.AddDueEdits() && core.config().settings.overlap;
   GRADWIRE_TRY(BeneathEdits(Edits::Work::kStep, [&] {
@@ -300,7 +302,7 @@ Result<bool> Worker::Impl::Load(const WorkerState& state) {
   return false;
 }
 
-Status Worker::Impl::Close() {
+Status Worker::Impl::Close(bool finished) {
   GRADWIRE_TRY(Begin());
   GRADWIRE_TRY(connection->Settle());
   const bool has_steps = scheme == Scheme::kDelta && core.local().steps() > 0;
@@ -308,12 +310,13 @@ Status Worker::Impl::Close() {
   // A trainer that is to resume from its state needs the job to stay at that round.
   const bool pushes = (has_steps || has_edits) && !(stop_signals_.recent() && state_saved_);
   ended_with_empty_round_ = pushes && !has_steps;
-  return Leave(pushes, /*interrupted=*/stop_signals_.any());
+  return Leave(pushes, /*interrupted=*/!finished || stop_signals_.any());
 }
 
 Status Worker::Impl::Leave(bool pushes, bool interrupted) {
   const bool delta = scheme == Scheme::kDelta;
   const bool keeps = model_saved || (edits_ != nullptr && edits_->any_fresh());
+  if (pushes) GRADWIRE_TRY(edits_->DropPruned());
   if (pushes) core.AddLastEdits(keeps);
   if (pushes && delta && model_saved && core.local().steps() > 1) {
     LogWarning("the job ends with the weights that were just saved, which lack the ",
@@ -329,14 +332,14 @@ Status Worker::Impl::Leave(bool pushes, bool interrupted) {
     if (pushes) GRADWIRE_TRY(Exchange());
     if (pushes && delta) core.Rebase(/*exchanged=*/true);
     GRADWIRE_TRY(connection->Run(core.Drain()).status());
-    GRADWIRE_TRY(averager_.Close(model_saved));
+    GRADWIRE_TRY(averager_.Close(keeps));
     GRADWIRE_LET(alone, connection->Leave(interrupted));
     last = alone;
     if (delta) core.local().Restart();
     return Status();
   }));
   if (interrupted) {
-    LogInfo("rank ", core.config().rank, " closes after a signal, so job ",
+    LogInfo("rank ", core.config().rank, " closes after a signal or an error, so job ",
             Quote(core.config().job), " stays unfinished");
   }
   if (last) GRADWIRE_TRY(state_sync_.UploadOnLeave());

@@ -29,7 +29,7 @@ class Worker::Impl {
   Result<bool> Checkpoint();
   Result<WorkerState> State();
   Result<bool> Load(const WorkerState& state);
-  Status Close();
+  Status Close(bool finished);
   void Abandon();
   [[nodiscard]] WorkerStats stats() const;
 

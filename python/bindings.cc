@@ -357,7 +357,8 @@ void BindWorker(nb::module_& module) {
       .def("checkpoint", [](W w) { return w.Ask(&Worker::Checkpoint); })
       .def("save", &BoundWorker::Save)
       .def("load", &BoundWorker::Load, "stamp"_a, "tensors"_a.noconvert())
-      .def("close", [](W w) { w.Call(&Worker::Close); })
+      .def("close",
+           [](W w, bool finished) { Raise(w.OnStream([&] { return w->Close(finished); })); })
       .def("abandon", [](W w) { WithoutGil([&] { w->Abandon(); }); });
 }
 

@@ -59,6 +59,10 @@ class DeviceArrays final : public LocalArrays {
     return passes_.anchor().host()[tensor];
   }
 
+  [[nodiscard]] std::span<float> pending(std::size_t t) const override {
+    return passes_.pending().host()[t];
+  }
+
   void Show(std::size_t tensor, TensorState& state) const override {
     state.local = weights_.host()[tensor];
     state.anchor = passes_.anchor().host()[tensor];

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <ranges>
 
 #include "gradwire/compression/format/block_form.h"
 
@@ -11,6 +12,10 @@ namespace {
 
 // An edit of more than this part of a block's norm is sent at once, whatever that costs.
 constexpr double kLargeEdit = 0.25;
+
+// So is pruning. Under DGC a mask that is applied at every step prunes whatever the last round has
+// moved, which is less than one element in this many, and must not cost so much.
+constexpr std::size_t kElementsPerPruned = 128;
 
 // An edit of more than this many times a weight's steps does not merely undo them. Cancelling them
 // against it would leave the job with only the lowest rank's.
@@ -141,6 +146,28 @@ void Edits::Hold(std::span<const std::size_t> tensors) {
   for (const std::size_t t : tensors) held_[t] = true;
 }
 
+Status Edits::DropPruned() {
+  std::vector<std::size_t> tensors = edited_;
+  const auto pruned = [this](std::size_t t, std::size_t i) {
+    return arrays_.weights[t][i] == 0 && (!layers_[t]->known || layers_[t]->base[i] != 0);
+  };
+  std::erase_if(tensors, [&](std::size_t t) {
+    return std::ranges::none_of(std::views::iota(std::size_t{0}, arrays_.weights[t].size()),
+                                std::bind_front(pruned, t));
+  });
+  const auto overwrite = [&](const Slices& arrays, bool with_base) {
+    GRADWIRE_TRY(Fetch(arrays, tensors));
+    for (const std::size_t t : tensors) {
+      for (std::size_t i = 0; i < arrays[t].size(); ++i) {
+        if (pruned(t, i)) arrays[t][i] = with_base ? layers_[t]->base[i] : 0;
+      }
+    }
+    return Store(arrays, tensors);
+  };
+  for (const Slices& unsent : arrays_.unsent) GRADWIRE_TRY(overwrite(unsent, /*with_base=*/false));
+  return local() ? overwrite(arrays_.anchor, /*with_base=*/true) : Status();
+}
+
 // A weight that is clamped would otherwise be pushed past its bound in every round, and the noise
 // of compressing that would only ever move it inwards.
 Status Edits::Cancel(float rate) {
@@ -174,7 +201,7 @@ float Edits::SharedValue(const Block& block, std::size_t i) const {
   const float replica = arrays_.replica[t][block.start + i];
   const std::vector<bool>& assigned = log_[block.index].assigned;
   if (!Differ(weight, base) || (!assigned.empty() && assigned[i])) return replica;
-  return held_[t] ? weight : Follow(weight, base, replica);
+  return held_[t] || weight == 0 ? weight : Follow(weight, base, replica);
 }
 
 std::span<const float> Edits::Shared(std::size_t tensor) {
@@ -221,17 +248,20 @@ std::vector<Update> Edits::Due(std::uint64_t round, double allowance) {
     const auto weights = PartOf(arrays_.weights[block.tensor], block);
     const auto base = PartOf(layers_[block.tensor]->base, block);
     double count = 0;
+    std::size_t pruned = 0;
     double change = 0;
     double norm = 0;
     for (std::size_t i = 0; i < block.size; ++i) {
       if (!std::isfinite(weights[i]) || !std::isfinite(base[i])) continue;
       const double difference = weights[i] - base[i];
       count += difference != 0 ? 1 : 0;
+      pruned += difference != 0 && weights[i] == 0 ? 1 : 0;
       change += difference * difference;
       norm += static_cast<double>(base[i]) * base[i];
     }
     const int doublings = std::countr_zero(round + block.index + 1);
     return count > 0 && (layers_[block.tensor]->first ||
+                         pruned > (local() ? 0 : block.size / kElementsPerPruned) ||
                          count <= std::ldexp(allowance * block.size, doublings) ||
                          change > kLargeEdit * kLargeEdit * norm);
   };

@@ -21,8 +21,9 @@ class Edits {
   // Each has a span for every tensor, on the host.
   struct Arrays {
     Slices weights;
-    Slices replica;  // Under DGC, the same.
-    Slices anchor;   // Only in the recipe "delta".
+    Slices replica;              // Under DGC, the same.
+    Slices anchor;               // Only in the recipe "delta".
+    std::vector<Slices> unsent;  // Updates that have yet to be pushed.
   };
 
   Edits(const std::vector<Share>& shares, Arrays arrays, DeviceModel* device, std::size_t threads);
@@ -52,6 +53,10 @@ class Edits {
 
   // Edits to these tensors are kept exactly, since no step of this worker moves them.
   void Hold(std::span<const std::size_t> tensors);
+
+  // Before a push is prepared: drops the unsent updates of weights that have been edited to zero.
+  // Under DDP they would have come before the edit, and a pruned weight would stay pruned.
+  Status DropPruned();
 
   // Before an exchange of local steps, which the job will multiply by `rate`: cancels those steps
   // and the edits that undo them against each other, so that neither has to travel.

@@ -89,6 +89,7 @@ class HostArrays final : public LocalArrays {
   }
 
   [[nodiscard]] std::span<float> anchor(std::size_t t) const override { return anchor_[t]; }
+  [[nodiscard]] std::span<float> pending(std::size_t t) const override { return pending_[t]; }
 
   void Show(std::size_t tensor, TensorState& state) const override {
     state.local = weights_[tensor];

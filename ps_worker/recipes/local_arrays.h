@@ -40,6 +40,7 @@ class LocalArrays {
   virtual void DeductSent(float share) = 0;
 
   [[nodiscard]] virtual std::span<float> anchor(std::size_t tensor) const = 0;
+  [[nodiscard]] virtual std::span<float> pending(std::size_t tensor) const = 0;
 
   // Fills in `local`, `anchor` and `pending`.
   virtual void Show(std::size_t tensor, TensorState& state) const = 0;

@@ -45,6 +45,9 @@ class LocalModel {
   [[nodiscard]] std::span<float> anchor(std::size_t tensor) const {
     return arrays_->anchor(tensor);
   }
+  [[nodiscard]] std::span<float> pending(std::size_t tensor) const {
+    return arrays_->pending(tensor);
+  }
 
   void Show(std::size_t tensor, TensorState& state) const { arrays_->Show(tensor, state); }
 

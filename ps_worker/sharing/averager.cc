@@ -22,6 +22,11 @@ void AddFrames(ByteView bytes, wire::Merge merge, wire::ContributeT& contribute,
   }
 }
 
+// The mean of two masks is no mask.
+wire::Merge RuleFor(const Buffer& buffer) {
+  return buffer.name.ends_with("mask") ? wire::Merge::First : MergeOf(buffer);
+}
+
 // All buffers with one rule go end to end, since a model may have hundreds of tiny ones.
 Frames PackBuffers(const Extras& extras, wire::ContributeT& contribute) {
   contribute.layout = Hash(AsBytes(Join(LayoutOf(extras))));
@@ -29,7 +34,7 @@ Frames PackBuffers(const Extras& extras, wire::ContributeT& contribute) {
   for (const wire::Merge merge : wire::EnumValuesMerge()) {
     Bytes all;
     for (const Buffer& buffer : extras.buffers) {
-      if (MergeOf(buffer) == merge) all.insert(all.end(), buffer.bytes.begin(), buffer.bytes.end());
+      if (RuleFor(buffer) == merge) all.insert(all.end(), buffer.bytes.begin(), buffer.bytes.end());
     }
     AddFrames(all, merge, contribute, frames);
   }
@@ -42,7 +47,7 @@ void UnpackBuffers(const Frames& frames, std::vector<Buffer>& buffers) {
   const std::uint8_t* next = all.data();
   for (const wire::Merge merge : wire::EnumValuesMerge()) {
     for (Buffer& buffer : buffers) {
-      if (MergeOf(buffer) != merge) continue;
+      if (RuleFor(buffer) != merge) continue;
       std::copy_n(next, buffer.bytes.size(), buffer.bytes.begin());
       next += buffer.bytes.size();
     }

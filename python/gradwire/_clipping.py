@@ -1,14 +1,15 @@
-"""Has torch's clipping see the mean gradient, as it does under DDP, when nothing is compressed."""
+"""Keeps torch's clipping of gradients from setting the ranks apart."""
 
 import functools
 import inspect
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.nn import utils
+from torch.utils.hooks import RemovableHandle
 
 from gradwire import _core
 from gradwire._local_step import all_finite
@@ -18,12 +19,13 @@ from gradwire._replicas import Replicas, as_array, copy_floats, plain, real
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.clipping = False  # torch's functions call each other.
+        self.involved: list[Clipping] = []  # In the present call.
         # The parameters that the last norm gave a gradient, which only other ranks had.
         self.gained: list[weakref.ref[torch.Tensor]] = []
 
 
 _thread = _Thread()
-_workers: "weakref.WeakKeyDictionary[Replicas, _core.Worker]" = weakref.WeakKeyDictionary()
+_open: "weakref.WeakValueDictionary[int, Clipping]" = weakref.WeakValueDictionary()
 
 
 def average_gradients(worker: _core.Worker, parameters: list[torch.Tensor]) -> None:
@@ -47,44 +49,97 @@ def average_gradients(worker: _core.Worker, parameters: list[torch.Tensor]) -> N
         copy_floats(part, parameter.grad.detach())
 
 
-def clip_the_mean(worker: _core.Worker, replicas: Replicas) -> None:
-    _intercept()
-    _workers[replicas] = worker
+class Clipping:
+    """With nothing compressed, clipping sees the mean gradient, as it does under DDP.
+
+    There a norm that is not finite also shows on every rank, and trainers skip that step. Here
+    the others would wait for this rank, so it passes the step as soon as it sees such a norm.
+    """
+
+    def __init__(
+        self, worker: _core.Worker, replicas: Replicas, pass_step: Callable[[], bool]
+    ) -> None:
+        """`pass_step` is a method, and tells whether it could."""
+        self.worker = worker
+        self.replicas = replicas
+        self._pass_step = weakref.WeakMethod(pass_step)
+        self._passed: RemovableHandle | None = None
+        _intercept()
+        _open[id(self)] = self
+
+    def take_pass(self) -> bool:
+        """Whether the step of the present gradients has been passed."""
+        passed, self._passed = self._passed, None
+        if passed is not None:
+            passed.remove()
+        return passed is not None
+
+    def pass_if_spoiled(self) -> None:
+        gradients = [(p, p.grad) for p in self.replicas.parameters]
+        bad = next((p for p, each in gradients if not _is_finite(each) and p.requires_grad), None)
+        pass_step = self._pass_step()
+        if bad is None or pass_step is None or self._passed or self.worker.world_size == 1:
+            return
+        for parameter, _ in gradients:  # A pass may put the others' mean there.
+            parameter.grad = None
+        try:
+            if not pass_step():
+                return
+        finally:
+            for parameter, gradient in gradients:
+                parameter.grad = gradient
+
+        def forget_if_reset(_: torch.Tensor) -> None:
+            if _is_finite(bad.grad):
+                self.take_pass()
+
+        self._passed = bad.register_hook(forget_if_reset)
 
 
-def _open_workers() -> Iterator[tuple[_core.Worker, Replicas]]:
-    for reference in _workers.keyrefs():
-        if (replicas := reference()) is not None and not _workers[replicas].closed:
-            yield _workers[replicas], replicas
+def _is_finite(gradient: torch.Tensor | None) -> bool:
+    return gradient is None or all_finite([gradient])
+
+
+def _of_this_thread() -> list[Clipping]:
+    """Reading a `.grad` that another rank's thread is freeing would abort the process."""
+    found = (reference() for reference in _open.valuerefs())
+    live = [each for each in found if each is not None and not each.worker.closed]
+    own = (None, threading.get_ident())
+    return [each for each in live if len(live) == 1 or each.replicas.stepped_in in own]
 
 
 def _average_for_clipping(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
-    for worker, replicas in _open_workers():
-        average_gradients(worker, [each for each in parameters if replicas.find(each) is not None])
+    for each in _of_this_thread():
+        ours = [p for p in parameters if each.replicas.find(p) is not None]
+        _thread.involved += [each] * bool(ours)
+        if each.worker.exact:
+            average_gradients(each.worker, ours)
     return parameters
+
+
+def _identity(tensor: torch.Tensor) -> int:
+    """The same for a gradient that has been detached."""
+    return tensor.data_ptr() if tensor.layout is torch.strided and tensor.numel() else id(tensor)
 
 
 def _average_for_norm(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     """A list of all the gradients that this rank has stands for those of all parameters."""
     _thread.gained = []
-    workers = list(_open_workers())
-    for worker, replicas in workers:
-        # Reading a `.grad` that another rank's thread is freeing would abort the process.
-        if len(workers) > 1 and replicas.stepped_in not in (None, threading.get_ident()):
-            continue
-        owner_of = {id(p.grad): p for p in replicas.parameters if p.grad is not None}
-        listed = {id(each) for each in tensors} & owner_of.keys()
-        if not listed:
+    for each in _of_this_thread():
+        parameters = each.replicas.parameters
+        owner_of = {_identity(p.grad): p for p in parameters if p.grad is not None}
+        owners = [owner_of.get(_identity(tensor)) for tensor in tensors]
+        listed = {id(p) for p in owners if p is not None}
+        _thread.involved += [each] * bool(listed)
+        if not (listed and each.worker.exact):
             continue
         whole = len(listed) == len(owner_of)
-        lacking = [p for p in replicas.parameters if whole and p.grad is None]
-        chosen = [p for p in replicas.parameters if whole or id(p.grad) in listed]
-        average_gradients(worker, chosen)
+        lacking = [p for p in parameters if whole and p.grad is None]
+        average_gradients(each.worker, [p for p in parameters if whole or id(p) in listed])
         gained = [p for p in lacking if p.grad is not None]
         _thread.gained += map(weakref.ref, gained)
-        owners = [owner_of.get(id(each)) for each in tensors]
-        kept = [each if p is None else p.grad for each, p in zip(tensors, owners, strict=True)]
-        tensors = [each for each in kept + [p.grad for p in gained] if each is not None]
+        kept = [t if p is None else p.grad for t, p in zip(tensors, owners, strict=True)]
+        tensors = [t for t in kept + [p.grad for p in gained] if t is not None]
     return tensors
 
 
@@ -106,9 +161,13 @@ def _preceded_by(
         _thread.clipping = True
         try:
             listed = prepare([given] if isinstance(given, torch.Tensor) else list(given))
-            return function(listed or given, *more, **named)  # torch warns of an empty generator.
+            norm = function(listed or given, *more, **named)  # torch warns of an empty generator.
+            if _thread.involved and norm is not None and not norm.isfinite():
+                for each in _thread.involved:
+                    each.pass_if_spoiled()
+            return norm
         finally:
-            _thread.clipping = False
+            _thread.clipping, _thread.involved = False, []
 
     return call
 

@@ -87,6 +87,12 @@ class LocalStep:
 
     def _unscale(self, scale: float) -> None:
         """Scales the gradients, once all are known not to spoil the optimizer."""
+        self.check_gradients()
+        if scale != 1:
+            for gradient in self._gradients().values():
+                gradient.mul_(scale)
+
+    def check_gradients(self) -> None:
         gradients = self._gradients()
         if not all_finite(list(gradients.values())):
             i, bad = next((i, each) for i, each in gradients.items() if not all_finite([each]))
@@ -95,6 +101,3 @@ class LocalStep:
                 f"{'NaN' if bad.to_dense().isnan().any() else 'infinity'}, so this step changed "
                 "nothing. Check the batch and the loss, or lower the learning rate"
             )
-        if scale != 1:
-            for gradient in gradients.values():
-                gradient.mul_(scale)

@@ -92,7 +92,7 @@ class Member(Leaving):
     def close(self) -> None:
         """Leaves the job. A rank that hosts the shard waits here for the others."""
         _hosts.discard(self)
-        self._worker.close()
+        self._worker.close(sys.exception() is None)  # As in the `finally` of a run that failed.
 
     def abandon(self) -> None:
         """Leaves at once, as after an error. The job stays unfinished."""

@@ -1,4 +1,4 @@
-"""Shows a model the job's weights while it is evaluated or saved, in the recipe "delta"."""
+"""Shows a model the job's weights while it is evaluated or saved, and notices the saves."""
 
 import contextlib
 import threading
@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.nn.modules import module as every_module
 from torch.utils.hooks import RemovableHandle
 
 from gradwire import _core
@@ -21,33 +22,41 @@ def _outside_autograd() -> Iterator[None]:
 
 
 class SharedView:
-    """Between exchanges each rank trains weights of its own, which nobody wants to test or keep.
+    """With local steps each rank trains weights of its own, which nobody wants to test or keep.
 
     So the job's are swapped in by `eval()`, by a forward pass without gradients between steps, by
     `state_dict()` and by pickling. The next pass that trains swaps them out, with no bit changed.
     """
 
     def __init__(
-        self, model: torch.nn.Module, worker: _core.Worker, replicas: Replicas, stepped: set[int]
+        self,
+        model: torch.nn.Module,
+        worker: _core.Worker,
+        replicas: Replicas,
+        stepped: set[int] | None,
     ) -> None:
-        """Only the positions in `stepped` can differ from the job's weights."""
+        """Only the positions in `stepped` can differ from the job's weights. With None, none do."""
         self._model = model
         self._worker = worker
         self.replicas = replicas
-        self._stepped = stepped
+        self._swaps = stepped is not None
+        self._stepped = set() if stepped is None else stepped
         self._swapped: dict[int, tuple[torch.Tensor, torch.Tensor]] | None = None  # Own, shown.
         self._paused = False
         self._in_step = False  # A forward pass has been made for the next step.
         self._trains_in_eval_mode = not model.training
-        self._overrides = [_Override(self, model, "train", SharedView._train)] + [
-            _Override(self, module, name, around)
-            for module in model.modules()
-            for name, around in (
-                ("state_dict", SharedView._save),
-                ("__getstate__", SharedView._copy),
-            )
+        self._sees_forward = False  # Of the model itself, which torch.compile can hide.
+        saves = {"state_dict": SharedView._save, "__getstate__": SharedView._copy}
+        if self._swaps:
+            others = {"train": SharedView._train, "_apply": SharedView._convert}
+            _watcher.add(self)
+        else:  # A model that has been loaded is as much the trainer's last word as a saved one.
+            others = {"load_state_dict": SharedView._load}
+        self._overrides = [_Override(self, model, *each) for each in others.items()] + [
+            _Override(self, module, *each)
+            for module in (model.modules() if self._swaps else [model])
+            for each in saves.items()
         ]
-        _watcher.add(self)
 
     def remove(self) -> None:
         for override in self._overrides:
@@ -64,7 +73,9 @@ class SharedView:
             self._stepped.update(
                 i for i, p in enumerate(self.replicas.parameters) if p.requires_grad
             )
-        if self._swapped is not None or self._paused or self.replicas.converted():
+        if self._swapped is not None or self._paused or not self._swaps:
+            return
+        if self.replicas.converted():
             return
         with self._pausing(), _outside_autograd():
             with self.replicas.visiting():
@@ -109,11 +120,13 @@ class SharedView:
         if ends_step:
             if self._in_step:
                 self._trains_in_eval_mode = not self._model.training
+            else:
+                self._sees_forward = False
             self._in_step = False
         elif shown:
             self.show()
 
-    def before_forward(self) -> None:
+    def before_forward(self, module: torch.nn.Module) -> None:
         if self._paused:
             return None
         if not (self._model.training or self._trains_in_eval_mode):
@@ -126,8 +139,14 @@ class SharedView:
             )
             if not checkpointed:
                 return None if self._in_step else self.show()
+        if not self._in_step:
+            self._sees_forward = module is self._model
         self._in_step = True
         return self.hide()
+
+    def show_between_steps(self) -> None:
+        if not self._in_step:
+            self.show()
 
     @contextlib.contextmanager
     def _pausing(self) -> Iterator[None]:
@@ -139,9 +158,19 @@ class SharedView:
 
     def _train(self, call: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         if arguments[0] if arguments else named.get("mode", True):
-            self.hide()
+            # Where it can, that waits for the forward pass: a state_dict() may yet be written out.
+            if not self._sees_forward:
+                self.hide()
         elif not self._trains_in_eval_mode:
             self.show()
+        return call(*arguments, **named)
+
+    def _convert(self, call: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        self.show_between_steps()
+        return call(*arguments, **named)
+
+    def _load(self, call: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        self._worker.note_saved()
         return call(*arguments, **named)
 
     def _save(self, call: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
@@ -213,24 +242,28 @@ class _Watcher:
         self._lock = threading.RLock()
         self._views: dict[int, weakref.ref[SharedView]] = {}
         self._by_module: dict[int, tuple[weakref.ref[Any], list[weakref.ref[SharedView]]]] = {}
-        self._hook: RemovableHandle | None = None
+        self._hooks: list[RemovableHandle] = []
 
     def add(self, view: SharedView) -> None:
         warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global")
         with self._lock:
             self._views = {**self._views, id(view): weakref.ref(view)}
             self._by_module = {}
-            self._hook = self._hook or torch.nn.modules.module.register_module_forward_pre_hook(
-                _before_forward
-            )
+            self._hooks = self._hooks or [
+                every_module.register_module_forward_pre_hook(_before_forward),
+                every_module.register_module_parameter_registration_hook(_before_registration),
+            ]
 
     def discard(self, view: SharedView) -> None:
         with self._lock:
             self._views = {key: each for key, each in self._views.items() if key != id(view)}
             self._by_module = {}
-            if self._hook and not self._views:
-                self._hook.remove()
-                self._hook = None
+            while self._hooks and not self._views:
+                self._hooks.pop().remove()
+
+    def views_with(self, parameter: torch.Tensor) -> list[SharedView]:
+        views = (reference() for reference in self._views.values())
+        return [view for view in views if view and view.replicas.find(parameter) is not None]
 
     def views_of(self, module: torch.nn.Module) -> list[weakref.ref[SharedView]]:
         known, key = self._by_module, id(module)
@@ -256,4 +289,10 @@ def _before_forward(module: torch.nn.Module, _: object) -> None:
         return
     for reference in _watcher.views_of(module):
         if (view := reference()) is not None:
-            view.before_forward()
+            view.before_forward(module)
+
+
+def _before_registration(module: torch.nn.Module, name: str, parameter: torch.Tensor) -> None:
+    """Pruning and parametrizing start so, and must find the same weights on every rank."""
+    for view in _watcher.views_with(parameter):
+        view.show_between_steps()

@@ -1,7 +1,7 @@
 """What one step of the optimizer does, in each scheme."""
 
 import contextlib
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -41,13 +41,29 @@ def _rate_changes(
     ]
 
 
+class _WatchedState(defaultdict[Any, Any]):
+    """An optimizer's state that is kept elsewhere, and notes that the trainer has reset it."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.cleared = False
+
+    def clear(self) -> None:
+        self.cleared = True
+        super().clear()
+
+
 class Step(LocalStep):
+    stepped: set[int] | None = None  # With local steps, the positions that have had one.
+
     def __init__(
         self, worker: _core.Worker, optimizer: torch.optim.Optimizer, replicas: Replicas
     ) -> None:
         super().__init__(optimizer, replicas)
         self.worker = worker
-        self.stepped: set[int] = set()  # The positions that have had a local step.
+
+    def note_loaded(self) -> None:
+        """The optimizer has been given a state that gradwire saved."""
 
     def moving_weights(self) -> contextlib.AbstractContextManager[None]:
         """For a call in which the worker may change the weights."""
@@ -77,10 +93,20 @@ class DgcStep(Step):
         self, worker: _core.Worker, optimizer: torch.optim.Optimizer, replicas: Replicas
     ) -> None:
         super().__init__(worker, optimizer, replicas)
-        for position, parameter in enumerate(replicas.parameters):
-            momentum = optimizer.state.pop(parameter, {}).get("momentum_buffer")
+        self._take_momentum(or_zero=False)
+
+    def note_loaded(self) -> None:
+        self.optimizer.state = self._state = _WatchedState(dict, self.optimizer.state)
+
+    def _take_momentum(self, or_zero: bool) -> None:
+        pairs = zip(self.replicas.parameters, self.replicas.tensors, strict=True)
+        for position, (parameter, replica) in enumerate(pairs):
+            momentum = self.optimizer.state.pop(parameter, {}).get("momentum_buffer")
+            if momentum is None and or_zero:
+                momentum = torch.zeros(replica.shape)
             if momentum is not None:
-                worker.set_momentum(position, as_array(momentum))
+                self.worker.set_momentum(position, as_array(momentum))
+        self.note_loaded()
 
     def take(self, scale: float | None, closure: Closure | None, loss: Any) -> None:
         if not is_plain_sgd(self.optimizer):
@@ -88,6 +114,8 @@ class DgcStep(Step):
                 "the optimizer has been given dampening or another step() since the shards took "
                 'its place. Do that before creating gradwire\'s, or use recipe="delta"'
             )
+        if self.optimizer.state is not self._state or self._state.cleared:
+            self._take_momentum(or_zero=True)
         if scale is not None and self.optimizer._optimizer_step_pre_hooks:
             self._unscale(scale)
             scale = 1
@@ -121,6 +149,7 @@ class DeltaStep(Step):
         self, worker: _core.Worker, optimizer: torch.optim.Optimizer, replicas: Replicas
     ) -> None:
         super().__init__(worker, optimizer, replicas)
+        self.stepped: set[int] = set()
         self._copies = WeightCopies(optimizer, replicas)
 
     def moving_weights(self) -> contextlib.AbstractContextManager[None]:

@@ -203,9 +203,12 @@ class Wrapper(_StandIn):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        self._take_step(scale, closure, loss)
+        return loss
+
+    def _take_step(self, scale: float | None, closure: Closure | None, loss: Any) -> None:
         with self._taking_step():
             self._step.take(scale, closure, loss)
-        return loss
 
     def _is_asked_for_state(self) -> bool:
         """torch.distributed.checkpoint steps an optimizer that has no state, at a rate of 0."""

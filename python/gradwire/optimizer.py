@@ -8,9 +8,10 @@ from typing import Any, Unpack
 import torch
 
 from gradwire import _core, _state, _steps, _traits
-from gradwire._clipping import average_gradients, clip_the_mean
+from gradwire._clipping import Clipping, average_gradients
 from gradwire._ddp_guard import DdpGuard, refuse_wrapped
 from gradwire._extras import Extras
+from gradwire._local_step import Closure
 from gradwire._member import Member
 from gradwire._rendezvous import StoreRendezvous
 from gradwire._replicas import Replicas
@@ -34,6 +35,7 @@ class Optimizer(Member, Wrapper):
 
     _step: _steps.Step
     _view: SharedView | None = None
+    _clipping: Clipping | None = None
 
     def __init__(
         self, optimizer: torch.optim.Optimizer, model: torch.nn.Module, **options: Unpack[Options]
@@ -53,14 +55,13 @@ class Optimizer(Member, Wrapper):
         rendezvous = StoreRendezvous(native.timeout)
         self._join(native, self._replicas.shapes, self._replicas.tensors, self._extras, rendezvous)
         self._replicas.publish()
-        self._ddp_guard = DdpGuard(self, self._replicas.parameters)
+        self._ddp_guard = DdpGuard(self, self._replicas.parameters, "world_size" in options)
         self._step = step = _steps.BY_SCHEME[self._scheme](self._worker, inner, self._replicas)
         self._take_over(optimizer)
         self._overlaps = native.overlap
-        if self._scheme is _core.Scheme.DELTA:
-            self._view = SharedView(model, self._worker, self._replicas, step.stepped)
-        if self._worker.exact:
-            clip_the_mean(self._worker, self._replicas)
+        self._view = SharedView(model, self._worker, self._replicas, step.stepped)
+        if self.world_size > 1 or self._worker.exact:
+            self._clipping = Clipping(self._worker, self._replicas, self._pass_step)
 
     def average_gradients(self) -> None:
         """Makes each `.grad` its mean over the ranks, as DDP does, by a dense exchange."""
@@ -108,6 +109,7 @@ class Optimizer(Member, Wrapper):
                 self._extras.load_only_rates(theirs)
             else:
                 self._extras.load_optimizer_state(theirs)
+            self._step.note_loaded()
         if self._view is not None and restored:
             # A trainer that goes on to load its model's state then changes nothing.
             self._view.show(every=True)
@@ -146,6 +148,19 @@ class Optimizer(Member, Wrapper):
 
     def _steps_here(self) -> bool:
         return self._scheme is not _core.Scheme.DGC
+
+    def _take_step(self, scale: float | None, closure: Closure | None, loss: Any) -> None:
+        if self._clipping is None or not self._clipping.take_pass():
+            super()._take_step(scale, closure, loss)
+        elif scale is not None:
+            self._step.check_gradients()
+
+    def _pass_step(self) -> bool:
+        """False within a step, which sees to that itself."""
+        if self._stepping or self._own_method is not None:
+            return False
+        super()._take_step(None, None, None)
+        return True
 
     def _make_state(self) -> None:
         if self._steps_here():
