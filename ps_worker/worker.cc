@@ -4,36 +4,36 @@
 #include "gradwire/compression/format/block_form.h"
 #include "gradwire/ps_worker/config/defaults.h"
 #include "gradwire/ps_worker/device/placement.h"
-#include "gradwire/ps_worker/worker_impl.h"
+#include "gradwire/ps_worker/rpc/socket_driver.h"
+#include "gradwire/ps_worker/sequencer.h"
 #include "gradwire/schema/settings.h"
 
 namespace gradwire {
 namespace {
 
-Status RequireRecipe(const WorkerCore& core, bool fits, std::string_view call) {
-  if (fits) return {};
-  return Error(StatusCode::kInvalidArgument, call, " is not for the recipe ",
-               kRecipeNames[static_cast<std::size_t>(core.config().settings.recipe)]);
+Scheme SchemeFor(const wire::SettingsT& settings) {
+  if (TraitsOf(settings).steps_locally) return Scheme::kDelta;
+  return TraitsOf(settings).relays ? Scheme::kGradient : Scheme::kDgc;
 }
 
-Result<std::vector<std::size_t>> TensorsOf(const WorkerCore& core,
+Result<std::vector<std::size_t>> TensorsOf(const Session& session,
                                            std::span<const std::size_t> parameters) {
   std::vector<std::size_t> tensors;
   for (const std::size_t i : parameters) {
-    if (i >= core.parameter_count())
+    if (i >= session.tensors().size())
       return Error(StatusCode::kInvalidArgument, "there is no parameter ", i);
-    tensors.push_back(core.TensorOf(i));
+    tensors.push_back(session.tensors()[i]);
   }
   return tensors;
 }
 
 }  // namespace
 
-Worker::Worker(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
+Worker::Worker(std::unique_ptr<Sequencer> impl) : impl_(std::move(impl)) {}
 
 Worker::~Worker() {
   Abandon();
-  if (impl_->connection->forked()) std::ignore = impl_.release();
+  if (impl_->runtime().forked()) std::ignore = impl_.release();
 }
 
 Result<Scheme> Worker::SchemeOf(const WorkerOptions& options) {
@@ -52,65 +52,61 @@ Result<std::unique_ptr<Worker>> Worker::Connect(const WorkerOptions& options,
                                                 const std::vector<Parameter>& parameters) {
   GRADWIRE_TRY(ConfigureLogFromEnvironment());
   GRADWIRE_LET(config, WorkerConfig::From(options));
-  GRADWIRE_LET(connection, WorkerRuntime::Open(config, options, parameters));
-  std::unique_ptr<Worker> worker(
-      new Worker(std::make_unique<Impl>(std::move(connection), options)));
+  std::unique_ptr<EmbeddedShard> embedded;
+  if (config.servers.empty()) {
+    GRADWIRE_LET(arranged, EmbeddedShard::Arrange(config, options.rendezvous));
+    embedded = std::move(arranged);
+  }
+  GRADWIRE_LET(driver, SocketDriver::Connect(config.servers, config.token));
+  GRADWIRE_LET(sequencer, Sequencer::Open(config, options, parameters, std::move(driver),
+                                          std::move(embedded)));
+  std::unique_ptr<Worker> worker(new Worker(std::move(sequencer)));
   GRADWIRE_TRY(worker->impl_->Published(worker->impl_->Join(options)));
   return worker;
 }
 
-Scheme Worker::scheme() const { return impl_->scheme; }
-std::uint32_t Worker::rank() const { return impl_->core.config().rank; }
-std::uint32_t Worker::world_size() const { return impl_->core.config().world_size; }
-bool Worker::hosts_shard() const { return impl_->connection->hosts_shard(); }
-bool Worker::closed() const { return impl_->connection->closed(); }
-bool Worker::missed() const { return impl_->missed; }
+Scheme Worker::scheme() const { return SchemeFor(impl_->recipe().session().config().settings); }
+std::uint32_t Worker::rank() const { return impl_->recipe().session().config().rank; }
+std::uint32_t Worker::world_size() const { return impl_->recipe().session().config().world_size; }
+bool Worker::hosts_shard() const { return impl_->runtime().hosts_shard(); }
+bool Worker::closed() const { return impl_->runtime().closed(); }
+bool Worker::missed() const { return impl_->recipe().missed(); }
 
 WorkerStats Worker::stats() const { return impl_->stats(); }
 
 bool Worker::exact() const {
-  const wire::SettingsT& s = impl_->core.config().settings;
+  const wire::SettingsT& s = impl_->recipe().session().config().settings;
   return s.density >= 1 && s.pull_density >= 1 && s.value_bits == kExactBits && !s.codecs &&
          s.local_steps == 1 && !s.overlap && !RoundsCloseEarly(s) && s.max_staleness == 0;
 }
 
 MeanGradient Worker::mean(std::size_t parameter) const {
-  return scheme() != Scheme::kGradient || missed() ? MeanGradient() : impl_->core.mean(parameter);
+  return impl_->recipe().mean(impl_->recipe().session().tensors().at(parameter));
 }
 
 Status Worker::Step(std::span<const Gradient> gradients, std::span<const SgdGroup> groups,
                     float scale) {
-  GRADWIRE_TRY(RequireRecipe(impl_->core, scheme() != Scheme::kDelta, "Step"));
   return impl_->Published(impl_->Step(gradients, groups, scale));
 }
 
 Status Worker::SetMomentum(std::size_t parameter, std::span<const float> values) {
-  GRADWIRE_TRY(RequireRecipe(impl_->core, scheme() == Scheme::kDgc, "SetMomentum"));
-  GRADWIRE_TRY(impl_->connection->CheckOpen());
-  GRADWIRE_LET(tensors, TensorsOf(impl_->core, {&parameter, 1}));
-  return impl_->Published(impl_->core.SetMomentum(tensors[0], values));
+  GRADWIRE_TRY(impl_->runtime().CheckOpen());
+  GRADWIRE_LET(tensors, TensorsOf(impl_->recipe().session(), {&parameter, 1}));
+  return impl_->Published(impl_->recipe().SetMomentum(tensors[0], values));
 }
 
-Result<bool> Worker::BeginLocalStep() {
-  GRADWIRE_TRY(RequireRecipe(impl_->core, scheme() == Scheme::kDelta, "BeginLocalStep"));
-  GRADWIRE_TRY(impl_->Published(impl_->BeginStep()));
-  return impl_->core.local().exchanges_next();
-}
+Result<bool> Worker::BeginLocalStep() { return impl_->Published(impl_->BeginLocalStep()); }
 
 Result<LocalRates> Worker::RatesFor(std::span<const double> learning_rates) {
-  GRADWIRE_TRY(RequireRecipe(impl_->core, scheme() == Scheme::kDelta, "RatesFor"));
-  return impl_->core.RatesFor(learning_rates);
+  return impl_->recipe().RatesFor(learning_rates);
 }
 
 Status Worker::EndLocalStep(std::span<const std::size_t> untrained) {
-  GRADWIRE_TRY(RequireRecipe(impl_->core, scheme() == Scheme::kDelta, "EndLocalStep"));
-  GRADWIRE_LET(tensors, TensorsOf(impl_->core, untrained));
-  impl_->core.edits()->Hold(tensors);
-  return impl_->Published(impl_->CountLocalStep(/*skipped=*/false));
+  GRADWIRE_LET(tensors, TensorsOf(impl_->recipe().session(), untrained));
+  return impl_->Published(impl_->EndLocalStep(tensors));
 }
 
 Result<std::vector<std::span<const float>>> Worker::SharedWeights() {
-  GRADWIRE_TRY(RequireRecipe(impl_->core, scheme() == Scheme::kDelta, "SharedWeights"));
   return impl_->SharedWeights();
 }
 
@@ -118,7 +114,7 @@ Status Worker::TakeSharedWeights() {
   return impl_->Published(impl_->TakeShared(/*from_shards=*/false));
 }
 
-void Worker::NoteSaved() { impl_->model_saved = true; }
+void Worker::NoteSaved() { impl_->NoteSaved(); }
 
 Status Worker::Pass() { return impl_->Published(impl_->Pass()); }
 
@@ -127,7 +123,7 @@ Status Worker::AverageGradients(std::span<float> gradients) {
 }
 
 Status Worker::Report(std::string_view name, double value) {
-  return impl_->connection->reporter().Add(name, value);
+  return impl_->reporter().Add(name, value);
 }
 
 Status Worker::Sync() { return impl_->Published(impl_->Sync()); }
@@ -136,8 +132,8 @@ Result<WorkerState> Worker::State() { return impl_->State(); }
 Result<bool> Worker::Load(const WorkerState& state) { return impl_->Published(impl_->Load(state)); }
 
 Status Worker::Close(bool finished) {
-  if (closed() || impl_->connection->forked()) return {};
-  GRADWIRE_TRY(impl_->connection->CheckIdle());
+  if (closed() || impl_->runtime().forked()) return {};
+  GRADWIRE_TRY(impl_->runtime().CheckIdle());
   Status status = impl_->Published(impl_->Close(finished));
   Abandon();
   return status;

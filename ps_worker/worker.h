@@ -12,6 +12,8 @@
 
 namespace gradwire {
 
+class Sequencer;
+
 // One rank of a training job, over plain arrays. Use it from one thread at a time.
 //
 // An error in a call's arguments, NaN in a gradient included, changes nothing, and the worker can
@@ -123,10 +125,9 @@ class Worker {
   void Abandon();
 
  private:
-  class Impl;
-  explicit Worker(std::unique_ptr<Impl> impl);
+  explicit Worker(std::unique_ptr<Sequencer> impl);
 
-  std::unique_ptr<Impl> impl_;
+  std::unique_ptr<Sequencer> impl_;
 };
 
 }  // namespace gradwire

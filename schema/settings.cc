@@ -116,7 +116,7 @@ std::vector<Setting> FederatedList(const wire::SettingsT& s) {
   const std::uint32_t drawn = IsFraction(f.frac) ? DrawnPerRound(f) : 0;
   return {
       {"being federated", !plain,
-       plain || (s.recipe == wire::Recipe::Delta && s.round_deadline > 0 && !s.deposits),
+       plain || (TraitsOf(s).steps_locally && s.round_deadline > 0 && !s.deposits),
        R"(false without the recipe "delta" and a round_deadline)"},
       {"num_users", f.num_users, plain || (f.num_users >= 1 && f.num_users <= kMaxClients),
        Cat("from 1 to ", kMaxClients)},
@@ -193,7 +193,7 @@ Status CheckSettings(const wire::SettingsT& settings) {
     return Error(StatusCode::kInvalidArgument, setting.name, " is ", setting.value,
                  ", but must be ", setting.requirement);
   }
-  if (settings.recipe != wire::Recipe::Delta) {
+  if (!TraitsOf(settings).steps_locally) {
     GRADWIRE_TRY(
         CheckUnused(DeltaList(settings), DeltaList({}), R"(unless the recipe is "delta")"));
   }

@@ -6,13 +6,9 @@
 #include "gradwire/base/status.h"
 #include "gradwire/compression/topk/density.h"
 #include "gradwire/compression/topk/residual.h"
-#include "gradwire/schema/job_generated.h"
+#include "gradwire/schema/recipes.h"
 
 namespace gradwire {
-
-// By wire::Recipe.
-inline constexpr std::array<std::string_view, 4> kRecipeNames = {"dgc", "dgc-paper", "delta",
-                                                                 "gradient"};
 
 // By wire::OuterOptimizer.
 inline constexpr std::array<std::string_view, 3> kOuterOptimizerNames = {"sgd", "nesterov", "adam"};
@@ -27,19 +23,17 @@ double DensityAt(const wire::SettingsT& settings, std::uint64_t round, double ta
 // The outer learning rate of a round with this many pushes.
 double OuterRate(const wire::SettingsT& settings, std::size_t pushes);
 
-inline bool IsDgc(const wire::SettingsT& settings) {
-  return settings.recipe == wire::Recipe::Dgc || settings.recipe == wire::Recipe::DgcPaper;
-}
+inline bool IsDgc(const wire::SettingsT& settings) { return TraitsOf(settings).replaces_sgd; }
 
 // If not, the shards pass on mean gradients, and each worker's optimizer keeps the weights.
 inline bool ShardsHoldWeights(const wire::SettingsT& settings) {
-  return settings.recipe != wire::Recipe::Gradient;
+  return !TraitsOf(settings).relays;
 }
 
 // Weight decay changes every weight, so in a lossless pull it would make every delta dense.
 // Instead each replica then applies it, and holds its momentum beside the weights.
 inline bool ReplicasDecay(const wire::SettingsT& settings) {
-  return settings.recipe == wire::Recipe::DgcPaper && settings.pull_density >= 1;
+  return TraitsOf(settings).as_published && settings.pull_density >= 1;
 }
 
 inline Coding PullCoding(const wire::SettingsT& settings) {

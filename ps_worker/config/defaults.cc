@@ -10,23 +10,6 @@
 namespace gradwire {
 namespace {
 
-// docs/performance.md has their results.
-struct Defaults {
-  double density;
-  double pulls_per_push;
-  std::int64_t value_bits;
-  std::int64_t warmup_steps;
-  double pull_overshoot;
-  std::int64_t local_steps;
-};
-
-// By wire::Recipe.
-constexpr std::array<Defaults, kRecipeNames.size()> kDefaults = {{
-    {0.001, 4, 4, 200, 0.5, 1},
-    {0.001, HUGE_VAL, 32, 0, 0, 1},
-    {0.043, 1, 2, 0, 0, 2},
-    {0.01, 2, 4, 200, 0.5, 1},
-}};
 constexpr std::int64_t kWarmupEpochs = 5;
 constexpr double kWarmupCoeff = 0.25;
 constexpr double kResidualShare = 0.5;
@@ -53,8 +36,9 @@ Result<wire::Recipe> ChooseRecipe(const WorkerOptions& options) {
   return wire::Recipe::Delta;
 }
 
-Status SetSelection(const WorkerOptions& options, const Defaults& defaults, wire::SettingsT& s) {
-  const bool paper = s.recipe == wire::Recipe::DgcPaper;
+Status SetSelection(const WorkerOptions& options, const RecipeTraits& defaults,
+                    wire::SettingsT& s) {
+  const bool paper = defaults.as_published;
   s.density = options.density.value_or(defaults.density);
   s.pull_density =
       options.pull_density.value_or(std::min(defaults.pulls_per_push * s.density, 1.0));
@@ -74,8 +58,8 @@ Status SetSelection(const WorkerOptions& options, const Defaults& defaults, wire
   return SetCount("max_adaptation_iters", options.max_adaptation_iters, s.max_adaptation_iters);
 }
 
-Status SetWarmup(const WorkerOptions& options, const Defaults& defaults, wire::SettingsT& s) {
-  const bool paper = s.recipe == wire::Recipe::DgcPaper;
+Status SetWarmup(const WorkerOptions& options, const RecipeTraits& defaults, wire::SettingsT& s) {
+  const bool paper = defaults.as_published;
   s.warmup_coeff =
       options.warmup_coeff.value_or(paper ? std::vector<double>() : std::vector{kWarmupCoeff});
   const auto listed = static_cast<std::int64_t>(s.warmup_coeff.size());
@@ -87,8 +71,7 @@ Status SetWarmup(const WorkerOptions& options, const Defaults& defaults, wire::S
   if (s.warmup_steps == 0 && !options.warmup_steps &&
       (options.warmup_epochs || options.warmup_coeff)) {
     return Error(StatusCode::kInvalidArgument,
-                 "warmup_epochs and warmup_coeff shape a warm-up, but ",
-                 kRecipeNames[static_cast<std::size_t>(s.recipe)],
+                 "warmup_epochs and warmup_coeff shape a warm-up, but ", defaults.name,
                  " has none by default. Give its length in warmup_steps");
   }
   return {};
@@ -117,8 +100,8 @@ double DefaultOuterGrowth(const wire::SettingsT& s) {
          std::min(1.0, std::abs(std::log(s.density) / std::log(kTunedDensity)));
 }
 
-Status SetDelta(const WorkerOptions& options, const Defaults& defaults, wire::SettingsT& s) {
-  const bool delta = s.recipe == wire::Recipe::Delta;
+Status SetDelta(const WorkerOptions& options, const RecipeTraits& defaults, wire::SettingsT& s) {
+  const bool delta = defaults.steps_locally;
   GRADWIRE_TRY(
       SetCount("local_steps", options.local_steps.value_or(defaults.local_steps), s.local_steps));
   s.overlap = options.overlap;
@@ -172,7 +155,7 @@ Result<wire::SettingsT> SettingsFrom(const WorkerOptions& given) {
         StatusCode::kInvalidArgument, "the recipes dgc and dgc-paper are for SGD's own ",
         R"(step, without dampening. With another optimizer, use the recipe "delta" or "gradient")");
   }
-  const Defaults& defaults = kDefaults[static_cast<std::size_t>(recipe)];
+  const RecipeTraits& defaults = TraitsOf(s);
   GRADWIRE_TRY(SetSelection(options, defaults, s));
   GRADWIRE_TRY(SetWarmup(options, defaults, s));
   GRADWIRE_TRY(SetDelta(options, defaults, s));

@@ -134,8 +134,7 @@ Result<wire::HyperT> PushEncoder::Compress(std::span<const Gradient> gradients,
     hyper.tensor_groups[t] = static_cast<std::uint16_t>(g);
     const wire::Group& group = hyper.groups[g];
     steps[t] = {groups[g].maximize ? -scale : scale, group.momentum(),
-                settings_.recipe == wire::Recipe::Dgc ? group.learning_rate() : 1,
-                group.nesterov()};
+                TraitsOf(settings_).rate_in_push ? group.learning_rate() : 1, group.nesterov()};
   }
   Abbreviate(hyper);
   GRADWIRE_TRY(Send(gradients, steps, round, random));

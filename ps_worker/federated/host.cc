@@ -50,42 +50,25 @@ Result<std::unique_ptr<Host>> Host::Create(HostConfig config,
 Host::Host(HostConfig config, Model model, std::vector<Share> shares,
            const std::vector<Parameter>& parameters, Extras extras, RpcClient& rpc,
            BlobStore& blobs)
-    : config_(std::move(config)),
-      model_(std::move(model)),
-      rpc_(rpc),
-      pool_(config_.threads),
+    : Session(config, std::move(model), parameters, rpc, {}),
+      config_(std::move(config)),
       store_(blobs),
       extras_(std::move(extras)),
       replica_buffer_(model_.elements()),
       change_buffer_(model_.elements(), /*stagger=*/1),
-      parameters_(parameters.size()),
+      parameters_(ByTensor(parameters, model_)),
       replica_(model_.Split(replica_buffer_.span())),
       change_(model_.Split(change_buffer_.span())),
       encoder_(config_.settings, model_, shares, config_.seed, pool_) {
-  hello_.worker = Box(rpc_.options().worker);
-  hello_.job = Box(wire::JobSpecT());
-  hello_.job->model = Box(model_.ToWire());
-  hello_.job->settings = Box(config_.settings);
   if (extras_.completes_model()) hello_.job->extras = PackExtras(extras_);
-  hello_.founders = Box(wire::Founders());
-  hello_.lease_ms = static_cast<std::uint32_t>(config_.lease.count());
-
-  for (const Parameter& parameter : parameters) {
-    const std::size_t t = tensor_of_parameter_.emplace_back(model_.Find(parameter.name));
-    parameters_[t] = parameter.values;
-    CopyFloats(parameters_[t], replica_[t]);
-  }
   for (std::size_t t = 0; t < parameters_.size(); ++t) {
+    CopyFloats(parameters_[t], replica_[t]);
     const Encoder& sender = encoder_.memory();
     for (const auto array : {sender.accumulator(t), sender.momentum(t), sender.codec_state(t)}) {
       if (!array.empty()) memory_.push_back(array);
     }
   }
-  links_.reserve(shares.size());
-  for (Share& share : shares) {
-    links_.emplace_back(rpc_, links_.size(), Replica(std::move(share), replica_, {}, pool_),
-                        hello_);
-  }
+  for (Share& share : shares) Link(Replica(std::move(share), replica_, {}, pool_));
 }
 
 Task<> Host::Require(Status status) {
@@ -341,27 +324,20 @@ Task<> Host::Send() {
 void Host::Attach(const wire::ReportT& report) {
   if (report.scalars.empty()) return;
   reporting_ = true;
-  for (ShardLink& link : links_) link.Attach(report);
+  Session::Attach(report);
 }
 
 Task<> Host::Leave(bool finished) {
   if (finished) ResetParameters();
   if (!finished && !reporting_) co_return true;
-  const auto leave = [finished](ShardLink& link) { return link.Leave(finished); };
-  co_await ForAll(links_, leave);
+  co_await Session::Leave(finished);
   reporting_ = false;
   co_return true;
 }
 
 FederationStats Host::stats() const {
   FederationStats stats = stats_;
-  stats.resends = rpc_.resends();
-  stats.bytes_pushed = rpc_.bytes_sent();
-  stats.bytes_pulled = rpc_.bytes_received();
-  for (const ShardLink& link : links_) {
-    stats.dense_bytes_pushed += link.transfer().dense_bytes_sent();
-    stats.dense_bytes_pulled += link.transfer().dense_bytes_received();
-  }
+  CountTraffic(stats);
   stats.compression_ratio = CompressionRatio(stats.dense_bytes_pushed + stats.dense_bytes_pulled,
                                              stats.bytes_pushed + stats.bytes_pulled);
   return stats;

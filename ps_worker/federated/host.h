@@ -8,14 +8,14 @@
 #include "gradwire/ps_worker/encoding/push_encoder.h"
 #include "gradwire/ps_worker/federated/client_store.h"
 #include "gradwire/ps_worker/federated/host_config.h"
-#include "gradwire/ps_worker/session/shard_link.h"
+#include "gradwire/ps_worker/session/session.h"
 
 namespace gradwire {
 
 // A federated host's side of the protocol, with no socket or clock, and no file but through
 // `blobs`. It has one replica and one PushEncoder, whose memory it lends to each client in turn.
 // Each Task is driven to its end through `rpc` before the next one starts.
-class Host {
+class Host : private Session {
  public:
   // `rpc` comes from config.CallsAs. It and `blobs` must outlive the host.
   static Result<std::unique_ptr<Host>> Create(HostConfig config,
@@ -57,7 +57,7 @@ class Host {
        const std::vector<Parameter>& parameters, Extras extras, RpcClient& rpc, BlobStore& blobs);
 
   // In host_join.cc: finding the job, and following its weights.
-  Task<> Find();
+  Task<> FindJob();
   Task<> Seed(wire::Purpose purpose, std::uint64_t run);
   std::vector<bool> LoadCopy();
   [[nodiscard]] wire::CopyT DescribeCopy() const;
@@ -81,13 +81,8 @@ class Host {
   void ResetParameters();
 
   HostConfig config_;
-  Model model_;
-  RpcClient& rpc_;
-  ThreadPool pool_;
   ClientStore store_;
   Extras extras_;
-  wire::HelloT hello_;
-  std::vector<std::size_t> tensor_of_parameter_;
   FloatBuffer replica_buffer_;
   FloatBuffer change_buffer_;
   Slices parameters_;  // By tensor, as are the next two.
@@ -95,7 +90,6 @@ class Host {
   Slices change_;
   PushEncoder encoder_;
   Slices memory_;  // All of the recipe's arrays.
-  std::vector<ShardLink> links_;
 
   std::uint64_t round_ = 0;
   std::vector<std::uint32_t> drawn_;

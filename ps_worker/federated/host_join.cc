@@ -41,7 +41,7 @@ Task<> Host::Seed(wire::Purpose purpose, std::uint64_t run) {
   co_return co_await commit(links_[0]);
 }
 
-Task<> Host::Find() {
+Task<> Host::FindJob() {
   const std::uint64_t run = Random(hello_.worker->incarnation()).NextId();
   wire::IfExists if_exists = config_.if_exists;
   for (const Millis since = rpc_.now(); if_exists == wire::IfExists::Replace;) {
@@ -49,32 +49,18 @@ Task<> Host::Find() {
     if (replaced) if_exists = wire::IfExists::Join;
     if (!replaced) co_await rpc_.Retry(0, since, "another process keeps replacing the job");
   }
-  const auto greet = [&](ShardLink& link) { return link.Introduce(if_exists); };
-  for (const Millis since = rpc_.now();;) {
-    co_await ForAll(links_, greet);
-    const auto odd = std::find_if(links_.begin(), links_.end(), [&](const ShardLink& link) {
-      return !link.welcome() || link.welcome()->run != links_[0].welcome()->run;
-    });
-    if (odd == links_.end()) co_return true;
-    const bool trained = std::any_of(links_.begin(), links_.end(), [](const ShardLink& link) {
-      return link.welcome() && !link.welcome()->untrained;
-    });
-    if (!links_[0].welcome() && !trained) {
-      if (if_exists == wire::IfExists::Resume) {
-        LogWarning("the shards have no job ", Quote(config_.job), " to resume, so it is created");
-      }
-      co_await Seed(wire::Purpose::Create, run);
-    }
-    const std::string reason =
-        Cat("job ", Quote(config_.job), " is missing or is another run on ",
-            rpc_.Name(odd->shard()), ", and no running host has re-seeded it. Give that shard ",
-            R"(its data back, or set if_exists to "replace")");
-    co_await rpc_.Retry(0, since, reason);
-  }
+  Search search{.may_create = [this] { return !links_[0].welcome(); }};
+  search.create = [&] { return Seed(wire::Purpose::Create, run); };
+  search.obstacle = [this](const std::string& shard, bool /*trained*/) {
+    return Cat("job ", Quote(config_.job), " is missing or is another run on ", shard,
+               ", and no running host has re-seeded it. Give that shard its data back, or set ",
+               R"(if_exists to "replace")");
+  };
+  co_return co_await Find(if_exists, search);
 }
 
 Task<> Host::Join() {
-  co_await Find();
+  co_await FindJob();
   for (const ShardLink& link : links_) {
     if (link.welcome()->behind) co_await Require(Outdated(link, link.welcome()->round));
   }

@@ -91,12 +91,6 @@ class HostArrays final : public LocalArrays {
   [[nodiscard]] std::span<float> anchor(std::size_t t) const override { return anchor_[t]; }
   [[nodiscard]] std::span<float> pending(std::size_t t) const override { return pending_[t]; }
 
-  void Show(std::size_t tensor, TensorState& state) const override {
-    state.local = weights_[tensor];
-    state.anchor = anchor_[tensor];
-    state.pending = pending_[tensor];
-  }
-
  private:
   struct Piece {
     std::size_t tensor;

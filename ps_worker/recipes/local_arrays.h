@@ -11,7 +11,7 @@
 
 namespace gradwire {
 
-// The passes of a LocalModel over the trainer's weights, their anchor and their pending change, on
+// The passes of a DeltaRecipe over the trainer's weights, their anchor and their pending change, on
 // the host or on a device. A weight has moved if its bits are not its anchor's.
 class LocalArrays {
  public:
@@ -41,9 +41,6 @@ class LocalArrays {
 
   [[nodiscard]] virtual std::span<float> anchor(std::size_t tensor) const = 0;
   [[nodiscard]] virtual std::span<float> pending(std::size_t tensor) const = 0;
-
-  // Fills in `local`, `anchor` and `pending`.
-  virtual void Show(std::size_t tensor, TensorState& state) const = 0;
 };
 
 // `weights` and `replica` have a span for each of the model's tensors. The second becomes a copy of

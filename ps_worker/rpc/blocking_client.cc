@@ -1,6 +1,7 @@
 #include "gradwire/ps_worker/rpc/blocking_client.h"
 
 #include "gradwire/base/text.h"
+#include "gradwire/ps_worker/rpc/socket_driver.h"
 
 namespace gradwire {
 namespace {
@@ -27,9 +28,11 @@ Result<std::unique_ptr<BlockingClient>> BlockingClient::Connect(const ClientOpti
 
 Result<std::unique_ptr<BlockingClient>> BlockingClient::Connect(const ClientOptions& options,
                                                                 RpcOptions calls) {
-  GRADWIRE_LET(dialer, Dialer::Create(options.servers, options.token));
+  GRADWIRE_LET(driver, options.like != nullptr
+                           ? options.like->Dial()
+                           : SocketDriver::Connect(options.servers, options.token));
   return std::unique_ptr<BlockingClient>(
-      new BlockingClient(std::move(calls), std::move(dialer), options.interrupted));
+      new BlockingClient(std::move(calls), std::move(driver), options.interrupted));
 }
 
 Status BlockingClient::Pause(Millis since, std::string_view reason) {

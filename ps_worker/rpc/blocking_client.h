@@ -2,7 +2,8 @@
 
 #include <memory>
 
-#include "gradwire/ps_worker/rpc/socket_driver.h"
+#include "gradwire/ps_worker/rpc/driver.h"
+#include "gradwire/ps_worker/rpc/task.h"
 
 namespace gradwire {
 
@@ -12,7 +13,8 @@ struct ClientOptions {
   std::string job;
   Millis timeout{0};
   std::function<bool()> interrupted;
-  bool observer = false;  // No rank waits for this client's downloads.
+  bool observer = false;   // No rank waits for this client's downloads.
+  Driver* like = nullptr;  // If not null, it makes the connections.
 };
 
 // Connections to the shards for blocking calls, outside any worker's rounds.
@@ -25,11 +27,13 @@ class BlockingClient {
                                                          RpcOptions calls);
 
   [[nodiscard]] RpcClient& rpc() { return rpc_; }
+  [[nodiscard]] Driver& driver() { return *driver_; }
   [[nodiscard]] std::size_t shards() const { return rpc_.shards(); }
 
   template <typename T>
   Result<T> Run(Task<T> task) {
-    return SocketDriver{rpc_, *dialer_, nullptr, interrupted_}.Run(std::move(task));
+    GRADWIRE_TRY(driver_->RunUntil(rpc_, {[&] { return task.done(); }, interrupted_}));
+    return task.result();
   }
 
   // One request. An error leaves the other shards within reach.
@@ -42,14 +46,14 @@ class BlockingClient {
   Status NoSuchJob(std::size_t shard) const;
 
  private:
-  BlockingClient(RpcOptions options, std::unique_ptr<Dialer> dialer,
+  BlockingClient(RpcOptions options, std::unique_ptr<Driver> driver,
                  std::function<bool()> interrupted)
       : rpc_(std::move(options)),
-        dialer_(std::move(dialer)),
+        driver_(std::move(driver)),
         interrupted_(std::move(interrupted)) {}
 
   RpcClient rpc_;
-  std::unique_ptr<Dialer> dialer_;
+  std::unique_ptr<Driver> driver_;
   std::function<bool()> interrupted_;
 };
 

@@ -1,5 +1,6 @@
 #include "gradwire/ps_worker/rpc/socket_driver.h"
 
+#include "gradwire/base/random.h"
 #include "gradwire/base/text.h"
 
 namespace gradwire {
@@ -10,7 +11,42 @@ constexpr Millis kInterruptInterval{50};
 
 }  // namespace
 
-Status SocketDriver::RunUntil(const std::function<bool()>& done) {
+Result<std::unique_ptr<Driver>> SocketDriver::Connect(const std::vector<Address>& servers,
+                                                      const std::optional<Token>& token) {
+  GRADWIRE_LET(dialer, Dialer::Create(servers, token));
+  auto driver = std::make_unique<SocketDriver>();
+  driver->servers_ = servers;
+  driver->token_ = token;
+  driver->dialer_ = std::move(dialer);
+  return std::unique_ptr<Driver>(std::move(driver));
+}
+
+Status SocketDriver::KeepAlive(Frames ping, Millis lease, Pulse& pulse) {
+  GRADWIRE_LET(dialer, Dialer::Create(servers_, token_));
+  heartbeat_.emplace(std::move(dialer), servers_.size(), std::move(ping), lease, token_.has_value(),
+                     pulse);
+  return {};
+}
+
+std::uint64_t SocketDriver::NewSeed() { return FreshSeed(); }
+
+void SocketDriver::Start(RpcClient& rpc, std::function<bool()> done) {
+  background_ = std::async(std::launch::async, [this, &rpc, done = std::move(done)] {
+    return RunUntil(rpc, {done, [this] { return cancelled_.load(); }});
+  });
+}
+
+Status SocketDriver::Finish(const std::function<bool()>& interrupted) {
+  while (background_.wait_for(2 * kPollInterval) != std::future_status::ready) {
+    if (!cancelled_ && interrupted && interrupted()) cancelled_ = true;
+  }
+  GRADWIRE_TRY(background_.get());
+  return cancelled_ ? Error(StatusCode::kCancelled, "a wait was interrupted") : Status();
+}
+
+Status SocketDriver::RunUntil(RpcClient& rpc, const Wait& wait) {
+  const auto& [done, interrupted, chores] = wait;
+  Dialer& dialer = *dialer_;
   Ticker ticker;
   Millis next_interrupt_check = rpc.now() + kInterruptInterval;
   std::vector<std::uint64_t> beats_seen(rpc.shards());
@@ -30,7 +66,7 @@ Status SocketDriver::RunUntil(const std::function<bool()>& done) {
         rpc.Fail(Error(StatusCode::kDenied, rpc.Name(shard), ": ", dialer.trouble(shard)));
       }
       if (dialer.flowing(shard)) rpc.NoteFlow(shard);
-      const std::uint64_t beats = heartbeat == nullptr ? 0 : heartbeat->answers(shard);
+      const std::uint64_t beats = heartbeat_ ? heartbeat_->answers(shard) : 0;
       if (std::exchange(beats_seen[shard], beats) != beats) rpc.NoteAlive(shard);
     }
     rpc.OnTick(ticker.Lap());

@@ -1,32 +1,32 @@
 #pragma once
 
-#include <functional>
-#include <memory>
+#include <future>
+#include <optional>
 
 #include "gradwire/ps_worker/rpc/heartbeat.h"
-#include "gradwire/ps_worker/rpc/rpc_client.h"
-#include "gradwire/ps_worker/rpc/task.h"
-#include "gradwire/transport/dialer.h"
 
 namespace gradwire {
 
-// Drives a RpcClient with real sockets and real time.
-struct SocketDriver {
-  // Blocks until `task` is done. After an error the RpcClient must be Reset before it is used
-  // again.
-  template <typename T>
-  Result<T> Run(Task<T> task) {
-    GRADWIRE_TRY(RunUntil([&] { return task.done(); }));
-    return task.result();
-  }
+// Real sockets, threads and time.
+class SocketDriver final : public Driver {
+ public:
+  static Result<std::unique_ptr<Driver>> Connect(const std::vector<Address>& servers,
+                                                 const std::optional<Token>& token);
 
-  Status RunUntil(const std::function<bool()>& done);
+  Status RunUntil(RpcClient& rpc, const Wait& wait) override;
+  void Start(RpcClient& rpc, std::function<bool()> done) override;
+  Status Finish(const std::function<bool()>& interrupted) override;
+  Status KeepAlive(Frames ping, Millis lease, Pulse& pulse) override;
+  Result<std::unique_ptr<Driver>> Dial() override { return Connect(servers_, token_); }
+  std::uint64_t NewSeed() override;
 
-  RpcClient& rpc;
-  Dialer& dialer;
-  const Heartbeat* heartbeat = nullptr;
-  std::function<bool()> interrupted;
-  std::function<Status()> chores;  // Done now and then during a wait. An error ends the wait.
+ private:
+  std::vector<Address> servers_;
+  std::optional<Token> token_;
+  std::unique_ptr<Dialer> dialer_;
+  std::optional<Heartbeat> heartbeat_;
+  std::atomic<bool> cancelled_ = false;
+  std::future<Status> background_;
 };
 
 }  // namespace gradwire

@@ -2,37 +2,35 @@
 
 #include <unistd.h>
 
-#include <atomic>
-#include <future>
 #include <memory>
 #include <optional>
 
 #include "gradwire/ps_worker/rpc/blocking_client.h"
 #include "gradwire/ps_worker/runtime/embedded.h"
-#include "gradwire/ps_worker/runtime/reporter.h"
-#include "gradwire/ps_worker/worker_core.h"
+#include "gradwire/ps_worker/session/rank_session.h"
 
 namespace gradwire {
 
-// Joins a WorkerCore to sockets, a clock and threads. The first error in talking to the shards is
-// final.
+// Runs a session's tasks for callers that block. The first error in talking to the shards is final.
 class WorkerRuntime {
  public:
-  // Does not join the job yet.
-  static Result<std::unique_ptr<WorkerRuntime>> Open(WorkerConfig config,
-                                                     const WorkerOptions& options,
-                                                     const std::vector<Parameter>& parameters);
+  using Work = std::function<Status()>;
 
-  // While an exchange is under way, only its config() and local() may be used.
-  [[nodiscard]] WorkerCore& core() { return *core_; }
-  [[nodiscard]] Reporter& reporter() { return reporter_; }
-  [[nodiscard]] Heartbeat& heartbeat() { return *heartbeat_; }
+  // `session` must outlive it. `embedded` is the shard that this process hosts, if any.
+  WorkerRuntime(RankSession& session, std::unique_ptr<Driver> driver,
+                std::unique_ptr<EmbeddedShard> embedded, std::function<bool()> interrupted);
+
+  // Starts the heartbeats.
+  Status Open();
+
+  // While a task runs in the background, only its config() may be used.
+  [[nodiscard]] RankSession& session() { return session_; }
+  [[nodiscard]] Pulse& pulse() { return pulse_; }
   [[nodiscard]] bool hosts_shard() const { return embedded_ != nullptr; }
-  [[nodiscard]] bool closed() const { return !dialer_; }
+  [[nodiscard]] bool closed() const { return !driver_; }
   [[nodiscard]] bool busy() const { return busy_; }
-  [[nodiscard]] bool exchanging() const { return exchange_.valid(); }
+  [[nodiscard]] bool exchanging() const { return background_.has_value(); }
   [[nodiscard]] const Status& failure() const { return failure_; }
-  [[nodiscard]] ClientOptions client_options() const;
 
   // A forked child has the sockets but not the threads behind them.
   [[nodiscard]] bool forked() const { return getpid() != pid_; }
@@ -40,54 +38,41 @@ class WorkerRuntime {
   Status CheckIdle() const;
   Status CheckOpen() const;
 
-  // Marks the connection busy during `work`, which may call back into the trainer, and keeps its
-  // error as the failure.
-  Status Guard(const std::function<Status()>& work);
+  // Marks the worker busy during `work`, which may call back into the trainer, and keeps its error
+  // as the failure.
+  Status Guard(const Work& work);
 
   // `chores` are done now and then if the task has to wait.
   template <typename T>
-  Result<T> Run(Task<T> task, const std::function<Status()>& chores = {}) {
-    GRADWIRE_TRY(RunUntil([&] { return task.done(); }, chores));
+  Result<T> Run(Task<T> task, const Work& chores = {}) {
+    const Driver::Wait wait{[&] { return task.done(); }, interrupted_, chores};
+    GRADWIRE_TRY(Guard([&] { return driver_->RunUntil(session_.rpc(), wait); }));
     return task.result();
   }
-  Status Exchange(const std::function<Status()>& chores);
 
-  // An exchange on another thread. Settle waits for it, if there is one.
-  void StartExchange();
+  // In the background. Settle waits for it, if there is one.
+  void Start(Task<> task);
   Status Settle();
 
-  // True if the job then has no members.
-  Result<bool> Leave(bool interrupted);
+  // For requests beside the session's own, on any thread.
+  [[nodiscard]] ClientOptions client_options() const;
 
   // Ends the heartbeats. The host of the shard then waits for the other ranks.
   Status Close();
-  void Abandon();
 
-  // With `others`, bytes that went over other connections.
-  [[nodiscard]] WorkerStats stats(std::initializer_list<WorkerStats> others) const;
+  // `leave` makes the task that tells the shards, which gets only a moment.
+  void Abandon(const std::function<Task<>()>& leave);
 
  private:
-  WorkerRuntime() = default;
-
-  Status RunUntil(const std::function<bool()>& done, const std::function<Status()>& chores);
-  Status TimeExchange(SocketDriver pump);
-  void Disconnect();
-  [[nodiscard]] WorkerStats CoreStats() const;
-
   const pid_t pid_ = getpid();
+  RankSession& session_;
   std::function<bool()> interrupted_;
   std::unique_ptr<EmbeddedShard> embedded_;
-  std::unique_ptr<WorkerCore> core_;
-  std::unique_ptr<Dialer> dialer_;  // Null once closed.
-  std::optional<Heartbeat> heartbeat_;
-  Reporter reporter_;
-  WorkerStats measured_;         // What the core cannot know.
-  WorkerStats before_exchange_;  // Stands in for the core's while it is on another thread.
-  WorkerStats before_step_;
+  Pulse pulse_;
+  std::optional<Task<>> background_;
+  std::unique_ptr<Driver> driver_;  // Null once closed.
   Status failure_;
   bool busy_ = false;  // `interrupted_` can call back into the worker.
-  std::atomic<bool> cancelled_ = false;
-  std::future<Status> exchange_;
 };
 
 }  // namespace gradwire

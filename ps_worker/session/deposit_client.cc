@@ -68,7 +68,7 @@ Result<bool> DepositClient::Put(std::uint64_t generation, std::uint64_t round,
   upload.job = Box(wire::JobSpecT());
   upload.job->deposit = true;
   upload.job->run = generation;
-  upload.job->generation = Random(FreshSeed()).NextId();
+  upload.job->generation = Random(fleet_->driver().NewSeed()).NextId();
   upload.job->model = Box(parcel.model.ToWire());
   Result<bool> done = fleet_->Run(UploadAll(transfers, upload, seen_));
   for (const Transfer& transfer : transfers) dense_bytes_sent_ += transfer.dense_bytes_sent();

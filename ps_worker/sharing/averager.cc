@@ -56,19 +56,19 @@ void UnpackBuffers(const Frames& frames, std::vector<Buffer>& buffers) {
 
 }  // namespace
 
-Averager::Averager(WorkerRuntime& connection, ExtrasAccess access, std::function<Status()> chores)
-    : runtime_(connection),
+Averager::Averager(WorkerRuntime& runtime, ExtrasAccess access, std::function<Status()> chores)
+    : runtime_(runtime),
       access_(std::move(access)),
       chores_(std::move(chores)),
-      alone_(connection.hosts_shard() && connection.core().config().world_size == 1),
-      has_buffers_(!alone_ && connection.core().config().settings.deposits &&
-                   connection.core().config().share_buffers) {}
+      alone_(runtime.hosts_shard() && runtime.session().config().world_size == 1),
+      has_buffers_(!alone_ && runtime.session().config().settings.deposits &&
+                   runtime.session().config().share_buffers) {}
 
 void Averager::StandAt(std::uint64_t steps) {
   steps_ = steps;
   if (stand_in_.joinable() || !has_buffers_ || !access_.read_aside) return;
   stand_in_ = std::jthread(std::bind_front(&Averager::StandIn, this), runtime_.client_options(),
-                           runtime_.core().rpc().options().worker);
+                           runtime_.session().rpc().options().worker);
 }
 
 // A trainer that has taken the asker's steps and no more has the buffers that it would bring to
@@ -87,7 +87,7 @@ void Averager::StandIn(const std::stop_token& stop, ClientOptions options, wire:
     return fleet->Call(0, {std::move(contribute), std::move(frames)}).status();
   };
   for (; !stop.stop_requested(); std::this_thread::sleep_for(kRequestPollInterval)) {
-    const std::uint64_t wanted = runtime_.heartbeat().TakeBufferRequest();
+    const std::uint64_t wanted = runtime_.pulse().buffers_wanted.exchange(0);
     if (wanted == 0 || steps_ + 1 < wanted) continue;
     const Status status = answer();
     if (status.ok() || stop.stop_requested()) continue;
@@ -96,7 +96,7 @@ void Averager::StandIn(const std::stop_token& stop, ClientOptions options, wire:
 }
 
 Status Averager::Merge(const wire::ContributeT& contribute, Frames& frames) {
-  GRADWIRE_TRY(runtime_.Run(runtime_.core().Gather(contribute, frames), chores_).status());
+  GRADWIRE_TRY(runtime_.Run(runtime_.session().Gather(contribute, frames), chores_).status());
   traffic_.dense_bytes_pushed += TotalBytes(frames);
   traffic_.dense_bytes_pulled += TotalBytes(frames);
   return {};

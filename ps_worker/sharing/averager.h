@@ -9,11 +9,11 @@
 namespace gradwire {
 
 // Averages with the other workers outside the rounds, exactly: the trainer's buffers, and gradients
-// that it is about to clip. Its errors become the connection's failure.
+// that it is about to clip. Its errors become the runtime's failure.
 class Averager {
  public:
   // `chores` are done now and then during a wait.
-  Averager(WorkerRuntime& connection, ExtrasAccess access, std::function<Status()> chores);
+  Averager(WorkerRuntime& runtime, ExtrasAccess access, std::function<Status()> chores);
 
   // Says how many steps the job has taken. From the first call on, a rank that waits in Sync gets
   // this worker's buffers even if its trainer is busy or waits for that rank.
@@ -25,7 +25,7 @@ class Averager {
   Status Close(bool keeps);
   Status Gradients(std::span<float> values);
 
-  // It must come before the connection closes.
+  // It must come before the runtime closes.
   void Stop() { stand_in_ = {}; }
 
   // Only the bytes.

@@ -4,19 +4,19 @@
 
 #include "gradwire/base/log.h"
 #include "gradwire/schema/buffers.h"
-#include "gradwire/schema/settings.h"
 
 namespace gradwire {
 
-StateSync::StateSync(WorkerRuntime& connection, ExtrasAccess access,
-                     std::vector<Parameter> parameters, bool allow_stale)
-    : runtime_(connection),
-      core_(connection.core()),
+StateSync::StateSync(WorkerRuntime& runtime, ExtrasAccess access, std::vector<Parameter> parameters,
+                     bool allow_stale, std::uint32_t rounds_per_step)
+    : runtime_(runtime),
+      session_(runtime.session()),
       access_(std::move(access)),
       allow_stale_(allow_stale),
-      whole_(!ShardsHoldWeights(core_.config().settings)),
-      deposits_(core_.config().settings.deposits &&
-                !(connection.hosts_shard() && core_.config().world_size == 1)),
+      rounds_per_step_(rounds_per_step),
+      whole_(!session_.holds_weights()),
+      deposits_(session_.config().settings.deposits &&
+                !(runtime.hosts_shard() && session_.config().world_size == 1)),
       weights_(whole_ ? std::move(parameters) : std::vector<Parameter>()) {}
 
 Status StateSync::WithDeposits(const std::function<Status(DepositClient&)>& work) {
@@ -29,12 +29,12 @@ Status StateSync::WithDeposits(const std::function<Status(DepositClient&)>& work
 }
 
 Result<Extras> StateSync::Read() {
-  return ReadExtras(access_, core_.config().share_buffers, whole_);
+  return ReadExtras(access_, session_.config().share_buffers, whole_);
 }
 
 Result<bool> StateSync::Put(DepositClient& deposits, std::uint64_t round) {
   GRADWIRE_LET(extras, Read());
-  return deposits.Put(core_.links()[0].generation(), round, weights_, extras);
+  return deposits.Put(session_.generation(), round, weights_, extras);
 }
 
 Result<bool> StateSync::Take(DepositClient& deposits, const DepositClient::Listing& listing) {
@@ -48,7 +48,7 @@ Result<bool> StateSync::Take(DepositClient& deposits, const DepositClient::Listi
 
 // Makes the deposit of a job that has none.
 Result<bool> StateSync::Found(DepositClient& deposits, std::uint64_t round, std::string& obstacle) {
-  if (round > 0 || core_.config().rank == 0) return Put(deposits, round);
+  if (round > 0 || session_.config().rank == 0) return Put(deposits, round);
   obstacle = "rank 0 has not shared its model";
   return false;
 }
@@ -56,10 +56,10 @@ Result<bool> StateSync::Found(DepositClient& deposits, std::uint64_t round, std:
 // Buffers of any age will do to start from.
 Result<bool> StateSync::AdoptBuffers(DepositClient& deposits, std::string& obstacle) {
   GRADWIRE_LET(listing, deposits.Look());
-  if (!listing) return Found(deposits, core_.round(), obstacle);
+  if (!listing) return Found(deposits, session_.round(), obstacle);
   GRADWIRE_LET(taken, Take(deposits, *listing));
-  if (taken && listing->round < core_.round()) {
-    LogInfo("rank ", core_.config().rank, " starts with any buffers as they were at round ",
+  if (taken && listing->round < session_.round()) {
+    LogInfo("rank ", session_.config().rank, " starts with any buffers as they were at round ",
             listing->round);
   }
   return taken;
@@ -68,20 +68,20 @@ Result<bool> StateSync::AdoptBuffers(DepositClient& deposits, std::string& obsta
 Result<bool> StateSync::AdoptWeights(DepositClient& deposits, bool& holding,
                                      std::string& obstacle) {
   // A worker that is waiting for this one stands at the lowest of the shards' rounds.
-  std::uint64_t lowest = core_.round();
-  for (const ShardLink& link : core_.links()) lowest = std::min(lowest, link.replica().round());
-  GRADWIRE_LET(offer, deposits.Ask(core_.rpc().options().worker, holding, lowest));
+  std::uint64_t lowest = session_.round();
+  for (const ShardLink& link : session_.links()) lowest = std::min(lowest, link.replica().round());
+  GRADWIRE_LET(offer, deposits.Ask(session_.rpc().options().worker, holding, lowest));
   if (!offer) {
     obstacle = "shard 0 keeps losing the job";
-    GRADWIRE_TRY(runtime_.Run(core_.Sync()).status());  // Which re-seeds it.
+    GRADWIRE_TRY(runtime_.Run(session_.Sync()).status());  // Which re-seeds it.
     return false;
   }
   GRADWIRE_LET(listing, deposits.Look());
   const auto align = [this](Result<bool> done, std::uint64_t round) {
-    if (done.ok() && *done) core_.Align(round);
+    if (done.ok() && *done) session_.Align(round);
     return done;
   };
-  if (listing && listing->Reaches(core_.links()[0].generation(), offer->round)) {
+  if (listing && listing->Reaches(session_.generation(), offer->round)) {
     holding = false;  // A download that is cut short leaves no weights worth having.
     return align(Take(deposits, *listing), listing->round);
   }
@@ -92,10 +92,10 @@ Result<bool> StateSync::AdoptWeights(DepositClient& deposits, bool& holding,
     return false;
   }
   // The weights move only in the last round of a step.
-  const std::uint64_t step_start = offer->round - offer->round % core_.rounds_per_step();
-  if (step_start > 0 && !(listing && listing->Reaches(core_.links()[0].generation(), step_start))) {
-    const std::string loss = Cat("job ", Quote(core_.config().job), " is at round ", offer->round,
-                                 ", but no running worker has its weights");
+  const std::uint64_t step_start = offer->round - offer->round % rounds_per_step_;
+  if (step_start > 0 && !(listing && listing->Reaches(session_.generation(), step_start))) {
+    const std::string loss = Cat("job ", Quote(session_.config().job), " is at round ",
+                                 offer->round, ", but no running worker has its weights");
     const std::string fallback = listing ? Cat("those of round ", listing->round) : "this model's";
     if (!allow_stale_) {
       lack_ = Error(StatusCode::kMismatch, loss, ". Load the workers' saved states before the ",
@@ -112,7 +112,7 @@ Status StateSync::Adopt(bool holding, bool expects_donor) {
   lack_ = {};
   expects_donor_ = expects_donor;
   if (!deposits_) {
-    core_.Align(core_.round());
+    session_.Align(session_.round());
     return {};
   }
   return WithDeposits([&](DepositClient& deposits) {
@@ -130,23 +130,23 @@ Status StateSync::Adopt(bool holding, bool expects_donor) {
 Status StateSync::Renew(DepositClient& deposits, std::uint64_t round) {
   while (true) {
     GRADWIRE_LET(listing, deposits.Look());
-    if (listing && listing->Reaches(core_.links()[0].generation(), round)) return {};
-    GRADWIRE_LET(done, Put(deposits, core_.round()));
+    if (listing && listing->Reaches(session_.generation(), round)) return {};
+    GRADWIRE_LET(done, Put(deposits, session_.round()));
     if (done) return {};
     GRADWIRE_TRY(deposits.fleet().Pause({}, "the shards keep dropping the job's deposit"));
   }
 }
 
 Status StateSync::UploadIfAsked() {
-  if (!deposits_ || !lack_.ok() || (whole_ && !core_.in_step())) return {};
-  const std::uint64_t until = runtime_.heartbeat().TakeRequest();
+  if (!deposits_ || !lack_.ok() || (whole_ && !session_.in_step())) return {};
+  const std::uint64_t until = runtime_.pulse().deposit_until.exchange(0);
   if (until == 0) return {};
   GRADWIRE_TRY(runtime_.Settle());
-  return core_.round() + 1 < until ? Status() : TryToRenew(until - 1);
+  return session_.round() + 1 < until ? Status() : TryToRenew(until - 1);
 }
 
 Status StateSync::Refresh() {
-  const bool wanted = deposits_ && !core_.config().embedded && core_.config().rank == 0;
+  const bool wanted = deposits_ && !session_.config().embedded && session_.config().rank == 0;
   return wanted ? TryToRenew(UINT64_MAX) : Status();
 }
 
@@ -161,7 +161,7 @@ Status StateSync::TryToRenew(std::uint64_t round) {
 }
 
 Status StateSync::UploadOnLeave() {
-  if (!deposits_ || core_.config().embedded) return {};
+  if (!deposits_ || session_.config().embedded) return {};
   // Averaging has changed the buffers since any deposit of this round.
   return WithDeposits([&](DepositClient& deposits) { return Renew(deposits, UINT64_MAX); });
 }

@@ -9,11 +9,11 @@ namespace gradwire {
 
 // Keeps what the rounds do not carry equal among the workers, and with the shards for export: the
 // buffers, and in the recipe "gradient" the weights and the optimizer's state. In a job without
-// deposits it does nothing. Its errors become the connection's failure.
+// deposits it does nothing. Its errors become the runtime's failure.
 class StateSync {
  public:
-  StateSync(WorkerRuntime& connection, ExtrasAccess access, std::vector<Parameter> parameters,
-            bool allow_stale);
+  StateSync(WorkerRuntime& runtime, ExtrasAccess access, std::vector<Parameter> parameters,
+            bool allow_stale, std::uint32_t rounds_per_step);
 
   // Gives a new worker what the job has, or a new job what this worker has. `holding` says that
   // the worker has trained, and has only missed a round. `expects_donor` says that another has
@@ -49,9 +49,10 @@ class StateSync {
   Status TryToRenew(std::uint64_t round);
 
   WorkerRuntime& runtime_;
-  WorkerCore& core_;
+  RankSession& session_;
   ExtrasAccess access_;
   bool allow_stale_;
+  std::uint32_t rounds_per_step_;
   bool whole_;                      // Deposits have the weights and the optimizer's state.
   bool deposits_;                   // Someone could read them.
   std::vector<Parameter> weights_;  // Those in a deposit.

@@ -41,7 +41,7 @@ bool IsPlainSgd(const optim::Optimizer& optimizer) {
          });
 }
 
-OptimizerTraits TraitsOf(const optim::Optimizer& optimizer) {
+OptimizerTraits OptimizerTraitsOf(const optim::Optimizer& optimizer) {
   const auto& groups = optimizer.param_groups();
   const optim::OptimizerOptions& options =
       groups.empty() ? optimizer.defaults() : groups[0].options();
@@ -117,7 +117,7 @@ Optimizer::Optimizer(std::unique_ptr<optim::Optimizer> inner, const torch::nn::M
       inner_(std::move(inner)),
       share_buffers_(options.share_buffers) {
   CopyGroups(*inner_, *this);
-  options.optimizer = TraitsOf(*inner_);
+  options.optimizer = OptimizerTraitsOf(*inner_);
   const bool stepped_here = Throw(Worker::SchemeOf(options)) != Scheme::kDgc;
   const torch::Device device = Throw(Place(model, options));
   on_device_ = options.device.has_value();

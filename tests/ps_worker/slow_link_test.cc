@@ -6,7 +6,7 @@
 
 #include "gradwire/ps_server/shard.h"
 #include "gradwire/ps_worker/federated/host.h"
-#include "gradwire/ps_worker/worker_core.h"
+#include "gradwire/ps_worker/recipes/recipe.h"
 #include "tests/support/memory_store.h"
 #include "tests/support/status_matchers.h"
 #include "tests/support/values.h"
@@ -52,7 +52,7 @@ class SlowLinks : public ::testing::Test {
     std::vector<float> weights;
     std::optional<RpcClient> own_caller;
     RpcClient* rpc = nullptr;
-    std::unique_ptr<WorkerCore> core;
+    std::unique_ptr<Recipe> recipe;
     std::unique_ptr<BlobStore> blobs;
     std::unique_ptr<Host> host;
     std::vector<Transfer> transfers;
@@ -105,10 +105,10 @@ class SlowLinks : public ::testing::Test {
     Client& client = Add();
     options.rank = rank;
     options.world_size = 2;
-    client.core =
-        *WorkerCore::Create(*WorkerConfig::From(options), ParametersOf(client), clients.size());
-    client.rpc = &client.core->rpc();
-    client.task.emplace(client.core->Join());
+    client.recipe =
+        *Recipe::Create(*WorkerConfig::From(options), ParametersOf(client), clients.size());
+    client.rpc = &client.recipe->session().rpc();
+    client.task.emplace(client.recipe->Join());
     return client;
   }
 
@@ -122,11 +122,12 @@ class SlowLinks : public ::testing::Test {
   }
 
   static Task<> Step(Client& client) {
-    const std::vector<float> values = RandomValues(kElements / 50, client.core->config().rank);
+    const std::vector<float> values =
+        RandomValues(kElements / 50, client.recipe->session().config().rank);
     const std::vector<Gradient> gradients(50, Gradient{values});
     const SgdGroup group{.learning_rate = 1};
-    EXPECT_OK(client.core->Compress(gradients, {&group, 1}, 1));
-    return client.core->Exchange();
+    EXPECT_OK(client.recipe->Compress(gradients, {&group, 1}, 1));
+    return client.recipe->Exchange();
   }
 
   static Task<> JoinAndStep(Client& client, Task<> join) {
@@ -202,7 +203,7 @@ class SlowLinks : public ::testing::Test {
       const std::size_t s = p / 2;
       if (!shards[s]) continue;
       // Heartbeats get no answer here, so they keep the lease and show the worker nothing.
-      if (client.core && p % 2 == 0) shards[s]->OnMessage({}, rpc.Heartbeat());
+      if (client.recipe && p % 2 == 0) shards[s]->OnMessage({}, rpc.Heartbeat());
       const bool sending = client.up[p].Carry(client.BytesPerTick(s), [&](const Frames& frames) {
         shards[s]->OnMessage({Cat(number * client.up.size() + p)}, frames);
       });
@@ -273,9 +274,11 @@ TEST_F(SlowLinks, CarryTheFirstWeightsOnceAndThenARound) {
   }
   EXPECT_GT(Finish(), seconds(400));
   ExpectAllWell();
-  EXPECT_EQ(clients.front().core->round(), 1);
-  EXPECT_EQ(clients.front().core->links()[1].transfer().dense_bytes_sent(), 2 * kElements);
-  EXPECT_EQ(clients.back().core->links()[1].transfer().dense_bytes_received(), 2 * kElements);
+  EXPECT_EQ(clients.front().recipe->session().round(), 1);
+  EXPECT_EQ(clients.front().recipe->session().links()[1].transfer().dense_bytes_sent(),
+            2 * kElements);
+  EXPECT_EQ(clients.back().recipe->session().links()[1].transfer().dense_bytes_received(),
+            2 * kElements);
 }
 
 TEST_F(SlowLinks, CarryAnImportThroughAProxyAndAnExport) {
@@ -342,7 +345,8 @@ TEST_F(SlowLinks, LeaveAnOldCopyMarkedIfItsReseedingIsCutShort) {
   newcomer.fast = true;
   Finish();
   ASSERT_OK(newcomer.rpc->failure());
-  EXPECT_TRUE(Fails(newcomer.core->laggard(), StatusCode::kMismatch, "had seen later ones"));
+  EXPECT_TRUE(
+      Fails(newcomer.recipe->session().laggard(), StatusCode::kMismatch, "had seen later ones"));
 }
 
 TEST_F(SlowLinks, WaitForALongFirstCheckpointButNotForOneThatHangs) {
@@ -353,7 +357,7 @@ TEST_F(SlowLinks, WaitForALongFirstCheckpointButNotForOneThatHangs) {
 
   slice_time[1] = seconds(3600);
   Client& rank = clients.front();
-  rank.task.emplace(rank.core->Checkpoint());
+  rank.task.emplace(rank.recipe->session().Checkpoint());
   EXPECT_LT(Finish(), 3 * kTimeout);
   EXPECT_TRUE(Fails(rank.rpc->failure(), StatusCode::kUnavailable, "checkpoint to be written"));
 }
@@ -416,7 +420,7 @@ TEST_F(SlowLinks, DoNotHoldUpAWorkerThatGivesUp) {
   Pass(seconds(10));
   rank.task.reset();
   rank.rpc->Reset(seconds(1));
-  rank.task.emplace(rank.core->Leave(/*finished=*/false));
+  rank.task.emplace(rank.recipe->session().Leave(/*finished=*/false));
   EXPECT_LE(Finish(), seconds(1));
 }
 

@@ -1,4 +1,4 @@
-add_library(simulator OBJECT auditor.cc scenario.cc simulation.cc trainer.cc)
+add_library(simulator OBJECT auditor.cc process.cc scenario.cc simulation.cc trainer.cc)
 target_link_libraries(simulator PUBLIC gradwire::worker)
 
 add_executable(simulate simulate.cc)

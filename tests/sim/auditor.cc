@@ -17,6 +17,13 @@ void Auditor::SeeWeights(std::size_t shard, std::uint64_t epoch, std::uint64_t r
   Violate(Cat("shard ", shard, " has two sets of weights for round ", round));
 }
 
+void Auditor::SeeOwnWeights(const Trainer& trainer) {
+  const std::uint64_t round = trainer.session().round();
+  const std::uint64_t hash = Hash(AsBytes(trainer.weights), Hash(AsBytes(trainer.momentum)));
+  if (own_hashes_.try_emplace({trainer.session().generation(), round}, hash).first->second != hash)
+    Violate(Cat("workers have different weights or optimizer states in round ", round));
+}
+
 void Auditor::SeeDurable(std::size_t shard, const Store::Change& change) {
   if (change.value.empty() || change.key.size() != StreamKey(0, 0).size()) return;
   Record record;
@@ -49,8 +56,9 @@ void Auditor::CountTokens(const std::vector<const JobState*>& shards,
   for (std::size_t p = 0; p < trainers.size(); ++p) {
     const Trainer& trainer = *trainers[p];
     std::vector<float> owed;
-    for (const TensorState& tensor : trainer.core().Save().tensors) {
-      owed.insert(owed.end(), tensor.residual.begin(), tensor.residual.end());
+    for (const TensorState& tensor : trainer.worker().recipe().Save().tensors) {
+      for (std::size_t i = 0; i < tensor.residual.size(); ++i)
+        owed.push_back(tensor.residual[i] + (tensor.pending.empty() ? 0 : tensor.pending[i]));
     }
     for (std::size_t step = 0; step < kTokensPerProcess; ++step) {
       const float share = applied[p * kTokensPerProcess + step];

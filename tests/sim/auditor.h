@@ -21,6 +21,9 @@ class Auditor {
   // Replicas agree: one epoch and round of a shard have one set of weights, wherever they are seen.
   void SeeWeights(std::size_t shard, std::uint64_t epoch, std::uint64_t round, std::uint64_t hash);
 
+  // So do workers that keep the weights themselves, with their optimizers' states.
+  void SeeOwnWeights(const Trainer& trainer);
+
   // No push enters a shard's durable journal twice.
   void SeeDurable(std::size_t shard, const Store::Change& change);
   void ForgetDisk(std::size_t shard) { logs_.erase(shard); }
@@ -35,6 +38,7 @@ class Auditor {
 
   std::string violation_;
   std::map<Key, std::uint64_t> hashes_;
+  std::map<std::pair<std::uint64_t, std::uint64_t>, std::uint64_t> own_hashes_;
   std::map<std::size_t, std::set<std::string>> logs_;
   std::set<Key> journaled_;
 };

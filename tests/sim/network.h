@@ -9,6 +9,7 @@ namespace gradwire::sim {
 
 struct Packet {
   std::size_t process = 0;
+  std::size_t connection = 0;  // Among that process's.
   std::size_t shard = 0;
   bool to_shard = false;
   Frames frames;

@@ -19,9 +19,14 @@ void ChooseNumerics(Scenario& s, Random& random) {
     s.options.outer_optimizer = OneOf(random, {"sgd", "nesterov", "adam"});
     s.options.outer_lr = 0.1;
   }
-  s.options.density = OneOf(random, {0.01, 0.1, 1.0});
-  s.options.value_bits = OneOf(random, {2, 4, 32});
-  s.options.warmup_steps = OneOf(random, {0, 6});
+  if (s.options.recipe == "delta") s.options.codec = OneOf(random, {"", "", "qsgd", "topk"});
+  if (s.options.recipe == "gradient")
+    s.options.codec = OneOf(random, {"", "", "powersgd", "randomk", "signsgd", "float4"});
+  if (s.options.codec.empty()) {
+    s.options.density = OneOf(random, {0.01, 0.1, 1.0});
+    s.options.value_bits = OneOf(random, {2, 4, 32});
+    s.options.warmup_steps = OneOf(random, {0, 6});
+  }
   s.options.lease = 120;
   s.weight_decay = OneOf(random, {0.0, 0.01});
 }
@@ -34,7 +39,13 @@ void ChooseMembership(Scenario& s, Random& random) {
   s.options.pull_overshoot = 0;
   s.options.warmup_steps = 0;
   s.options.lease = 3;
-  const std::uint64_t mode = random.Below(6);
+  s.options.recipe = OneOf(random, {"dgc", "dgc", "delta", "gradient"});
+  if (s.options.recipe == "delta") {
+    s.options.local_steps = OneOf(random, {1, 3});
+    s.options.overlap = OneOf(random, {false, true});
+    s.options.lookahead = s.options.residual_share = 0;
+  }
+  const std::uint64_t mode = s.options.recipe == "gradient" ? UINT64_MAX : random.Below(6);
   if (mode == 0 || mode == 1) s.options.quorum = static_cast<int>(1 + random.Below(s.workers));
   if (mode == 1 || mode == 2) s.options.round_deadline = 0.1;
   if (mode == 3) s.options.max_staleness = OneOf(random, {1, 3});
@@ -53,6 +64,7 @@ Scenario Scenario::FromSeed(std::uint64_t seed) {
   s.shards = 1 + random.Below(3);
   s.workers = 1 + random.Below(4);
   s.steps = 8 + random.Below(17);
+  s.has_buffer = OneOf(random, {false, true});
   s.journal.checkpoint_interval = Millis(OneOf(random, {30, 500, 100'000}));
   s.journal.checkpoint_slice_bytes = OneOf(random, {1, 1 << 20});
   s.faults.loss = OneOf(random, {0, 20, 150});

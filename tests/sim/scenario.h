@@ -11,7 +11,8 @@ namespace gradwire::sim {
 enum class Kind {
   kFixed,    // The workers stay. The run must end with the bits of an undisturbed one.
   kRestart,  // The same, but all workers are killed and resume from their checkpoints.
-  kElastic,  // Workers die, pause and join, and disks vanish. Every gradient is accounted for.
+  kElastic,  // Workers die, pause and join, and disks vanish. Every gradient is accounted for, or,
+             // where the shards hold no weights, the workers keep equal ones.
 };
 
 // Chances are in thousandths: for each message, or in each tick.
@@ -35,6 +36,7 @@ struct Scenario {
   std::uint32_t workers = 1;
   std::uint64_t steps = 0;
   double weight_decay = 0;
+  bool has_buffer = false;
   WorkerOptions options;
   JournalOptions journal;
   Faults faults;
@@ -51,6 +53,7 @@ struct Report {
   std::uint64_t evictions = 0;
   std::uint64_t handed_back = 0;
   std::uint64_t restarts = 0;
+  std::uint64_t missed_means = 0;
 
   void operator+=(const Report& other) {
     crashes += other.crashes;
@@ -58,6 +61,7 @@ struct Report {
     evictions += other.evictions;
     handed_back += other.handed_back;
     restarts += other.restarts;
+    missed_means += other.missed_means;
   }
 };
 

@@ -24,7 +24,8 @@ int main(int argc, char** argv) {
   }
   std::cout << total.crashes << " shard crashes, " << total.reseeds << " re-seedings, "
             << total.evictions << " evictions, " << total.restarts << " worker deaths, "
-            << total.handed_back << " pushes handed back\n"
+            << total.handed_back << " pushes handed back, " << total.missed_means
+            << " missed means\n"
             << count - failed << " passed, " << failed << " failed\n";
   return failed == 0 ? 0 : 1;
 }

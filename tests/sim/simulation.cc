@@ -1,8 +1,8 @@
 #include <algorithm>
+#include <sstream>
 
 #include "gradwire/base/text.h"
 #include "gradwire/ps_server/shard.h"
-#include "gradwire/ps_worker/rpc/heartbeat.h"
 #include "tests/sim/auditor.h"
 #include "tests/sim/network.h"
 #include "tests/support/memory_store.h"
@@ -62,8 +62,15 @@ class Simulation {
 
   void Launch(std::uint32_t rank, const std::string& if_exists, Millis start,
               std::shared_ptr<const SavedState> state = {}) {
+    const std::size_t p = trainers_.size();
+    const auto lingers = [this, p] {
+      return elastic() && p == 0 &&
+             std::any_of(trainers_.begin() + 1, trainers_.end(), std::mem_fn(&Trainer::active));
+    };
+    const Trainer::Hooks hooks{std::bind_front(&Simulation::Audit, this),
+                               std::bind_front(&Simulation::Keep, this), lingers};
     trainers_.push_back(
-        std::make_unique<Trainer>(scenario_, trainers_.size(), rank, if_exists, std::move(state)));
+        std::make_unique<Trainer>(scenario_, p, rank, if_exists, std::move(state), hooks));
     trainers_.back()->asleep_until = start;
   }
 
@@ -129,7 +136,7 @@ class Simulation {
     } else if (p != 0 && trainer.active() && trainer.joined()) {
       trainer.dead = true;
       // Not before the old process's last messages are gone, as with a real restart.
-      if (what == 2) Launch(trainer.core().config().rank, "join", Pause(5000) + Millis(500));
+      if (what == 2) Launch(trainer.session().config().rank, "join", Pause(5000) + Millis(500));
       ++report_.restarts;
     }
   }
@@ -152,9 +159,9 @@ class Simulation {
       Trainer& trainer = *trainers_[packet->process];
       Shard* const shard = machines_[packet->shard].shard.get();
       if (packet->to_shard && shard != nullptr) {
-        shard->OnMessage({Cat(packet->process)}, packet->frames);
+        shard->OnMessage({Cat(packet->process, " ", packet->connection)}, packet->frames);
       } else if (!packet->to_shard && trainer.active() && trainer.asleep_until <= now_) {
-        trainer.core().rpc().OnMessage(packet->shard, packet->frames);
+        trainer.process().Receive(*packet);
       }
     }
   }
@@ -174,7 +181,9 @@ class Simulation {
     Result<std::vector<Outgoing>> outgoing = machine.shard->Flush();
     if (!outgoing.ok()) return Crash(s);
     for (Outgoing& message : *outgoing) {
-      network_.Send({std::stoul(message.to.route), s, false, std::move(message.frames)}, now_);
+      Packet packet{.shard = s, .frames = std::move(message.frames)};
+      std::istringstream(message.to.route) >> packet.process >> packet.connection;
+      network_.Send(packet, now_);
     }
     machine.shard->WriteCheckpoints();
   }
@@ -182,39 +191,35 @@ class Simulation {
   void RunTrainer(std::size_t p) {
     Trainer& trainer = *trainers_[p];
     if (!trainer.active() || trainer.asleep_until > now_) return;
-    RpcClient& rpc = trainer.core().rpc();
-    rpc.OnTick(kTick);
-    const auto is_other = [&](const auto& t) { return t.get() != &trainer && t->active(); };
-    const bool linger =
-        elastic() && p == 0 && std::any_of(trainers_.begin(), trainers_.end(), is_other);
-    if (rpc.failure().ok() && Chance(700) && trainer.Advance(linger)) OnOperationDone(trainer);
-    // While rank 0 is evicted the others can finish the job, which rightly turns a joiner away.
-    if (elastic() && !trainer.joined() &&
-        rpc.failure().message().find("has finished") != std::string::npos) {
-      trainer.dead = true;
-      return;
-    }
-    if (!rpc.failure().ok()) auditor_.Violate(Cat("process ", p, ": ", rpc.failure().message()));
-    for (RpcClient::Outgoing& message : rpc.TakeOutbox()) {
-      network_.Send({p, message.shard, true, std::move(message.frames)}, now_);
-    }
-    if (now_ < trainer.next_heartbeat) return;
-    trainer.next_heartbeat = now_ + trainer.core().config().lease / Heartbeat::kBeatsPerLease;
-    for (std::size_t s = 0; s < machines_.size(); ++s) {
-      network_.Send({p, s, true, rpc.Heartbeat()}, now_);
-    }
+    trainer.process().Tick(now_, kTick, network_);
+    if (trainer.outcome().ok()) return;
+    // While rank 0 is evicted, the others can finish the job, or die with the only weights.
+    const std::string& error = trainer.outcome().message();
+    const auto says = [&](std::string_view words) {
+      return error.find(words) != std::string::npos;
+    };
+    trainer.dead = elastic() && ((!trainer.joined() && says("has finished")) ||
+                                 says("no running worker has its weights"));
+    if (!trainer.dead) auditor_.Violate(Cat("process ", p, ": ", error));
   }
 
-  void OnOperationDone(Trainer& trainer) {
-    for (const ShardLink& link : trainer.core().links()) {
+  void Audit(Trainer& trainer) {
+    if (trainer.worker().runtime().exchanging()) return;
+    if (!trainer.session().holds_weights()) {
+      report_.missed_means += trainer.worker().recipe().missed() ? 1 : 0;
+      if (trainer.session().in_step()) auditor_.SeeOwnWeights(trainer);
+    }
+    for (const ShardLink& link : trainer.session().links()) {
       auditor_.SeeWeights(link.shard(), link.welcome()->epoch, link.replica().round(),
                           link.replica().Hash());
     }
-    if (const auto saved = std::exchange(trainer.just_saved, {})) {
-      auto& states = saved_[{saved->state.run, saved->state.round}];
-      states[saved->state.rank] = saved;
-      if (states.size() == scenario_.workers) checkpoint_ = states;
-    }
+  }
+
+  void Keep(const std::shared_ptr<const SavedState>& saved) {
+    const WorkerState& state = saved->state;
+    auto& states = saved_[{state.run, state.round}];
+    states[state.rank] = saved;
+    if (states.size() == scenario_.workers) checkpoint_ = states;
   }
 
   void Conclude() {
@@ -228,11 +233,17 @@ class Simulation {
                           HashSlices(state->ReplicaSlices(), pool));
     }
     for (const auto& trainer : trainers_) {
-      report_.handed_back += trainer->core().stats().pushes_handed_back;
+      report_.handed_back += trainer->worker().stats().pushes_handed_back;
     }
     if (report_.reseeds > 0 && !lossy_)
       auditor_.Violate("a shard lost a round that it had answered");
-    if (elastic()) auditor_.CountTokens(states, trainers_, lossy_);
+    if (elastic() && trainers_[0]->session().holds_weights())
+      auditor_.CountTokens(states, trainers_, lossy_);
+    const auto differs = [&](const auto& each) {
+      return !each->dead && each->statistic != trainers_.back()->statistic;
+    };
+    if (!elastic() && scenario_.has_buffer && std::ranges::any_of(trainers_, differs))
+      auditor_.Violate("the workers end with different buffers");
     report_.weights_hash = Hash(AsBytes(trainers_.back()->weights));
     report_.first_shard_writes = machines_[0].disk->writes;
   }

@@ -1,8 +1,10 @@
 #include "tests/sim/trainer.h"
 
+#include <cstring>
+
 #include "gradwire/base/text.h"
 #include "gradwire/compression/simd/kernels.h"
-#include "gradwire/schema/settings.h"
+#include "gradwire/schema/recipes.h"
 #include "tests/support/values.h"
 
 namespace gradwire::sim {
@@ -15,14 +17,14 @@ std::vector<TensorSpec> Tensors() {
   return {{"a", {10, 30}}, {"b", {3}}, {"c", {20, 10}}, {"d", {0, 4}}, {"e", {5, 53}}};
 }
 
-Task<> Restores(WorkerCore& core, const WorkerState& state) {
-  const WorkerCore::Loaded loaded = co_await core.Load(state);
-  co_return loaded == WorkerCore::Loaded::kRestored;
+Bytes BytesOf(std::span<const float> values) {
+  return {AsBytes(values).begin(), AsBytes(values).end()};
 }
 
 }  // namespace
 
-SavedState::SavedState(WorkerState view) : state(std::move(view)) {
+SavedState::SavedState(WorkerState view, std::vector<float> own_momentum)
+    : state(std::move(view)), momentum(std::move(own_momentum)) {
   for (TensorState& t : state.tensors) {
     for (const auto& [name, array] : kStateArrays) {
       t.*array = arrays.emplace_back((t.*array).begin(), (t.*array).end());
@@ -31,13 +33,17 @@ SavedState::SavedState(WorkerState view) : state(std::move(view)) {
 }
 
 Trainer::Trainer(const Scenario& scenario, std::size_t process, std::uint32_t rank,
-                 const std::string& if_exists, std::shared_ptr<const SavedState> resume_from)
+                 const std::string& if_exists, std::shared_ptr<const SavedState> resume_from,
+                 Hooks hooks)
     : weights(kMostProcesses * kTokensPerProcess),
+      momentum(weights.size()),
       scenario_(scenario),
-      process_(process),
+      number_(process),
       resume_from_(std::move(resume_from)),
-      random_(Random(scenario.seed).Fork(process)),
-      quota_(scenario.steps + random_.Below(4)) {
+      hooks_(std::move(hooks)),
+      options_(scenario.options),
+      process_(std::make_unique<Process>(process, scenario.shards,
+                                         Random(scenario.seed).Fork(process))) {
   if (scenario.kind != Kind::kElastic || rank != 0) {
     weights = testing::RandomValues(weights.size(), process);
   }
@@ -46,99 +52,130 @@ Trainer::Trainer(const Scenario& scenario, std::size_t process, std::uint32_t ra
     parameters_.push_back({spec.name, spec.shape, rest.first(spec.elements())});
     rest = rest.subspan(spec.elements());
   }
-  WorkerOptions options = scenario.options;
-  options.servers = "";
-  for (std::uint32_t s = 0; s < scenario.shards; ++s) *options.servers += Cat("shard", s, ":1,");
-  options.job = "sim";
-  options.if_exists = if_exists;
-  options.rank = rank;
-  options.world_size = std::max(scenario.workers, rank + 1);
-  options.timeout = scenario.kind == Kind::kElastic ? 90 : 300;
-  options.round_timeout = 300;
-  WorkerConfig config = *WorkerConfig::From(options);
-  // Deposits are not simulated, so under "gradient" all start from the same weights.
-  if (!ShardsHoldWeights(config.settings)) std::ranges::fill(weights, 0.5F);
-  core_ = *WorkerCore::Create(config, parameters_, random_.Next());
-  Begin(Phase::kJoining, core_->Join());
+  options_.servers = "";
+  for (std::uint32_t s = 0; s < scenario.shards; ++s) *options_.servers += Cat("shard", s, ":1,");
+  options_.job = "sim";
+  options_.if_exists = if_exists;
+  options_.rank = rank;
+  options_.world_size = std::max(scenario.workers, rank + 1);
+  options_.timeout = scenario.kind == Kind::kElastic ? 90 : 300;
+  options_.round_timeout = 300;
+  options_.extras = Access();
+  worker_ =
+      *Sequencer::Open(*WorkerConfig::From(options_), options_, parameters_, process_->Dial());
+  process_->Launch([this] {
+    outcome_ = Train();
+    worker_->Abandon();
+  });
 }
 
-void Trainer::Begin(Phase phase, Task<> task) {
-  phase_ = phase;
-  task_.emplace(std::move(task));
+// The program must end while all that it uses is there.
+Trainer::~Trainer() {
+  hooks_ = {[](Trainer&) {}, [](const auto&) {}, [] { return false; }};
+  process_->Kill();
 }
 
-bool Trainer::Advance(bool linger) {
-  if (task_) {
-    if (!task_->done()) return false;
-    task_.reset();
-    if (phase_ == Phase::kStepping) FinishStep();
-    if (phase_ == Phase::kPinning) just_saved = std::make_shared<SavedState>(core_->Save());
-    if (phase_ == Phase::kLeaving) phase_ = Phase::kFinished;
-    return true;
+ExtrasAccess Trainer::Access() {
+  const auto read = [this](bool whole) -> Result<Extras> {
+    Extras extras;
+    if (scenario_.has_buffer) extras.buffers = {{"statistic", "F32", {}, BytesOf({&statistic, 1})}};
+    if (whole) extras.optimizer_state = BytesOf(momentum);
+    return extras;
+  };
+  const auto write = [this](const Extras& extras, bool whole) {
+    if (scenario_.has_buffer)
+      std::memcpy(&statistic, extras.buffers[0].bytes.data(), sizeof(float));
+    if (whole)
+      std::memcpy(momentum.data(), extras.optimizer_state.data(), extras.optimizer_state.size());
+    return Status();
+  };
+  return {read, write};
+}
+
+Status Trainer::Called(const Status& status) {
+  GRADWIRE_TRY(status);
+  hooks_.after_call(*this);
+  process_->Yield();
+  return {};
+}
+
+Status Trainer::Train() {
+  GRADWIRE_TRY(worker_->Join(options_));
+  joined_ = true;
+  if (resume_from_) {
+    GRADWIRE_LET(restored, worker_->Load(resume_from_->state));
+    if (restored) momentum = resume_from_->momentum;
   }
+  GRADWIRE_TRY(Called({}));
+
   const bool elastic = scenario_.kind == Kind::kElastic;
-  if (phase_ == Phase::kJoining && resume_from_) {
-    Begin(Phase::kLoading, Restores(*core_, resume_from_->state));
-  } else if (phase_ == Phase::kStepping && scenario_.kind == Kind::kRestart &&
-             core_->round() % kStepsPerCheckpoint == 0) {
-    Begin(Phase::kPinning, core_->Checkpoint());
-  } else if (phase_ == Phase::kStepping && random_.Below(10) == 0) {
-    Begin(Phase::kSyncing, core_->Sync());
-  } else if (elastic ? steps_taken_ < quota_ : core_->round() < scenario_.steps) {
-    Step();
-  } else if (linger) {
-    Begin(Phase::kStepping, core_->Exchange());
-  } else {
-    Begin(Phase::kLeaving, core_->Leave(/*finished=*/true));
+  const Random dice = Random(scenario_.seed).Fork(session().config().rank);
+  const std::uint64_t steps = scenario_.steps + (elastic ? number_ % 4 : 0);
+  for (std::uint64_t step; (step = elastic ? steps_taken_ : worker_->stats().steps) < steps;) {
+    if (dice.Fork(step).Below(10) == 0) GRADWIRE_TRY(Called(worker_->Sync()));
+    GRADWIRE_TRY(Called(Step(step)));
+    if (scenario_.kind == Kind::kRestart && (step + 1) % kStepsPerCheckpoint == 0)
+      GRADWIRE_TRY(Called(Save()));
   }
-  return false;
+  while (hooks_.lingers()) {
+    GRADWIRE_TRY(worker_->Pass());
+    StepFromMeans();
+    GRADWIRE_TRY(Called({}));
+  }
+  leaving_ = true;
+  return Called(worker_->Close(/*finished=*/true));
 }
 
-void Trainer::Step() {
+Status Trainer::Save() {
+  GRADWIRE_TRY(worker_->Checkpoint().status());
+  GRADWIRE_LET(state, worker_->State());
+  hooks_.save(std::make_shared<SavedState>(std::move(state), momentum));
+  return {};
+}
+
+Status Trainer::Step(std::uint64_t step) {
+  const std::uint32_t rank = session().config().rank;
   std::vector<float> gradient(weights.size());
   SgdGroup group{.learning_rate = 1};
   const bool elastic = scenario_.kind == Kind::kElastic;
   if (elastic) {
-    gradient[process_ * kTokensPerProcess + steps_taken_] = 1;
+    gradient[number_ * kTokensPerProcess + step] = 1;
   } else {
-    gradient = testing::RandomValues(weights.size(), core_->round() * 8 + core_->config().rank);
+    gradient = testing::RandomValues(weights.size(), step * 8 + rank);
     for (std::size_t i = 0; i < weights.size(); ++i) gradient[i] += weights[i];
-    group = {0.1 / static_cast<double>(1 + core_->round()), 0.9, scenario_.weight_decay};
+    group = {0.1 / static_cast<double>(1 + step), 0.9, scenario_.weight_decay};
   }
   std::vector<Gradient> gradients;
   for (const Parameter& parameter : parameters_) {
     const std::size_t offset = parameter.values.data() - weights.data();
     gradients.push_back({std::span(gradient).subspan(offset, parameter.values.size())});
   }
-  if (!elastic && (core_->round() + core_->config().rank) % 3 == 0) gradients[2] = {};
-  if (core_->config().settings.recipe == wire::Recipe::Delta) {
-    StepLocally(gradients);
-  } else {
-    GRADWIRE_CHECK(core_->Compress(gradients, {&group, 1}, 1).ok());
-  }
+  if (!elastic && (step + rank) % 3 == 0) gradients[2] = {};
+  statistic += static_cast<float>(rank);
+  if (TraitsOf(session().config().settings).steps_locally) return StepLocally(gradients);
   ++steps_taken_;
-  Begin(Phase::kStepping, core_->Exchange());
+  GRADWIRE_TRY(worker_->Step(gradients, {&group, 1}, 1));
+  StepFromMeans();
+  return {};
 }
 
-void Trainer::StepLocally(const std::vector<Gradient>& gradients) {
-  for (bool due = false; !due; due = *core_->local().Count(/*skipped=*/false)) {
-    for (std::size_t i = 0; i < gradients.size(); ++i) {
-      simd::AddScaled(gradients[i].values, -0.01F, parameters_[i].values.data());
+Status Trainer::StepLocally(const std::vector<Gradient>& gradients) {
+  GRADWIRE_TRY(worker_->BeginLocalStep().status());
+  const float rate = scenario_.kind == Kind::kElastic ? 1 : 0.01F;
+  for (std::size_t i = 0; i < gradients.size(); ++i)
+    simd::AddScaled(gradients[i].values, -rate, parameters_[i].values.data());
+  ++steps_taken_;
+  return worker_->EndLocalStep({});
+}
+
+void Trainer::StepFromMeans() {
+  for (std::size_t t = 0; t < parameters_.size(); ++t) {
+    const auto [mean, rate] = worker_->recipe().mean(t);
+    const std::size_t offset = parameters_[t].values.data() - weights.data();
+    for (std::size_t i = 0; i < mean.size(); ++i) {
+      momentum[offset + i] = 0.5F * momentum[offset + i] + mean[i];
+      weights[offset + i] -= rate * momentum[offset + i];
     }
-  }
-  GRADWIRE_CHECK(core_->CompressChange().ok());
-  if (core_->config().settings.overlap) core_->Rebase(/*exchanged=*/false);
-}
-
-void Trainer::FinishStep() {
-  const wire::SettingsT& settings = core_->config().settings;
-  if (settings.recipe == wire::Recipe::Delta && !settings.overlap)
-    core_->Rebase(/*exchanged=*/true);
-  if (ShardsHoldWeights(settings)) return;
-  if (!core_->in_step()) core_->rpc().Fail(Error(StatusCode::kCorrupt, "a mean was missed"));
-  for (std::size_t i = 0; i < parameters_.size(); ++i) {
-    const auto [values, rate] = core_->mean(i);
-    simd::AddScaled(values, -rate, parameters_[i].values.data());
   }
 }
 

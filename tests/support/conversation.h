@@ -3,7 +3,7 @@
 #include <functional>
 
 #include "gradwire/ps_server/shard.h"
-#include "gradwire/ps_worker/worker_core.h"
+#include "gradwire/ps_worker/recipes/recipe.h"
 #include "tests/support/frame_file.h"
 #include "tests/support/memory_store.h"
 #include "tests/support/values.h"
@@ -40,39 +40,40 @@ class Conversation {
       options.pull_overshoot = 0.5;
     }
     const std::span all(weights);
-    core_ = *WorkerCore::Create(*WorkerConfig::From(options),
-                                {{"w", {8, 10}, all.first(80)}, {"b", {10}, all.last(10)}}, 1);
+    recipe_ = *Recipe::Create(*WorkerConfig::From(options),
+                              {{"w", {8, 10}, all.first(80)}, {"b", {10}, all.last(10)}}, 1);
   }
 
   bool Run() {
-    if (!Finish(core_->Join()) || !Step() || !Finish(core_->Checkpoint())) return false;
-    WorkerState state = core_->Save();
+    if (!Finish(recipe_->Join()) || !Step() || !Finish(recipe_->session().Checkpoint()))
+      return false;
+    WorkerState state = recipe_->Save();
     const std::vector<float> pinned = weights;
     state.tensors[0].weights = std::span(pinned).first(80);
     state.tensors[1].weights = std::span(pinned).last(10);
-    if (!Step() || !Finish(core_->Load(state)) || !Step()) return false;
+    if (!Step() || !Finish(recipe_->Load(state)) || !Step()) return false;
     weights[0] += 1;
-    return Finish(core_->Sync()) && Finish(core_->Leave(/*finished=*/true));
+    return Finish(recipe_->session().Sync()) && Finish(recipe_->session().Leave(/*finished=*/true));
   }
 
   std::vector<float> weights = RandomValues(90, 0);
 
  private:
   bool Step() {
-    const std::vector<float> values = RandomValues(90, 1 + core_->round());
+    const std::vector<float> values = RandomValues(90, 1 + recipe_->session().round());
     const std::array<Gradient, 2> gradients = {
         {{std::span(values).first(80)}, {std::span(values).last(10)}}};
     const SgdGroup group{0.1, 0.9, 0.01};
-    return core_->Compress(gradients, {&group, 1}, 1).ok() && Finish(core_->Exchange());
+    return recipe_->Compress(gradients, {&group, 1}, 1).ok() && Finish(recipe_->Exchange());
   }
 
   template <typename T>
   bool Finish(Task<T> task) {
-    return Drive(core_->rpc(), peer_, std::move(task));
+    return Drive(recipe_->session().rpc(), peer_, std::move(task));
   }
 
   Counterpart peer_;
-  std::unique_ptr<WorkerCore> core_;
+  std::unique_ptr<Recipe> recipe_;
 };
 
 // Gives a shard one message, lets it finish its writing, and returns its responses.

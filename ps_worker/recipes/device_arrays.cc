@@ -1,4 +1,4 @@
-#include "gradwire/ps_worker/device/device_arrays.h"
+#include "gradwire/ps_worker/recipes/device_arrays.h"
 
 #include "gradwire/compression/cuda/local_passes.h"
 
@@ -61,12 +61,6 @@ class DeviceArrays final : public LocalArrays {
 
   [[nodiscard]] std::span<float> pending(std::size_t t) const override {
     return passes_.pending().host()[t];
-  }
-
-  void Show(std::size_t tensor, TensorState& state) const override {
-    state.local = weights_.host()[tensor];
-    state.anchor = passes_.anchor().host()[tensor];
-    state.pending = passes_.pending().host()[tensor];
   }
 
  private:

@@ -1,0 +1,55 @@
+// The one place that knows which class each recipe has.
+
+#include "gradwire/ps_worker/config/codec_options.h"
+#include "gradwire/ps_worker/config/parameters.h"
+#include "gradwire/ps_worker/recipes/delta_recipe.h"
+#include "gradwire/ps_worker/recipes/dgc_recipe.h"
+#include "gradwire/ps_worker/recipes/gradient_recipe.h"
+#include "gradwire/schema/settings.h"
+
+namespace gradwire {
+namespace {
+
+std::unique_ptr<Recipe> NewRecipe(wire::Recipe which, Recipe::Parts parts) {
+  switch (which) {
+    case wire::Recipe::Dgc:
+    case wire::Recipe::DgcPaper:
+      return std::make_unique<DgcRecipe>(parts);
+    case wire::Recipe::Delta:
+      return std::make_unique<DeltaRecipe>(parts);
+    case wire::Recipe::Gradient:
+      return std::make_unique<GradientRecipe>(parts);
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+Result<std::unique_ptr<Recipe>> Recipe::Create(WorkerConfig config,
+                                               const std::vector<Parameter>& parameters,
+                                               std::uint64_t seed) {
+  const bool needs_values = ShardsHoldWeights(config.settings) || config.settings.deposits;
+  GRADWIRE_LET(model, ModelOf(parameters, needs_values));
+  GRADWIRE_TRY(BindLayers(parameters, model, config.settings));
+  GRADWIRE_LET(shares, LayOut(model, static_cast<std::uint32_t>(config.servers.size())));
+  Parts parts{.shares = std::move(shares), .parameters = ByTensor(parameters, model)};
+  if (config.device) {
+    const std::string obstacle = PushEncoder::DeviceObstacle(config.settings);
+    if (!obstacle.empty()) {
+      return Error(StatusCode::kInvalidArgument, obstacle,
+                   " has no GPU kernel. Give the worker arrays on the host");
+    }
+    const bool has_values = needs_values || ModelOf(parameters, /*needs_values=*/true).ok();
+    GRADWIRE_LET(device, DeviceModel::Open(*config.device, config.settings, model, parts.shares,
+                                           has_values ? parts.parameters : Slices()));
+    parts.parameters = has_values ? device->parameters()->host() : Slices(parameters.size());
+    parts.device = std::move(device);
+  }
+  const wire::Recipe which = config.settings.recipe;
+  parts.session = RankSession::Create(std::move(config), std::move(model), parameters, seed);
+  std::unique_ptr<Recipe> recipe = NewRecipe(which, std::move(parts));
+  if (recipe->device_) GRADWIRE_TRY(recipe->device_->Publish());
+  return recipe;
+}
+
+}  // namespace gradwire

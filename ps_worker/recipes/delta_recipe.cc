@@ -1,0 +1,168 @@
+#include "gradwire/ps_worker/recipes/delta_recipe.h"
+
+#include "gradwire/base/log.h"
+#include "gradwire/ps_worker/recipes/device_arrays.h"
+#include "gradwire/schema/settings.h"
+
+namespace gradwire {
+
+DeltaRecipe::DeltaRecipe(Parts& parts)
+    : Recipe(parts),
+      arrays_(device_
+                  ? LocalArraysOnDevice(*device_, encoder_.memory_on_device())
+                  : LocalArraysOnHost(session_->model(), AllBlocks(parts.shares), parameters_,
+                                      replica_, encoder_.memory(), session_->config().threads)) {
+  Slices anchor;
+  Slices pending;
+  for (std::size_t t = 0; t < parameters_.size(); ++t) {
+    all_.push_back(t);
+    anchor.push_back(arrays_->anchor(t));
+    pending.push_back(arrays_->pending(t));
+  }
+  WatchEdits(parts, std::move(anchor), std::move(pending));
+  Link(parts,
+       [this](Share share) { return Replica(std::move(share), replica_, {}, session_->pool()); });
+}
+
+Status DeltaRecipe::Step(Rounds& /*rounds*/, std::span<const Gradient> /*gradients*/,
+                         std::span<const SgdGroup> /*groups*/, float /*scale*/) {
+  return NotOffered("Step");
+}
+
+Result<bool> DeltaRecipe::BeginLocalStep() {
+  edits_->BeforeStep();
+  return exchanges_next();
+}
+
+double DeltaRecipe::outer_rate() const {
+  return OuterRate(settings(),
+                   rates_.contributors > 0 ? rates_.contributors : session_->config().world_size);
+}
+
+// Every rank's decay is the same. So it is not noise that the mean shortens, which is what the
+// growth of the outer rate makes up for.
+Result<LocalRates> DeltaRecipe::RatesFor(std::span<const double> own_rates) {
+  GRADWIRE_TRY(rates_.SetOwn({own_rates.begin(), own_rates.end()}));
+  LocalRates local{.decay_scale = settings().outer_lr / outer_rate()};
+  if (rates_.adopted.size() == own_rates.size())
+    local.learning_rates.assign(rates_.adopted.begin(), rates_.adopted.end());
+  return local;
+}
+
+Status DeltaRecipe::EndLocalStep(Rounds& rounds, std::span<const std::size_t> untrained) {
+  edits_->Hold(untrained);
+  return Count(rounds, /*skipped=*/false);
+}
+
+Status DeltaRecipe::Pass(Rounds& rounds) {
+  edits_->BeforeStep();
+  return Count(rounds, /*skipped=*/true);
+}
+
+// If an exchange is due and the parameters are not finite, it counts nothing.
+Status DeltaRecipe::Count(Rounds& rounds, bool skipped) {
+  const bool due = exchanges_next();
+  const auto look = [&] {
+    GRADWIRE_TRY(edits_->AfterStep(due));
+    return due ? CheckFinite() : Status();
+  };
+  GRADWIRE_TRY(rounds.Encode(look, /*ends_step=*/true));
+  steps_ = {steps_.taken + 1, steps_.skipped + (skipped ? 1 : 0)};
+  return due ? ExchangeChange(rounds) : Status();
+}
+
+// A round that carries edits does not overlap, so that none is ever both here and on its way.
+Status DeltaRecipe::ExchangeChange(Rounds& rounds) {
+  GRADWIRE_TRY(rounds.Settle());
+  GRADWIRE_TRY(edits_->DropPruned());
+  GRADWIRE_TRY(edits_->Cancel(static_cast<float>(outer_rate())));
+  const bool overlap = !AddDueEdits() && settings().overlap;
+  GRADWIRE_TRY(BeneathEdits(Edits::Work::kStep, [&] {
+    const auto compress = [&] { return rounds.Guard([this] { return CompressChange(); }); };
+    GRADWIRE_TRY(rounds.Encode(compress, /*ends_step=*/false));
+    if (!overlap) GRADWIRE_TRY(rounds.Exchange());
+    Rebase(/*exchanged=*/!overlap);
+    return Status();
+  }));
+  if (overlap) rounds.StartExchange();
+  return {};
+}
+
+Status DeltaRecipe::PushLast(Rounds& rounds, bool pushes, bool as_saved) {
+  if (pushes && as_saved && steps_.taken > 1) {
+    LogWarning("the job ends with the weights that were just saved, which lack the ", steps_.taken,
+               " steps since the last exchange. To keep those, save after closing, or take a ",
+               "multiple of local_steps");
+  }
+  GRADWIRE_TRY(
+      rounds.Guard([&] { return pushes && !as_saved ? CompressChange() : SetStepsAside(); }));
+  if (!pushes) return {};
+  GRADWIRE_TRY(rounds.Exchange());
+  Rebase(/*exchanged=*/true);
+  return {};
+}
+
+Status DeltaRecipe::CheckFinite() {
+  GRADWIRE_LET(bad, arrays_->FindNotFinite(all_));
+  if (!bad) return {};
+  return Error(StatusCode::kNotFinite, "the optimizer has made ",
+               Quote(session_->model().tensors()[*bad].name),
+               " NaN or infinite, and none of that was pushed. Restart from a checkpoint with a ",
+               "lower learning rate");
+}
+
+Status DeltaRecipe::SetStepsAside() {
+  GRADWIRE_TRY(CheckFinite());
+  return arrays_->SetAside(all_);
+}
+
+Status DeltaRecipe::CompressChange() {
+  rates_.Follow(session_->links()[0]);
+  prepared_.steps = steps_.taken - steps_.skipped;
+  if (prepared_.steps == 0) return SetStepsAside();
+  prepared_.rates = rates_.pushed = rates_.own;
+
+  // Fewer steps than usual are the last ones: nothing lies ahead, and nothing can wait.
+  const bool whole = steps_.taken == settings().local_steps;
+  if (!whole) GRADWIRE_TRY(CheckFinite());
+  const float ahead = whole ? static_cast<float>(settings().lookahead / steps_.taken) : 0;
+  GRADWIRE_LET(moved, arrays_->FindMoved(all_, /*or_pending=*/!whole));
+  active_ = std::move(moved);
+  GRADWIRE_TRY(arrays_->TakeChange(active_, ahead));
+  std::vector<Gradient> changes(all_.size());
+  for (const std::size_t t : active_) {
+    // A tensor that the job is to end with just as it was edited must not move besides.
+    if (!prepared_.keeps || !edits_->fresh(t)) changes[t].values = arrays_->change(t);
+  }
+  const SgdGroup as_it_is{.learning_rate = 1};
+  return Prepare(changes, {&as_it_is, 1}, 1);
+}
+
+void DeltaRecipe::Rebase(bool exchanged) {
+  if (exchanged) rates_.Follow(session_->links()[0]);
+  const auto share = static_cast<float>(settings().residual_share);
+  // The residual of a tensor that has stopped must not hold it apart from the other workers'.
+  arrays_->Rebase(share > 0 ? active_ : LocalArrays::Tensors(), share);
+  steps_ = {};
+  active_.clear();
+  // This worker's push stands in for the mean that has yet to come.
+  if (prepared_.hyper) arrays_->DeductSent(share);
+}
+
+Result<std::vector<std::span<const float>>> DeltaRecipe::SharedWeights() {
+  GRADWIRE_TRY(edits_->Look());
+  std::vector<std::span<const float>> weights;
+  for (const std::size_t t : session_->tensors())
+    weights.push_back(edits_->fresh(t) ? std::span<const float>() : edits_->Shared(t));
+  return weights;
+}
+
+TensorState DeltaRecipe::StateOf(std::size_t tensor) const {
+  TensorState state = Recipe::StateOf(tensor);
+  state.local = parameters_[tensor];
+  state.anchor = arrays_->anchor(tensor);
+  state.pending = arrays_->pending(tensor);
+  return state;
+}
+
+}  // namespace gradwire

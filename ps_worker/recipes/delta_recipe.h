@@ -1,0 +1,50 @@
+#pragma once
+
+#include "gradwire/ps_worker/recipes/local_arrays.h"
+#include "gradwire/ps_worker/recipes/recipe.h"
+
+namespace gradwire {
+
+// The trainer's optimizer moves its weights away from an anchor. How far they have fallen is pushed
+// like a gradient, and they start again from the replica. A step that does not exchange may run
+// while the last exchange still does.
+class DeltaRecipe final : public Recipe {
+ public:
+  explicit DeltaRecipe(Parts& parts);
+
+  Status Step(Rounds& rounds, std::span<const Gradient> gradients, std::span<const SgdGroup> groups,
+              float scale) override;
+  Status Pass(Rounds& rounds) override;
+  Result<bool> BeginLocalStep() override;
+  Result<LocalRates> RatesFor(std::span<const double> own_rates) override;
+  Status EndLocalStep(Rounds& rounds, std::span<const std::size_t> untrained) override;
+  Result<std::vector<std::span<const float>>> SharedWeights() override;
+
+  [[nodiscard]] LocalSteps local_steps() const override { return steps_; }
+  Status SetStepsAside() override;
+  void Restart() override { arrays_->Rebase({}, 0); }
+  Status PushLast(Rounds& rounds, bool pushes, bool as_saved) override;
+
+ private:
+  [[nodiscard]] TensorState StateOf(std::size_t tensor) const override;
+  void SetLocalSteps(LocalSteps steps) override { steps_ = steps; }
+
+  [[nodiscard]] bool exchanges_next() const { return steps_.taken + 1 == settings().local_steps; }
+  [[nodiscard]] double outer_rate() const;
+  Status CheckFinite();
+  Status Count(Rounds& rounds, bool skipped);
+  Status ExchangeChange(Rounds& rounds);
+  Status CompressChange();
+
+  // Starts the next steps from the replica and a share of what it has yet to get from this worker:
+  // before the exchange, if that is to overlap them.
+  void Rebase(bool exchanged);
+
+  std::unique_ptr<LocalArrays> arrays_;
+  std::vector<std::size_t> all_;     // Tensors.
+  std::vector<std::size_t> active_;  // Those in the last push.
+  LocalSteps steps_;
+  Rates rates_;
+};
+
+}  // namespace gradwire

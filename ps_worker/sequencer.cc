@@ -1,0 +1,373 @@
+#include "gradwire/ps_worker/sequencer.h"
+
+#include "gradwire/base/log.h"
+#include "gradwire/schema/settings.h"
+#include "gradwire/schema/status_report.h"
+
+namespace gradwire {
+namespace {
+
+// A deposit is made from the parameters on the host, and arrives there.
+ExtrasAccess Staged(const ExtrasAccess& access, DeviceModel* device) {
+  if (device == nullptr || !access.read || !access.write) return access;
+  const auto read = [access, device](bool whole) -> Result<Extras> {
+    GRADWIRE_LET(extras, access.read(whole));
+    if (whole) GRADWIRE_TRY(device->ReadParameters());
+    return std::move(extras);
+  };
+  const auto write = [access, device](const Extras& extras, bool whole) {
+    if (whole) GRADWIRE_TRY(device->WriteParameters());
+    return access.write(extras, whole);
+  };
+  return {read, write};
+}
+
+std::uint64_t Dense(const WorkerStats& s) { return s.dense_bytes_pushed + s.dense_bytes_pulled; }
+std::uint64_t Real(const WorkerStats& s) { return s.bytes_pushed + s.bytes_pulled; }
+
+}  // namespace
+
+Result<std::unique_ptr<Sequencer>> Sequencer::Open(const WorkerConfig& config,
+                                                   const WorkerOptions& options,
+                                                   const std::vector<Parameter>& parameters,
+                                                   std::unique_ptr<Driver> driver,
+                                                   std::unique_ptr<EmbeddedShard> embedded) {
+  GRADWIRE_LET(recipe, Recipe::Create(config, parameters, driver->NewSeed()));
+  std::unique_ptr<Sequencer> sequencer(
+      new Sequencer(std::move(recipe), options, std::move(driver), std::move(embedded)));
+  GRADWIRE_TRY(sequencer->runtime_.Open());
+  return sequencer;
+}
+
+Sequencer::Sequencer(std::unique_ptr<Recipe> recipe, const WorkerOptions& options,
+                     std::unique_ptr<Driver> driver, std::unique_ptr<EmbeddedShard> embedded)
+    : recipe_(std::move(recipe)),
+      session_(recipe_->session()),
+      edits_(recipe_->edits()),
+      parameters_(recipe_->HostParameters()),
+      runtime_(session_, std::move(driver), std::move(embedded), options.interrupted),
+      state_sync_(runtime_, Staged(options.extras, recipe_->device()), parameters_,
+                  options.allow_stale, recipe_->rounds_per_step()),
+      averager_(runtime_, options.extras, upload_if_asked_),
+      joined_(parameters_, recipe_->device()) {}
+
+Status Sequencer::Join(const WorkerOptions& options) {
+  const bool any_lookahead =
+      TraitsOf(session_.config().settings).steps_locally && !options.lookahead;
+  GRADWIRE_TRY(runtime_.Run(recipe_->Join({options.allow_stale, any_lookahead})).status());
+  GRADWIRE_TRY(state_sync_.Adopt(/*holding=*/false));
+  session_.TakeContinuity();
+  if (edits_ != nullptr) GRADWIRE_TRY(edits_->Reset());
+  averager_.StandAt(stats().steps);
+  return session_.round() > 0 ? KeepJoined() : Status();
+}
+
+Status Sequencer::KeepJoined() {
+  const bool has_weights = edits_ != nullptr || session_.config().settings.deposits;
+  return has_weights ? joined_.Keep() : Status();
+}
+
+// Joining cannot refuse a job that has lost weights, since a saved state may yet bring them back.
+Status Sequencer::CheckCurrent() {
+  if (!session_.laggard().ok()) {
+    GRADWIRE_TRY(recipe_->BeneathEdits(Edits::Work::kOther, [this] {
+      GRADWIRE_TRY(runtime_.Run(session_.LookForLaggards()).status());
+      recipe_->Restart();
+      return Status();
+    }));
+    GRADWIRE_TRY(KeepJoined());
+    GRADWIRE_TRY(session_.laggard());
+  }
+  if (state_sync_.lack().ok()) return {};
+  GRADWIRE_TRY(state_sync_.Adopt(/*holding=*/false));
+  GRADWIRE_TRY(KeepJoined());
+  return state_sync_.lack();
+}
+
+Status Sequencer::CheckJoined() {
+  if (!joined_.kept()) return {};
+  // The trainer may have loaded the model that goes with its state, which the job has left behind.
+  const bool expected = joined_.expects_older();
+  GRADWIRE_TRY(joined_.PutBackOverOlder());
+  GRADWIRE_LET(replaced, joined_.Replaced());
+  if (!replaced) return {};
+  GRADWIRE_TRY(joined_.PutBack());
+  if (expected) return {};
+  return Error(
+      StatusCode::kMismatch, "other weights were loaded after this worker joined job ",
+      Quote(session_.config().job), " at round ", session_.round(), ". They would set the whole ",
+      "job back, so the model has the job's again. To go back, load the optimizer's state ",
+      R"(too; to start anew, load weights before creating it, with if_exists="replace")");
+}
+
+Status Sequencer::Begin() {
+  GRADWIRE_TRY(runtime_.CheckOpen());
+  StopSignals::Watch();  // The trainer may have set a handler by now.
+  // Weights that are out of date are refused whatever has been loaded over them.
+  Status joined = CheckJoined();
+  if (edits_ != nullptr) GRADWIRE_TRY(edits_->Notice());
+  GRADWIRE_TRY(CheckCurrent());
+  return joined;
+}
+
+void Sequencer::EndStep() {
+  joined_.Forget();
+  model_saved_ = state_saved_ = false;
+  stop_signals_.NoteStep();
+  averager_.StandAt(stats().steps);
+}
+
+Status Sequencer::BeginStep() {
+  GRADWIRE_TRY(Begin());
+  return state_sync_.UploadIfAsked();
+}
+
+Status Sequencer::Step(std::span<const Gradient> gradients, std::span<const SgdGroup> groups,
+                       float scale) {
+  GRADWIRE_TRY(BeginStep());
+  GRADWIRE_TRY(recipe_->Step(*this, gradients, groups, scale));
+  EndStep();
+  return {};
+}
+
+Status Sequencer::Pass() {
+  GRADWIRE_TRY(BeginStep());
+  GRADWIRE_TRY(recipe_->Pass(*this));
+  EndStep();
+  return {};
+}
+
+Result<bool> Sequencer::BeginLocalStep() {
+  GRADWIRE_TRY(BeginStep());
+  return recipe_->BeginLocalStep();
+}
+
+Status Sequencer::EndLocalStep(std::span<const std::size_t> untrained_tensors) {
+  GRADWIRE_TRY(runtime_.CheckOpen());
+  GRADWIRE_TRY(recipe_->EndLocalStep(*this, untrained_tensors));
+  EndStep();
+  return {};
+}
+
+Status Sequencer::Encode(const Work& work, bool ends_step) {
+  const Stopwatch stopwatch;
+  GRADWIRE_TRY(work());
+  ends_step ? reporter_.CountStep(stopwatch()) : reporter_.CountEncoding(stopwatch());
+  return {};
+}
+
+void Sequencer::AttachReport() {
+  wire::ReportT report = reporter_.Take();
+  const WorkerStats stats = recipe_->stats();
+  report.resends = stats.resends;
+  report.residual_norm = stats.residual_norm;
+  session_.Attach(report);
+}
+
+Task<> Sequencer::MeasuredExchange() {
+  if (reporter_.IsDue()) AttachReport();
+  if (!recipe_->mid_step()) before_step_ = recipe_->stats();
+  co_await recipe_->Exchange();
+  const WorkerStats after = recipe_->stats();
+  measured_.last_compression_ratio =
+      CompressionRatio(Dense(after) - Dense(before_step_), Real(after) - Real(before_step_));
+  co_return true;
+}
+
+Status Sequencer::Exchange() {
+  const Stopwatch stopwatch;
+  GRADWIRE_TRY(runtime_.Run(MeasuredExchange(), upload_if_asked_).status());
+  measured_.exchange_seconds += stopwatch();
+  return {};
+}
+
+void Sequencer::StartExchange() {
+  before_exchange_ = recipe_->stats();
+  before_exchange_.last_compression_ratio = measured_.last_compression_ratio;
+  ++before_exchange_.round;
+  runtime_.Start(MeasuredExchange());
+}
+
+Status Sequencer::Settle() {
+  if (!runtime_.exchanging()) return {};
+  const Stopwatch stopwatch;
+  Status status = runtime_.Settle();
+  measured_.exchange_seconds += stopwatch();
+  return status;
+}
+
+Status Sequencer::CatchUp() {
+  GRADWIRE_TRY(state_sync_.Adopt(/*holding=*/true));
+  return state_sync_.lack();
+}
+
+Status Sequencer::AverageGradients(std::span<float> gradients) {
+  GRADWIRE_TRY(runtime_.CheckOpen());
+  GRADWIRE_TRY(Settle());
+  return averager_.Gradients(gradients);
+}
+
+Result<std::vector<std::span<const float>>> Sequencer::SharedWeights() {
+  // After an error the trainer must still be able to save what it has.
+  if (!runtime_.CheckOpen().ok()) return std::vector<std::span<const float>>(parameters_.size());
+  GRADWIRE_TRY(Settle());
+  GRADWIRE_TRY(runtime_.Run(session_.Drain()).status());
+  return recipe_->SharedWeights();
+}
+
+Status Sequencer::TakeShared(bool from_shards) {
+  GRADWIRE_TRY(Begin());
+  GRADWIRE_TRY(Settle());
+  GRADWIRE_TRY(recipe_->BeneathEdits(Edits::Work::kOther, [&] {
+    GRADWIRE_TRY(recipe_->SetStepsAside());
+    if (from_shards) GRADWIRE_TRY(runtime_.Run(session_.Sync()).status());
+    recipe_->Restart();
+    return Realign();
+  }));
+  return joined_.kept() ? KeepJoined() : Status();
+}
+
+Status Sequencer::Sync() {
+  GRADWIRE_TRY(TakeShared(/*from_shards=*/true));
+  GRADWIRE_TRY(averager_.Sync());
+  // A deposit with the weights in it would be too dear for every evaluation.
+  return session_.holds_weights() ? state_sync_.Refresh() : Status();
+}
+
+Result<bool> Sequencer::Checkpoint() {
+  GRADWIRE_TRY(Begin());
+  GRADWIRE_TRY(Settle());
+  bool pinned = false;
+  const auto pin = [&] {
+    GRADWIRE_LET(done, runtime_.Run(session_.Checkpoint(), upload_if_asked_));
+    pinned = done;
+    return Realign();
+  };
+  GRADWIRE_TRY(recipe_->WhileDeltasArrive(pin));
+  if (joined_.kept()) GRADWIRE_TRY(KeepJoined());
+  GRADWIRE_TRY(state_sync_.Refresh());
+  return pinned;
+}
+
+// A worker can also find out between steps that it has missed rounds.
+Status Sequencer::Realign() {
+  return session_.holds_weights() || session_.in_step() ? Status() : CatchUp();
+}
+
+Result<WorkerState> Sequencer::State() {
+  GRADWIRE_TRY(runtime_.CheckIdle());
+  if (runtime_.exchanging()) {
+    GRADWIRE_TRY(runtime_.CheckOpen());
+    GRADWIRE_TRY(Settle());
+  }
+  // A round that failed has spent the residual and reached only some of the weights.
+  GRADWIRE_TRY(runtime_.failure().Within("there is no state to save after this error"));
+  if (DeviceModel* const device = recipe_->device()) GRADWIRE_TRY(device->ReadState());
+  if (edits_ != nullptr && !runtime_.closed() && !runtime_.forked()) GRADWIRE_TRY(edits_->Notice());
+  state_saved_ = true;
+  return recipe_->Save();
+}
+
+Result<bool> Sequencer::Load(const WorkerState& state) {
+  GRADWIRE_TRY(runtime_.CheckOpen());
+  GRADWIRE_TRY(Settle());
+  GRADWIRE_TRY(recipe_->CheckState(state));
+  // The trainer may have loaded the saved weights into its model first. The state has them too.
+  if (joined_.kept()) GRADWIRE_TRY(joined_.PutBack());
+  joined_.Forget();
+  bool overwritten = false;
+  if (edits_ != nullptr) {
+    GRADWIRE_TRY(edits_->Notice());
+    GRADWIRE_TRY(edits_->Lift());
+    overwritten = edits_->any_unknown();
+  }
+  if (overwritten) session_.DistrustWeights();
+  GRADWIRE_LET(loaded, runtime_.Run(recipe_->Load(state)));
+  const bool restored = loaded == Recipe::Loaded::kRestored;
+  if (overwritten) GRADWIRE_TRY(runtime_.Run(session_.Sync()).status());
+  if (restored) {
+    state_sync_.NoteLoaded();
+  } else if (!session_.holds_weights()) {
+    GRADWIRE_TRY(state_sync_.Adopt(/*holding=*/false, loaded == Recipe::Loaded::kFollowed));
+  }
+  session_.TakeContinuity();
+  if (edits_ != nullptr) GRADWIRE_TRY(edits_->Reset());
+  if (edits_ != nullptr && restored) {
+    std::vector<std::span<const float>> edited(state.tensors.size());
+    for (const TensorState& tensor : state.tensors)
+      edited[session_.model().Find(tensor.name)] = tensor.edited;
+    GRADWIRE_TRY(edits_->Restore(edited));
+  }
+  EndStep();
+  if (restored) return true;
+  GRADWIRE_TRY(KeepJoined());
+  std::vector<std::span<const float>> older(parameters_.size());
+  for (const TensorState& tensor : state.tensors)
+    older[session_.model().Find(tensor.name)] = tensor.weights;
+  joined_.ExpectOlder([&](std::size_t p) { return older[session_.tensors()[p]]; });
+  return false;
+}
+
+Status Sequencer::Close(bool finished) {
+  GRADWIRE_TRY(Begin());
+  GRADWIRE_TRY(Settle());
+  const bool has_steps = recipe_->local_steps().taken > 0;
+  const bool has_edits = edits_ != nullptr && edits_->any();
+  // A trainer that is to resume from its state needs the job to stay at that round.
+  const bool pushes = (has_steps || has_edits) && !(stop_signals_.recent() && state_saved_);
+  ended_with_empty_round_ = pushes && !has_steps;
+  return Leave(pushes, /*interrupted=*/!finished || stop_signals_.any());
+}
+
+Status Sequencer::Leave(bool pushes, bool interrupted) {
+  const bool keeps = model_saved_ || (edits_ != nullptr && edits_->any_fresh());
+  if (pushes) GRADWIRE_TRY(recipe_->PrepareLast(keeps));
+  bool last = false;
+  GRADWIRE_TRY(recipe_->BeneathEdits(Edits::Work::kClose, [&] {
+    GRADWIRE_TRY(recipe_->PushLast(*this, pushes, model_saved_));
+    GRADWIRE_TRY(runtime_.Run(session_.Drain()).status());
+    GRADWIRE_TRY(averager_.Close(keeps));
+    AttachReport();
+    GRADWIRE_LET(alone, runtime_.Run(session_.Leave(/*finished=*/true, interrupted)));
+    last = alone;
+    recipe_->Restart();
+    return Status();
+  }));
+  if (interrupted) {
+    LogInfo("rank ", session_.config().rank, " closes after a signal or an error, so job ",
+            Quote(session_.config().job), " stays unfinished");
+  }
+  if (last) GRADWIRE_TRY(state_sync_.UploadOnLeave());
+  averager_.Stop();
+  return runtime_.Close();
+}
+
+void Sequencer::Abandon() {
+  if (!runtime_.forked() && !runtime_.busy()) averager_.Stop();
+  runtime_.Abandon([this] {
+    AttachReport();
+    return session_.Leave(/*finished=*/false);
+  });
+}
+
+WorkerStats Sequencer::stats() {
+  WorkerStats stats = runtime_.exchanging() ? before_exchange_ : recipe_->stats();
+  if (!runtime_.exchanging()) stats.last_compression_ratio = measured_.last_compression_ratio;
+  stats.bytes_pushed += runtime_.pulse().bytes_sent;
+  stats.bytes_pulled += runtime_.pulse().bytes_received;
+  for (const WorkerStats& other : {state_sync_.traffic(), averager_.traffic()}) {
+    stats.bytes_pushed += other.bytes_pushed;
+    stats.bytes_pulled += other.bytes_pulled;
+    stats.dense_bytes_pushed += other.dense_bytes_pushed;
+    stats.dense_bytes_pulled += other.dense_bytes_pulled;
+  }
+  stats.compression_ratio = CompressionRatio(Dense(stats), Real(stats));
+  stats.compress_seconds = reporter_.encode_seconds();
+  stats.exchange_seconds = measured_.exchange_seconds;
+  const std::uint64_t rounds = stats.round - (ended_with_empty_round_ && stats.round > 0 ? 1 : 0);
+  stats.steps = rounds * session_.config().settings.local_steps / recipe_->rounds_per_step() +
+                recipe_->local_steps().taken;
+  return stats;
+}
+
+}  // namespace gradwire

@@ -1,0 +1,97 @@
+#pragma once
+
+#include "gradwire/ps_worker/edits/joined_weights.h"
+#include "gradwire/ps_worker/recipes/recipe.h"
+#include "gradwire/ps_worker/runtime/reporter.h"
+#include "gradwire/ps_worker/runtime/stop_signals.h"
+#include "gradwire/ps_worker/sharing/averager.h"
+#include "gradwire/ps_worker/sharing/state_sync.h"
+
+namespace gradwire {
+
+// What happens in each of a Worker's calls, and in what order, whatever the recipe. worker.h has
+// their contracts. It meets the world only through its Driver.
+class Sequencer final : private Rounds {
+ public:
+  // Does not join the job yet. `embedded` is the shard that this process hosts, if any.
+  static Result<std::unique_ptr<Sequencer>> Open(const WorkerConfig& config,
+                                                 const WorkerOptions& options,
+                                                 const std::vector<Parameter>& parameters,
+                                                 std::unique_ptr<Driver> driver,
+                                                 std::unique_ptr<EmbeddedShard> embedded = {});
+
+  [[nodiscard]] Recipe& recipe() const { return *recipe_; }
+  [[nodiscard]] WorkerRuntime& runtime() { return runtime_; }
+  [[nodiscard]] Reporter& reporter() { return reporter_; }
+
+  Status Join(const WorkerOptions& options);
+  Status Step(std::span<const Gradient> gradients, std::span<const SgdGroup> groups, float scale);
+  Result<bool> BeginLocalStep();
+  Status EndLocalStep(std::span<const std::size_t> untrained_tensors);
+  Status Pass();
+  Status AverageGradients(std::span<float> gradients);
+  Result<std::vector<std::span<const float>>> SharedWeights();
+  Status TakeShared(bool from_shards);
+  void NoteSaved() { model_saved_ = true; }
+  Status Sync();
+  Result<bool> Checkpoint();
+  Result<WorkerState> State();
+  Result<bool> Load(const WorkerState& state);
+  Status Close(bool finished);
+  void Abandon();
+  [[nodiscard]] WorkerStats stats();
+
+  // Ends each call that may change the parameters or the means, even if it has failed.
+  template <typename Outcome>
+  Outcome Published(Outcome outcome) {
+    const bool idle = !runtime_.busy() && !runtime_.exchanging() && !runtime_.forked();
+    if (recipe_->device() == nullptr || !idle) return outcome;
+    Status published = recipe_->device()->Publish();
+    if (published.ok() || !outcome.ok()) return outcome;
+    return published;
+  }
+
+ private:
+  Sequencer(std::unique_ptr<Recipe> recipe, const WorkerOptions& options,
+            std::unique_ptr<Driver> driver, std::unique_ptr<EmbeddedShard> embedded);
+
+  Status Encode(const Work& work, bool ends_step) override;
+  Status Guard(const Work& work) override { return runtime_.Guard(work); }
+  Status Exchange() override;
+  void StartExchange() override;
+  Status Settle() override;
+  Status CatchUp() override;
+
+  // Starts each call that uses the weights.
+  Status Begin();
+  Status CheckCurrent();
+  Status CheckJoined();
+  Status KeepJoined();
+  Status BeginStep();
+  void EndStep();
+
+  void AttachReport();
+  Task<> MeasuredExchange();
+  Status Realign();
+  Status Leave(bool pushes, bool interrupted);
+
+  const std::unique_ptr<Recipe> recipe_;
+  RankSession& session_;
+  Edits* const edits_;
+  const std::vector<Parameter> parameters_;  // On the host.
+  Reporter reporter_;
+  WorkerStats measured_;         // What the recipe cannot know.
+  WorkerStats before_step_;      // The recipe's.
+  WorkerStats before_exchange_;  // Stands in for those while an exchange is in the background.
+  WorkerRuntime runtime_;
+  StateSync state_sync_;
+  const Work upload_if_asked_ = [this] { return state_sync_.UploadIfAsked(); };
+  Averager averager_;
+  JoinedWeights joined_;
+  StopSignals stop_signals_;
+  bool model_saved_ = false;  // Since the last step, as is the next.
+  bool state_saved_ = false;
+  bool ended_with_empty_round_ = false;
+};
+
+}  // namespace gradwire
