@@ -54,8 +54,9 @@ Sequencer::Sequencer(std::unique_ptr<Recipe> recipe, const WorkerOptions& option
 Status Sequencer::Join(const WorkerOptions& options) {
   const bool any_lookahead =
       TraitsOf(session_.config().settings).steps_locally && !options.lookahead;
-  GRADWIRE_TRY(runtime_.Run(recipe_->Join({options.allow_stale, any_lookahead})).status());
+  GRADWIRE_TRY(runtime_.Run(session_.Join({options.allow_stale, any_lookahead})).status());
   GRADWIRE_TRY(state_sync_.Adopt(/*holding=*/false));
+  recipe_->Restart();
   session_.TakeContinuity();
   if (edits_ != nullptr) GRADWIRE_TRY(edits_->Reset());
   averager_.StandAt(stats().steps);
@@ -204,7 +205,8 @@ Status Sequencer::CatchUp() {
 Status Sequencer::AverageGradients(std::span<float> gradients) {
   GRADWIRE_TRY(runtime_.CheckOpen());
   GRADWIRE_TRY(Settle());
-  return averager_.Gradients(gradients);
+  if (edits_ != nullptr) GRADWIRE_TRY(edits_->Notice());
+  return recipe_->WhileDeltasArrive([&] { return averager_.Gradients(gradients); });
 }
 
 Result<std::vector<std::span<const float>>> Sequencer::SharedWeights() {
@@ -229,7 +231,8 @@ Status Sequencer::TakeShared(bool from_shards) {
 
 Status Sequencer::Sync() {
   GRADWIRE_TRY(TakeShared(/*from_shards=*/true));
-  GRADWIRE_TRY(averager_.Sync());
+  GRADWIRE_TRY(recipe_->WhileDeltasArrive([this] { return averager_.Sync(); }));
+  if (joined_.kept()) GRADWIRE_TRY(KeepJoined());
   // A deposit with the weights in it would be too dear for every evaluation.
   return session_.holds_weights() ? state_sync_.Refresh() : Status();
 }

@@ -65,12 +65,6 @@ WorkerStats Recipe::stats() const {
   return stats;
 }
 
-Task<> Recipe::Join(JoinOptions options) {
-  co_await session_->Join(options);
-  Restart();
-  co_return true;
-}
-
 Status Recipe::Compress(std::span<const Gradient> gradients, std::span<const SgdGroup> groups,
                         float scale) {
   if (gradients.size() != parameters_.size()) {

@@ -71,8 +71,6 @@ class Recipe {
   // Without the times, the ratios, the steps and the bytes of heartbeats.
   [[nodiscard]] WorkerStats stats() const;
 
-  Task<> Join(JoinOptions options = {});
-
   // Prepares the next push, from a gradient for each parameter in the order given to Create.
   Status Compress(std::span<const Gradient> gradients, std::span<const SgdGroup> groups,
                   float scale);

@@ -141,7 +141,8 @@ bool RankSession::GenerationsAgree() const {
 
 // A shard that has answered may then lose its state, and the worker that another shard's round is
 // waiting for may be a newcomer that cannot start until someone has re-seeded the first. So during
-// a long wait the shards that have answered are still watched.
+// a long wait the shards that have answered are still watched. One of them may also be waiting for
+// this worker, which has followed another shard past that round.
 Task<> RankSession::AwaitRounds(std::function<Task<>(ShardLink&)> start) {
   std::size_t unfinished = links_.size();
   const auto watch = [&](ShardLink& link) { return Watch(link, start(link), unfinished); };
@@ -149,12 +150,13 @@ Task<> RankSession::AwaitRounds(std::function<Task<>(ShardLink&)> start) {
 }
 
 Task<> RankSession::Watch(ShardLink& link, Task<> task, std::size_t& unfinished) {
-  constexpr Millis kProbeInterval{2000};
   co_await task;
   if (--unfinished == 0) rpc_.WakeIdle();
   while (unfinished > 0) {
-    co_await rpc_.Idle(link.shard(), kProbeInterval);
+    co_await rpc_.Idle(link.shard(), ShardLink::kProbeInterval);
     if (unfinished > 0) co_await link.Probe();
+    const std::uint64_t reached = std::max(round_, links_[0].replica().round());
+    if (unfinished > 0) co_await link.PassUntil(reached);
   }
   co_return true;
 }
@@ -169,6 +171,7 @@ Task<> RankSession::Exchange(std::function<Task<>(ShardLink&)> push) {
   co_await AwaitRounds(std::move(push));
   for (auto& [epoch, deltas] : applied_) ++deltas;
   in_step_at_ = in_step() && applied_ == DeltasApplied() ? std::optional(round_ + 1) : std::nullopt;
+  last_in_step_ = in_step_at_.value_or(last_in_step_);
   ++round_;
   FollowShards();
   co_return true;
@@ -232,7 +235,7 @@ RankSession::Progress RankSession::DeltasApplied() const {
 void RankSession::Align(std::uint64_t round) {
   if (holds_weights()) return;
   for (ShardLink& link : links_) link.transfer().replica().set_round(round);
-  in_step_at_ = round_ = round;
+  in_step_at_ = last_in_step_ = round_ = round;
   applied_ = DeltasApplied();
 }
 

@@ -36,7 +36,7 @@ class RankSession : public Session {
   [[nodiscard]] std::uint64_t round() const { return round_; }
 
   // Creates or finds the job, takes this rank's seat, and gets the weights.
-  Task<> Join(JoinOptions options);
+  Task<> Join(JoinOptions options = {});
 
   // An error if some shard was an old copy when this worker last looked, and the job has not been
   // rewound since.
@@ -49,6 +49,7 @@ class RankSession : public Session {
   // Where replicas hold no weights: whether this worker has had each round's mean since Align,
   // which it is given once its weights are those of the others in `round`.
   [[nodiscard]] bool in_step() const { return in_step_at_ == round_; }
+  [[nodiscard]] std::uint64_t last_in_step() const { return last_in_step_; }
   void Align(std::uint64_t round);
 
   // Whether the worker has had every delta since this was last asked, or has missed just one.
@@ -97,6 +98,7 @@ class RankSession : public Session {
   Random ids_;
   std::uint64_t round_ = 0;
   std::optional<std::uint64_t> in_step_at_;
+  std::uint64_t last_in_step_ = 0;
   Progress applied_;     // As of that round.
   Progress continuity_;  // The rounds.
   Status laggard_;

@@ -108,9 +108,7 @@ Task<Message> ShardLink::Push(wire::PushT push, Frames update) {
   const std::uint64_t round = push.round;
   push.worker = Box(*hello_.worker);
   push.epoch = welcome_->epoch;
-
   push.base = replica().round();
-
   Message request(std::move(push), std::move(update));
   request.header.report = std::move(report_);
   sent_until_ = round + 1;
@@ -158,7 +156,11 @@ Task<> ShardLink::Gather(wire::ContributeT contribute, Frames& frames) {
   collect.worker = Box(*hello_.worker);
   collect.number = contribute.number;
   Message response = wire::StaleT();
-  for (const Millis since = rpc_.now();;) {
+  for (Millis since = rpc_.now(), probed = since;;) {
+    if (rpc_.now() - probed >= kProbeInterval) {  // A round may have closed without this worker.
+      probed = rpc_.now();
+      co_await Probe();
+    }
     if (NeedsRecovery(response)) co_await Ask(offer);
     response = co_await rpc_.Call(shard_, collect);
     if (response.As<wire::DoneT>() != nullptr) break;
@@ -183,6 +185,14 @@ Task<> ShardLink::CatchUp(std::uint64_t until) {
   catch_up.until = until;
   Message response = co_await rpc_.Call(shard_, std::move(catch_up));
   co_return co_await Absorb(std::move(response));
+}
+
+Task<> ShardLink::PassUntil(std::uint64_t round) {
+  if (std::max(sent_until_, replica().round()) >= round) co_return true;
+  wire::PushT pass;
+  pass.round = round - 1;
+  co_await Exchange(std::move(pass), Frames());
+  co_return true;
 }
 
 Task<> ShardLink::Drain() {

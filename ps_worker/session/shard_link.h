@@ -11,6 +11,8 @@ namespace gradwire {
 // shard's, through restarts of the shard and the loss of its disk.
 class ShardLink {
  public:
+  static constexpr Millis kProbeInterval{2000};  // During a long wait.
+
   // `hello` describes the worker, and must outlive the link.
   ShardLink(RpcClient& rpc, std::size_t shard, Replica replica, const wire::HelloT& hello);
 
@@ -48,6 +50,9 @@ class ShardLink {
 
   // Applies whatever deltas the shard has, and so notices if it has lost its state.
   Task<> Probe() { return CatchUp(0); }
+
+  // Passes the rounds before `round` that this worker has skipped, if the shard is still in one.
+  Task<> PassUntil(std::uint64_t round);
 
   // The reason why the shard could not pin `round`, or an empty string.
   Task<std::string> Pin(std::uint64_t round);

@@ -1,6 +1,7 @@
 #include "gradwire/ps_worker/sharing/state_sync.h"
 
 #include <algorithm>
+#include <climits>
 
 #include "gradwire/base/log.h"
 #include "gradwire/schema/buffers.h"
@@ -56,7 +57,11 @@ Result<bool> StateSync::Found(DepositClient& deposits, std::uint64_t round, std:
 // Buffers of any age will do to start from.
 Result<bool> StateSync::AdoptBuffers(DepositClient& deposits, std::string& obstacle) {
   GRADWIRE_LET(listing, deposits.Look());
-  if (!listing) return Found(deposits, session_.round(), obstacle);
+  if (!listing) {
+    // Rank 0 may have made one that a shard has lost, and be waiting for this worker.
+    if (session_.config().rank != 0) GRADWIRE_TRY(deposits.Ask({}, false, 0).status());
+    return Found(deposits, session_.round(), obstacle);
+  }
   GRADWIRE_LET(taken, Take(deposits, *listing));
   if (taken && listing->round < session_.round()) {
     LogInfo("rank ", session_.config().rank, " starts with any buffers as they were at round ",
@@ -70,13 +75,18 @@ Result<bool> StateSync::AdoptWeights(DepositClient& deposits, bool& holding,
   // A worker that is waiting for this one stands at the lowest of the shards' rounds.
   std::uint64_t lowest = session_.round();
   for (const ShardLink& link : session_.links()) lowest = std::min(lowest, link.replica().round());
+  // Weights that lack more than one step would set the job back.
+  holding = holding && session_.last_in_step() + rounds_per_step_ >= lowest;
   GRADWIRE_LET(offer, deposits.Ask(session_.rpc().options().worker, holding, lowest));
   if (!offer) {
     obstacle = "shard 0 keeps losing the job";
-    GRADWIRE_TRY(runtime_.Run(session_.Sync()).status());  // Which re-seeds it.
     return false;
   }
   GRADWIRE_LET(listing, deposits.Look());
+  LogDebug("rank ", session_.config().rank, " wants the weights of round ", offer->round,
+           holding ? ", has recent ones" : "", ", and is offered donor ",
+           wire::EnumNameDonor(offer->donor), "; the deposit is ",
+           listing ? Cat("of round ", listing->round) : "missing");
   const auto align = [this](Result<bool> done, std::uint64_t round) {
     if (done.ok() && *done) session_.Align(round);
     return done;
@@ -121,20 +131,24 @@ Status StateSync::Adopt(bool holding, bool expects_donor) {
       GRADWIRE_LET(done, whole_ ? AdoptWeights(deposits, holding, obstacle)
                                 : AdoptBuffers(deposits, obstacle));
       if (done) return Status();
+      // A shard that has lost the job takes no deposit until it has been re-seeded.
+      GRADWIRE_TRY(runtime_.Run(session_.Sync()).status());
       GRADWIRE_TRY(deposits.fleet().Pause({}, obstacle));
     }
   });
 }
 
 // Makes a deposit unless there is one from `round` or later.
-Status StateSync::Renew(DepositClient& deposits, std::uint64_t round) {
-  while (true) {
+Status StateSync::Renew(DepositClient& deposits, std::uint64_t round, int attempts) {
+  constexpr std::string_view kDropped = "the shards keep dropping the job's deposit";
+  for (; attempts > 0; --attempts) {
     GRADWIRE_LET(listing, deposits.Look());
     if (listing && listing->Reaches(session_.generation(), round)) return {};
     GRADWIRE_LET(done, Put(deposits, session_.round()));
     if (done) return {};
-    GRADWIRE_TRY(deposits.fleet().Pause({}, "the shards keep dropping the job's deposit"));
+    GRADWIRE_TRY(deposits.fleet().Pause({}, kDropped));
   }
+  return Error(StatusCode::kUnavailable, kDropped);
 }
 
 Status StateSync::UploadIfAsked() {
@@ -152,7 +166,9 @@ Status StateSync::Refresh() {
 
 Status StateSync::TryToRenew(std::uint64_t round) {
   return WithDeposits([&](DepositClient& deposits) {
-    Status status = Renew(deposits, round);
+    // A shard that has lost the job takes none until this worker is free to re-seed it.
+    constexpr int kAttempts = 3;
+    Status status = Renew(deposits, round, kAttempts);
     if (status.ok() || status.code() == StatusCode::kCancelled) return status;
     LogWarning("this worker could not leave its model with the shards, for newcomers and exports: ",
                status.message());
@@ -163,7 +179,8 @@ Status StateSync::TryToRenew(std::uint64_t round) {
 Status StateSync::UploadOnLeave() {
   if (!deposits_ || session_.config().embedded) return {};
   // Averaging has changed the buffers since any deposit of this round.
-  return WithDeposits([&](DepositClient& deposits) { return Renew(deposits, UINT64_MAX); });
+  return WithDeposits(
+      [&](DepositClient& deposits) { return Renew(deposits, UINT64_MAX, INT_MAX); });
 }
 
 }  // namespace gradwire

@@ -45,7 +45,7 @@ class StateSync {
   Result<bool> Found(DepositClient& deposits, std::uint64_t round, std::string& obstacle);
   Result<bool> Put(DepositClient& deposits, std::uint64_t round);
   Result<bool> Take(DepositClient& deposits, const DepositClient::Listing& listing);
-  Status Renew(DepositClient& deposits, std::uint64_t round);
+  Status Renew(DepositClient& deposits, std::uint64_t round, int attempts);
   Status TryToRenew(std::uint64_t round);
 
   WorkerRuntime& runtime_;

@@ -108,7 +108,7 @@ class SlowLinks : public ::testing::Test {
     client.recipe =
         *Recipe::Create(*WorkerConfig::From(options), ParametersOf(client), clients.size());
     client.rpc = &client.recipe->session().rpc();
-    client.task.emplace(client.recipe->Join());
+    client.task.emplace(client.recipe->session().Join());
     return client;
   }
 

@@ -12,7 +12,7 @@ int main(int argc, char** argv) {
   }
   const std::uint64_t first = std::strtoull(argv[1], nullptr, 10);
   const std::uint64_t count = std::strtoull(argv[2], nullptr, 10);
-  if (count > 1) gradwire::SetLogLevel(gradwire::LogLevel::kOff);
+  gradwire::SetLogLevel(count > 1 ? gradwire::LogLevel::kOff : gradwire::LogLevel::kDebug);
   gradwire::sim::Report total;
   std::uint64_t failed = 0;
   for (std::uint64_t seed = first; seed < first + count; ++seed) {

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <sstream>
 
-#include "gradwire/base/text.h"
+#include "gradwire/base/log.h"
 #include "gradwire/ps_server/shard.h"
 #include "tests/sim/auditor.h"
 #include "tests/sim/network.h"
@@ -68,7 +68,7 @@ class Simulation {
              std::any_of(trainers_.begin() + 1, trainers_.end(), std::mem_fn(&Trainer::active));
     };
     const Trainer::Hooks hooks{std::bind_front(&Simulation::Audit, this),
-                               std::bind_front(&Simulation::Keep, this), lingers};
+                               std::bind_front(&Simulation::AuditStep, this), std::bind_front(&Simulation::Keep, this), lingers};
     trainers_.push_back(
         std::make_unique<Trainer>(scenario_, p, rank, if_exists, std::move(state), hooks));
     trainers_.back()->asleep_until = start;
@@ -193,25 +193,33 @@ class Simulation {
     if (!trainer.active() || trainer.asleep_until > now_) return;
     trainer.process().Tick(now_, kTick, network_);
     if (trainer.outcome().ok()) return;
-    // While rank 0 is evicted, the others can finish the job, or die with the only weights.
+    // While rank 0 is evicted, the others can finish the job, or die with the only weights. A shard may have been re-seeded by a worker that lagged.
     const std::string& error = trainer.outcome().message();
     const auto says = [&](std::string_view words) {
       return error.find(words) != std::string::npos;
     };
     trainer.dead = elastic() && ((!trainer.joined() && says("has finished")) ||
-                                 says("no running worker has its weights"));
+                                 says("no running worker has its weights") || (lossy_ && says("is out of date")));
     if (!trainer.dead) auditor_.Violate(Cat("process ", p, ": ", error));
   }
 
   void Audit(Trainer& trainer) {
     if (trainer.worker().runtime().exchanging()) return;
-    if (!trainer.session().holds_weights()) {
-      report_.missed_means += trainer.worker().recipe().missed() ? 1 : 0;
-      if (trainer.session().in_step()) auditor_.SeeOwnWeights(trainer);
-    }
+    LogDebug(now_.count(), " ms: rank ", trainer.session().config().rank, " is at round ",
+             trainer.session().round(), " with weights ", Hash(AsBytes(trainer.weights)) % 1000);
     for (const ShardLink& link : trainer.session().links()) {
       auditor_.SeeWeights(link.shard(), link.welcome()->epoch, link.replica().round(),
                           link.replica().Hash());
+    }
+  }
+
+  // After a missed mean a worker may go on from other weights than one that has died had.
+  void AuditStep(Trainer& trainer) {
+    if (trainer.session().holds_weights()) return;
+    if (trainer.worker().recipe().missed()) {
+      ++report_.missed_means;
+    } else {
+      auditor_.SeeOwnWeights(trainer);
     }
   }
 
@@ -268,6 +276,12 @@ class Simulation {
 }  // namespace
 
 Report Simulate(const Scenario& scenario) {
+  const WorkerOptions& o = scenario.options;
+  LogInfo("kind ", static_cast<int>(scenario.kind), ", ", scenario.shards, " shards, ",
+          scenario.workers, " workers, ", scenario.steps, " steps, recipe ", o.recipe, ", codec ",
+          Quote(o.codec), ", local_steps ", o.local_steps.value_or(1), ", overlap ", o.overlap,
+          ", quorum ", o.quorum, ", max_staleness ", o.max_staleness, ", buffer ",
+          scenario.has_buffer);
   Report report = Simulation(scenario).Run();
   if (scenario.kind == Kind::kElastic || !report.violation.empty()) return report;
   Scenario calm = scenario;

@@ -71,7 +71,7 @@ Trainer::Trainer(const Scenario& scenario, std::size_t process, std::uint32_t ra
 
 // The program must end while all that it uses is there.
 Trainer::~Trainer() {
-  hooks_ = {[](Trainer&) {}, [](const auto&) {}, [] { return false; }};
+  hooks_ = {[](Trainer&) {}, [](Trainer&) {}, [](const auto&) {}, [] { return false; }};
   process_->Kill();
 }
 
@@ -177,6 +177,7 @@ void Trainer::StepFromMeans() {
       weights[offset + i] -= rate * momentum[offset + i];
     }
   }
+  hooks_.after_step(*this);
 }
 
 }  // namespace gradwire::sim

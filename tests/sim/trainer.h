@@ -26,6 +26,7 @@ class Trainer {
  public:
   struct Hooks {
     std::function<void(Trainer&)> after_call;
+    std::function<void(Trainer&)> after_step;
     std::function<void(std::shared_ptr<const SavedState>)> save;
     std::function<bool()> lingers;  // If so it passes rounds, which keeps a replica in the job.
   };

@@ -45,7 +45,7 @@ class Conversation {
   }
 
   bool Run() {
-    if (!Finish(recipe_->Join()) || !Step() || !Finish(recipe_->session().Checkpoint()))
+    if (!Finish(recipe_->session().Join()) || !Step() || !Finish(recipe_->session().Checkpoint()))
       return false;
     WorkerState state = recipe_->Save();
     const std::vector<float> pinned = weights;
