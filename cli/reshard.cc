@@ -6,7 +6,7 @@
 #include "gradwire/base/machine.h"
 #include "gradwire/base/text.h"
 #include "gradwire/cli/commands.h"
-#include "gradwire/ps_server/reshard.h"
+#include "gradwire/ps_server/journal/reshard.h"
 #include "gradwire/storage/rocks_store.h"
 
 namespace gradwire::cli {

@@ -7,7 +7,7 @@
 #include "gradwire/base/version.h"
 #include "gradwire/cli/commands.h"
 #include "gradwire/monitoring/http_endpoint.h"
-#include "gradwire/ps_server/porter.h"
+#include "gradwire/ps_server/recovery_responder.h"
 #include "gradwire/ps_server/server.h"
 #include "gradwire/storage/rocks_store.h"
 
@@ -77,7 +77,7 @@ Status Serve(const ServeArguments& arguments) {
     http = std::move(started);
   }
 
-  std::optional<Porter> porter(*listener);
+  std::optional<RecoveryResponder> responder(*listener);
   std::unique_ptr<Store> store;
   if (arguments.data_dir.empty()) {
     LogWarning("there is no --data-dir, so jobs are lost when this process ends");
@@ -89,7 +89,7 @@ Status Serve(const ServeArguments& arguments) {
   }
   Result<std::unique_ptr<Shard>> shard = Shard::Open(options, store.get(), FreshSeed());
   GRADWIRE_TRY(InDataDir(arguments, shard.status()));
-  porter.reset();
+  responder.reset();
 
   Server server(std::move(listener), std::move(*shard));
   if (http) http->SetSource([&server] { return server.Inspect(); });

@@ -1,5 +1,10 @@
+# Each layer includes only those after it: the top, rounds/, journal/, update/.
 gradwire_component(server
-  SOURCES ballot.cc catalog.cc donors.cc gathering.cc history.cc job.cc job_state.cc journal.cc meter.cc outer_step.cc record_store.cc recovery.cc
-          replayer.cc request_checks.cc reshard.cc roster.cc round_codecs.cc server.cc shard.cc snapshots.cc weights.cc
-          clientele.cc cohort.cc job_federated.cc porter.cc
+  SOURCES catalog.cc recovery_responder.cc request_checks.cc server.cc shard.cc
+          rounds/buffer_averager.cc rounds/deposit_requests.cc rounds/federated_round.cc
+          rounds/job.cc rounds/job_hosts.cc rounds/meter.cc rounds/rewind_vote.cc
+          rounds/roster.cc rounds/snapshots.cc
+          journal/client_receipts.cc journal/history.cc journal/job_state.cc journal/journal.cc
+          journal/record_store.cc journal/recovery.cc journal/replayer.cc journal/reshard.cc
+          update/outer_step.cc update/round_codecs.cc update/weights.cc
   PUBLIC gradwire::schema gradwire::transport)

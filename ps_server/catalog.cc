@@ -315,7 +315,7 @@ Message Catalog::OnRewind(const std::string& name, const wire::RewindT& rewind) 
   return DoneOnceDurable(name);
 }
 
-void Catalog::Adopt(const std::string& name, bool behind) {
+void Catalog::ResumeFromCheckpoint(const std::string& name, bool behind) {
   if (staged_.contains(name)) return;
   Entry& entry = entries_.at(name);
   std::unique_ptr<JobState> state = entry.job->Release();
@@ -342,14 +342,14 @@ void Catalog::Install(const std::string& name, std::unique_ptr<JobState> state,
                       const wire::Mark* pin) {
   Entry& entry = entries_[name];
   entry.job = std::make_unique<Job>(name, std::move(state), History(), entry.counters, pool_);
-  entry.founding = journal_ != nullptr;
-  if (entry.founding) entry.since_writing = {};
-  if (journal_ != nullptr) journal_->Found(name, entry.job->state(), pin);
+  entry.creating = journal_ != nullptr;
+  if (entry.creating) entry.since_writing = {};
+  if (journal_ != nullptr) journal_->CreateJob(name, entry.job->state(), pin);
 }
 
 Message Catalog::DoneOnceDurable(const std::string& name) {
   const Entry& entry = entries_.at(name);
-  return entry.founding ? WaitForWriting(entry, "the weights to be written") : wire::DoneT();
+  return entry.creating ? WaitForWriting(entry, "the weights to be written") : wire::DoneT();
 }
 
 void Catalog::Tick(Millis elapsed) {

@@ -6,8 +6,8 @@
 #include <string>
 
 #include "gradwire/base/random.h"
-#include "gradwire/ps_server/job.h"
-#include "gradwire/ps_server/journal.h"
+#include "gradwire/ps_server/journal/journal.h"
+#include "gradwire/ps_server/rounds/job.h"
 
 namespace gradwire {
 
@@ -19,7 +19,7 @@ class Catalog {
   struct Entry {
     wire::JobStatusT counters;  // They outlive the job's epochs.
     std::unique_ptr<Job> job;
-    bool founding = false;  // Its first checkpoint is not done, so it must not act.
+    bool creating = false;  // Its first checkpoint is not done, so it must not act.
     // Since a client last had something large on its way, and since a slice was last written of a
     // checkpoint that someone waits for.
     Millis since_moving = kTransferLull;
@@ -66,7 +66,7 @@ class Catalog {
 
   // Goes on from a lost job's checkpoint, unless a worker is uploading something newer. With
   // `behind`, workers are told, and need their user's word to train on.
-  void Adopt(const std::string& name, bool behind);
+  void ResumeFromCheckpoint(const std::string& name, bool behind);
 
   // Drops abandoned uploads.
   void Tick(Millis elapsed);

@@ -193,7 +193,7 @@ std::optional<Message> Shard::Route(const Origin& origin, Message& request) {
   Catalog::Entry* const entry = catalog_->Find(name);
   // A job that does not fit on the disk has to be found before it can be deleted.
   const bool stuck = !shortage_.empty() && request.As<wire::DescribeT>() != nullptr;
-  if (entry != nullptr && (!entry->founding || stuck)) return RouteToJob(origin, request, *entry);
+  if (entry != nullptr && (!entry->creating || stuck)) return RouteToJob(origin, request, *entry);
   if (request.As<wire::PingT>() != nullptr) return wire::PongT();
   return entry == nullptr ? catalog_->Absent() : WaitMessage("the weights to be written");
 }
@@ -213,7 +213,7 @@ std::optional<Message> Shard::RouteToJob(const Origin& origin, Message& request,
   if (const auto* rewind = request.As<wire::RewindT>()) return catalog_->OnRewind(name, *rewind);
   if (const auto* hello = request.As<wire::HelloT>();
       hello != nullptr && hello->job->generation == 0) {
-    if (std::optional<Message> response = Introduce(name, *hello, job)) return response;
+    if (std::optional<Message> response = DelayHello(name, *hello, job)) return response;
   }
   if (job.lost() && !IsForLostJobToo(request)) return catalog_->Absent();
   if (const auto* pin = request.As<wire::PinT>()) return catalog_->OnPin(name, *pin);
@@ -233,8 +233,8 @@ std::optional<Message> Shard::RouteToJob(const Origin& origin, Message& request,
 }
 
 // A new process may have to wait until the job here is the one that it is meant to join.
-std::optional<Message> Shard::Introduce(const std::string& name, const wire::HelloT& hello,
-                                        Job& job) {
+std::optional<Message> Shard::DelayHello(const std::string& name, const wire::HelloT& hello,
+                                         Job& job) {
   if (hello.if_exists == wire::IfExists::Replace) {
     // Only a job that rank 0 has just made holds an empty seat for this rank.
     const auto seat = job.state().seats().find(hello.worker->rank());
@@ -247,7 +247,7 @@ std::optional<Message> Shard::Introduce(const std::string& name, const wire::Hel
   if (!job.lost()) return {};
   if (hello.if_exists == wire::IfExists::Resume || job.IsOrphaned(hello)) {
     // An operator who keeps only checkpoints has agreed to go on from them.
-    catalog_->Adopt(name, /*behind=*/options_.journal.every_round);
+    catalog_->ResumeFromCheckpoint(name, /*behind=*/options_.journal.every_round);
   }
   return WaitMessage("a running worker to re-seed it");
 }
@@ -257,7 +257,7 @@ void Shard::OnTick(Millis elapsed) {
   grace_ = std::max(grace_ - elapsed, Millis(0));
   catalog_->Tick(elapsed);
   for (auto& [name, entry] : catalog_->entries()) {
-    if (entry.founding) continue;
+    if (entry.creating) continue;
     Effects effects;
     const double since = options_.stopwatch();
     entry.job->OnTick(elapsed, effects);
@@ -323,10 +323,10 @@ bool Shard::WriteCheckpoints() {
   for (auto& [name, entry] : catalog_->entries()) {
     if (!journal_ || !journal_->IsWriting(name) || IsHolding()) continue;
     const bool awaited =
-        closing_ || entry.founding || entry.job->paused() || entry.job->state().ledger().finished;
+        closing_ || entry.creating || entry.job->paused() || entry.job->state().ledger().finished;
     if (!awaited && !journal_->IsSliceDue(name)) continue;
     wrote = true;
-    if (entry.founding || entry.job->paused()) entry.since_writing = {};
+    if (entry.creating || entry.job->paused()) entry.since_writing = {};
     if (!entry.checkpoint_begun_at) {
       LogDebug(JobLabel(name), ": checkpointing from round ", entry.job->state().round());
     }
@@ -338,7 +338,7 @@ bool Shard::WriteCheckpoints() {
     entry.counters.checkpoint_duration = entry.checkpoint_done_at - begun_at;
     ++entry.counters.checkpoints;
     LogDebug(JobLabel(name), ": checkpointed at round ", entry.job->state().round());
-    entry.founding = false;
+    entry.creating = false;
     entry.job->Pause(false);
   }
   return wrote;
@@ -348,7 +348,7 @@ Status Shard::Close() {
   if (!journal_) return {};
   closing_ = true;
   for (auto& [name, entry] : catalog_->entries()) {
-    const bool must_finish = entry.founding || entry.job->paused();
+    const bool must_finish = entry.creating || entry.job->paused();
     if (!must_finish && !entry.job->lost() && journal_->HasChanges(name)) {
       journal_->Checkpoint(name, entry.job->state());
     }

@@ -81,7 +81,7 @@ class Shard {
   Status Admit(const Peer& from, const Message& request) const;
   std::optional<Message> Route(const Origin& origin, Message& request);
   std::optional<Message> RouteToJob(const Origin& origin, Message& request, Catalog::Entry& entry);
-  std::optional<Message> Introduce(const std::string& name, const wire::HelloT& hello, Job& job);
+  std::optional<Message> DelayHello(const std::string& name, const wire::HelloT& hello, Job& job);
   // `since` is when the job began the work that had these effects.
   void Apply(const std::string& name, Catalog::Entry& entry, Effects& effects, double since);
   void Respond(const std::string& name, Reply reply);

@@ -5,7 +5,7 @@
 #include <memory>
 #include <string>
 
-#include "gradwire/ps_server/store.h"
+#include "gradwire/ps_server/journal/store.h"
 
 namespace gradwire {
 

@@ -28,7 +28,7 @@ gradwire_test(compression_test
 gradwire_test(protocol_test
   SOURCES base/machine_test.cc monitoring/timeline_test.cc
           federated/rounds_test.cc federated/storm_test.cc federated/world.cc
-          ps_server/gathering_test.cc ps_server/rounds_test.cc ps_server/store_test.cc
+          ps_server/buffer_averager_test.cc ps_server/rounds_test.cc ps_server/store_test.cc
           ps_worker/rpc_client_test.cc ps_worker/device_test.cc ps_worker/worker_test.cc
           ps_worker/slow_link_test.cc
           schema/fixture_test.cc schema/layout_test.cc schema/message_test.cc

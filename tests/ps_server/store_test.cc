@@ -2,7 +2,7 @@
 
 #include <filesystem>
 
-#include "gradwire/ps_server/reshard.h"
+#include "gradwire/ps_server/journal/reshard.h"
 #include "gradwire/schema/envelope.h"
 #include "gradwire/storage/rocks_store.h"
 #include "tests/support/memory_store.h"
@@ -225,7 +225,7 @@ TEST(Journal, SpreadsACheckpointOverTime) {
   spec.model = Box(Model::Create({{"w", {600'000}}})->ToWire());
   const auto state = *JobState::Create(spec, {0, 1}, UINT64_MAX, pool);
   const auto journal = *Journal::Open(store, {0, 1}, {});
-  journal->Found("j", *state);
+  journal->CreateJob("j", *state);
   int millis = 0;
   for (; journal->IsWriting("j"); ++millis) {
     if (journal->IsSliceDue("j")) journal->WriteSlice("j");

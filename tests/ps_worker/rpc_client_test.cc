@@ -5,7 +5,7 @@
 #include <future>
 
 #include "gradwire/base/limits.h"
-#include "gradwire/ps_server/porter.h"
+#include "gradwire/ps_server/recovery_responder.h"
 #include "gradwire/ps_server/server.h"
 #include "gradwire/ps_worker/rpc/blocking_client.h"
 #include "tests/support/conversation.h"
@@ -80,7 +80,7 @@ class RpcAtThePorter : public ::testing::Test {
 
   const Token token = *Token::Parse(Token::NewAdminSecret());
   std::unique_ptr<Listener> listener = *Listener::Bind({{"127.0.0.1", 0}, token});
-  std::optional<Porter> porter{*listener};
+  std::optional<RecoveryResponder> responder{*listener};
 };
 
 TEST_F(RpcAtThePorter, OutwaitsItsTimeoutWhileTheRecoveryGoesOn) {
@@ -93,7 +93,7 @@ TEST_F(RpcAtThePorter, OutwaitsItsTimeoutWhileTheRecoveryGoesOn) {
                     "for its store to be recovered"));
   EXPECT_TRUE(Fails(working_until(Call(*Token::Parse(Token::NewAdminSecret()), Describe())),
                     StatusCode::kDenied, "another token"));
-  porter.reset();
+  responder.reset();
   Server server(std::move(listener), *Shard::Open({.token = token}, nullptr, 1));
   std::atomic<bool> stop = false;
   const std::jthread serving([&] { EXPECT_OK(server.Run(stop)); });

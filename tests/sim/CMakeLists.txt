@@ -19,7 +19,7 @@ function(mutate name original mutated)
   list(REMOVE_ITEM sources ${source})
   set(sources ${sources} ${CMAKE_CURRENT_BINARY_DIR}/mutated/${name} PARENT_SCOPE)
 endfunction()
-mutate(job.cc "if (!state_->HasCounted(push))"
+mutate(rounds/job.cc "if (!state_->HasCounted(push))"
        "if (mutation == \"no duplicate check\" || !state_->HasCounted(push))")
 mutate(shard.cc "Commit(outbox_needs_disk_)"
        "Commit(outbox_needs_disk_ != (mutation == \"reply first\"))")

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "gradwire/ps_server/record_store.h"
+#include "gradwire/ps_server/journal/record_store.h"
 #include "gradwire/schema/envelope.h"
 
 namespace gradwire::sim {

@@ -6,8 +6,8 @@
 #include <tuple>
 #include <vector>
 
-#include "gradwire/ps_server/job_state.h"
-#include "gradwire/ps_server/store.h"
+#include "gradwire/ps_server/journal/job_state.h"
+#include "gradwire/ps_server/journal/store.h"
 #include "tests/sim/trainer.h"
 
 namespace gradwire::sim {

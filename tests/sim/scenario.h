@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <string>
 
-#include "gradwire/ps_server/journal.h"
+#include "gradwire/ps_server/journal/journal.h"
 #include "gradwire/ps_worker/options.h"
 
 namespace gradwire::sim {

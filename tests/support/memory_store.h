@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "gradwire/base/random.h"
-#include "gradwire/ps_server/store.h"
+#include "gradwire/ps_server/journal/store.h"
 
 namespace gradwire::testing {
 

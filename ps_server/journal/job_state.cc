@@ -1,0 +1,380 @@
+#include "gradwire/ps_server/journal/job_state.h"
+
+#include <algorithm>
+
+#include "gradwire/base/limits.h"
+#include "gradwire/base/text.h"
+#include "gradwire/schema/codec_settings.h"
+#include "gradwire/schema/settings.h"
+
+namespace gradwire {
+namespace {
+
+// The planes that it may use, and one more for recent deltas and a copy that someone is pulling.
+std::uint64_t ReservedBytesPerElement(const wire::JobSpecT& spec) {
+  const bool adam = spec.settings && spec.settings->outer_optimizer == wire::OuterOptimizer::Adam;
+  const std::uint64_t planes = adam ? Weights::kPlanes : Weights::kPlanes - 1;
+  const bool federated = spec.settings && spec.settings->federated;  // It keeps more deltas.
+  return (spec.deposit ? 1 : planes + (federated ? 2 : 1)) * sizeof(float);
+}
+
+std::uint64_t BytesOf(const HeldPush& push) {
+  return TotalBytes(push.update.frames()) + push.held.push->buffers.size();
+}
+
+// Each push's part of a mean that is weighted by samples.
+std::vector<float> SharesOf(const std::vector<HeldPush>& pushes) {
+  double total = 0;
+  for (const HeldPush& push : pushes) total += push.held.push->hyper ? push.held.push->samples : 0;
+  std::vector<float> shares;
+  for (const HeldPush& push : pushes) {
+    if (push.held.push->hyper)
+      shares.push_back(static_cast<float>(push.held.push->samples / total));
+  }
+  return shares;
+}
+
+// Picks the updates and the edits that count. Workers that close together leave the job with the
+// model of the first that keeps its own. While any trains on, those that close do not edit it.
+void TakePushes(const std::vector<HeldPush>& pushes, RoundInput& input,
+                std::vector<const wire::HyperT*>& hypers) {
+  const bool last =
+      std::ranges::all_of(pushes, [](const HeldPush& each) { return each.held.push->closing; });
+  const auto keeper =
+      std::ranges::find_if(pushes, [](const HeldPush& each) { return each.held.push->keeps; });
+  for (const HeldPush& each : pushes) {
+    if (last && keeper != pushes.end() && &each != &*keeper) continue;
+    const wire::PushT& push = *each.held.push;
+    if (each.update.has_edits() && (last || !push.closing)) input.edits.push_back(each.update);
+    if (!push.hyper) continue;
+    input.pushes.push_back(each.update);
+    hypers.push_back(push.hyper.get());
+  }
+}
+
+// The first push's own learning rates if another that is on time has others, and else none.
+std::vector<float> LeadingRates(const std::vector<HeldPush>& pushes, wire::Recipe recipe) {
+  std::vector<float> first;
+  for (const HeldPush& each : pushes) {
+    const wire::PushT& push = *each.held.push;
+    if (!push.hyper || push.round != each.held.into) continue;
+    const std::vector<float> rates =
+        push.rates.empty() && recipe == wire::Recipe::Dgc ? RatesOf(*push.hyper) : push.rates;
+    if (first.empty()) first = rates;
+    if (!rates.empty() && rates != first) return first;
+  }
+  return {};
+}
+
+Status Damaged(std::string_view what) { return Error(StatusCode::kCorrupt, "the journal ", what); }
+
+}  // namespace
+
+JobState::JobState(wire::JobSpecT spec, Model model, Share share, ThreadPool& pool)
+    : spec_(std::move(spec)),
+      model_(std::move(model)),
+      pool_(pool),
+      weights_(std::move(share), pool) {}
+
+Result<std::unique_ptr<JobState>> JobState::Create(const wire::JobSpecT& spec, wire::Place place,
+                                                   std::uint64_t free_bytes, ThreadPool& pool) {
+  if (spec.settings) GRADWIRE_TRY(CheckSettings(*spec.settings));
+  GRADWIRE_LET(model, Model::FromWire(*spec.model));
+  const std::uint64_t needed = model.elements() / place.shards() * ReservedBytesPerElement(spec) +
+                               ClientReceipts::ReservedBytes(spec);
+  if (needed > free_bytes) {
+    return Error(StatusCode::kLimit, "the job needs ", needed, " bytes on each shard, but only ",
+                 free_bytes, " of --max-memory are free. Add shards or memory, or delete a job");
+  }
+  GRADWIRE_LET(shares, LayOut(model, place.shards()));
+  try {
+    std::unique_ptr<JobState> state(
+        new JobState(spec, std::move(model), std::move(shares[place.shard()]), pool));
+    GRADWIRE_TRY(state->clients_.SetExtras(spec.extras));
+    return state;
+  } catch (const std::bad_alloc&) {
+    return Error(StatusCode::kLimit, "the system refused the ", needed,
+                 " bytes that the job needs on each shard. Add shards or memory");
+  }
+}
+
+Slices JobState::ReplicaSlices() const {
+  if (spec_.settings && !ShardsHoldWeights(*spec_.settings)) return {};
+  return weights_.ReplicaSlices(spec_.settings && ReplicasDecay(*spec_.settings));
+}
+
+std::uint64_t JobState::ReservedBytes() const {
+  return weights_.share().elements * ReservedBytesPerElement(spec_) +
+         ClientReceipts::ReservedBytes(spec_);
+}
+
+bool JobState::HasCounted(const wire::PushT& push) const {
+  if (federated() != nullptr) return clients_.HasCounted(push);
+  const auto seat = seats_.find(push.worker->rank());
+  return seat != seats_.end() && push.round < seat->second.pushed_until;
+}
+
+wire::LedgerT JobState::SaveLedger() const {
+  wire::LedgerT ledger = ledger_;
+  for (const auto& [rank, seat] : seats_)
+    ledger.seats.push_back(std::make_unique<wire::SeatT>(seat));
+  ledger.receipts = clients_.SaveReceipts();
+  return ledger;
+}
+
+void JobState::Reset(std::uint64_t generation, const wire::LedgerT& ledger) {
+  spec_.generation = generation;
+  ledger_ = ledger;
+  seats_.clear();
+  for (const auto& seat : ledger_.seats) seats_[seat->rank] = *seat;
+  ledger_.seats.clear();
+  clients_.LoadReceipts(std::exchange(ledger_.receipts, {}));
+  held_.clear();
+  relayed_.reset();
+  merge_results_.clear();
+  held_bytes_ = 0;
+}
+
+Result<Record> JobState::Claim(const wire::SettingsT& settings, const std::vector<float>& extras) {
+  GRADWIRE_TRY(clients_.SetExtras(extras));
+  spec_.extras = extras;
+  spec_.settings = std::make_unique<wire::SettingsT>(settings);
+  wire::ClaimedT claimed;
+  claimed.settings = std::make_unique<wire::SettingsT>(settings);
+  claimed.extras = extras;
+  return Record(std::move(claimed));
+}
+
+Record JobState::PutSeat(const wire::SeatT& seat) {
+  seats_[seat.rank] = seat;
+  const auto is_member = [](const auto& entry) { return entry.second.member; };
+  if (seat.member) {
+    ledger_.finished = false;
+  } else if (seat.finished && std::none_of(seats_.begin(), seats_.end(), is_member)) {
+    ledger_.finished = true;
+  }
+  return seat;
+}
+
+Record JobState::PutMergeResult(const wire::GatheredT& gathered, const Frames& frames) {
+  for (const wire::Taker& taker : gathered.takers)
+    merge_results_[taker.rank()] = {taker.incarnation(), taker.number(), frames};
+  return {gathered, frames};
+}
+
+// Ranks that took part in the same merge share one record.
+std::vector<Record> JobState::SaveMergeResults() const {
+  std::vector<Record> records;
+  std::map<const void*, std::size_t> by_data;
+  for (const auto& [rank, result] : merge_results_) {
+    const void* const data = result.frames.empty() ? nullptr : result.frames[0].view().data();
+    const auto [found, is_new] = by_data.emplace(data, records.size());
+    if (is_new || data == nullptr) {
+      found->second = records.size();
+      records.emplace_back(wire::GatheredT(), result.frames);
+    }
+    records[found->second].As<wire::GatheredT>()->takers.emplace_back(result.incarnation,
+                                                                      result.number, rank);
+  }
+  return records;
+}
+
+Result<HeldPush> JobState::ParsePush(const wire::PushT& push, std::uint64_t into,
+                                     Frames payload) const {
+  if (push.hyper) GRADWIRE_TRY(CheckHyper(*push.hyper, model_.tensors().size()));
+  GRADWIRE_TRY(CheckRates(push.rates));
+  if (!push.hyper && !payload.empty() && payload[0].size() != 0)
+    return Error(StatusCode::kCorrupt, "a pass has a payload");
+  if (federated() != nullptr) GRADWIRE_TRY(clients_.Check(push, *federated()));
+  GRADWIRE_LET(update, Update::Parse(std::move(payload), weights_.share().block_sizes, pool_));
+  if (update.has_edits() && (federated() != nullptr || !ShardsHoldWeights(*spec_.settings)))
+    return Error(StatusCode::kCorrupt, "this kind of job takes no edits");
+  HeldPush parsed{{}, std::move(update)};
+  parsed.held.push = std::make_unique<wire::PushT>(push);
+  parsed.held.into = into;
+  return parsed;
+}
+
+Record JobState::Hold(HeldPush push) {
+  if (federated() != nullptr) {
+    clients_.Count(*push.held.push);
+    ledger_.finished = false;
+  } else {
+    wire::SeatT& seat = seats_.at(push.held.push->worker->rank());
+    seat.pushed_until = push.held.push->round + 1;
+    seat.rank_pushed_until = std::max(seat.rank_pushed_until, seat.pushed_until);
+  }
+  Record record(push.held, push.update.frames());
+  Insert(std::move(push));
+  return record;
+}
+
+void JobState::Insert(HeldPush push) {
+  held_bytes_ += BytesOf(push);
+  std::vector<HeldPush>& pushes = held_[push.held.into];
+  // On-time pushes first, so that their hyperparameters are the ones that count.
+  const auto order = [](const HeldPush& each) {
+    return std::pair(each.held.push->round != each.held.into, each.held.push->worker->rank());
+  };
+  const auto after = std::partition_point(pushes.begin(), pushes.end(), [&](const HeldPush& other) {
+    return order(other) <= order(push);
+  });
+  pushes.insert(after, std::move(push));
+}
+
+RoundInput JobState::OpenRound(bool evened, Delta& delta, bool& disagree) {
+  const auto& [round, pushes] = *held_.begin();
+  RoundInput input;
+  std::vector<const wire::HyperT*> hypers;
+  TakePushes(pushes, input, hypers);
+  input.hyper = MergeHypers(hypers, model_.tensors().size(), disagree);
+  disagree = disagree && pushes.back().held.push->round == round;  // A late one's rate is old.
+  const wire::SettingsT& settings = *spec_.settings;
+  ledger_.rates = LeadingRates(pushes, settings.recipe);
+  for (std::size_t p = 0; evened && disagree && p < hypers.size(); ++p)
+    input.own_hypers.push_back(*hypers[p]);
+  disagree = disagree || !ledger_.rates.empty();
+  input.rests_at_zero =
+      settings.recipe == wire::Recipe::Dgc || (IsDgc(settings) && !ReplicasDecay(settings));
+  ledger_.decaying = ledger_.decaying || (IsDgc(settings) && HasWeightDecay(input.hyper));
+  input.apply_rate = settings.recipe == wire::Recipe::DgcPaper;
+  input.apply_decay = ledger_.decaying && !ReplicasDecay(settings);
+  input.relay = !ShardsHoldWeights(settings);
+  if (!method_) method_ = MethodOf(settings);
+  if (method_) input.codecs.emplace(*method_, model_, weights_.share(), round);
+  input.outer = OuterStep::For(settings, round, input.pushes.size());
+  if (federated() != nullptr) {
+    if (federated()->weighted) input.shares = SharesOf(pushes);
+    if (!input.hyper.groups.empty()) input.outer.rate *= input.hyper.groups[0].learning_rate();
+  }
+
+  delta.base = ledger_.round;
+  delta.next = round + 1;
+  const bool replicas_decay = ledger_.decaying && !input.apply_decay;
+  if ((replicas_decay || input.relay) && !input.hyper.groups.empty()) delta.hyper = input.hyper;
+  return input;
+}
+
+void JobState::AverageBuffers() {
+  std::vector<const wire::PushT*> contributions;
+  for (const HeldPush& push : held_.begin()->second) {
+    if (push.held.push->hyper) contributions.push_back(push.held.push.get());
+  }
+  ledger_.contributors = static_cast<std::uint32_t>(contributions.size());
+  if (clients_.Average(contributions, *federated())) spec_.extras = PackExtras(clients_.extras());
+}
+
+void JobState::FinishRound(const Delta& delta) {
+  if (federated() != nullptr) {
+    AverageBuffers();
+  } else if (spec_.settings->outer_growth > 0) {
+    ledger_.contributors = static_cast<std::uint32_t>(held_.begin()->second.size());
+  }
+  for (const HeldPush& push : held_.begin()->second) held_bytes_ -= BytesOf(push);
+  held_.erase(held_.begin());
+  ledger_.round = delta.next;
+  ledger_.trained = true;
+  ledger_.behind = false;
+  const bool irreplaceable = !ShardsHoldWeights(*spec_.settings) || delta.update.has_edits();
+  relayed_ = irreplaceable ? std::optional(delta) : std::nullopt;
+}
+
+Result<Record> JobState::CloseRound(Delta& delta, bool& disagree) {
+  const wire::SettingsT& settings = *spec_.settings;
+  // Workers take up the lowest rank's rates a round late. A push with no residual behind it is
+  // this one step times its rate, so it can be put right at once.
+  const bool evened = settings.recipe == wire::Recipe::Dgc && settings.density >= 1;
+  const RoundInput input = OpenRound(evened, delta, disagree);
+  wire::ClosedT closed;
+  closed.round = delta.next - 1;
+  closed.evened = !input.own_hypers.empty();
+  const double density = DensityAt(settings, closed.round, settings.pull_density);
+  GRADWIRE_LET(checksum, weights_.Step(input, density, PullCoding(settings), delta));
+  closed.checksum = checksum;
+  FinishRound(delta);
+  return Record(closed, delta.update.frames());
+}
+
+Record JobState::Skip(std::uint64_t next, Delta& delta) {
+  held_bytes_ = 0;
+  for (auto& [round, pushes] : std::exchange(held_, {})) {
+    for (HeldPush& push : pushes) {
+      push.held.into = next;
+      if (push.held.push->hyper) Insert(std::move(push));
+    }
+  }
+  delta.base = std::exchange(ledger_.round, next);
+  delta.next = next;
+  ledger_.contributors = 0;
+  wire::SkippedT skipped;
+  skipped.next = next;
+  return skipped;
+}
+
+Record JobState::Finish() {
+  ledger_.finished = true;
+  return wire::FinishedT();
+}
+
+Status JobState::RestoreHeld(const Record& record) {
+  const auto* const held = record.As<wire::HeldT>();
+  if (held == nullptr || !spec_.settings) return Damaged("lacks a push of its checkpoint");
+  GRADWIRE_LET(push, ParsePush(*held->push, held->into, record.payload));
+  Insert(std::move(push));
+  return {};
+}
+
+Status JobState::RestoreRelayed(const wire::RelayedT& relayed, const Frames& payload) {
+  if (!spec_.settings) return Damaged("has a mean for a job that never trained");
+  GRADWIRE_LET(update, Update::Parse(payload, weights_.share().block_sizes, pool_));
+  relayed_ = {relayed.base, relayed.next, std::move(update), {}};
+  if (relayed.hyper) relayed_->hyper = *relayed.hyper;
+  return {};
+}
+
+Status JobState::Replay(const Record& record, Replayer& replayer, std::vector<Delta>& deltas) {
+  if (const auto* const seat = record.As<wire::SeatT>()) {
+    PutSeat(*seat);
+    return {};
+  }
+  if (const auto* const claimed = record.As<wire::ClaimedT>()) {
+    GRADWIRE_TRY(CheckSettings(*claimed->settings));
+    return Claim(*claimed->settings, claimed->extras).status();
+  }
+  if (const auto* const skipped = record.As<wire::SkippedT>()) {
+    if (federated() == nullptr || skipped->next <= round()) return Damaged("skips no round");
+    Skip(skipped->next, deltas.emplace_back());
+    return {};
+  }
+  if (const auto* const gathered = record.As<wire::GatheredT>()) {
+    PutMergeResult(*gathered, record.payload);
+    return {};
+  }
+  if (record.As<wire::FinishedT>() != nullptr) {
+    Finish();
+    return {};
+  }
+  if (const auto* const held = record.As<wire::HeldT>()) {
+    if (federated() == nullptr &&
+        (!spec_.settings || !seats_.contains(held->push->worker->rank()))) {
+      return Damaged("has a push from a rank that never joined");
+    }
+    GRADWIRE_LET(push, ParsePush(*held->push, held->into, record.payload));
+    Hold(std::move(push));
+    return {};
+  }
+  const auto* const closed = record.As<wire::ClosedT>();
+  if (closed == nullptr) return Damaged("has a record of an unknown kind");
+  if (held_.empty() || held_.begin()->first != closed->round) {
+    return Damaged(Cat("closes round ", closed->round, ", which was not open"));
+  }
+  GRADWIRE_LET(update, Update::Parse(record.payload, weights_.share().block_sizes, pool_));
+  Delta& delta = deltas.emplace_back();
+  delta.update = std::move(update);
+  bool disagree = false;
+  RoundInput input = OpenRound(closed->evened, delta, disagree);
+  FinishRound(delta);
+  return replayer.Add({std::move(input), delta, closed->checksum});
+}
+
+}  // namespace gradwire

@@ -1,0 +1,127 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "gradwire/ps_server/journal/client_receipts.h"
+#include "gradwire/ps_server/journal/replayer.h"
+#include "gradwire/schema/record.h"
+
+namespace gradwire {
+
+// A push that counts and whose round has not closed.
+struct HeldPush {
+  wire::HeldT held;
+  Update update;
+};
+
+// What a worker gets for its contribution to a merge.
+struct MergeResult {
+  std::uint64_t incarnation = 0;
+  std::uint64_t number = 0;
+  Frames frames;
+};
+
+// Everything about a job that must outlive the shard's process. Each change returns the record
+// that, given to Replay, makes the same change again.
+class JobState {
+ public:
+  // Checks an untrusted `spec`, and allocates only if the job fits in `free_bytes`.
+  static Result<std::unique_ptr<JobState>> Create(const wire::JobSpecT& spec, wire::Place place,
+                                                  std::uint64_t free_bytes, ThreadPool& pool);
+
+  [[nodiscard]] const wire::JobSpecT& spec() const { return spec_; }
+  [[nodiscard]] const Model& model() const { return model_; }
+  [[nodiscard]] const Weights& weights() const { return weights_; }
+  [[nodiscard]] Slices ReplicaSlices() const;
+
+  // Without its seats and receipts, which are in seats() and clients().
+  [[nodiscard]] const wire::LedgerT& ledger() const { return ledger_; }
+  [[nodiscard]] std::uint64_t round() const { return ledger_.round; }
+  [[nodiscard]] const std::map<std::uint32_t, wire::SeatT>& seats() const { return seats_; }
+
+  // Null unless the job is federated.
+  [[nodiscard]] const wire::FederatedT* federated() const {
+    return spec_.settings ? spec_.settings->federated.get() : nullptr;
+  }
+  [[nodiscard]] const ClientReceipts& clients() const { return clients_; }
+
+  // By the round that they join, and in each by rank.
+  [[nodiscard]] const std::map<std::uint64_t, std::vector<HeldPush>>& held() const { return held_; }
+
+  [[nodiscard]] std::uint64_t held_bytes() const { return held_bytes_; }
+
+  // The last round's delta, if the shard's weights could not stand in for it: there are none, or
+  // they do not show which elements were edited.
+  [[nodiscard]] const std::optional<Delta>& relayed() const { return relayed_; }
+
+  // Each rank's latest.
+  [[nodiscard]] const std::map<std::uint32_t, MergeResult>& merge_results() const {
+    return merge_results_;
+  }
+
+  // Whether `push` is a resend.
+  [[nodiscard]] bool HasCounted(const wire::PushT& push) const;
+
+  // What the job counts against the shard's memory limit.
+  [[nodiscard]] std::uint64_t ReservedBytes() const;
+
+  [[nodiscard]] wire::LedgerT SaveLedger() const;
+
+  // Keeps only the arrays. This is not journaled: a checkpoint must follow, or be the source.
+  void Reset(std::uint64_t generation, const wire::LedgerT& ledger);
+
+  // Checks the untrusted `extras`.
+  Result<Record> Claim(const wire::SettingsT& settings, const std::vector<float>& extras);
+  Record PutSeat(const wire::SeatT& seat);
+  Record PutMergeResult(const wire::GatheredT& gathered, const Frames& frames);
+  [[nodiscard]] std::vector<Record> SaveMergeResults() const;
+
+  // Checks an untrusted push against the model.
+  Result<HeldPush> ParsePush(const wire::PushT& push, std::uint64_t into, Frames payload) const;
+  Record Hold(HeldPush push);
+
+  // Closes the lowest round that holds a push. `disagree` tells whether the workers'
+  // hyperparameters differed. After an error the job cannot go on.
+  Result<Record> CloseRound(Delta& delta, bool& disagree);
+
+  // For a federated job. Skip opens the later round `next`, and moves the held pushes there.
+  Record Skip(std::uint64_t next, Delta& delta);
+  Record Finish();
+
+  // Applies a record from the journal. A round that it closes goes to `replayer`, which must come
+  // from NewReplayer, and to `deltas`.
+  Status Replay(const Record& record, Replayer& replayer, std::vector<Delta>& deltas);
+  Replayer NewReplayer(std::span<const std::uint64_t> block_rounds) {
+    return {weights_, block_rounds, pool_};
+  }
+
+  // Restores a push from a checkpoint, whose ledger has already counted it.
+  Status RestoreHeld(const Record& record);
+  Status RestoreRelayed(const wire::RelayedT& relayed, const Frames& payload);
+
+ private:
+  JobState(wire::JobSpecT spec, Model model, Share share, ThreadPool& pool);
+
+  void Insert(HeldPush push);
+  RoundInput OpenRound(bool evened, Delta& delta, bool& disagree);
+  void AverageBuffers();
+  void FinishRound(const Delta& delta);
+
+  wire::JobSpecT spec_;
+  Model model_;
+  ThreadPool& pool_;
+  Weights weights_;
+  std::optional<Method> method_;  // From the first round on, if the settings name codecs.
+  wire::LedgerT ledger_;
+  std::map<std::uint32_t, wire::SeatT> seats_;
+  ClientReceipts clients_;
+  std::map<std::uint64_t, std::vector<HeldPush>> held_;
+  std::uint64_t held_bytes_ = 0;
+  std::optional<Delta> relayed_;
+  std::map<std::uint32_t, MergeResult> merge_results_;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "gradwire/ps_server/journal/journal.h"
+
+namespace gradwire {
+
+struct NamedStore {
+  std::string name;  // For messages.
+  std::unique_ptr<Store> store;
+};
+
+// Copies stopped jobs to another number of shards: weights, residuals, the momentum of weight
+// decay, and pinned checkpoints. It never writes to its sources, and holds one job in memory.
+class Resharder {
+ public:
+  // Takes all of a fleet's stores, in any order.
+  static Result<std::unique_ptr<Resharder>> Open(std::vector<NamedStore> sources);
+
+  [[nodiscard]] const std::vector<std::string>& jobs() const { return jobs_; }
+
+  // Whether every source has the job, from one run.
+  Status Check(const std::string& job);
+
+  // Adds the jobs to `targets`, reads them back and compares them. Returns their rounds. No target
+  // shows any of them before all are whole on all, so a copy that was cut short can be made again.
+  Result<std::vector<std::uint64_t>> Copy(const std::vector<std::string>& jobs,
+                                          const std::vector<NamedStore>& targets);
+
+ private:
+  using States = std::vector<std::unique_ptr<JobState>>;
+
+  explicit Resharder(std::vector<NamedStore> sources) : sources_(std::move(sources)) {}
+
+  Result<std::uint64_t> CopyJob(const std::string& job, const std::vector<NamedStore>& targets,
+                                const std::vector<std::unique_ptr<Journal>>& journals);
+  Result<States> Load(const std::string& job);
+  Result<bool> HasWholeDeposit(const std::string& job);
+  Result<std::vector<wire::Mark>> CommonPins(const std::string& job);
+
+  std::vector<NamedStore> sources_;  // In shard order.
+  std::vector<std::string> jobs_;
+  ThreadPool pool_{1};
+};
+
+}  // namespace gradwire

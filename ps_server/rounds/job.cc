@@ -1,0 +1,384 @@
+#include "gradwire/ps_server/rounds/job.h"
+
+#include <algorithm>
+
+#include "gradwire/base/limits.h"
+#include "gradwire/base/log.h"
+#include "gradwire/schema/settings.h"
+
+namespace gradwire {
+
+Job::Job(std::string_view name, std::unique_ptr<JobState> state, History history,
+         wire::JobStatusT& counters, ThreadPool& pool)
+    : label_(JobLabel(name)),
+      state_(std::move(state)),
+      history_(std::move(history)),
+      counters_(counters),
+      meter_(label_, *state_, counters),
+      roster_(label_, *state_),
+      snapshots_(*state_, pool),
+      buffers_(*state_),
+      gradients_(*state_),
+      deposit_requests_(*state_, roster_),
+      cohort_(*state_) {}
+
+void Job::OnRequest(const Origin& origin, Message& request, Effects& effects) {
+  if (Response response = Dispatch(origin, request, effects)) {
+    effects.replies.push_back({origin, std::move(*response)});
+  }
+  if (request.As<wire::PingT>() == nullptr) Advance(effects);
+}
+
+bool Job::IsOrphaned(const wire::HelloT& hello) {
+  if (newcomers_.size() < kMaxWorkers) newcomers_.insert(hello.worker->incarnation());
+  return orphaned_for_ > Millis(hello.lease_ms);
+}
+
+void Job::OnTick(Millis elapsed, Effects& effects) {
+  if (lost_) orphaned_for_ += elapsed;
+  snapshots_.Tick(elapsed);
+  deposit_requests_.Tick(elapsed);
+  buffers_.Tick(elapsed);
+  round_age_ = roster_.AnyLive() ? round_age_ + elapsed : Millis(0);
+  if (federated()) cohort_.Tick(elapsed);
+  counters_.evictions += roster_.Tick(elapsed, effects);
+  if (!state_->held().empty()) {
+    const auto& [round, pushes] = *state_->held().begin();
+    meter_.CountWait(elapsed);
+    if (pushes.front().held.push->round == round) deadline_age_ += elapsed;
+  }
+  Advance(effects);
+}
+
+Job::Response Job::Dispatch(const Origin& origin, Message& request, Effects& effects) {
+  if (federated() && IsFromHost(request)) return OnHostRequest(origin, request, effects);
+  if (const auto* push = request.As<wire::PushT>()) {
+    NoteReport(*push->worker, request);
+    return OnPush(origin, *push, std::move(request.payload), effects);
+  }
+  if (const auto* ping = request.As<wire::PingT>()) return OnPing(origin, *ping);
+  if (const auto* hello = request.As<wire::HelloT>()) return OnHello(*hello, effects);
+  if (const auto* catch_up = request.As<wire::CatchUpT>()) {
+    return OnCatchUp(origin, *catch_up, effects);
+  }
+  if (const auto* leave = request.As<wire::LeaveT>()) {
+    NoteReport(*leave->worker, request);
+    return OnLeave(*leave, effects);
+  }
+  if (const auto* vote = request.As<wire::VoteT>()) return OnVote(*vote);
+  if (const auto* want = request.As<wire::WantT>()) return OnWant(*want, effects);
+  if (const auto* contribute = request.As<wire::ContributeT>())
+    return OnContribute(*contribute, std::move(request.payload), effects);
+  if (const auto* collect = request.As<wire::CollectT>()) {
+    if (roster_.Renew(*collect->worker) == nullptr) return wire::StaleT();
+    rewind_vote_.Veto(collect->worker->rank());
+    if (!gradients_.Has(*collect->worker)) return buffers_.Collect(*collect, effects);
+    buffers_.Excuse(collect->worker->rank());
+    return gradients_.Collect(*collect, effects);
+  }
+  if (const auto* pull = request.As<wire::PullT>()) {
+    if (pull->epoch != state_->ledger().epoch) return wire::StaleT();
+    return snapshots_.Serve(*pull, counters_.dense_bytes_pulled);
+  }
+  return FailureMessage(Error(StatusCode::kInvalidArgument, "a message is not a request"));
+}
+
+Job::Response Job::OnHello(const wire::HelloT& hello, Effects& effects) {
+  const wire::JobSpecT& spec = state_->spec();
+  if (hello.job->generation != 0 && hello.job->generation != spec.generation) {
+    return FailureMessage(Error(StatusCode::kFenced, label_,
+                                " was replaced or rewound by other workers. Stop this one"));
+  }
+  Result<Model> model = Model::FromWire(*hello.job->model);
+  if (!model.ok()) return FailureMessage(model.status());
+  Status same = model->CheckSame("this worker", state_->model(), "the job");
+  if (!same.ok() && !spec.settings) {
+    return FailureMessage(
+        Error(same.code(), label_, " was imported and differs: ", same.message(),
+              ". Import a file with just the model's parameters, or one that export wrote"));
+  }
+  if (!spec.settings && !ShardsHoldWeights(*hello.job->settings)) {
+    return FailureMessage(Error(StatusCode::kMismatch, label_, " was imported, but in the recipe ",
+                                R"("gradient" the workers hold the weights. Load the file into )",
+                                "the model instead, and choose another job name"));
+  }
+  wire::SettingsT asked = *hello.job->settings;
+  if (hello.any_lookahead && spec.settings) asked.lookahead = spec.settings->lookahead;
+  if (same.ok() && spec.settings) same = CheckSameSettings(asked, *spec.settings);
+  if (same.ok() && federated()) same = state_->clients().CheckSameExtras(hello.job->extras);
+  if (!same.ok()) {
+    return FailureMessage(Error(same.code(), label_, " differs: ", same.message(),
+                                ". Run the same model and settings on every worker, choose another "
+                                R"(job name, or set if_exists to "replace")"));
+  }
+  const bool seated = !hello.job->settings->federated;
+  if (Response refusal = seated ? roster_.Admit(hello, effects) : Response()) return refusal;
+  if (!spec.settings) {
+    Result<Record> claimed =
+        state_->Claim(*hello.job->settings, seated ? std::vector<float>() : hello.job->extras);
+    if (!claimed.ok()) return FailureMessage(claimed.status());
+    effects.journal.push_back(std::move(*claimed));
+    snapshots_.Detach();  // The settings decide what a replica holds.
+    cohort_.Open();
+  }
+
+  wire::WelcomeT welcome;
+  welcome.run = spec.run;
+  welcome.generation = spec.generation;
+  welcome.epoch = state_->ledger().epoch;
+  welcome.round = state_->round();
+  if (hello.any_lookahead) welcome.lookahead = asked.lookahead;
+  welcome.untrained = !state_->ledger().trained;
+  welcome.behind = state_->ledger().behind;
+  if (seated)
+    welcome.rank_pushed_until = state_->seats().at(hello.worker->rank()).rank_pushed_until;
+  return welcome;
+}
+
+Job::Response Job::CheckReplica(std::uint64_t epoch, std::uint64_t base,
+                                const wire::Identity& worker, Effects& effects) {
+  if (epoch != state_->ledger().epoch) return wire::StaleT();
+  if (base > state_->round()) {
+    LogError(label_, ": rank ", worker.rank(), " has seen round ", base,
+             ", but the store ends at round ", state_->round(), ". Is it an old copy?");
+    effects.journal.emplace_back(wire::GapT());
+    lost_ = true;
+    waiters_.clear();
+    return wire::StaleT();
+  }
+  if (!federated() && roster_.Renew(worker) == nullptr)
+    return FailureMessage(Roster::Fenced(worker));
+  if (!failure_.ok()) return FailureMessage(failure_);
+  return {};
+}
+
+Result<HeldPush> Job::ParsePush(const wire::PushT& push, std::uint64_t into, Frames payload) const {
+  Result<HeldPush> parsed = state_->ParsePush(push, into, std::move(payload));
+  if (parsed.ok()) return parsed;
+  return Error(parsed.status().code(),
+               "a push was refused and changed nothing: ", parsed.status().message(),
+               ". Check the network path, and that both sides run one release");
+}
+
+Job::Response Job::OnPush(const Origin& origin, const wire::PushT& push, Frames payload,
+                          Effects& effects) {
+  if (Response refusal = CheckReplica(push.epoch, push.base, *push.worker, effects)) return refusal;
+  const wire::SettingsT& settings = *state_->spec().settings;
+  const wire::SeatT& seat = state_->seats().at(push.worker->rank());
+  const bool late = push.round < state_->round();
+
+  if (!state_->HasCounted(push)) {
+    const auto& held = state_->held();
+    const std::uint64_t open = held.empty() ? state_->round() : held.begin()->first;
+    Result<HeldPush> parsed = ParsePush(push, late ? open : push.round, std::move(payload));
+    if (!parsed.ok()) return FailureMessage(parsed.status());
+    if (seat.pushed_until > state_->round() + settings.max_staleness) {
+      return WaitMessage("this worker's earlier rounds to close");
+    }
+    roster_.MakeMember(seat, effects);
+    rewind_vote_.Veto(seat.rank);
+    deposit_requests_.Satisfy(seat.rank);
+    meter_.CountPush(push, late);
+    if (late && !RoundsCloseEarly(settings)) return OutcomeSince(push.base, /*handed_back=*/true);
+    effects.journal.push_back(state_->Hold(std::move(*parsed)));
+  }
+  const std::uint64_t lead = std::min<std::uint64_t>(settings.max_staleness, push.round + 1);
+  return Await(seat.rank, {origin, seat.incarnation, push.base, push.round + 1 - lead});
+}
+
+Job::Response Job::OnCatchUp(const Origin& origin, const wire::CatchUpT& catch_up,
+                             Effects& effects) {
+  const wire::Identity& worker = *catch_up.worker;
+  if (worker.incarnation() == 0) {
+    if (catch_up.epoch != state_->ledger().epoch) return wire::StaleT();
+    return history_.Outcome(catch_up.base, state_->round(), /*handed_back=*/false);
+  }
+  if (Response refusal = CheckReplica(catch_up.epoch, catch_up.base, worker, effects)) {
+    return refusal;
+  }
+  // Only a round that holds this worker's push is sure to close.
+  const auto until = std::min(catch_up.until, state_->seats().at(worker.rank()).pushed_until);
+  return Await(worker.rank(), {origin, worker.incarnation(), catch_up.base, until});
+}
+
+Job::Response Job::Await(std::uint32_t rank, Waiter waiter) {
+  if (waiter.until <= state_->round()) return OutcomeSince(waiter.base);
+  Waiter& current = waiters_[rank];
+  if (current.incarnation != waiter.incarnation || current.origin.id <= waiter.origin.id) {
+    current = std::move(waiter);
+  }
+  return {};
+}
+
+Job::Response Job::OnPing(const Origin& origin, const wire::PingT& ping) {
+  if (lost_ && !newcomers_.contains(ping.worker->incarnation())) orphaned_for_ = {};
+  wire::PongT pong;
+  pong.deposit_until = deposit_requests_.WantedFrom(*ping.worker);
+  pong.buffers_wanted = buffers_.WantedFrom(ping.worker->rank());
+  const auto waiter = waiters_.find(ping.worker->rank());
+  if (roster_.Renew(*ping.worker) != nullptr && waiter != waiters_.end() &&
+      waiter->second.incarnation == ping.worker->incarnation() &&
+      waiter->second.origin.id == ping.awaited) {
+    waiter->second.origin.peer = origin.peer;  // The worker may have reconnected.
+    rewind_vote_.Veto(ping.worker->rank());
+    pong.holding = true;
+    pong.missing = roster_.Missing(state_->held().begin()->first);
+    pong.missing.resize(std::min(pong.missing.size(), Roster::kMissingRanksNamed));
+  }
+  return pong;
+}
+
+Job::Response Job::OnLeave(const wire::LeaveT& leave, Effects& effects) {
+  if (const wire::SeatT* const seat = roster_.Renew(*leave.worker)) {
+    waiters_.erase(seat->rank);
+    roster_.Leave(*seat, leave, effects);
+  }
+  wire::DoneT done;
+  done.last = roster_.Members().empty();
+  return done;
+}
+
+Job::Response Job::OnContribute(const wire::ContributeT& contribute, Frames payload,
+                                Effects& effects) {
+  if (roster_.Renew(*contribute.worker) == nullptr) return wire::StaleT();
+  if (!contribute.gradients) return buffers_.Contribute(contribute, std::move(payload), effects);
+  return gradients_.Contribute(contribute, std::move(payload), effects);
+}
+
+Job::Response Job::OnWant(const wire::WantT& want, Effects& effects) {
+  if (want.worker->incarnation() != 0) {
+    const wire::SeatT* const seat = roster_.Renew(*want.worker);
+    if (seat == nullptr) return wire::StaleT();
+    roster_.MakeMember(*seat, effects);
+  }
+  return deposit_requests_.Ask(want);
+}
+
+Job::Response Job::OnVote(const wire::VoteT& vote) {
+  if (vote.generation != 0 && vote.generation == state_->ledger().parent_generation) {
+    wire::RulingT done;
+    done.rewind = true;
+    done.generation = state_->spec().generation;
+    done.round = state_->round();
+    return done;
+  }
+  if (roster_.Renew(*vote.worker) == nullptr) return wire::StaleT();
+  return rewind_vote_.Cast(vote, *state_);
+}
+
+void Job::NoteReport(const wire::Identity& worker, const Message& request) {
+  if (!request.header.report) return;
+  const auto seat = state_->seats().find(worker.rank());
+  if (seat == state_->seats().end() || seat->second.incarnation != worker.incarnation()) return;
+  meter_.NoteReport(worker.rank(), *request.header.report);
+}
+
+bool Job::CanClose() const {
+  if (paused_ || lost_ || !failure_.ok()) return false;
+  if (federated()) return cohort_.IsOver();
+  if (state_->held().empty()) return false;
+  const std::uint64_t round = state_->held().begin()->first;
+  const wire::SettingsT& settings = *state_->spec().settings;
+  if (settings.round_deadline > 0 && deadline_age_ >= FromSeconds(settings.round_deadline)) {
+    return true;
+  }
+  std::size_t pushed = 0;
+  for (const auto& [rank, seat] : state_->seats()) {
+    if (seat.pushed_until > round) {
+      ++pushed;
+    } else if (seat.member && settings.quorum == 0) {
+      return false;
+    }
+  }
+  return settings.quorum == 0 || pushed >= settings.quorum || roster_.Missing(round).empty();
+}
+
+void Job::Advance(Effects& effects) {
+  if (!CanClose()) return;
+  while (CanClose()) federated() ? EndFederatedRound(effects) : CloseRound(effects);
+  Answer(effects);
+}
+
+void Job::Answer(Effects& effects) {
+  for (auto each = waiters_.begin(); each != waiters_.end();) {
+    const Waiter& waiter = each->second;
+    if (failure_.ok() && waiter.until > state_->round()) {
+      ++each;
+      continue;
+    }
+    effects.replies.push_back(
+        {waiter.origin, failure_.ok() ? OutcomeFor(waiter) : FailureMessage(failure_)});
+    each = waiters_.erase(each);
+  }
+}
+
+Message Job::OutcomeSince(std::uint64_t base, bool handed_back) const {
+  Message response = history_.Outcome(base, state_->round(), handed_back);
+  wire::OutcomeT& outcome = *response.As<wire::OutcomeT>();
+  outcome.contributors = state_->ledger().contributors;
+  outcome.rates = state_->ledger().rates;
+  return response;
+}
+
+Message Job::OutcomeFor(const Waiter& waiter) {
+  Message response = OutcomeSince(waiter.base);
+  if (!federated()) return response;
+  if (!response.As<wire::OutcomeT>()->deltas.empty()) meter_.CountDownload();
+  if (waiter.buffers) response.payload.push_back(state_->clients().buffers());
+  return response;
+}
+
+void Job::CloseRound(Effects& effects) {
+  snapshots_.Detach();
+  history_.MakeRoom(*state_);
+  Delta delta;
+  bool disagree = false;
+  Result<Record> record = state_->CloseRound(delta, disagree);
+  if (!record.ok()) {
+    failure_ = record.status().Within(Cat(label_, " stopped in round ", delta.next - 1));
+    return LogError(failure_.message());
+  }
+  if (disagree && !disagreeing_) {
+    LogWarning(label_, ": from round ", delta.next - 1, " the workers' learning rates or other ",
+               "hyperparameters differ. The job goes by the lowest rank's learning rates");
+  }
+  disagreeing_ = disagree;
+  effects.journal.push_back(std::move(*record));
+  history_.Add(std::move(delta), *state_);
+  meter_.CountRound();
+  deadline_age_ = {};
+  last_round_took_ = std::exchange(round_age_, {});
+}
+
+// A member is gone or has not come, restarted ranks are waiting for others, or the round is late.
+bool Job::IsHeldUp() const {
+  constexpr Millis kLeastDelay{30'000};
+  constexpr int kRoundsLate = 4;
+  const auto absent = [this](const auto& entry) {
+    return entry.second.member && !roster_.IsLive(entry.second);
+  };
+  return !rewind_vote_.missing().empty() ||
+         round_age_ > kLeastDelay + kRoundsLate * last_round_took_ ||
+         (!RoundsCloseEarly(*state_->spec().settings) &&
+          std::ranges::any_of(state_->seats(), absent));
+}
+
+void Job::Report(wire::JobStatusT& status) const {
+  status.round = state_->round();
+  meter_.Report(status);
+  status.members = roster_.Members();
+  if (!state_->held().empty()) status.waiting_for = roster_.Missing(state_->held().begin()->first);
+  status.state = status.members.empty() ? "idle" : "training";
+  if (!status.members.empty() && state_->spec().settings && IsHeldUp()) {
+    status.state = "waiting";
+    if (status.waiting_for.empty())
+      status.waiting_for =
+          rewind_vote_.missing().empty() ? roster_.Missing(status.round) : rewind_vote_.missing();
+  }
+  if (federated()) ReportFederated(status);
+  if (state_->ledger().finished) status.state = "finished";
+  if (lost_) status.state = "lost";
+  if (!failure_.ok()) status.state = "diverged";
+}
+
+}  // namespace gradwire

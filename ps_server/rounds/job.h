@@ -1,0 +1,141 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <set>
+#include <string>
+
+#include "gradwire/base/clock.h"
+
+#include "gradwire/ps_server/journal/history.h"
+#include "gradwire/ps_server/journal/job_name.h"
+#include "gradwire/ps_server/rounds/buffer_averager.h"
+#include "gradwire/ps_server/rounds/deposit_requests.h"
+#include "gradwire/ps_server/rounds/federated_round.h"
+#include "gradwire/ps_server/rounds/meter.h"
+#include "gradwire/ps_server/rounds/rewind_vote.h"
+#include "gradwire/ps_server/rounds/roster.h"
+#include "gradwire/ps_server/rounds/snapshots.h"
+
+namespace gradwire {
+
+// The rounds of one job on one shard, by the rules in docs/protocol.md. It has no socket, file or
+// clock: equal inputs give equal effects. An invalid request earns an error and changes nothing.
+class Job {
+ public:
+  // Counts into `counters`, which must outlive it.
+  Job(std::string_view name, std::unique_ptr<JobState> state, History history,
+      wire::JobStatusT& counters, ThreadPool& pool);
+
+  [[nodiscard]] const JobState& state() const { return *state_; }
+  [[nodiscard]] Roster& roster() { return roster_; }
+  [[nodiscard]] Snapshots& snapshots() { return snapshots_; }
+  [[nodiscard]] const Status& failure() const { return failure_; }
+
+  // What workers have sent and the job still holds.
+  [[nodiscard]] std::uint64_t held_bytes() const {
+    return state_->held_bytes() + buffers_.held_bytes() + gradients_.held_bytes();
+  }
+
+  // Gives up the state. Only the destructor may follow.
+  std::unique_ptr<JobState> Release() { return std::move(state_); }
+
+  // Whether rounds that workers have seen are missing here. Only re-seeding helps then.
+  [[nodiscard]] bool lost() const { return lost_; }
+  void MarkLost() { lost_ = true; }
+
+  // Takes a new process's greeting to a lost job. True once a lease has passed with no word from
+  // any other kind of process: one that might hold a replica. The seats are too old to tell.
+  bool IsOrphaned(const wire::HelloT& hello);
+
+  // Takes a request that CheckRequest has passed, and that is not the catalog's.
+  void OnRequest(const Origin& origin, Message& request, Effects& effects);
+  void OnTick(Millis elapsed, Effects& effects);
+
+  // Some worker or host has something large on its way.
+  void NoteMoving() {
+    roster_.RenewPatience();
+    cohort_.NoteMoving();
+  }
+
+  // While paused, pushes are taken but no round closes.
+  [[nodiscard]] bool paused() const { return paused_; }
+  void Pause(bool paused) { paused_ = paused; }
+
+  void Report(wire::JobStatusT& status) const;
+
+ private:
+  // A request that is answered once the shard reaches round `until`.
+  struct Waiter {
+    Origin origin;
+    std::uint64_t incarnation = 0;
+    std::uint64_t base = 0;
+    std::uint64_t until = 0;
+    bool buffers = false;
+  };
+
+  // Each returns the response, or nothing if a waiter will get it.
+  using Response = std::optional<Message>;
+  Response Dispatch(const Origin& origin, Message& request, Effects& effects);
+  Response OnHello(const wire::HelloT& hello, Effects& effects);
+  Response OnPush(const Origin& origin, const wire::PushT& push, Frames payload, Effects& effects);
+  Response OnCatchUp(const Origin& origin, const wire::CatchUpT& catch_up, Effects& effects);
+  Response OnPing(const Origin& origin, const wire::PingT& ping);
+  Response OnLeave(const wire::LeaveT& leave, Effects& effects);
+  Response OnVote(const wire::VoteT& vote);
+  Response OnContribute(const wire::ContributeT& contribute, Frames payload, Effects& effects);
+  Response OnWant(const wire::WantT& want, Effects& effects);
+  Response Await(std::uint32_t rank, Waiter waiter);
+
+  Response CheckReplica(std::uint64_t epoch, std::uint64_t base, const wire::Identity& worker,
+                        Effects& effects);
+  Result<HeldPush> ParsePush(const wire::PushT& push, std::uint64_t into, Frames payload) const;
+  void NoteReport(const wire::Identity& worker, const Message& request);
+  [[nodiscard]] bool CanClose() const;
+  void Advance(Effects& effects);
+  void Answer(Effects& effects);
+  void CloseRound(Effects& effects);
+  [[nodiscard]] Message OutcomeSince(std::uint64_t base, bool handed_back = false) const;
+  [[nodiscard]] Message OutcomeFor(const Waiter& waiter);
+  [[nodiscard]] bool IsHeldUp() const;
+
+  // For a federated job, whose hosts hold no seats.
+  [[nodiscard]] bool federated() const { return state_->federated() != nullptr; }
+  static bool IsFromHost(const Message& request);
+  Response OnHostRequest(const Origin& origin, Message& request, Effects& effects);
+  Response OnClientPush(const wire::PushT& push, Frames payload, Effects& effects);
+  Response OnHostCatchUp(const Origin& origin, const wire::CatchUpT& catch_up, Effects& effects);
+  Response OnHostPing(const Origin& origin, const wire::PingT& ping);
+  Response OnRoll(const wire::RollT& roll);
+  void JumpTo(std::uint64_t round, Effects& effects);
+  void SkipTo(std::uint64_t round, Effects& effects);
+  void EndFederatedRound(Effects& effects);
+  void ReportFederated(wire::JobStatusT& status) const;
+
+  std::string label_;
+  std::unique_ptr<JobState> state_;
+  History history_;
+  wire::JobStatusT& counters_;
+  Meter meter_;
+  Roster roster_;
+  Snapshots snapshots_;
+  RewindVote rewind_vote_;
+  BufferAverager buffers_;
+  BufferAverager gradients_;
+  DepositRequests deposit_requests_;
+  FederatedRound cohort_;
+  std::map<std::uint64_t, Waiter> waiters_;  // By rank, or by a host's incarnation.
+
+  Millis deadline_age_{0};  // Since the lowest round got its first on-time push.
+  Millis round_age_{0};     // Since the last round closed, while there were members.
+  Millis last_round_took_{0};
+  std::set<std::uint64_t> newcomers_;
+  Millis orphaned_for_{0};
+  Status failure_;
+  bool lost_ = false;
+  bool paused_ = false;
+  bool disagreeing_ = false;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,132 @@
+#include "gradwire/ps_server/rounds/meter.h"
+
+#include <algorithm>
+
+#include "gradwire/base/limits.h"
+#include "gradwire/base/log.h"
+#include "gradwire/schema/message.h"
+#include "gradwire/schema/status_report.h"
+
+namespace gradwire {
+
+Meter::Meter(std::string label, const JobState& state, wire::JobStatusT& counters)
+    : label_(std::move(label)), state_(state), counters_(counters) {
+  counters_.waiting_histogram.resize(kWaitingBounds.size() + 1);
+}
+
+void Meter::CountPush(const wire::PushT& push, bool late) {
+  counters_.late_pushes += late ? 1 : 0;
+  if (!push.hyper) return;
+  // What the same steps would have moved as plain float32: each gradient up, and as much down.
+  for (const Block& block : state_.weights().share().blocks) {
+    if (GroupOf(*push.hyper, block.tensor) == nullptr) continue;
+    const std::uint64_t bytes = std::uint64_t{push.steps} * block.size * sizeof(float);
+    counters_.dense_bytes_pushed += bytes;
+    // A host takes one model for all of its clients, which CountDownload counts.
+    if (state_.federated() == nullptr) counters_.dense_bytes_pulled += bytes;
+  }
+  counters_.dense_bytes_pushed += push.buffers.size();
+}
+
+void Meter::CountDownload() {
+  counters_.dense_bytes_pulled += state_.weights().share().elements * sizeof(float);
+}
+
+void Meter::CountSkip() {
+  waited_ = {};
+  ++counters_.rounds_skipped;
+}
+
+void Meter::CountWait(Millis elapsed) {
+  if (elapsed == Millis(0)) return;
+  waited_ += elapsed;
+  const std::uint64_t round = state_.held().begin()->first;
+  for (const auto& [rank, seat] : state_.seats()) {
+    if (seat.member && seat.pushed_until <= round) workers_[rank].lag += elapsed;
+  }
+}
+
+void Meter::CountRound() {
+  const double seconds = ToSeconds(std::exchange(waited_, {}));
+  ++counters_.rounds_closed;
+  counters_.waiting_seconds += seconds;
+  const auto* const bound = std::lower_bound(kWaitingBounds.begin(), kWaitingBounds.end(), seconds);
+  ++counters_.waiting_histogram[bound - kWaitingBounds.begin()];
+  LogDebug(label_, ": closed round ", state_.round() - 1, " after waiting ", seconds, " s");
+}
+
+// Each worker keeps within the limit, but they need not all use the same names.
+bool Meter::AdmitScalar(const std::string& name) {
+  if (scalar_names_.size() < kMaxScalars) scalar_names_.insert(name);
+  if (scalar_names_.contains(name)) return true;
+  if (!std::exchange(warned_of_scalars_, true)) {
+    LogWarning(label_, ": its workers have reported more than ", kMaxScalars, " names, so ",
+               Quote(name), " and any later ones are not shown");
+  }
+  return false;
+}
+
+void Meter::NoteReport(std::uint32_t rank, const wire::ReportT& report) {
+  Worker& worker = workers_[rank];
+  worker.report.emplace(report).scalars.clear();
+  for (const auto& scalar : report.scalars) {
+    if (AdmitScalar(scalar->name)) worker.scalars[scalar->name] = scalar->value;
+  }
+}
+
+void Meter::NoteHostReport(const wire::ReportT& report) {
+  for (const auto& scalar : report.scalars) {
+    if (!AdmitScalar(scalar->name)) continue;
+    Tally& tally = tallies_[scalar->name];
+    if (tally.round != state_.round()) tally = {state_.round()};
+    tally.sum += scalar->value;
+    ++tally.count;
+  }
+}
+
+void Meter::Report(wire::JobStatusT& status) const {
+  state_.weights().Report(status);
+  status.reserved_bytes = state_.ReservedBytes();
+  status.held_bytes = state_.held_bytes();
+
+  std::uint64_t front = state_.round();
+  for (const auto& [rank, seat] : state_.seats()) front = std::max(front, seat.rank_pushed_until);
+  for (const auto& [rank, seat] : state_.seats()) {
+    wire::WorkerStatusT& shown = *status.workers.emplace_back(Box(wire::WorkerStatusT()));
+    shown.rank = rank;
+    shown.member = seat.member;
+    shown.lag_rounds = seat.rank_pushed_until == 0 ? 0 : front - seat.rank_pushed_until;
+    const auto worker = workers_.find(rank);
+    if (worker == workers_.end()) continue;
+    shown.lag_seconds = ToSeconds(worker->second.lag);
+    if (!worker->second.report) continue;
+    shown.report = Box(*worker->second.report);
+    for (const auto& [name, value] : worker->second.scalars) {
+      shown.report->scalars.push_back(NewScalar(name, value));
+    }
+  }
+  ReportScalars(status);
+}
+
+// The last value of a worker that has gone counts only if no member has one.
+void Meter::ReportScalars(wire::JobStatusT& status) const {
+  for (const std::string& name : scalar_names_) {
+    if (const auto tally = tallies_.find(name); tally != tallies_.end()) {
+      status.scalars.push_back(NewScalar(name, tally->second.sum / tally->second.count));
+      continue;
+    }
+    std::array<double, 2> sums{};  // Of former members, and of present ones.
+    std::array<double, 2> counts{};
+    for (const auto& [rank, worker] : workers_) {
+      const auto found = worker.scalars.find(name);
+      if (found == worker.scalars.end()) continue;
+      const std::size_t side = state_.seats().at(rank).member ? 1 : 0;
+      sums[side] += found->second;
+      ++counts[side];
+    }
+    const std::size_t side = counts[1] > 0 ? 1 : 0;
+    status.scalars.push_back(NewScalar(name, sums[side] / counts[side]));
+  }
+}
+
+}  // namespace gradwire

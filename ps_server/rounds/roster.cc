@@ -1,0 +1,197 @@
+#include "gradwire/ps_server/rounds/roster.h"
+
+#include <algorithm>
+
+#include "gradwire/base/log.h"
+
+namespace gradwire {
+namespace {
+
+constexpr std::size_t kRetiredRemembered = 16;
+
+// Workers send 20 heartbeats in a lease. A seat goes to a new process after five are missed, and
+// is defended by two: one could have been on its way when the holder died.
+constexpr int kTakeoversPerLease = 4;
+constexpr int kSignsOfLife = 2;
+
+// Ranks that leave at most this many rounds apart have stopped together.
+constexpr std::uint64_t kRoundsToStop = 2;
+
+}  // namespace
+
+Roster::Roster(std::string label, JobState& state) : label_(std::move(label)), state_(state) {
+  for (const auto& [rank, seat] : state_.seats()) presence_[rank];
+}
+
+void Roster::AddFounders(const wire::Founders& founders, wire::LedgerT& ledger) {
+  for (std::uint32_t rank = 0; rank < founders.world_size(); ++rank) {
+    wire::SeatT seat;
+    seat.rank = rank;
+    seat.member = true;
+    seat.patience_ms = founders.patience_ms();
+    ledger.seats.push_back(Box(seat));
+  }
+}
+
+wire::SeatT Roster::SeatOf(std::uint32_t rank) const {
+  const auto found = state_.seats().find(rank);
+  wire::SeatT seat = found == state_.seats().end() ? wire::SeatT() : found->second;
+  seat.rank = rank;
+  return seat;
+}
+
+void Roster::Put(const wire::SeatT& seat, Effects& effects) {
+  presence_[seat.rank];
+  effects.journal.push_back(state_.PutSeat(seat));
+}
+
+bool Roster::IsLive(const wire::SeatT& seat) const {
+  return seat.incarnation != 0 && !seat.left &&
+         presence_.at(seat.rank).silent <= Millis(seat.lease_ms);
+}
+
+std::optional<Message> Roster::Admit(const wire::HelloT& hello, Effects& effects) {
+  const wire::Identity& worker = *hello.worker;
+  if (Renew(worker) != nullptr) return {};
+  wire::SeatT seat = SeatOf(worker.rank());
+  const bool returning = hello.job->generation != 0;
+  if (seat.incarnation == worker.incarnation() || (returning && seat.incarnation != 0) ||
+      std::count(seat.retired.begin(), seat.retired.end(), worker.incarnation()) > 0) {
+    return FailureMessage(Fenced(worker));
+  }
+  if (!returning && hello.if_exists == wire::IfExists::Join && state_.ledger().finished) {
+    return FailureMessage(Error(StatusCode::kMismatch, label_, " has finished, at round ",
+                                state_.round(), ". Choose another job name, or set if_exists to ",
+                                R"("resume" to train it further or to "replace" to discard it)"));
+  }
+  if (IsLive(seat) && hello.if_exists != wire::IfExists::Resume) {
+    if (auto refusal = Contest(seat, worker.incarnation())) return refusal;
+  }
+  if (!returning && Members().empty()) {
+    AwaitFounders(*hello.founders, effects);
+    seat = SeatOf(worker.rank());
+  }
+
+  if (seat.incarnation != 0) {
+    LogInfo(label_, ": a new process takes rank ", seat.rank, " at round ", state_.round());
+    if (seat.retired.size() >= kRetiredRemembered) seat.retired.erase(seat.retired.begin());
+    seat.retired.push_back(seat.incarnation);
+  }
+  seat.incarnation = worker.incarnation();
+  seat.lease_ms = hello.lease_ms;
+  seat.patience_ms = 0;
+  seat.pushed_until = 0;
+  seat.left = seat.finished = seat.interrupted = false;
+  Put(seat, effects);
+  presence_[seat.rank] = {};
+  return {};
+}
+
+std::optional<Message> Roster::Contest(const wire::SeatT& seat, std::uint64_t challenger) {
+  Presence& presence = presence_[seat.rank];
+  if (presence.silent >= Millis(seat.lease_ms / kTakeoversPerLease)) return {};
+  if (presence.challenger != challenger) {
+    presence.challenger = challenger;
+    presence.heard_since_challenge = 0;
+  }
+  if (presence.heard_since_challenge < kSignsOfLife) {
+    return WaitMessage(Cat("the last process with rank ", seat.rank, " to fall silent"));
+  }
+  return FailureMessage(Error(StatusCode::kMismatch, "another live process has rank ", seat.rank,
+                              " in ", label_, ". Give each worker its own rank, and each run its ",
+                              "own job name, or close the optimizer that has it"));
+}
+
+// The first worker back in an empty job must not train alone while the others are starting.
+void Roster::AwaitFounders(const wire::Founders& founders, Effects& effects) {
+  const bool all_finished = state_.ledger().finished;
+  for (std::uint32_t rank = 0; rank < founders.world_size(); ++rank) {
+    wire::SeatT seat = SeatOf(rank);
+    if (seat.finished && !all_finished) continue;
+    seat.member = true;
+    seat.finished = false;
+    seat.patience_ms = founders.patience_ms();
+    Put(seat, effects);
+    presence_[rank].awaited = {};
+  }
+}
+
+const wire::SeatT* Roster::Renew(const wire::Identity& worker) {
+  const auto found = state_.seats().find(worker.rank());
+  if (found == state_.seats().end()) return nullptr;
+  const wire::SeatT& seat = found->second;
+  if (seat.incarnation == 0 || seat.incarnation != worker.incarnation() || seat.left)
+    return nullptr;
+  Presence& presence = presence_[seat.rank];
+  presence.silent = {};
+  presence.heard_since_challenge = std::min(presence.heard_since_challenge + 1, kSignsOfLife);
+  return &seat;
+}
+
+Status Roster::Fenced(const wire::Identity& worker) {
+  return Error(StatusCode::kFenced, "this process has left the job, or another has taken rank ",
+               worker.rank(), " in it. Stop this one");
+}
+
+void Roster::MakeMember(const wire::SeatT& seat, Effects& effects) {
+  if (seat.member) return;
+  LogInfo(label_, ": rank ", seat.rank, " joins at round ", state_.round());
+  wire::SeatT member = seat;
+  member.member = true;
+  Put(member, effects);
+}
+
+// A signal often reaches one rank, which then tells the others to stop. They have not finished.
+void Roster::Leave(const wire::SeatT& seat, const wire::LeaveT& leave, Effects& effects) {
+  wire::SeatT left = seat;
+  left.member = false;
+  left.left = true;
+  left.finished = leave.finished;
+  left.interrupted = leave.interrupted;
+  for (const auto& [rank, other] : state_.seats()) {
+    if (other.pushed_until + kRoundsToStop < seat.pushed_until) continue;
+    if (other.interrupted) left.finished = false;
+    if (!other.finished || !leave.interrupted) continue;
+    wire::SeatT stopped = other;
+    stopped.finished = false;
+    Put(stopped, effects);
+  }
+  Put(left, effects);
+  if (state_.ledger().finished) LogInfo(label_, ": finished at round ", state_.round());
+}
+
+std::size_t Roster::Tick(Millis elapsed, Effects& effects) {
+  std::size_t evicted = 0;
+  for (const auto& [rank, seat] : state_.seats()) {
+    Presence& presence = presence_[rank];
+    presence.silent += elapsed;
+    presence.awaited += elapsed;
+    const bool awaited = presence.awaited < Millis(seat.patience_ms);
+    if (!seat.member || awaited || IsLive(seat)) continue;
+    LogWarning(label_, ": rank ", rank,
+               seat.patience_ms != 0 ? " has not come" : " has been silent", " for ",
+               ToSeconds(Millis(seat.patience_ms != 0 ? seat.patience_ms : seat.lease_ms)),
+               " s; rounds go on without it");
+    wire::SeatT lapsed = seat;
+    lapsed.member = false;
+    lapsed.patience_ms = 0;
+    Put(lapsed, effects);
+    ++evicted;
+  }
+  return evicted;
+}
+
+std::vector<std::uint32_t> Roster::Missing(std::uint64_t round) const {
+  std::vector<std::uint32_t> missing;
+  for (const auto& [rank, seat] : state_.seats()) {
+    if (seat.member && seat.pushed_until <= round) missing.push_back(rank);
+  }
+  return missing;
+}
+
+bool Roster::AnyLive() const {
+  return std::any_of(state_.seats().begin(), state_.seats().end(),
+                     [this](const auto& entry) { return IsLive(entry.second); });
+}
+
+}  // namespace gradwire

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "gradwire/base/clock.h"
+#include "gradwire/ps_server/journal/job_state.h"
+#include "gradwire/ps_server/rounds/effects.h"
+
+namespace gradwire {
+
+// Who is in a job: which process holds each rank's seat, and which ranks rounds wait for.
+// Seats are in the JobState. Leases are here, so a restart renews them all.
+class Roster {
+ public:
+  // The most ranks that one message lists.
+  static constexpr std::size_t kMissingRanksNamed = 16;
+
+  // `label` names the job in the log.
+  Roster(std::string label, JobState& state);
+
+  // Makes the first ranks members before any process has come for them.
+  static void AddFounders(const wire::Founders& founders, wire::LedgerT& ledger);
+
+  // Gives the greeting process its seat, or returns the response that tells it why not.
+  std::optional<Message> Admit(const wire::HelloT& hello, Effects& effects);
+
+  // The seat of a process that holds one and has not left, whose lease is renewed. Else null.
+  const wire::SeatT* Renew(const wire::Identity& worker);
+
+  // The error for a process that Renew does not know.
+  static Status Fenced(const wire::Identity& worker);
+
+  void MakeMember(const wire::SeatT& seat, Effects& effects);
+  void Leave(const wire::SeatT& seat, const wire::LeaveT& leave, Effects& effects);
+
+  // Starts the wait for the founders anew, since they may be held up by a transfer.
+  void RenewPatience() {
+    for (auto& [rank, presence] : presence_) presence.awaited = {};
+  }
+
+  // Returns how many members it evicted.
+  std::size_t Tick(Millis elapsed, Effects& effects);
+
+  // The members that have pushed neither for `round` nor for a later one.
+  [[nodiscard]] std::vector<std::uint32_t> Missing(std::uint64_t round) const;
+  [[nodiscard]] std::vector<std::uint32_t> Members() const { return Missing(UINT64_MAX); }
+
+  // Whether a process holds the seat and a lease, and whether any does.
+  [[nodiscard]] bool IsLive(const wire::SeatT& seat) const;
+  [[nodiscard]] bool AnyLive() const;
+
+ private:
+  struct Presence {
+    Millis silent{0};
+    Millis awaited{0};
+    std::uint64_t challenger = 0;  // Another process that wants the seat.
+    int heard_since_challenge = 0;
+  };
+
+  std::optional<Message> Contest(const wire::SeatT& seat, std::uint64_t challenger);
+  void AwaitFounders(const wire::Founders& founders, Effects& effects);
+  [[nodiscard]] wire::SeatT SeatOf(std::uint32_t rank) const;
+  void Put(const wire::SeatT& seat, Effects& effects);
+
+  std::string label_;
+  JobState& state_;
+  std::map<std::uint32_t, Presence> presence_;
+};
+
+}  // namespace gradwire

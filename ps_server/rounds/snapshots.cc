@@ -1,0 +1,108 @@
+#include "gradwire/ps_server/rounds/snapshots.h"
+
+#include "gradwire/base/limits.h"
+#include "gradwire/base/text.h"
+#include "gradwire/schema/quantized_pages.h"
+
+namespace gradwire {
+namespace {
+
+constexpr std::size_t kMaxSnapshots = 2;
+
+wire::PageT PageOf(std::uint64_t round, std::uint64_t hash) {
+  wire::PageT page;
+  page.round = round;
+  page.hash = hash;
+  return page;
+}
+
+}  // namespace
+
+Message Snapshots::Busy() const {
+  Message wait = WaitMessage("other downloads to end");
+  for (const auto& [round, snapshot] : by_round_) {
+    for (const auto& [reader, idle] : snapshot.idle_readers) {
+      wait.header.moving = wait.header.moving || idle < kTransferLull;
+    }
+  }
+  return wait;
+}
+
+void Snapshots::Renew(std::uint64_t reader) {
+  for (auto& [round, snapshot] : by_round_) {
+    const auto found = snapshot.idle_readers.find(reader);
+    if (found != snapshot.idle_readers.end()) found->second = {};
+  }
+}
+
+Message Snapshots::Open(const wire::PullT& pull) {
+  Release(pull.reader);
+  const Slices slices = state_.ReplicaSlices();
+  if (current_hash_ == 0) current_hash_ = HashSlices(slices, pool_);
+  if (pull.hash == current_hash_ || slices.empty()) {
+    return PageOf(state_.round(), current_hash_);
+  }
+  if (!by_round_.contains(state_.round())) {
+    if (by_round_.size() == kMaxSnapshots) return Busy();
+    by_round_[state_.round()] = {current_hash_, slices, {}, {}};
+  }
+  auto& readers = by_round_[state_.round()].idle_readers;
+  if (readers.size() >= kMaxWorkers) return Busy();
+  readers[pull.reader] = {};
+  return PageOf(state_.round(), current_hash_);
+}
+
+Message Snapshots::Serve(const wire::PullT& pull, std::uint64_t& dense_bytes) {
+  if (pull.opening) return Open(pull);
+  const auto found = by_round_.find(pull.round);
+  if (found == by_round_.end() || !found->second.idle_readers.contains(pull.reader)) {
+    return wire::StaleT();
+  }
+  Snapshot& snapshot = found->second;
+  const wire::PageT header = PageOf(pull.round, snapshot.hash);
+  // Asking past the end is how a reader says that it has everything.
+  if (pull.first >= snapshot.slices.size()) {
+    Release(pull.reader);
+    return header;
+  }
+  snapshot.idle_readers[pull.reader] = {};
+  const auto slices = std::span(snapshot.slices).subspan(pull.first);
+  Frames page = ReadPage(slices);
+  dense_bytes += TotalBytes(page);
+  if (pull.quantization.empty()) return {header, std::move(page)};
+  const Status quantized = QuantizePage(pull.quantization, slices, pool_, page);
+  if (!quantized.ok()) return FailureMessage(quantized);
+  return {header, std::move(page)};
+}
+
+void Snapshots::Release(std::uint64_t reader) {
+  for (auto& [round, snapshot] : by_round_) snapshot.idle_readers.erase(reader);
+  std::erase_if(by_round_, [](const auto& entry) { return entry.second.idle_readers.empty(); });
+}
+
+void Snapshots::Detach() {
+  current_hash_ = 0;
+  const auto found = by_round_.find(state_.round());
+  if (found == by_round_.end() || found->second.copy) return;
+  std::size_t elements = 0;
+  for (const std::span<float> slice : found->second.slices) elements += slice.size();
+  std::span<float> rest = found->second.copy.emplace(elements).span();
+  for (std::span<float>& slice : found->second.slices) {
+    CopyFloats(slice, rest.first(slice.size()));
+    slice = rest.first(slice.size());
+    rest = rest.subspan(slice.size());
+  }
+}
+
+void Snapshots::Tick(Millis elapsed) {
+  std::vector<std::uint64_t> gone;
+  for (auto& [round, snapshot] : by_round_) {
+    for (auto& [reader, idle] : snapshot.idle_readers) {
+      idle += elapsed;
+      if (idle > kTransferTimeout) gone.push_back(reader);
+    }
+  }
+  for (const std::uint64_t reader : gone) Release(reader);
+}
+
+}  // namespace gradwire
