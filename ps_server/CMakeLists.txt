@@ -6,5 +6,5 @@ gradwire_component(server
           rounds/roster.cc rounds/snapshots.cc
           journal/client_receipts.cc journal/history.cc journal/job_state.cc journal/journal.cc
           journal/record_store.cc journal/recovery.cc journal/replayer.cc journal/reshard.cc
-          update/outer_step.cc update/round_codecs.cc update/weights.cc
+          update/aggregator.cc update/update_rule.cc update/weights.cc
   PUBLIC gradwire::schema gradwire::transport)

@@ -4,16 +4,14 @@
 
 #include "gradwire/base/limits.h"
 #include "gradwire/base/text.h"
-#include "gradwire/schema/codec_settings.h"
 #include "gradwire/schema/settings.h"
 
 namespace gradwire {
 namespace {
 
 // The planes that it may use, and one more for recent deltas and a copy that someone is pulling.
-std::uint64_t ReservedBytesPerElement(const wire::JobSpecT& spec) {
-  const bool adam = spec.settings && spec.settings->outer_optimizer == wire::OuterOptimizer::Adam;
-  const std::uint64_t planes = adam ? Weights::kPlanes : Weights::kPlanes - 1;
+std::uint64_t ReservedBytesPerElement(const wire::JobSpecT& spec, const UpdateRule& rule) {
+  const std::uint64_t planes = Weights::kPlanes - (rule.traits().has_second_moment ? 0 : 1);
   const bool federated = spec.settings && spec.settings->federated;  // It keeps more deltas.
   return (spec.deposit ? 1 : planes + (federated ? 2 : 1)) * sizeof(float);
 }
@@ -22,66 +20,26 @@ std::uint64_t BytesOf(const HeldPush& push) {
   return TotalBytes(push.update.frames()) + push.held.push->buffers.size();
 }
 
-// Each push's part of a mean that is weighted by samples.
-std::vector<float> SharesOf(const std::vector<HeldPush>& pushes) {
-  double total = 0;
-  for (const HeldPush& push : pushes) total += push.held.push->hyper ? push.held.push->samples : 0;
-  std::vector<float> shares;
-  for (const HeldPush& push : pushes) {
-    if (push.held.push->hyper)
-      shares.push_back(static_cast<float>(push.held.push->samples / total));
-  }
-  return shares;
-}
-
-// Picks the updates and the edits that count. Workers that close together leave the job with the
-// model of the first that keeps its own. While any trains on, those that close do not edit it.
-void TakePushes(const std::vector<HeldPush>& pushes, RoundInput& input,
-                std::vector<const wire::HyperT*>& hypers) {
-  const bool last =
-      std::ranges::all_of(pushes, [](const HeldPush& each) { return each.held.push->closing; });
-  const auto keeper =
-      std::ranges::find_if(pushes, [](const HeldPush& each) { return each.held.push->keeps; });
-  for (const HeldPush& each : pushes) {
-    if (last && keeper != pushes.end() && &each != &*keeper) continue;
-    const wire::PushT& push = *each.held.push;
-    if (each.update.has_edits() && (last || !push.closing)) input.edits.push_back(each.update);
-    if (!push.hyper) continue;
-    input.pushes.push_back(each.update);
-    hypers.push_back(push.hyper.get());
-  }
-}
-
-// The first push's own learning rates if another that is on time has others, and else none.
-std::vector<float> LeadingRates(const std::vector<HeldPush>& pushes, wire::Recipe recipe) {
-  std::vector<float> first;
-  for (const HeldPush& each : pushes) {
-    const wire::PushT& push = *each.held.push;
-    if (!push.hyper || push.round != each.held.into) continue;
-    const std::vector<float> rates =
-        push.rates.empty() && recipe == wire::Recipe::Dgc ? RatesOf(*push.hyper) : push.rates;
-    if (first.empty()) first = rates;
-    if (!rates.empty() && rates != first) return first;
-  }
-  return {};
-}
-
 Status Damaged(std::string_view what) { return Error(StatusCode::kCorrupt, "the journal ", what); }
 
 }  // namespace
 
-JobState::JobState(wire::JobSpecT spec, Model model, Share share, ThreadPool& pool)
+JobState::JobState(wire::JobSpecT spec, Model model, Share share,
+                   std::shared_ptr<const UpdateRule> rule, ThreadPool& pool)
     : spec_(std::move(spec)),
       model_(std::move(model)),
       pool_(pool),
-      weights_(std::move(share), pool) {}
+      weights_(std::move(share), pool),
+      rule_(std::move(rule)) {}
 
 Result<std::unique_ptr<JobState>> JobState::Create(const wire::JobSpecT& spec, wire::Place place,
                                                    std::uint64_t free_bytes, ThreadPool& pool) {
   if (spec.settings) GRADWIRE_TRY(CheckSettings(*spec.settings));
   GRADWIRE_LET(model, Model::FromWire(*spec.model));
-  const std::uint64_t needed = model.elements() / place.shards() * ReservedBytesPerElement(spec) +
-                               ClientReceipts::ReservedBytes(spec);
+  const auto rule = UpdateRule::For(spec.settings ? *spec.settings : wire::SettingsT());
+  const std::uint64_t needed =
+      model.elements() / place.shards() * ReservedBytesPerElement(spec, *rule) +
+      ClientReceipts::ReservedBytes(spec);
   if (needed > free_bytes) {
     return Error(StatusCode::kLimit, "the job needs ", needed, " bytes on each shard, but only ",
                  free_bytes, " of --max-memory are free. Add shards or memory, or delete a job");
@@ -89,7 +47,7 @@ Result<std::unique_ptr<JobState>> JobState::Create(const wire::JobSpecT& spec, w
   GRADWIRE_LET(shares, LayOut(model, place.shards()));
   try {
     std::unique_ptr<JobState> state(
-        new JobState(spec, std::move(model), std::move(shares[place.shard()]), pool));
+        new JobState(spec, std::move(model), std::move(shares[place.shard()]), rule, pool));
     GRADWIRE_TRY(state->clients_.SetExtras(spec.extras));
     return state;
   } catch (const std::bad_alloc&) {
@@ -99,12 +57,12 @@ Result<std::unique_ptr<JobState>> JobState::Create(const wire::JobSpecT& spec, w
 }
 
 Slices JobState::ReplicaSlices() const {
-  if (spec_.settings && !ShardsHoldWeights(*spec_.settings)) return {};
-  return weights_.ReplicaSlices(spec_.settings && ReplicasDecay(*spec_.settings));
+  if (!rule_->traits().holds_weights) return {};
+  return weights_.ReplicaSlices(rule_->traits().replicas_decay);
 }
 
 std::uint64_t JobState::ReservedBytes() const {
-  return weights_.share().elements * ReservedBytesPerElement(spec_) +
+  return weights_.share().elements * ReservedBytesPerElement(spec_, *rule_) +
          ClientReceipts::ReservedBytes(spec_);
 }
 
@@ -139,6 +97,7 @@ Result<Record> JobState::Claim(const wire::SettingsT& settings, const std::vecto
   GRADWIRE_TRY(clients_.SetExtras(extras));
   spec_.extras = extras;
   spec_.settings = std::make_unique<wire::SettingsT>(settings);
+  rule_ = UpdateRule::For(settings);
   wire::ClaimedT claimed;
   claimed.settings = std::make_unique<wire::SettingsT>(settings);
   claimed.extras = extras;
@@ -187,7 +146,7 @@ Result<HeldPush> JobState::ParsePush(const wire::PushT& push, std::uint64_t into
     return Error(StatusCode::kCorrupt, "a pass has a payload");
   if (federated() != nullptr) GRADWIRE_TRY(clients_.Check(push, *federated()));
   GRADWIRE_LET(update, Update::Parse(std::move(payload), weights_.share().block_sizes, pool_));
-  if (update.has_edits() && (federated() != nullptr || !ShardsHoldWeights(*spec_.settings)))
+  if (update.has_edits() && !rule_->traits().takes_edits)
     return Error(StatusCode::kCorrupt, "this kind of job takes no edits");
   HeldPush parsed{{}, std::move(update)};
   parsed.held.push = std::make_unique<wire::PushT>(push);
@@ -222,37 +181,22 @@ void JobState::Insert(HeldPush push) {
   pushes.insert(after, std::move(push));
 }
 
-RoundInput JobState::OpenRound(bool evened, Delta& delta, bool& disagree) {
-  const auto& [round, pushes] = *held_.begin();
-  RoundInput input;
-  std::vector<const wire::HyperT*> hypers;
-  TakePushes(pushes, input, hypers);
-  input.hyper = MergeHypers(hypers, model_.tensors().size(), disagree);
-  disagree = disagree && pushes.back().held.push->round == round;  // A late one's rate is old.
-  const wire::SettingsT& settings = *spec_.settings;
-  ledger_.rates = LeadingRates(pushes, settings.recipe);
-  for (std::size_t p = 0; evened && disagree && p < hypers.size(); ++p)
-    input.own_hypers.push_back(*hypers[p]);
-  disagree = disagree || !ledger_.rates.empty();
-  input.rests_at_zero =
-      settings.recipe == wire::Recipe::Dgc || (IsDgc(settings) && !ReplicasDecay(settings));
-  ledger_.decaying = ledger_.decaying || (IsDgc(settings) && HasWeightDecay(input.hyper));
-  input.apply_rate = settings.recipe == wire::Recipe::DgcPaper;
-  input.apply_decay = ledger_.decaying && !ReplicasDecay(settings);
-  input.relay = !ShardsHoldWeights(settings);
-  if (!method_) method_ = MethodOf(settings);
-  if (method_) input.codecs.emplace(*method_, model_, weights_.share(), round);
-  input.outer = OuterStep::For(settings, round, input.pushes.size());
-  if (federated() != nullptr) {
-    if (federated()->weighted) input.shares = SharesOf(pushes);
-    if (!input.hyper.groups.empty()) input.outer.rate *= input.hyper.groups[0].learning_rate();
-  }
+RoundInput JobState::OpenRound(bool even_rates, Delta& delta) {
+  const auto& [round, held] = *held_.begin();
+  const UpdateRule::Traits& traits = rule_->traits();
+  const Aggregator::Options options{.by_samples = federated() != nullptr && federated()->weighted,
+                                    .rates_in_groups = traits.rates_in_groups,
+                                    .even_rates = even_rates,
+                                    .method = rule_->method()};
+  Aggregator pushes(held, options, model_, weights_.share());
+  ledger_.rates = pushes.leading_rates();
+  ledger_.decaying = ledger_.decaying || (traits.decays && HasWeightDecay(pushes.hyper()));
 
   delta.base = ledger_.round;
   delta.next = round + 1;
-  const bool replicas_decay = ledger_.decaying && !input.apply_decay;
-  if ((replicas_decay || input.relay) && !input.hyper.groups.empty()) delta.hyper = input.hyper;
-  return input;
+  const bool needs_groups = (ledger_.decaying && traits.replicas_decay) || !traits.holds_weights;
+  if (needs_groups && !pushes.hyper().groups.empty()) delta.hyper = pushes.hyper();
+  return {round, rule_, std::move(pushes), ledger_.decaying};
 }
 
 void JobState::AverageBuffers() {
@@ -275,21 +219,19 @@ void JobState::FinishRound(const Delta& delta) {
   ledger_.round = delta.next;
   ledger_.trained = true;
   ledger_.behind = false;
-  const bool irreplaceable = !ShardsHoldWeights(*spec_.settings) || delta.update.has_edits();
+  const bool irreplaceable = !rule_->traits().holds_weights || delta.update.has_edits();
   relayed_ = irreplaceable ? std::optional(delta) : std::nullopt;
 }
 
 Result<Record> JobState::CloseRound(Delta& delta, bool& disagree) {
   const wire::SettingsT& settings = *spec_.settings;
-  // Workers take up the lowest rank's rates a round late. A push with no residual behind it is
-  // this one step times its rate, so it can be put right at once.
-  const bool evened = settings.recipe == wire::Recipe::Dgc && settings.density >= 1;
-  const RoundInput input = OpenRound(evened, delta, disagree);
+  const RoundInput input = OpenRound(rule_->traits().even_rates, delta);
+  disagree = input.pushes.disagree();
   wire::ClosedT closed;
-  closed.round = delta.next - 1;
-  closed.evened = !input.own_hypers.empty();
+  closed.round = input.number;
+  closed.evened = input.pushes.evened();
   const double density = DensityAt(settings, closed.round, settings.pull_density);
-  GRADWIRE_LET(checksum, weights_.Step(input, density, PullCoding(settings), delta));
+  GRADWIRE_LET(checksum, weights_.Step(input, density, rule_->pull_coding(), delta));
   closed.checksum = checksum;
   FinishRound(delta);
   return Record(closed, delta.update.frames());
@@ -371,8 +313,7 @@ Status JobState::Replay(const Record& record, Replayer& replayer, std::vector<De
   GRADWIRE_LET(update, Update::Parse(record.payload, weights_.share().block_sizes, pool_));
   Delta& delta = deltas.emplace_back();
   delta.update = std::move(update);
-  bool disagree = false;
-  RoundInput input = OpenRound(closed->evened, delta, disagree);
+  RoundInput input = OpenRound(closed->evened, delta);
   FinishRound(delta);
   return replayer.Add({std::move(input), delta, closed->checksum});
 }

@@ -11,12 +11,6 @@
 
 namespace gradwire {
 
-// A push that counts and whose round has not closed.
-struct HeldPush {
-  wire::HeldT held;
-  Update update;
-};
-
 // What a worker gets for its contribution to a merge.
 struct MergeResult {
   std::uint64_t incarnation = 0;
@@ -36,6 +30,9 @@ class JobState {
   [[nodiscard]] const Model& model() const { return model_; }
   [[nodiscard]] const Weights& weights() const { return weights_; }
   [[nodiscard]] Slices ReplicaSlices() const;
+
+  // An imported job has that of the default settings, until it is claimed.
+  [[nodiscard]] const UpdateRule& rule() const { return *rule_; }
 
   // Without its seats and receipts, which are in seats() and clients().
   [[nodiscard]] const wire::LedgerT& ledger() const { return ledger_; }
@@ -103,10 +100,11 @@ class JobState {
   Status RestoreRelayed(const wire::RelayedT& relayed, const Frames& payload);
 
  private:
-  JobState(wire::JobSpecT spec, Model model, Share share, ThreadPool& pool);
+  JobState(wire::JobSpecT spec, Model model, Share share, std::shared_ptr<const UpdateRule> rule,
+           ThreadPool& pool);
 
   void Insert(HeldPush push);
-  RoundInput OpenRound(bool evened, Delta& delta, bool& disagree);
+  RoundInput OpenRound(bool even_rates, Delta& delta);
   void AverageBuffers();
   void FinishRound(const Delta& delta);
 
@@ -114,7 +112,7 @@ class JobState {
   Model model_;
   ThreadPool& pool_;
   Weights weights_;
-  std::optional<Method> method_;  // From the first round on, if the settings name codecs.
+  std::shared_ptr<const UpdateRule> rule_;
   wire::LedgerT ledger_;
   std::map<std::uint32_t, wire::SeatT> seats_;
   ClientReceipts clients_;

@@ -14,7 +14,7 @@ constexpr std::size_t kMostRoundsAtOnce = 32;
 
 Status Replayer::Add(LoggedRound round) {
   bytes_ += TotalBytes(round.delta.update.frames());
-  for (const Update& push : round.input.pushes) bytes_ += TotalBytes(push.frames());
+  for (const Update& push : round.input.pushes.updates()) bytes_ += TotalBytes(push.frames());
   rounds_.push_back(std::move(round));
   const bool full = rounds_.size() == kMostRoundsAtOnce || bytes_ > weights_.share().elements / 4;
   return full ? Flush() : Status();

@@ -97,7 +97,7 @@ Job::Response Job::OnHello(const wire::HelloT& hello, Effects& effects) {
         Error(same.code(), label_, " was imported and differs: ", same.message(),
               ". Import a file with just the model's parameters, or one that export wrote"));
   }
-  if (!spec.settings && !ShardsHoldWeights(*hello.job->settings)) {
+  if (!spec.settings && !UpdateRule::For(*hello.job->settings)->traits().holds_weights) {
     return FailureMessage(Error(StatusCode::kMismatch, label_, " was imported, but in the recipe ",
                                 R"("gradient" the workers hold the weights. Load the file into )",
                                 "the model instead, and choose another job name"));

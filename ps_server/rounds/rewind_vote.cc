@@ -4,7 +4,6 @@
 
 #include "gradwire/base/text.h"
 #include "gradwire/ps_server/rounds/roster.h"
-#include "gradwire/schema/settings.h"
 
 namespace gradwire {
 
@@ -74,7 +73,7 @@ Message RewindVote::Decide(std::uint32_t own_rank, std::span<const std::uint32_t
                                   oldest, " another, from round ", votes_.at(oldest).saved.round(),
                                   ". Load the same checkpoint on every rank"));
     }
-    if (shards_are_ahead && ShardsHoldWeights(*state.spec().settings)) {
+    if (shards_are_ahead && state.rule().traits().holds_weights) {
       votes_.erase(own_rank);
       for (auto& [rank, vote] : votes_) vote.vetoed = true;
       carried_ = false;

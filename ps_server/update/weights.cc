@@ -1,11 +1,8 @@
 #include "gradwire/ps_server/update/weights.h"
 
 #include <atomic>
-#include <cmath>
-#include <ranges>
 
 #include "gradwire/base/text.h"
-#include "gradwire/compression/format/block_form.h"
 #include "gradwire/compression/topk/density.h"
 
 namespace gradwire {
@@ -17,9 +14,7 @@ Weights::Weights(Share share, ThreadPool& pool)
       published_(share_.elements),
       momentum_(share_.elements, /*stagger=*/1),
       second_moment_(share_.elements),
-      scratch_(pool.threads()),
-      means_(pool.threads()),
-      reductions_(pool.threads()) {}
+      scratch_(pool.threads()) {}
 
 std::array<std::span<float>, Weights::kPlanes> Weights::planes(std::size_t block) const {
   const std::size_t offset = residual_.offset(block);
@@ -44,18 +39,15 @@ void Weights::Report(wire::JobStatusT& status) const {
   status.pull_density = pull_density_;
 }
 
-std::vector<std::uint32_t> Weights::ActiveBlocks(const RoundInput& input) const {
-  std::vector<std::uint32_t> active;
-  for (std::uint32_t b = 0; b < share_.blocks.size(); ++b) {
-    if (GroupOf(input.hyper, share_.blocks[b].tensor) != nullptr) active.push_back(b);
-  }
-  return active;
-}
-
 Result<std::uint64_t> Weights::Step(const RoundInput& input, double density, Coding coding,
                                     Delta& delta) {
-  if (input.edits.empty()) return Descend(input, density, coding, delta);
-  const Update edits = MergeEdits(input.edits);
+  if (!input.pushes.has_edits()) return Descend(input, density, coding, delta);
+  const auto merge = [&](std::size_t block, std::size_t lane, Bytes& out) {
+    input.pushes.MergeEdits(block, scratch_[lane], out);
+  };
+  relay_.Run(share_.blocks.size(), 1, pool_, merge,
+             [&](std::size_t block, ByteView bytes) { packer_.Add(block, bytes); });
+  const Update edits = packer_.Finish();
   const Update only_edits = Update().WithEdits(edits);
   pool_.ForEach(share_.blocks.size(),
                 [&](std::size_t block, std::size_t lane) { Edit(only_edits, block, lane); });
@@ -64,42 +56,21 @@ Result<std::uint64_t> Weights::Step(const RoundInput& input, double density, Cod
   return checksum;
 }
 
-Update Weights::MergeEdits(std::span<const Update> edits) {
-  const auto merge = [&](std::size_t block, std::size_t lane, Bytes& out) {
-    const std::size_t size = share_.block_sizes[block];
-    Entries& entries = scratch_[lane];
-    std::vector<float>& values = means_[lane];
-    values.clear();
-    for (const Update& update : std::views::reverse(edits)) {
-      update.ReadEdits(block, size, entries);
-      if (!entries.values.empty()) values.resize(size, NAN);  // No edit is NaN.
-      entries.AssignTo(values);
-    }
-    entries.clear();
-    for (std::size_t i = 0; i < values.size(); ++i) {
-      if (std::isnan(values[i])) continue;
-      entries.positions.push_back(static_cast<std::uint16_t>(i));
-      entries.values.push_back(values[i]);
-    }
-    EncodeBlock(entries, size, kExactBits, out);
-  };
-  relay_.Run(share_.blocks.size(), 1, pool_, merge,
-             [&](std::size_t block, ByteView bytes) { packer_.Add(block, bytes); });
-  return packer_.Finish();
-}
-
 void Weights::Edit(const Update& update, std::size_t block, std::size_t lane) {
-  update.ReadEdits(block, share_.block_sizes[block], scratch_[lane]);
-  scratch_[lane].AssignTo(planes(block)[0]);
+  update.ReadEdits(block, share_.block_sizes[block], scratch_[lane].entries);
+  scratch_[lane].entries.AssignTo(planes(block)[0]);
 }
 
 Result<std::uint64_t> Weights::Descend(const RoundInput& input, double density, Coding coding,
                                        Delta& delta) {
-  if (input.codecs && input.codecs->opens_step()) {
-    delta.update = input.codecs->ExactMean(input.pushes, pool_);
+  if (input.opens_step()) {
+    delta.update = input.pushes.ExactMean(pool_);
     return 0;
   }
-  std::vector<std::uint32_t> active = ActiveBlocks(input);
+  std::vector<std::uint32_t> active;
+  for (std::uint32_t b = 0; b < share_.blocks.size(); ++b) {
+    if (GroupAt(input, b) != nullptr) active.push_back(b);
+  }
   std::atomic<bool> overflowed = false;
   std::atomic<std::uint64_t> pushed = 0;
   pool_.ForEach(active.size(), [&](std::size_t i, std::size_t lane) {
@@ -114,8 +85,7 @@ Result<std::uint64_t> Weights::Descend(const RoundInput& input, double density, 
   }
 
   std::erase_if(active, [&](std::uint32_t b) {
-    return input.rests_at_zero &&
-           GroupOf(input.hyper, share_.blocks[b].tensor)->learning_rate() == 0;
+    return input.rule->traits().rests_at_zero && GroupAt(input, b)->learning_rate() == 0;
   });
   std::uint64_t elements = 0;
   for (const std::uint32_t b : active) elements += share_.block_sizes[b];
@@ -125,18 +95,18 @@ Result<std::uint64_t> Weights::Descend(const RoundInput& input, double density, 
     checksum += Publish(input, delta, block, sent);
     pulled += sent.values.size();
   };
-  if (input.codecs) {
-    delta.update = input.codecs->Pull(residual_, active, pool_);
+  if (input.rule->method() != nullptr) {
+    delta.update = EncodeWithCodec(input, active);
     pool_.ForEach(active.size(), [&](std::size_t i, std::size_t lane) {
-      delta.update.Read(active[i], share_.block_sizes[active[i]], scratch_[lane]);
-      residual_.Deduct(active[i], scratch_[lane]);
-      publish(active[i], scratch_[lane]);
+      delta.update.Read(active[i], share_.block_sizes[active[i]], scratch_[lane].entries);
+      residual_.Deduct(active[i], scratch_[lane].entries);
+      publish(active[i], scratch_[lane].entries);
     });
   } else {
     residual_.Select(active, KeepCount(density, elements), pool_);
     const auto take = [&](std::size_t i, std::size_t lane, Bytes& out) {
-      residual_.Take(active[i], coding, scratch_[lane], out);
-      publish(active[i], scratch_[lane]);
+      residual_.Take(active[i], coding, scratch_[lane].entries, out);
+      publish(active[i], scratch_[lane].entries);
     };
     relay_.Run(active.size(), density, pool_, take,
                [&](std::size_t i, ByteView bytes) { packer_.Add(active[i], bytes); });
@@ -144,18 +114,38 @@ Result<std::uint64_t> Weights::Descend(const RoundInput& input, double density, 
   }
   if (elements > 0) {
     push_density_ =
-        static_cast<double>(pushed) / static_cast<double>(elements * input.pushes.size());
+        static_cast<double>(pushed) / static_cast<double>(elements * input.pushes.updates().size());
     pull_density_ = static_cast<double>(pulled) / static_cast<double>(elements);
   }
   return checksum.load();
 }
 
+// This shard's part of a tensor stands for the tensor, as shards never talk to each other.
+Update Weights::EncodeWithCodec(const RoundInput& input,
+                                std::span<const std::uint32_t> active) const {
+  std::vector<Bytes> encoded(share_.blocks.size());
+  while (!active.empty()) {
+    const Block& first = share_.blocks[active[0]];
+    std::size_t count = 0;
+    std::size_t elements = 0;
+    for (; count < active.size() && share_.blocks[active[count]].tensor == first.tensor; ++count) {
+      elements += share_.block_sizes[active[count]];
+    }
+    input.rule->method()->pull().Encode(
+        {residual_.values().subspan(residual_.offset(active[0]), elements),
+         std::span(share_.block_sizes).subspan(active[0], count),
+         std::span(encoded).subspan(active[0], count), Random(input.number).Fork(first.index),
+         pool_});
+    active = active.subspan(count);
+  }
+  return Update::Pack(encoded.size(), [&](std::size_t b) { return ByteView(encoded[b]); });
+}
+
 std::uint64_t Weights::Replay(const RoundInput& input, const Delta& delta, std::size_t block,
                               std::size_t lane) {
   Edit(delta.update, block, lane);
-  if (GroupOf(input.hyper, share_.blocks[block].tensor) == nullptr) return 0;
-  if (input.codecs && input.codecs->opens_step()) return 0;
-  Entries& entries = scratch_[lane];
+  if (GroupAt(input, block) == nullptr || input.opens_step()) return 0;
+  Entries& entries = scratch_[lane].entries;
   Absorb(input, block, lane);
   delta.update.Read(block, share_.block_sizes[block], entries);
   residual_.Add(block, entries, -1);
@@ -163,54 +153,17 @@ std::uint64_t Weights::Replay(const RoundInput& input, const Delta& delta, std::
 }
 
 std::size_t Weights::Absorb(const RoundInput& input, std::size_t block, std::size_t lane) {
-  const wire::Group& group = *GroupOf(input.hyper, share_.blocks[block].tensor);
   const auto [published, residual, momentum, second_moment] = planes(block);
-  const bool has_state = input.outer.has_state();
-  if (input.apply_decay || has_state) residual_.ForgetPeaks(block);
-  if (input.apply_decay) {
-    MomentumStep step = DecayStep(group);
-    step.input_includes_target = true;
-    simd::Accumulate(step, published, momentum.data(), residual.data(), nullptr);
-  }
-  const float rate = input.apply_rate ? group.learning_rate() : input.outer.rate;
-  const float scale = input.relay || has_state ? 1 : -rate;
-  Entries& entries = scratch_[lane];
-  std::size_t count = 0;
-  if (input.codecs && input.codecs->Reduces(block)) {
-    const std::span<const float> aggregate =
-        input.codecs->Reduce(input.pushes, input.shares, block, reductions_[lane], entries, count);
-    residual_.ForgetPeaks(block);
-    if (has_state) {
-      input.outer.Apply(aggregate, momentum, second_moment, residual);
-    } else {
-      simd::AddScaled(aggregate, scale, residual.data());
-    }
-    return count;
-  }
-  if (has_state) means_[lane].assign(residual.size(), 0);
-  for (std::size_t p = 0; p < input.pushes.size(); ++p) {
-    input.pushes[p].Read(block, residual.size(), entries);
-    count += entries.values.size();
-    float part = input.shares.empty() ? scale / static_cast<float>(input.pushes.size())
-                                      : scale * input.shares[p];
-    const wire::Group* const own = input.own_hypers.empty()
-                                       ? nullptr
-                                       : GroupOf(input.own_hypers[p], share_.blocks[block].tensor);
-    if (own != nullptr && own->learning_rate() > 0)
-      part *= group.learning_rate() / own->learning_rate();
-    if (has_state) {
-      entries.AddTo(means_[lane], part);
-    } else {
-      residual_.Add(block, entries, part);
-    }
-  }
-  if (has_state) input.outer.Apply(means_[lane], momentum, second_moment, residual);
-  return count;
+  Aggregator::Scratch& scratch = scratch_[lane];
+  scratch.entries_read = 0;
+  input.rule->Move(input, {block, *GroupAt(input, block), published, residual_, momentum,
+                           second_moment, scratch});
+  return scratch.entries_read;
 }
 
 std::uint64_t Weights::Publish(const RoundInput& input, const Delta& delta, std::size_t block,
                                const Entries& entries) {
-  if (input.relay) return 0;
+  if (!input.rule->traits().holds_weights) return 0;
   const std::span<float> published = planes(block)[0];
   delta.Apply(entries, share_.blocks[block].tensor, published, planes(block)[2]);
   std::uint64_t sum = 0;

@@ -1,0 +1,168 @@
+#include "gradwire/ps_server/update/aggregator.h"
+
+#include <algorithm>
+#include <cmath>
+#include <ranges>
+
+#include "gradwire/compression/codecs/parts/sparse.h"
+#include "gradwire/compression/format/block_form.h"
+#include "gradwire/compression/simd/kernels.h"
+#include "gradwire/schema/hyper.h"
+
+namespace gradwire {
+namespace {
+
+bool IsOnTime(const HeldPush& push) { return push.held.push->round == push.held.into; }
+
+std::vector<float> WeightsBySamples(std::span<const HeldPush> pushes) {
+  double total = 0;
+  for (const HeldPush& push : pushes) total += push.held.push->hyper ? push.held.push->samples : 0;
+  std::vector<float> weights;
+  for (const HeldPush& push : pushes) {
+    if (push.held.push->hyper)
+      weights.push_back(static_cast<float>(push.held.push->samples / total));
+  }
+  return weights;
+}
+
+std::vector<float> LeadingRates(std::span<const HeldPush> pushes, bool rates_in_groups) {
+  std::vector<float> first;
+  for (const HeldPush& each : pushes) {
+    const wire::PushT& push = *each.held.push;
+    if (!push.hyper || !IsOnTime(each)) continue;
+    const std::vector<float> rates =
+        push.rates.empty() && rates_in_groups ? RatesOf(*push.hyper) : push.rates;
+    if (first.empty()) first = rates;
+    if (!rates.empty() && rates != first) return first;
+  }
+  return {};
+}
+
+}  // namespace
+
+Aggregator::Aggregator(std::span<const HeldPush> pushes, const Options& options, const Model& model,
+                       const Share& share)
+    : method_(options.method),
+      model_(&model),
+      share_(&share),
+      leading_rates_(LeadingRates(pushes, options.rates_in_groups)) {
+  // Workers that close together leave the job with the model of the first that keeps its own.
+  // While any trains on, those that close do not edit it.
+  const bool last =
+      std::ranges::all_of(pushes, [](const HeldPush& each) { return each.held.push->closing; });
+  const auto keeper =
+      std::ranges::find_if(pushes, [](const HeldPush& each) { return each.held.push->keeps; });
+  std::vector<const wire::HyperT*> hypers;
+  for (const HeldPush& each : pushes) {
+    if (last && keeper != pushes.end() && &each != &*keeper) continue;
+    const wire::PushT& push = *each.held.push;
+    if (each.update.has_edits() && (last || !push.closing)) edits_.push_back(each.update);
+    if (!push.hyper) continue;
+    updates_.push_back(each.update);
+    hypers.push_back(push.hyper.get());
+  }
+  if (options.by_samples) weights_ = WeightsBySamples(pushes);
+  hyper_ = MergeHypers(hypers, model.tensors().size(), hypers_differ_);
+  hypers_differ_ = hypers_differ_ && IsOnTime(pushes.back());  // A late one's rate is old.
+  if (!options.even_rates || !hypers_differ_) return;
+  for (const wire::HyperT* const own : hypers) own_hypers_.push_back(*own);
+}
+
+std::optional<Aggregate> Aggregator::ReducerOf(std::size_t block) const {
+  if (method_ == nullptr) return {};
+  const std::size_t tensor = share_->blocks[block].tensor;
+  const Aggregate aggregate = method_->AggregateOf(tensor, model_->tensors()[tensor].shape.size());
+  if (aggregate.reducer == Reducer::kMean && aggregate.scale == 1) return {};
+  return aggregate;
+}
+
+// Journals hold checksums of what these roundings give, so their order is part of the format.
+float Aggregator::PartOf(std::size_t push, std::size_t block, float scale) const {
+  const float part =
+      weights_.empty() ? scale / static_cast<float>(updates_.size()) : scale * weights_[push];
+  const std::size_t tensor = share_->blocks[block].tensor;
+  const wire::Group* const own = evened() ? GroupOf(own_hypers_[push], tensor) : nullptr;
+  if (own == nullptr || own->learning_rate() <= 0) return part;
+  return part * (GroupOf(hyper_, tensor)->learning_rate() / own->learning_rate());
+}
+
+const Entries& Aggregator::Read(std::size_t push, std::size_t block, Scratch& scratch) const {
+  updates_[push].Read(block, share_->block_sizes[block], scratch.entries);
+  scratch.entries_read += scratch.entries.values.size();
+  return scratch.entries;
+}
+
+void Aggregator::AddMean(std::size_t block, float scale, Residual& residual,
+                         Scratch& scratch) const {
+  if (ReducerOf(block)) {
+    residual.ForgetPeaks(block);
+    return simd::AddScaled(Mean(block, scratch), scale, residual.values(block).data());
+  }
+  for (std::size_t p = 0; p < updates_.size(); ++p) {
+    residual.Add(block, Read(p, block, scratch), PartOf(p, block, scale));
+  }
+}
+
+std::span<const float> Aggregator::Mean(std::size_t block, Scratch& scratch) const {
+  if (const std::optional<Aggregate> reducer = ReducerOf(block)) {
+    // Equal pushes must weigh exactly 1, or rounding would decide a tied vote.
+    const float largest = weights_.empty() ? 1 : std::ranges::max(weights_);
+    scratch.reduction.Start(*reducer, share_->block_sizes[block]);
+    for (std::size_t p = 0; p < updates_.size(); ++p) {
+      scratch.reduction.Add(Read(p, block, scratch), weights_.empty() ? 1 : weights_[p] / largest);
+    }
+    return scratch.reduction.Finish();
+  }
+  scratch.values.assign(share_->block_sizes[block], 0);
+  for (std::size_t p = 0; p < updates_.size(); ++p) {
+    Read(p, block, scratch).AddTo(scratch.values, PartOf(p, block, 1));
+  }
+  return scratch.values;
+}
+
+// It adds up only as far as the pushes reach, since they fill just the start of a tensor; and in
+// doubles, so that the mean of any finite values is finite.
+Update Aggregator::ExactMean(ThreadPool& pool) const {
+  std::vector<Bytes> encoded(share_->blocks.size());
+  std::vector<Scratch> scratch(pool.threads());
+  pool.ForEach(encoded.size(), [&](std::size_t b, std::size_t lane) {
+    std::vector<double> sums;
+    for (std::size_t p = 0; p < updates_.size(); ++p) {
+      const Entries& entries = Read(p, b, scratch[lane]);
+      if (entries.values.empty()) continue;
+      const std::size_t end =
+          entries.whole() ? entries.values.size() : entries.positions.back() + 1;
+      sums.resize(std::max(sums.size(), end));
+      for (std::size_t i = 0; i < entries.values.size(); ++i) {
+        sums[entries.whole() ? i : entries.positions[i]] += entries.values[i];
+      }
+    }
+    std::vector<float> mean(sums.size());
+    for (std::size_t i = 0; i < mean.size(); ++i) {
+      mean[i] = static_cast<float>(sums[i] / static_cast<double>(updates_.size()));
+    }
+    EncodeExactly(mean, share_->block_sizes[b], encoded[b]);
+  });
+  return Update::Pack(encoded.size(), [&](std::size_t b) { return ByteView(encoded[b]); });
+}
+
+void Aggregator::MergeEdits(std::size_t block, Scratch& scratch, Bytes& out) const {
+  const std::size_t size = share_->block_sizes[block];
+  Entries& entries = scratch.entries;
+  std::vector<float>& values = scratch.values;
+  values.clear();
+  for (const Update& update : std::views::reverse(edits_)) {
+    update.ReadEdits(block, size, entries);
+    if (!entries.values.empty()) values.resize(size, NAN);  // No edit is NaN.
+    entries.AssignTo(values);
+  }
+  entries.clear();
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    if (std::isnan(values[i])) continue;
+    entries.positions.push_back(static_cast<std::uint16_t>(i));
+    entries.values.push_back(values[i]);
+  }
+  EncodeBlock(entries, size, kExactBits, out);
+}
+
+}  // namespace gradwire
