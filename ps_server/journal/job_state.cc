@@ -173,7 +173,7 @@ void JobState::Insert(HeldPush push) {
   std::vector<HeldPush>& pushes = held_[push.held.into];
   // On-time pushes first, so that their hyperparameters are the ones that count.
   const auto order = [](const HeldPush& each) {
-    return std::pair(each.held.push->round != each.held.into, each.held.push->worker->rank());
+    return std::pair(!each.on_time(), each.held.push->worker->rank());
   };
   const auto after = std::partition_point(pushes.begin(), pushes.end(), [&](const HeldPush& other) {
     return order(other) <= order(push);

@@ -47,7 +47,9 @@ class JobState {
 
   // By the round that they join, and in each by rank.
   [[nodiscard]] const std::map<std::uint64_t, std::vector<HeldPush>>& held() const { return held_; }
-
+  [[nodiscard]] std::uint64_t open_round() const {
+    return held_.empty() ? round() : held_.begin()->first;
+  }
   [[nodiscard]] std::uint64_t held_bytes() const { return held_bytes_; }
 
   // The last round's delta, if the shard's weights could not stand in for it: there are none, or

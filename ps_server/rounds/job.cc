@@ -7,6 +7,20 @@
 #include "gradwire/schema/settings.h"
 
 namespace gradwire {
+namespace {
+
+// Any more ask again instead.
+constexpr std::size_t kMaxWaitingHosts = 65'536;
+
+bool IsFromHost(const Message& request) {
+  if (const auto* catch_up = request.As<wire::CatchUpT>())
+    return catch_up->worker->incarnation() != 0;
+  const wire::Body kind = request.header.body.type;
+  return kind == wire::Body::Push || kind == wire::Body::Ping || kind == wire::Body::Roll ||
+         kind == wire::Body::Leave;
+}
+
+}  // namespace
 
 Job::Job(std::string_view name, std::unique_ptr<JobState> state, History history,
          wire::JobStatusT& counters, ThreadPool& pool)
@@ -20,7 +34,7 @@ Job::Job(std::string_view name, std::unique_ptr<JobState> state, History history
       buffers_(*state_),
       gradients_(*state_),
       deposit_requests_(*state_, roster_),
-      cohort_(*state_) {}
+      policy_(RoundPolicy::For(*state_, roster_)) {}
 
 void Job::OnRequest(const Origin& origin, Message& request, Effects& effects) {
   if (Response response = Dispatch(origin, request, effects)) {
@@ -40,18 +54,19 @@ void Job::OnTick(Millis elapsed, Effects& effects) {
   deposit_requests_.Tick(elapsed);
   buffers_.Tick(elapsed);
   round_age_ = roster_.AnyLive() ? round_age_ + elapsed : Millis(0);
-  if (federated()) cohort_.Tick(elapsed);
+  policy_->Tick(elapsed);
   counters_.evictions += roster_.Tick(elapsed, effects);
-  if (!state_->held().empty()) {
-    const auto& [round, pushes] = *state_->held().begin();
-    meter_.CountWait(elapsed);
-    if (pushes.front().held.push->round == round) deadline_age_ += elapsed;
-  }
+  if (!state_->held().empty()) meter_.CountWait(elapsed);
   Advance(effects);
 }
 
 Job::Response Job::Dispatch(const Origin& origin, Message& request, Effects& effects) {
-  if (federated() && IsFromHost(request)) return OnHostRequest(origin, request, effects);
+  if (!policy_->has_seats() && IsFromHost(request)) {
+    policy_->NoteHostRequest();
+    if (request.header.report) meter_.NoteHostReport(*request.header.report);
+    if (const auto* roll = request.As<wire::RollT>()) return OnRoll(*roll);
+    if (const auto* leave = request.As<wire::LeaveT>()) return OnHostLeave(*leave, effects);
+  }
   if (const auto* push = request.As<wire::PushT>()) {
     NoteReport(*push->worker, request);
     return OnPush(origin, *push, std::move(request.payload), effects);
@@ -103,15 +118,16 @@ Job::Response Job::OnHello(const wire::HelloT& hello, Effects& effects) {
                                 "the model instead, and choose another job name"));
   }
   wire::SettingsT asked = *hello.job->settings;
+  const bool seated = !asked.federated;
   if (hello.any_lookahead && spec.settings) asked.lookahead = spec.settings->lookahead;
   if (same.ok() && spec.settings) same = CheckSameSettings(asked, *spec.settings);
-  if (same.ok() && federated()) same = state_->clients().CheckSameExtras(hello.job->extras);
+  if (same.ok() && !policy_->has_seats())
+    same = state_->clients().CheckSameExtras(hello.job->extras);
   if (!same.ok()) {
     return FailureMessage(Error(same.code(), label_, " differs: ", same.message(),
                                 ". Run the same model and settings on every worker, choose another "
                                 R"(job name, or set if_exists to "replace")"));
   }
-  const bool seated = !hello.job->settings->federated;
   if (Response refusal = seated ? roster_.Admit(hello, effects) : Response()) return refusal;
   if (!spec.settings) {
     Result<Record> claimed =
@@ -119,7 +135,7 @@ Job::Response Job::OnHello(const wire::HelloT& hello, Effects& effects) {
     if (!claimed.ok()) return FailureMessage(claimed.status());
     effects.journal.push_back(std::move(*claimed));
     snapshots_.Detach();  // The settings decide what a replica holds.
-    cohort_.Open();
+    policy_ = RoundPolicy::For(*state_, roster_);
   }
 
   wire::WelcomeT welcome;
@@ -146,44 +162,44 @@ Job::Response Job::CheckReplica(std::uint64_t epoch, std::uint64_t base,
     waiters_.clear();
     return wire::StaleT();
   }
-  if (!federated() && roster_.Renew(worker) == nullptr)
-    return FailureMessage(Roster::Fenced(worker));
+  if (!Recognize(worker)) return FailureMessage(Roster::Fenced(worker));
   if (!failure_.ok()) return FailureMessage(failure_);
   return {};
 }
 
-Result<HeldPush> Job::ParsePush(const wire::PushT& push, std::uint64_t into, Frames payload) const {
-  Result<HeldPush> parsed = state_->ParsePush(push, into, std::move(payload));
-  if (parsed.ok()) return parsed;
-  return Error(parsed.status().code(),
-               "a push was refused and changed nothing: ", parsed.status().message(),
-               ". Check the network path, and that both sides run one release");
-}
-
 Job::Response Job::OnPush(const Origin& origin, const wire::PushT& push, Frames payload,
                           Effects& effects) {
-  if (Response refusal = CheckReplica(push.epoch, push.base, *push.worker, effects)) return refusal;
-  const wire::SettingsT& settings = *state_->spec().settings;
-  const wire::SeatT& seat = state_->seats().at(push.worker->rank());
-  const bool late = push.round < state_->round();
-
+  const wire::Identity& worker = *push.worker;
+  if (Response refusal = CheckReplica(push.epoch, push.base, worker, effects)) return refusal;
+  wire::OutcomeT verdict;
   if (!state_->HasCounted(push)) {
-    const auto& held = state_->held();
-    const std::uint64_t open = held.empty() ? state_->round() : held.begin()->first;
-    Result<HeldPush> parsed = ParsePush(push, late ? open : push.round, std::move(payload));
-    if (!parsed.ok()) return FailureMessage(parsed.status());
-    if (seat.pushed_until > state_->round() + settings.max_staleness) {
-      return WaitMessage("this worker's earlier rounds to close");
+    Result<HeldPush> parsed = state_->ParsePush(push, policy_->RoundFor(push), std::move(payload));
+    if (!parsed.ok()) {
+      return FailureMessage(
+          Error(parsed.status().code(),
+                "a push was refused and changed nothing: ", parsed.status().message(),
+                ". Check the network path, and that both sides run one release"));
     }
-    roster_.MakeMember(seat, effects);
-    rewind_vote_.Veto(seat.rank);
-    deposit_requests_.Satisfy(seat.rank);
-    meter_.CountPush(push, late);
-    if (late && !RoundsCloseEarly(settings)) return OutcomeSince(push.base, /*handed_back=*/true);
-    effects.journal.push_back(state_->Hold(std::move(*parsed)));
+    if (!policy_->has_seats()) FollowHost(push.round, effects);
+    const RoundPolicy::Intake intake = policy_->Judge(push);
+    if (intake == RoundPolicy::Intake::kTooEarly)
+      return WaitMessage("this worker's earlier rounds to close");
+    if (policy_->has_seats()) roster_.MakeMember(state_->seats().at(worker.rank()), effects);
+    rewind_vote_.Veto(worker.rank());
+    deposit_requests_.Satisfy(worker.rank());
+    meter_.CountPush(push, /*late=*/push.round < state_->round());
+    verdict.handed_back = intake == RoundPolicy::Intake::kHandBack;
+    if (!verdict.handed_back) {
+      effects.journal.push_back(state_->Hold(std::move(*parsed)));
+      policy_->NoteTaken(push);
+    }
   }
-  const std::uint64_t lead = std::min<std::uint64_t>(settings.max_staleness, push.round + 1);
-  return Await(seat.rank, {origin, seat.incarnation, push.base, push.round + 1 - lead});
+  if (const std::optional<std::uint64_t> until = policy_->AnswerAt(push)) {
+    if (verdict.handed_back) return OutcomeSince(push.base, /*handed_back=*/true);
+    return Await(worker, {origin, worker.incarnation(), push.base, *until});
+  }
+  verdict.round = state_->round();
+  return verdict;
 }
 
 Job::Response Job::OnCatchUp(const Origin& origin, const wire::CatchUpT& catch_up,
@@ -196,14 +212,21 @@ Job::Response Job::OnCatchUp(const Origin& origin, const wire::CatchUpT& catch_u
   if (Response refusal = CheckReplica(catch_up.epoch, catch_up.base, worker, effects)) {
     return refusal;
   }
-  // Only a round that holds this worker's push is sure to close.
-  const auto until = std::min(catch_up.until, state_->seats().at(worker.rank()).pushed_until);
-  return Await(worker.rank(), {origin, worker.incarnation(), catch_up.base, until});
+  std::uint64_t until = catch_up.until;
+  if (policy_->has_seats()) {
+    // Only a round that holds this worker's push is sure to close.
+    until = std::min(until, state_->seats().at(worker.rank()).pushed_until);
+  } else if (until > state_->round()) {
+    FollowHost(until - 1, effects);
+    policy_->NoteHostWaiting();
+    if (waiters_.size() >= kMaxWaitingHosts) return WaitMessage("the round to end");
+  }
+  return Await(worker, {origin, worker.incarnation(), catch_up.base, until, catch_up.buffers});
 }
 
-Job::Response Job::Await(std::uint32_t rank, Waiter waiter) {
-  if (waiter.until <= state_->round()) return OutcomeSince(waiter.base);
-  Waiter& current = waiters_[rank];
+Job::Response Job::Await(const wire::Identity& worker, Waiter waiter) {
+  if (waiter.until <= state_->round()) return OutcomeFor(waiter);
+  Waiter& current = waiters_[WaiterKey(worker)];
   if (current.incarnation != waiter.incarnation || current.origin.id <= waiter.origin.id) {
     current = std::move(waiter);
   }
@@ -215,15 +238,14 @@ Job::Response Job::OnPing(const Origin& origin, const wire::PingT& ping) {
   wire::PongT pong;
   pong.deposit_until = deposit_requests_.WantedFrom(*ping.worker);
   pong.buffers_wanted = buffers_.WantedFrom(ping.worker->rank());
-  const auto waiter = waiters_.find(ping.worker->rank());
-  if (roster_.Renew(*ping.worker) != nullptr && waiter != waiters_.end() &&
+  const auto waiter = waiters_.find(WaiterKey(*ping.worker));
+  if (Recognize(*ping.worker) && waiter != waiters_.end() &&
       waiter->second.incarnation == ping.worker->incarnation() &&
       waiter->second.origin.id == ping.awaited) {
     waiter->second.origin.peer = origin.peer;  // The worker may have reconnected.
     rewind_vote_.Veto(ping.worker->rank());
     pong.holding = true;
-    pong.missing = roster_.Missing(state_->held().begin()->first);
-    pong.missing.resize(std::min(pong.missing.size(), Roster::kMissingRanksNamed));
+    pong.missing = policy_->Missing(Roster::kMissingRanksNamed);
   }
   return pong;
 }
@@ -236,6 +258,24 @@ Job::Response Job::OnLeave(const wire::LeaveT& leave, Effects& effects) {
   wire::DoneT done;
   done.last = roster_.Members().empty();
   return done;
+}
+
+Job::Response Job::OnHostLeave(const wire::LeaveT& leave, Effects& effects) {
+  if (leave.finished && !state_->ledger().finished) {
+    effects.journal.push_back(state_->Finish());
+    LogInfo(label_, ": finished at round ", state_->round());
+  }
+  return wire::DoneT();
+}
+
+Job::Response Job::OnRoll(const wire::RollT& roll) {
+  wire::StandingT standing;
+  for (const std::uint32_t client : roll.clients) {
+    standing.awaited.push_back(roll.round == state_->round() ? policy_->Awaits(client)
+                                                             : roll.round > state_->round());
+    standing.pushed_until.push_back(state_->clients().PushedUntil(client));
+  }
+  return standing;
 }
 
 Job::Response Job::OnContribute(const wire::ContributeT& contribute, Frames payload,
@@ -273,29 +313,17 @@ void Job::NoteReport(const wire::Identity& worker, const Message& request) {
   meter_.NoteReport(worker.rank(), *request.header.report);
 }
 
-bool Job::CanClose() const {
-  if (paused_ || lost_ || !failure_.ok()) return false;
-  if (federated()) return cohort_.IsOver();
-  if (state_->held().empty()) return false;
-  const std::uint64_t round = state_->held().begin()->first;
-  const wire::SettingsT& settings = *state_->spec().settings;
-  if (settings.round_deadline > 0 && deadline_age_ >= FromSeconds(settings.round_deadline)) {
-    return true;
-  }
-  std::size_t pushed = 0;
-  for (const auto& [rank, seat] : state_->seats()) {
-    if (seat.pushed_until > round) {
-      ++pushed;
-    } else if (seat.member && settings.quorum == 0) {
-      return false;
-    }
-  }
-  return settings.quorum == 0 || pushed >= settings.quorum || roster_.Missing(round).empty();
-}
-
 void Job::Advance(Effects& effects) {
-  if (!CanClose()) return;
-  while (CanClose()) federated() ? EndFederatedRound(effects) : CloseRound(effects);
+  const auto can_end = [this] { return !paused_ && !lost_ && failure_.ok() && policy_->IsOver(); };
+  if (!can_end()) return;
+  do {
+    if (const std::optional<std::string> reason = policy_->ReasonToSkip()) {
+      LogWarning(label_, ": round ", state_->round(), " is skipped, ", *reason);
+      SkipTo(state_->round() + 1, effects);
+    } else {
+      CloseRound(effects);
+    }
+  } while (can_end());
   Answer(effects);
 }
 
@@ -322,7 +350,7 @@ Message Job::OutcomeSince(std::uint64_t base, bool handed_back) const {
 
 Message Job::OutcomeFor(const Waiter& waiter) {
   Message response = OutcomeSince(waiter.base);
-  if (!federated()) return response;
+  if (policy_->has_seats()) return response;
   if (!response.As<wire::OutcomeT>()->deltas.empty()) meter_.CountDownload();
   if (waiter.buffers) response.payload.push_back(state_->clients().buffers());
   return response;
@@ -346,28 +374,41 @@ void Job::CloseRound(Effects& effects) {
   effects.journal.push_back(std::move(*record));
   history_.Add(std::move(delta), *state_);
   meter_.CountRound();
-  deadline_age_ = {};
+  policy_->NoteNewRound();
   last_round_took_ = std::exchange(round_age_, {});
+}
+
+void Job::SkipTo(std::uint64_t round, Effects& effects) {
+  snapshots_.Detach();
+  Delta nothing;
+  effects.journal.push_back(state_->Skip(round, nothing));
+  history_.Add(std::move(nothing), *state_);
+  meter_.CountSkip();
+  policy_->NoteNewRound();
+}
+
+// A host enters a round only once every shard has, so a shard that is behind it has lost some.
+void Job::FollowHost(std::uint64_t round, Effects& effects) {
+  if (round <= state_->round()) return;
+  LogError(label_, ": a host is at round ", round, " and this shard at round ", state_->round(),
+           ", so its part of the model lacks the rounds between. Is it an old copy?");
+  SkipTo(round, effects);
+  Answer(effects);
 }
 
 // A member is gone or has not come, restarted ranks are waiting for others, or the round is late.
 bool Job::IsHeldUp() const {
   constexpr Millis kLeastDelay{30'000};
   constexpr int kRoundsLate = 4;
-  const auto absent = [this](const auto& entry) {
-    return entry.second.member && !roster_.IsLive(entry.second);
-  };
-  return !rewind_vote_.missing().empty() ||
-         round_age_ > kLeastDelay + kRoundsLate * last_round_took_ ||
-         (!RoundsCloseEarly(*state_->spec().settings) &&
-          std::ranges::any_of(state_->seats(), absent));
+  return policy_->IsBlocked() || !rewind_vote_.missing().empty() ||
+         round_age_ > kLeastDelay + kRoundsLate * last_round_took_;
 }
 
 void Job::Report(wire::JobStatusT& status) const {
   status.round = state_->round();
   meter_.Report(status);
   status.members = roster_.Members();
-  if (!state_->held().empty()) status.waiting_for = roster_.Missing(state_->held().begin()->first);
+  status.waiting_for = policy_->Missing(SIZE_MAX);
   status.state = status.members.empty() ? "idle" : "training";
   if (!status.members.empty() && state_->spec().settings && IsHeldUp()) {
     status.state = "waiting";
@@ -375,7 +416,7 @@ void Job::Report(wire::JobStatusT& status) const {
       status.waiting_for =
           rewind_vote_.missing().empty() ? roster_.Missing(status.round) : rewind_vote_.missing();
   }
-  if (federated()) ReportFederated(status);
+  policy_->Report(status);
   if (state_->ledger().finished) status.state = "finished";
   if (lost_) status.state = "lost";
   if (!failure_.ok()) status.state = "diverged";

@@ -12,10 +12,9 @@
 #include "gradwire/ps_server/journal/job_name.h"
 #include "gradwire/ps_server/rounds/buffer_averager.h"
 #include "gradwire/ps_server/rounds/deposit_requests.h"
-#include "gradwire/ps_server/rounds/federated_round.h"
 #include "gradwire/ps_server/rounds/meter.h"
 #include "gradwire/ps_server/rounds/rewind_vote.h"
-#include "gradwire/ps_server/rounds/roster.h"
+#include "gradwire/ps_server/rounds/round_policy.h"
 #include "gradwire/ps_server/rounds/snapshots.h"
 
 namespace gradwire {
@@ -56,7 +55,7 @@ class Job {
   // Some worker or host has something large on its way.
   void NoteMoving() {
     roster_.RenewPatience();
-    cohort_.NoteMoving();
+    policy_->NoteMoving();
   }
 
   // While paused, pushes are taken but no round closes.
@@ -72,7 +71,7 @@ class Job {
     std::uint64_t incarnation = 0;
     std::uint64_t base = 0;
     std::uint64_t until = 0;
-    bool buffers = false;
+    bool buffers = false;  // A host wants the clients' buffers too.
   };
 
   // Each returns the response, or nothing if a waiter will get it.
@@ -86,32 +85,29 @@ class Job {
   Response OnVote(const wire::VoteT& vote);
   Response OnContribute(const wire::ContributeT& contribute, Frames payload, Effects& effects);
   Response OnWant(const wire::WantT& want, Effects& effects);
-  Response Await(std::uint32_t rank, Waiter waiter);
+  Response OnHostLeave(const wire::LeaveT& leave, Effects& effects);
+  Response OnRoll(const wire::RollT& roll);
+  Response Await(const wire::Identity& worker, Waiter waiter);
+
+  // Whether the process is a host or holds its seat, whose lease is then renewed.
+  bool Recognize(const wire::Identity& worker) {
+    return !policy_->has_seats() || roster_.Renew(worker) != nullptr;
+  }
+  [[nodiscard]] std::uint64_t WaiterKey(const wire::Identity& worker) const {
+    return policy_->has_seats() ? worker.rank() : worker.incarnation();
+  }
 
   Response CheckReplica(std::uint64_t epoch, std::uint64_t base, const wire::Identity& worker,
                         Effects& effects);
-  Result<HeldPush> ParsePush(const wire::PushT& push, std::uint64_t into, Frames payload) const;
   void NoteReport(const wire::Identity& worker, const Message& request);
-  [[nodiscard]] bool CanClose() const;
   void Advance(Effects& effects);
   void Answer(Effects& effects);
   void CloseRound(Effects& effects);
+  void SkipTo(std::uint64_t round, Effects& effects);
+  void FollowHost(std::uint64_t round, Effects& effects);
   [[nodiscard]] Message OutcomeSince(std::uint64_t base, bool handed_back = false) const;
   [[nodiscard]] Message OutcomeFor(const Waiter& waiter);
   [[nodiscard]] bool IsHeldUp() const;
-
-  // For a federated job, whose hosts hold no seats.
-  [[nodiscard]] bool federated() const { return state_->federated() != nullptr; }
-  static bool IsFromHost(const Message& request);
-  Response OnHostRequest(const Origin& origin, Message& request, Effects& effects);
-  Response OnClientPush(const wire::PushT& push, Frames payload, Effects& effects);
-  Response OnHostCatchUp(const Origin& origin, const wire::CatchUpT& catch_up, Effects& effects);
-  Response OnHostPing(const Origin& origin, const wire::PingT& ping);
-  Response OnRoll(const wire::RollT& roll);
-  void JumpTo(std::uint64_t round, Effects& effects);
-  void SkipTo(std::uint64_t round, Effects& effects);
-  void EndFederatedRound(Effects& effects);
-  void ReportFederated(wire::JobStatusT& status) const;
 
   std::string label_;
   std::unique_ptr<JobState> state_;
@@ -124,11 +120,10 @@ class Job {
   BufferAverager buffers_;
   BufferAverager gradients_;
   DepositRequests deposit_requests_;
-  FederatedRound cohort_;
-  std::map<std::uint64_t, Waiter> waiters_;  // By rank, or by a host's incarnation.
+  std::unique_ptr<RoundPolicy> policy_;
+  std::map<std::uint64_t, Waiter> waiters_;  // By WaiterKey.
 
-  Millis deadline_age_{0};  // Since the lowest round got its first on-time push.
-  Millis round_age_{0};     // Since the last round closed, while there were members.
+  Millis round_age_{0};  // Since the last round closed, while there were members.
   Millis last_round_took_{0};
   std::set<std::uint64_t> newcomers_;
   Millis orphaned_for_{0};

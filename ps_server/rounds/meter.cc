@@ -40,9 +40,8 @@ void Meter::CountSkip() {
 void Meter::CountWait(Millis elapsed) {
   if (elapsed == Millis(0)) return;
   waited_ += elapsed;
-  const std::uint64_t round = state_.held().begin()->first;
   for (const auto& [rank, seat] : state_.seats()) {
-    if (seat.member && seat.pushed_until <= round) workers_[rank].lag += elapsed;
+    if (seat.member && seat.pushed_until <= state_.open_round()) workers_[rank].lag += elapsed;
   }
 }
 

@@ -181,10 +181,11 @@ std::size_t Roster::Tick(Millis elapsed, Effects& effects) {
   return evicted;
 }
 
-std::vector<std::uint32_t> Roster::Missing(std::uint64_t round) const {
+std::vector<std::uint32_t> Roster::Missing(std::uint64_t round, std::size_t most) const {
   std::vector<std::uint32_t> missing;
   for (const auto& [rank, seat] : state_.seats()) {
     if (seat.member && seat.pushed_until <= round) missing.push_back(rank);
+    if (missing.size() == most) break;
   }
   return missing;
 }

@@ -45,8 +45,9 @@ class Roster {
   // Returns how many members it evicted.
   std::size_t Tick(Millis elapsed, Effects& effects);
 
-  // The members that have pushed neither for `round` nor for a later one.
-  [[nodiscard]] std::vector<std::uint32_t> Missing(std::uint64_t round) const;
+  // The lowest members that have pushed neither for `round` nor for a later one.
+  [[nodiscard]] std::vector<std::uint32_t> Missing(std::uint64_t round,
+                                                   std::size_t most = SIZE_MAX) const;
   [[nodiscard]] std::vector<std::uint32_t> Members() const { return Missing(UINT64_MAX); }
 
   // Whether a process holds the seat and a lease, and whether any does.

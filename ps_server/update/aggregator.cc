@@ -12,8 +12,6 @@
 namespace gradwire {
 namespace {
 
-bool IsOnTime(const HeldPush& push) { return push.held.push->round == push.held.into; }
-
 std::vector<float> WeightsBySamples(std::span<const HeldPush> pushes) {
   double total = 0;
   for (const HeldPush& push : pushes) total += push.held.push->hyper ? push.held.push->samples : 0;
@@ -29,7 +27,7 @@ std::vector<float> LeadingRates(std::span<const HeldPush> pushes, bool rates_in_
   std::vector<float> first;
   for (const HeldPush& each : pushes) {
     const wire::PushT& push = *each.held.push;
-    if (!push.hyper || !IsOnTime(each)) continue;
+    if (!push.hyper || !each.on_time()) continue;
     const std::vector<float> rates =
         push.rates.empty() && rates_in_groups ? RatesOf(*push.hyper) : push.rates;
     if (first.empty()) first = rates;
@@ -63,7 +61,7 @@ Aggregator::Aggregator(std::span<const HeldPush> pushes, const Options& options,
   }
   if (options.by_samples) weights_ = WeightsBySamples(pushes);
   hyper_ = MergeHypers(hypers, model.tensors().size(), hypers_differ_);
-  hypers_differ_ = hypers_differ_ && IsOnTime(pushes.back());  // A late one's rate is old.
+  hypers_differ_ = hypers_differ_ && pushes.back().on_time();  // A late one's rate is old.
   if (!options.even_rates || !hypers_differ_) return;
   for (const wire::HyperT* const own : hypers) own_hypers_.push_back(*own);
 }

@@ -15,6 +15,8 @@ namespace gradwire {
 
 // A push that counts and whose round has not closed.
 struct HeldPush {
+  [[nodiscard]] bool on_time() const { return held.push->round == held.into; }
+
   wire::HeldT held;
   Update update;
 };
