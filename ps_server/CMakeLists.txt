@@ -4,6 +4,6 @@ gradwire_component(server
           rounds/buffer_averager.cc rounds/deposit_requests.cc rounds/job.cc rounds/meter.cc
           rounds/rewind_vote.cc rounds/roster.cc rounds/round_policy.cc rounds/snapshots.cc
           journal/client_receipts.cc journal/history.cc journal/job_state.cc journal/journal.cc
-          journal/record_store.cc journal/recovery.cc journal/replayer.cc journal/reshard.cc
+          journal/record_store.cc journal/recovery.cc journal/reshard.cc
           update/aggregator.cc update/update_rule.cc update/weights.cc
   PUBLIC gradwire::schema gradwire::transport)

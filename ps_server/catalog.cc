@@ -329,12 +329,18 @@ void Catalog::ResumeFromCheckpoint(const std::string& name, bool behind) {
              "round ", ledger.round);
 }
 
+// The first ranks are members before any process has come for them.
 wire::LedgerT Catalog::NewLedger(std::uint64_t round, const wire::Founders& founders) {
   wire::LedgerT ledger;
   ledger.epoch = random_.NextId();
   ledger.round = round;
   ledger.trained = true;
-  Roster::AddFounders(founders, ledger);
+  for (std::uint32_t rank = 0; rank < founders.world_size(); ++rank) {
+    wire::SeatT& seat = *ledger.seats.emplace_back(Box(wire::SeatT()));
+    seat.rank = rank;
+    seat.member = true;
+    seat.patience_ms = founders.patience_ms();
+  }
   return ledger;
 }
 

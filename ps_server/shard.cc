@@ -11,14 +11,16 @@ namespace {
 
 constexpr Millis kGrace{2000};
 
+bool IsObserversDownload(const Message& request) {
+  if (const auto* pull = request.As<wire::PullT>()) return pull->observer;
+  const auto* const catch_up = request.As<wire::CatchUpT>();
+  return catch_up != nullptr && catch_up->worker->incarnation() == 0;
+}
+
 // Anything else from a worker is its cue to re-seed the job.
 bool IsForLostJobToo(const Message& request) {
-  if (const auto* pull = request.As<wire::PullT>()) return pull->observer;
   if (const auto* leave = request.As<wire::LeaveT>()) return !leave->finished;
-  if (const auto* catch_up = request.As<wire::CatchUpT>()) {
-    return catch_up->worker->incarnation() == 0;
-  }
-  return request.As<wire::PingT>() != nullptr;
+  return IsObserversDownload(request) || request.As<wire::PingT>() != nullptr;
 }
 
 void AddDeposit(const Catalog::Entry& deposit, wire::JobStatusT& job) {
@@ -39,12 +41,9 @@ bool IsTransfer(const Message& request) {
 
 // What changes no job, and whose answer no worker builds on.
 bool OnlyLooks(const Message& request) {
-  if (const auto* pull = request.As<wire::PullT>()) return pull->observer;
   if (const auto* want = request.As<wire::WantT>()) return want->worker->incarnation() == 0;
-  if (const auto* catch_up = request.As<wire::CatchUpT>()) {
-    return catch_up->worker->incarnation() == 0;
-  }
-  return request.As<wire::InspectT>() != nullptr || request.As<wire::DescribeT>() != nullptr;
+  return IsObserversDownload(request) || request.As<wire::InspectT>() != nullptr ||
+         request.As<wire::DescribeT>() != nullptr;
 }
 
 // All that is worth doing on a connection that is about to be closed.
@@ -106,7 +105,12 @@ void Shard::OnMessage(const Peer& from, const Frames& frames) {
   } else if (!looks && IsHolding()) {
     WhileHolding(origin, request);
   } else {
-    Handle(origin, request, WireBytes(frames, options_.token.has_value()));
+    std::string& name = request.header.job;
+    if (request.header.deposit && IsTransfer(request)) name = DepositOf(name);
+    const std::string counted_for = request.As<wire::InspectT>() == nullptr ? name : "";
+    if (auto response = Route(origin, request))
+      Respond(counted_for, {origin, std::move(*response)});
+    catalog_->CountRequest(counted_for, WireBytes(frames, options_.token.has_value()));
     if (!looks) return;
   }
   for (Unsent& unsent : std::span(outbox_).subspan(first_reply)) {
@@ -152,16 +156,6 @@ void Shard::WhileHolding(const Origin& origin, const Message& request) {
   pong.holding = ping->awaited != 0;
   pong.shortage = shortage_;
   Respond({}, {origin, std::move(pong)});
-}
-
-void Shard::Handle(const Origin& origin, Message& request, std::uint64_t bytes) {
-  if (request.header.deposit && IsTransfer(request))
-    request.header.job = DepositOf(request.header.job);
-  const std::string counted_for = request.As<wire::InspectT>() == nullptr ? request.header.job : "";
-  if (std::optional<Message> response = Route(origin, request)) {
-    Respond(counted_for, {origin, std::move(*response)});
-  }
-  catalog_->CountRequest(counted_for, bytes);
 }
 
 Status Shard::Admit(const Peer& from, const Message& request) const {

@@ -74,7 +74,6 @@ class Shard {
     bool during_hold = false;  // It may leave while the jobs are held.
   };
 
-  void Handle(const Origin& origin, Message& request, std::uint64_t bytes);
   bool IsHolding();
   Status CheckRoom();
   void WhileHolding(const Origin& origin, const Message& request);

@@ -65,11 +65,8 @@ std::uint64_t ClientReceipts::PushedUntil(std::uint32_t client) const {
   return found == receipts_.end() ? 0 : found->second.round() + 1;
 }
 
-std::vector<wire::Receipt> ClientReceipts::SaveReceipts() const {
-  std::vector<wire::Receipt> receipts;
-  receipts.reserve(receipts_.size());
-  for (const auto& [client, receipt] : receipts_) receipts.push_back(receipt);
-  return receipts;
+void ClientReceipts::SaveReceipts(wire::LedgerT& ledger) const {
+  for (const auto& [client, receipt] : receipts_) ledger.receipts.push_back(receipt);
 }
 
 void ClientReceipts::LoadReceipts(const std::vector<wire::Receipt>& receipts) {
@@ -77,12 +74,12 @@ void ClientReceipts::LoadReceipts(const std::vector<wire::Receipt>& receipts) {
   for (const wire::Receipt& receipt : receipts) receipts_[receipt.client()] = receipt;
 }
 
-bool ClientReceipts::Average(std::span<const wire::PushT* const> pushes,
-                             const wire::FederatedT& federated) {
+bool ClientReceipts::Average(std::span<const HeldPush> pushes, const wire::FederatedT& federated) {
   std::vector<ByteView> unread;
   std::vector<double> weights;
-  for (const wire::PushT* const push : pushes) {
-    if (push->buffers.empty()) continue;
+  for (const HeldPush& each : pushes) {
+    const wire::PushT* const push = each.held.push.get();
+    if (!push->hyper || push->buffers.empty()) continue;
     unread.emplace_back(push->buffers);
     weights.push_back(federated.weighted ? push->samples : 1);
   }

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "gradwire/base/bytes.h"
+#include "gradwire/ps_server/update/aggregator.h"
 #include "gradwire/schema/extras.h"
-#include "gradwire/schema/record_generated.h"
 
 namespace gradwire {
 
@@ -35,11 +35,11 @@ class ClientReceipts {
   // One past the round of the client's last counted push, or 0.
   [[nodiscard]] std::uint64_t PushedUntil(std::uint32_t client) const;
 
-  [[nodiscard]] std::vector<wire::Receipt> SaveReceipts() const;
+  void SaveReceipts(wire::LedgerT& ledger) const;
   void LoadReceipts(const std::vector<wire::Receipt>& receipts);
 
   // Makes the buffers the mean of those in checked pushes. False if none has any.
-  bool Average(std::span<const wire::PushT* const> pushes, const wire::FederatedT& federated);
+  bool Average(std::span<const HeldPush> pushes, const wire::FederatedT& federated);
 
  private:
   std::map<std::uint32_t, wire::Receipt> receipts_;

@@ -2,18 +2,20 @@
 
 #include <algorithm>
 
-#include "gradwire/base/limits.h"
 #include "gradwire/base/text.h"
+#include "gradwire/schema/message.h"
 #include "gradwire/schema/settings.h"
 
 namespace gradwire {
 namespace {
 
 // The planes that it may use, and one more for recent deltas and a copy that someone is pulling.
-std::uint64_t ReservedBytesPerElement(const wire::JobSpecT& spec, const UpdateRule& rule) {
+std::uint64_t BytesToReserve(const wire::JobSpecT& spec, const UpdateRule& rule,
+                             std::uint64_t elements) {
   const std::uint64_t planes = Weights::kPlanes - (rule.traits().has_second_moment ? 0 : 1);
   const bool federated = spec.settings && spec.settings->federated;  // It keeps more deltas.
-  return (spec.deposit ? 1 : planes + (federated ? 2 : 1)) * sizeof(float);
+  return elements * (spec.deposit ? 1 : planes + (federated ? 2 : 1)) * sizeof(float) +
+         ClientReceipts::ReservedBytes(spec);
 }
 
 std::uint64_t BytesOf(const HeldPush& push) {
@@ -24,22 +26,19 @@ Status Damaged(std::string_view what) { return Error(StatusCode::kCorrupt, "the 
 
 }  // namespace
 
-JobState::JobState(wire::JobSpecT spec, Model model, Share share,
-                   std::shared_ptr<const UpdateRule> rule, ThreadPool& pool)
+JobState::JobState(wire::JobSpecT spec, Model model, Share share, UpdateRule rule, ThreadPool& pool)
     : spec_(std::move(spec)),
       model_(std::move(model)),
       pool_(pool),
       weights_(std::move(share), pool),
-      rule_(std::move(rule)) {}
+      rule_(std::make_shared<const UpdateRule>(std::move(rule))) {}
 
 Result<std::unique_ptr<JobState>> JobState::Create(const wire::JobSpecT& spec, wire::Place place,
                                                    std::uint64_t free_bytes, ThreadPool& pool) {
   if (spec.settings) GRADWIRE_TRY(CheckSettings(*spec.settings));
   GRADWIRE_LET(model, Model::FromWire(*spec.model));
-  const auto rule = UpdateRule::For(spec.settings ? *spec.settings : wire::SettingsT());
-  const std::uint64_t needed =
-      model.elements() / place.shards() * ReservedBytesPerElement(spec, *rule) +
-      ClientReceipts::ReservedBytes(spec);
+  const UpdateRule rule(spec.settings ? *spec.settings : wire::SettingsT());
+  const std::uint64_t needed = BytesToReserve(spec, rule, model.elements() / place.shards());
   if (needed > free_bytes) {
     return Error(StatusCode::kLimit, "the job needs ", needed, " bytes on each shard, but only ",
                  free_bytes, " of --max-memory are free. Add shards or memory, or delete a job");
@@ -56,14 +55,8 @@ Result<std::unique_ptr<JobState>> JobState::Create(const wire::JobSpecT& spec, w
   }
 }
 
-Slices JobState::ReplicaSlices() const {
-  if (!rule_->traits().holds_weights) return {};
-  return weights_.ReplicaSlices(rule_->traits().replicas_decay);
-}
-
 std::uint64_t JobState::ReservedBytes() const {
-  return weights_.share().elements * ReservedBytesPerElement(spec_, *rule_) +
-         ClientReceipts::ReservedBytes(spec_);
+  return BytesToReserve(spec_, *rule_, weights_.share().elements);
 }
 
 bool JobState::HasCounted(const wire::PushT& push) const {
@@ -74,9 +67,8 @@ bool JobState::HasCounted(const wire::PushT& push) const {
 
 wire::LedgerT JobState::SaveLedger() const {
   wire::LedgerT ledger = ledger_;
-  for (const auto& [rank, seat] : seats_)
-    ledger.seats.push_back(std::make_unique<wire::SeatT>(seat));
-  ledger.receipts = clients_.SaveReceipts();
+  for (const auto& [rank, seat] : seats_) ledger.seats.push_back(Box(seat));
+  clients_.SaveReceipts(ledger);
   return ledger;
 }
 
@@ -96,10 +88,10 @@ void JobState::Reset(std::uint64_t generation, const wire::LedgerT& ledger) {
 Result<Record> JobState::Claim(const wire::SettingsT& settings, const std::vector<float>& extras) {
   GRADWIRE_TRY(clients_.SetExtras(extras));
   spec_.extras = extras;
-  spec_.settings = std::make_unique<wire::SettingsT>(settings);
-  rule_ = UpdateRule::For(settings);
+  spec_.settings = Box(settings);
+  rule_ = std::make_shared<const UpdateRule>(settings);
   wire::ClaimedT claimed;
-  claimed.settings = std::make_unique<wire::SettingsT>(settings);
+  claimed.settings = Box(settings);
   claimed.extras = extras;
   return Record(std::move(claimed));
 }
@@ -109,7 +101,7 @@ Record JobState::PutSeat(const wire::SeatT& seat) {
   const auto is_member = [](const auto& entry) { return entry.second.member; };
   if (seat.member) {
     ledger_.finished = false;
-  } else if (seat.finished && std::none_of(seats_.begin(), seats_.end(), is_member)) {
+  } else if (seat.finished && std::ranges::none_of(seats_, is_member)) {
     ledger_.finished = true;
   }
   return seat;
@@ -149,7 +141,7 @@ Result<HeldPush> JobState::ParsePush(const wire::PushT& push, std::uint64_t into
   if (update.has_edits() && !rule_->traits().takes_edits)
     return Error(StatusCode::kCorrupt, "this kind of job takes no edits");
   HeldPush parsed{{}, std::move(update)};
-  parsed.held.push = std::make_unique<wire::PushT>(push);
+  parsed.held.push = Box(push);
   parsed.held.into = into;
   return parsed;
 }
@@ -199,22 +191,16 @@ RoundInput JobState::OpenRound(bool even_rates, Delta& delta) {
   return {round, rule_, std::move(pushes), ledger_.decaying};
 }
 
-void JobState::AverageBuffers() {
-  std::vector<const wire::PushT*> contributions;
-  for (const HeldPush& push : held_.begin()->second) {
-    if (push.held.push->hyper) contributions.push_back(push.held.push.get());
-  }
-  ledger_.contributors = static_cast<std::uint32_t>(contributions.size());
-  if (clients_.Average(contributions, *federated())) spec_.extras = PackExtras(clients_.extras());
-}
-
 void JobState::FinishRound(const Delta& delta) {
+  const std::vector<HeldPush>& pushes = held_.begin()->second;
   if (federated() != nullptr) {
-    AverageBuffers();
+    const auto is_update = [](const HeldPush& push) { return push.held.push->hyper != nullptr; };
+    ledger_.contributors = static_cast<std::uint32_t>(std::ranges::count_if(pushes, is_update));
+    if (clients_.Average(pushes, *federated())) spec_.extras = PackExtras(clients_.extras());
   } else if (spec_.settings->outer_growth > 0) {
-    ledger_.contributors = static_cast<std::uint32_t>(held_.begin()->second.size());
+    ledger_.contributors = static_cast<std::uint32_t>(pushes.size());
   }
-  for (const HeldPush& push : held_.begin()->second) held_bytes_ -= BytesOf(push);
+  for (const HeldPush& push : pushes) held_bytes_ -= BytesOf(push);
   held_.erase(held_.begin());
   ledger_.round = delta.next;
   ledger_.trained = true;
@@ -224,14 +210,12 @@ void JobState::FinishRound(const Delta& delta) {
 }
 
 Result<Record> JobState::CloseRound(Delta& delta, bool& disagree) {
-  const wire::SettingsT& settings = *spec_.settings;
   const RoundInput input = OpenRound(rule_->traits().even_rates, delta);
   disagree = input.pushes.disagree();
   wire::ClosedT closed;
   closed.round = input.number;
   closed.evened = input.pushes.evened();
-  const double density = DensityAt(settings, closed.round, settings.pull_density);
-  GRADWIRE_LET(checksum, weights_.Step(input, density, rule_->pull_coding(), delta));
+  GRADWIRE_LET(checksum, weights_.Step(input, delta));
   closed.checksum = checksum;
   FinishRound(delta);
   return Record(closed, delta.update.frames());
@@ -258,10 +242,9 @@ Record JobState::Finish() {
   return wire::FinishedT();
 }
 
-Status JobState::RestoreHeld(const Record& record) {
-  const auto* const held = record.As<wire::HeldT>();
-  if (held == nullptr || !spec_.settings) return Damaged("lacks a push of its checkpoint");
-  GRADWIRE_LET(push, ParsePush(*held->push, held->into, record.payload));
+Status JobState::RestoreHeld(const wire::HeldT& held, const Frames& payload) {
+  if (!spec_.settings) return Damaged("lacks a push of its checkpoint");
+  GRADWIRE_LET(push, ParsePush(*held.push, held.into, payload));
   Insert(std::move(push));
   return {};
 }
@@ -274,48 +257,38 @@ Status JobState::RestoreRelayed(const wire::RelayedT& relayed, const Frames& pay
   return {};
 }
 
-Status JobState::Replay(const Record& record, Replayer& replayer, std::vector<Delta>& deltas) {
+Status JobState::Replay(const Record& record, std::optional<LoggedRound>& ended) {
   if (const auto* const seat = record.As<wire::SeatT>()) {
     PutSeat(*seat);
-    return {};
-  }
-  if (const auto* const claimed = record.As<wire::ClaimedT>()) {
+  } else if (const auto* const claimed = record.As<wire::ClaimedT>()) {
     GRADWIRE_TRY(CheckSettings(*claimed->settings));
     return Claim(*claimed->settings, claimed->extras).status();
-  }
-  if (const auto* const skipped = record.As<wire::SkippedT>()) {
+  } else if (const auto* const skipped = record.As<wire::SkippedT>()) {
     if (federated() == nullptr || skipped->next <= round()) return Damaged("skips no round");
-    Skip(skipped->next, deltas.emplace_back());
-    return {};
-  }
-  if (const auto* const gathered = record.As<wire::GatheredT>()) {
+    Skip(skipped->next, ended.emplace().delta);
+  } else if (const auto* const gathered = record.As<wire::GatheredT>()) {
     PutMergeResult(*gathered, record.payload);
-    return {};
-  }
-  if (record.As<wire::FinishedT>() != nullptr) {
+  } else if (record.As<wire::FinishedT>() != nullptr) {
     Finish();
-    return {};
-  }
-  if (const auto* const held = record.As<wire::HeldT>()) {
-    if (federated() == nullptr &&
-        (!spec_.settings || !seats_.contains(held->push->worker->rank()))) {
+  } else if (const auto* const held = record.As<wire::HeldT>()) {
+    const bool seated = spec_.settings && seats_.contains(held->push->worker->rank());
+    if (federated() == nullptr && !seated)
       return Damaged("has a push from a rank that never joined");
-    }
     GRADWIRE_LET(push, ParsePush(*held->push, held->into, record.payload));
     Hold(std::move(push));
-    return {};
+  } else if (const auto* const closed = record.As<wire::ClosedT>()) {
+    if (held_.empty() || open_round() != closed->round) {
+      return Damaged(Cat("closes round ", closed->round, ", which was not open"));
+    }
+    GRADWIRE_LET(update, Update::Parse(record.payload, weights_.share().block_sizes, pool_));
+    ended.emplace().checksum = closed->checksum;
+    ended->delta.update = std::move(update);
+    ended->input = OpenRound(closed->evened, ended->delta);
+    FinishRound(ended->delta);
+  } else {
+    return Damaged("has a record of an unknown kind");
   }
-  const auto* const closed = record.As<wire::ClosedT>();
-  if (closed == nullptr) return Damaged("has a record of an unknown kind");
-  if (held_.empty() || held_.begin()->first != closed->round) {
-    return Damaged(Cat("closes round ", closed->round, ", which was not open"));
-  }
-  GRADWIRE_LET(update, Update::Parse(record.payload, weights_.share().block_sizes, pool_));
-  Delta& delta = deltas.emplace_back();
-  delta.update = std::move(update);
-  RoundInput input = OpenRound(closed->evened, delta);
-  FinishRound(delta);
-  return replayer.Add({std::move(input), delta, closed->checksum});
+  return {};
 }
 
 }  // namespace gradwire

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "gradwire/ps_server/journal/client_receipts.h"
-#include "gradwire/ps_server/journal/replayer.h"
+#include "gradwire/ps_server/update/weights.h"
 #include "gradwire/schema/record.h"
 
 namespace gradwire {
@@ -16,6 +16,13 @@ struct MergeResult {
   std::uint64_t incarnation = 0;
   std::uint64_t number = 0;
   Frames frames;
+};
+
+// A round that has ended, as the journal has it.
+struct LoggedRound {
+  std::optional<RoundInput> input;  // Nothing if it was skipped.
+  Delta delta;
+  std::uint64_t checksum = 0;
 };
 
 // Everything about a job that must outlive the shard's process. Each change returns the record
@@ -29,7 +36,7 @@ class JobState {
   [[nodiscard]] const wire::JobSpecT& spec() const { return spec_; }
   [[nodiscard]] const Model& model() const { return model_; }
   [[nodiscard]] const Weights& weights() const { return weights_; }
-  [[nodiscard]] Slices ReplicaSlices() const;
+  [[nodiscard]] Slices ReplicaSlices() const { return weights_.ReplicaSlices(*rule_); }
 
   // An imported job has that of the default settings, until it is claimed.
   [[nodiscard]] const UpdateRule& rule() const { return *rule_; }
@@ -90,24 +97,20 @@ class JobState {
   Record Skip(std::uint64_t next, Delta& delta);
   Record Finish();
 
-  // Applies a record from the journal. A round that it closes goes to `replayer`, which must come
-  // from NewReplayer, and to `deltas`.
-  Status Replay(const Record& record, Replayer& replayer, std::vector<Delta>& deltas);
-  Replayer NewReplayer(std::span<const std::uint64_t> block_rounds) {
-    return {weights_, block_rounds, pool_};
-  }
+  // Applies a record from the journal. If that ends a round it fills `ended`, and leaves the
+  // weights for the caller to bring up to date.
+  Status Replay(const Record& record, std::optional<LoggedRound>& ended);
+  [[nodiscard]] Weights& weights_to_replay() { return weights_; }
 
   // Restores a push from a checkpoint, whose ledger has already counted it.
-  Status RestoreHeld(const Record& record);
+  Status RestoreHeld(const wire::HeldT& held, const Frames& payload);
   Status RestoreRelayed(const wire::RelayedT& relayed, const Frames& payload);
 
  private:
-  JobState(wire::JobSpecT spec, Model model, Share share, std::shared_ptr<const UpdateRule> rule,
-           ThreadPool& pool);
+  JobState(wire::JobSpecT spec, Model model, Share share, UpdateRule rule, ThreadPool& pool);
 
   void Insert(HeldPush push);
   RoundInput OpenRound(bool even_rates, Delta& delta);
-  void AverageBuffers();
   void FinishRound(const Delta& delta);
 
   wire::JobSpecT spec_;

@@ -150,13 +150,8 @@ void Journal::EraseStream(std::uint64_t stream) {
   records_.Erase(StreamKey(stream, 0), StreamKey(stream + 1, 0));
 }
 
-void Journal::DropDraft(Log& log) {
-  if (log.draft) EraseStream(log.draft->head.checkpoint);
-  log.draft.reset();
-}
-
 Journal::Draft& Journal::StartDraft(Log& log, const JobState& state) {
-  DropDraft(log);
+  if (log.draft) EraseStream(log.draft->head.checkpoint);
   Draft& draft = log.draft.emplace(Draft{&state, log.head.value_or(wire::HeadT()), 0});
   wire::HeadT& head = draft.head;
   if (log.head && log.head->job->run != state.spec().run) {
@@ -167,13 +162,14 @@ Journal::Draft& Journal::StartDraft(Log& log, const JobState& state) {
   head.ledger = Box(state.SaveLedger());
   head.checkpoint = next_stream_++;
   head.first_record = log.next_record;
+  std::uint64_t index = state.weights().share().blocks.size();
+  const auto put = [&](const Record& each) {
+    records_.Put(StreamKey(head.checkpoint, index++), each);
+  };
   head.held = 0;
-  const std::size_t blocks = state.weights().share().blocks.size();
   for (const auto& [round, pushes] : state.held()) {
-    for (const HeldPush& push : pushes) {
-      records_.Put(StreamKey(head.checkpoint, blocks + head.held++),
-                   {push.held, push.update.frames()});
-    }
+    for (const HeldPush& push : pushes) put({push.held, push.update.frames()});
+    head.held += pushes.size();
   }
   head.relayed = state.relayed().has_value();
   if (const std::optional<Delta>& delta = state.relayed()) {
@@ -181,13 +177,11 @@ Journal::Draft& Journal::StartDraft(Log& log, const JobState& state) {
     relayed.base = delta->base;
     relayed.next = delta->next;
     if (delta->hyper) relayed.hyper = Box(*delta->hyper);
-    records_.Put(StreamKey(head.checkpoint, blocks + head.held),
-                 {std::move(relayed), delta->update.frames()});
+    put({std::move(relayed), delta->update.frames()});
   }
-  const std::size_t first_result = blocks + head.held + (head.relayed ? 1 : 0);
-  head.gathered = 0;
-  for (const Record& result : state.SaveMergeResults())
-    records_.Put(StreamKey(head.checkpoint, first_result + head.gathered++), result);
+  const std::vector<Record> merges = state.SaveMergeResults();
+  std::ranges::for_each(merges, put);
+  head.gathered = merges.size();
   log.has_gap = false;
   log.age = {};
   log.replay_seconds = log.closed_replay_seconds = 0;
@@ -271,12 +265,12 @@ Status Journal::ReadPin(const std::string& job, wire::Mark mark, const JobState&
 
 void Journal::Delete(const std::string& job, const std::vector<std::uint64_t>& deleted_runs) {
   Log& log = logs_.at(job);
-  DropDraft(log);
+  if (log.draft) EraseStream(log.draft->head.checkpoint);
   if (log.head) {
     for (const std::uint64_t stream : StreamsOf(*log.head)) EraseStream(stream);
   }
   logs_.erase(job);
-  records_.Erase(HeadKey(job));
+  records_.Erase(HeadKey(job), HeadKey(job) + '\0');
   std::erase(manifest_.jobs, job);
   manifest_.deleted_runs = deleted_runs;
   records_.Put(ManifestKey(), manifest_);

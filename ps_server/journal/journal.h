@@ -101,7 +101,6 @@ class Journal {
 
   Status Sweep();
   Draft& StartDraft(Log& log, const JobState& state);
-  void DropDraft(Log& log);
   void FinishDraft(const std::string& job, Log& log);
   void EraseStream(std::uint64_t stream);
 

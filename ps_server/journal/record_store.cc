@@ -68,8 +68,6 @@ bool RecordStore::IsSettled(std::uint64_t number) {
   return settled.ok() && *settled;
 }
 
-void RecordStore::Erase(const std::string& key) { Erase(key, key + '\0'); }
-
 void RecordStore::Erase(std::string from, std::string until) {
   if (from < until) changes_.push_back({std::move(from), std::move(until), {}});
 }

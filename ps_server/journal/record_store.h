@@ -23,7 +23,6 @@ class RecordStore {
   // A large record may reach the store in pieces, but is never seen before it is whole. Records
   // without a payload stay in one atomic write with the changes that follow them.
   void Put(const std::string& key, const Record& record);
-  void Erase(const std::string& key);
   void Erase(std::string from, std::string until);
 
   // Writes a record at once, after all earlier changes, but may lose it in a crash until

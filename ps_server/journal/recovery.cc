@@ -1,12 +1,15 @@
 #include "gradwire/ps_server/journal/recovery.h"
 
 #include <algorithm>
+#include <atomic>
 
 #include "gradwire/base/limits.h"
 #include "gradwire/base/text.h"
 
 namespace gradwire {
 namespace {
+
+constexpr std::size_t kMostRoundsAtOnce = 32;
 
 template <typename Content>
 Result<Record> Require(RecordStore& records, const std::string& key, std::string_view what) {
@@ -15,6 +18,27 @@ Result<Record> Require(RecordStore& records, const std::string& key, std::string
     return Error(StatusCode::kCorrupt, what, " is missing");
   }
   return std::move(*record);
+}
+
+// Takes each block through all of the rounds that it lacks while it is in the cache, since a round
+// with weight decay touches every element. `block_rounds` tells the round that each was saved at.
+Status ReplayRounds(const std::vector<LoggedRound>& rounds,
+                    std::span<const std::uint64_t> block_rounds, Weights& weights,
+                    ThreadPool& pool) {
+  std::vector<std::atomic<std::uint64_t>> checksums(rounds.size());
+  pool.ForEach(block_rounds.size(), [&](std::size_t block, std::size_t lane) {
+    for (std::size_t r = 0; r < rounds.size(); ++r) {
+      if (block_rounds[block] > rounds[r].delta.base) continue;
+      checksums[r] += weights.Replay(*rounds[r].input, rounds[r].delta, block, lane);
+    }
+  });
+  for (std::size_t r = 0; r < rounds.size(); ++r) {
+    const auto needed = [&](std::uint64_t reached) { return reached <= rounds[r].delta.base; };
+    if (checksums[r] == rounds[r].checksum || !std::ranges::all_of(block_rounds, needed)) continue;
+    return Error(StatusCode::kCorrupt, "the journal gives other weights in round ",
+                 rounds[r].delta.next - 1, " than were published");
+  }
+  return {};
 }
 
 }  // namespace
@@ -73,40 +97,43 @@ Result<RecoveredJob> RecoverJob(RecordStore& records, const wire::HeadT& head, w
   JobState& state = *job.state;
   state.Reset(head.job->generation, *head.ledger);
   GRADWIRE_LET(block_rounds, ReadCheckpoint(records, head.checkpoint, state));
+  std::uint64_t index = block_rounds.size();
+  const auto next_key = [&] { return StreamKey(head.checkpoint, index++); };
   for (std::size_t i = 0; i < head.held; ++i) {
-    GRADWIRE_LET(held,
-                 Require<wire::HeldT>(records, StreamKey(head.checkpoint, block_rounds.size() + i),
-                                      "a push of the checkpoint"));
-    GRADWIRE_TRY(state.RestoreHeld(held));
+    GRADWIRE_LET(held, Require<wire::HeldT>(records, next_key(), "a push of the checkpoint"));
+    GRADWIRE_TRY(state.RestoreHeld(*held.As<wire::HeldT>(), held.payload));
   }
-
   if (head.relayed) {
-    GRADWIRE_LET(mean, Require<wire::RelayedT>(
-                           records, StreamKey(head.checkpoint, block_rounds.size() + head.held),
-                           "the checkpoint's last mean"));
+    GRADWIRE_LET(mean, Require<wire::RelayedT>(records, next_key(), "the checkpoint's last mean"));
     GRADWIRE_TRY(state.RestoreRelayed(*mean.As<wire::RelayedT>(), mean.payload));
     job.history.Add(*state.relayed(), state);
   }
-
-  const std::size_t first_result = block_rounds.size() + head.held + (head.relayed ? 1 : 0);
   for (std::size_t i = 0; i < head.gathered; ++i) {
-    GRADWIRE_LET(result,
-                 Require<wire::GatheredT>(records, StreamKey(head.checkpoint, first_result + i),
-                                          "a merge of the checkpoint"));
-    state.PutMergeResult(*result.As<wire::GatheredT>(), result.payload);
+    GRADWIRE_LET(merge, Require<wire::GatheredT>(records, next_key(), "a merge of the checkpoint"));
+    state.PutMergeResult(*merge.As<wire::GatheredT>(), merge.payload);
   }
 
-  Replayer replayer = state.NewReplayer(block_rounds);
+  Weights& weights = state.weights_to_replay();
+  std::vector<LoggedRound> batch;
+  std::size_t batch_bytes = 0;
   for (;; ++job.next_record) {
     GRADWIRE_LET(record, records.Get(StreamKey(head.log, job.next_record)));
     if (!record) break;
     job.lost = job.lost || record->As<wire::GapT>() != nullptr;
     if (job.lost) continue;
-    std::vector<Delta> deltas;
-    GRADWIRE_TRY(state.Replay(*record, replayer, deltas));
-    for (Delta& delta : deltas) job.history.Add(std::move(delta), state);
+    std::optional<LoggedRound> ended;
+    GRADWIRE_TRY(state.Replay(*record, ended));
+    if (ended) job.history.Add(ended->delta, state);
+    if (!ended || !ended->input) continue;
+    batch_bytes += TotalBytes(ended->delta.update.frames());
+    for (const Update& push : ended->input->pushes.updates())
+      batch_bytes += TotalBytes(push.frames());
+    batch.push_back(std::move(*ended));
+    if (batch.size() < kMostRoundsAtOnce && batch_bytes <= weights.share().elements / 4) continue;
+    GRADWIRE_TRY(ReplayRounds(std::exchange(batch, {}), block_rounds, weights, pool));
+    batch_bytes = 0;
   }
-  GRADWIRE_TRY(replayer.Flush());
+  GRADWIRE_TRY(ReplayRounds(batch, block_rounds, weights, pool));
   // A crash can leave parts of the next record, but nothing after it.
   GRADWIRE_LET(goes_on, records.HasAny(StreamKey(head.log, job.next_record + 1),
                                        StreamKey(head.log + 1, 0)));

@@ -50,29 +50,6 @@ bool ForEachOverlap(const States& sources, const JobState& target, const Visit& 
   return true;
 }
 
-void CopyValues(const States& sources, const JobState& target) {
-  ForEachOverlap(sources, target, [](std::span<float> from, std::span<float> to) {
-    CopyFloats(from, to);
-    return true;
-  });
-}
-
-Status Verify(const States& sources, const JobState& copy) {
-  const auto same = [](std::span<float> from, std::span<float> to) {
-    return std::memcmp(from.data(), to.data(), from.size_bytes()) == 0;
-  };
-  if (ForEachOverlap(sources, copy, same)) return {};
-  return Error(StatusCode::kCorrupt, "what was read back differs from the source. Discard it");
-}
-
-// Saves `state` as the job's newest checkpoint, pinned under `pin` if that is given.
-Status Save(Journal& journal, const std::string& job, const JobState& state,
-            const wire::Mark* pin) {
-  journal.CreateJob(job, state, pin);
-  while (!journal.WriteSlice(job)) GRADWIRE_TRY(journal.Commit(/*replying=*/false));
-  return journal.Commit(/*replying=*/true);
-}
-
 // Copies `sources` to one target, as its state or as a pin, and checks what the target then holds.
 Status CopyTo(Store& store, Journal& journal, wire::Place place, const std::string& job,
               const States& sources, const wire::Mark* pin, ThreadPool& pool) {
@@ -83,13 +60,22 @@ Status CopyTo(Store& store, Journal& journal, wire::Place place, const std::stri
     ledger.epoch = Random(FreshSeed()).NextId();
     if (pin != nullptr) ledger.round = pin->round();
     state->Reset(first.spec().generation, ledger);
-    CopyValues(sources, *state);
-    GRADWIRE_TRY(Save(journal, job, *state, pin));
+    ForEachOverlap(sources, *state, [](std::span<float> from, std::span<float> to) {
+      CopyFloats(from, to);
+      return true;
+    });
+    journal.CreateJob(job, *state, pin);
+    while (!journal.WriteSlice(job)) GRADWIRE_TRY(journal.Commit(/*replying=*/false));
+    GRADWIRE_TRY(journal.Commit(/*replying=*/true));
   }
   RecordStore records(store);
   GRADWIRE_LET(head, ReadHead(records, job));
   GRADWIRE_LET(copy, RecoverJob(records, head, place, UINT64_MAX, pool));
-  return Verify(sources, *copy.state);
+  const auto same = [](std::span<float> from, std::span<float> to) {
+    return std::memcmp(from.data(), to.data(), from.size_bytes()) == 0;
+  };
+  if (ForEachOverlap(sources, *copy.state, same)) return {};
+  return Error(StatusCode::kCorrupt, "what was read back differs from the source. Discard it");
 }
 
 Result<std::unique_ptr<Journal>> OpenVacant(Store& store, wire::Place place,

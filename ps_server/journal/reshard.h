@@ -31,13 +31,11 @@ class Resharder {
                                           const std::vector<NamedStore>& targets);
 
  private:
-  using States = std::vector<std::unique_ptr<JobState>>;
-
   explicit Resharder(std::vector<NamedStore> sources) : sources_(std::move(sources)) {}
 
   Result<std::uint64_t> CopyJob(const std::string& job, const std::vector<NamedStore>& targets,
                                 const std::vector<std::unique_ptr<Journal>>& journals);
-  Result<States> Load(const std::string& job);
+  Result<std::vector<std::unique_ptr<JobState>>> Load(const std::string& job);
   Result<bool> HasWholeDeposit(const std::string& job);
   Result<std::vector<wire::Mark>> CommonPins(const std::string& job);
 

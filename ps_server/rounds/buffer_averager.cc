@@ -91,7 +91,10 @@ bool BufferAverager::Has(const wire::Identity& worker) const {
 Message BufferAverager::Collect(const wire::CollectT& request, Effects& effects) {
   const wire::Identity& worker = *request.worker;
   if (Has(worker) && open_.at(worker.rank()).request.number == request.number) {
-    const std::vector<std::uint32_t> missing = Missing();
+    std::vector<std::uint32_t> missing;
+    for (const auto& [rank, seat] : state_.seats()) {
+      if (IsMissing(seat) && missing.size() < Roster::kMissingRanksNamed) missing.push_back(rank);
+    }
     if (!missing.empty()) {
       return DeclinedMessage(Cat("ranks [", Join(missing), "] have yet to do the same or to step"));
     }
@@ -108,15 +111,6 @@ Message BufferAverager::Collect(const wire::CollectT& request, Effects& effects)
 bool BufferAverager::IsMissing(const wire::SeatT& seat) const {
   return seat.member && seat.pushed_until <= round_ && !open_.contains(seat.rank) &&
          !excused_.contains(seat.rank);
-}
-
-std::vector<std::uint32_t> BufferAverager::Missing() const {
-  std::vector<std::uint32_t> missing;
-  for (const auto& [rank, seat] : state_.seats()) {
-    if (IsMissing(seat)) missing.push_back(rank);
-    if (missing.size() == Roster::kMissingRanksNamed) break;
-  }
-  return missing;
 }
 
 std::uint64_t BufferAverager::WantedFrom(std::uint32_t rank) const {

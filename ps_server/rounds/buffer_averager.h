@@ -51,7 +51,6 @@ class BufferAverager {
 
   [[nodiscard]] bool Fits(const wire::ContributeT& request, const Frames& frames) const;
   [[nodiscard]] bool IsMissing(const wire::SeatT& seat) const;
-  [[nodiscard]] std::vector<std::uint32_t> Missing() const;
   [[nodiscard]] Frames Merge() const;
   bool ReuseIdleResult(const wire::ContributeT& request, const Frames& frames, Effects& effects);
   void Finish(Effects& effects);

@@ -68,7 +68,7 @@ Job::Response Job::Dispatch(const Origin& origin, Message& request, Effects& eff
     if (const auto* leave = request.As<wire::LeaveT>()) return OnHostLeave(*leave, effects);
   }
   if (const auto* push = request.As<wire::PushT>()) {
-    NoteReport(*push->worker, request);
+    meter_.NoteReport(*push->worker, request.header.report.get());
     return OnPush(origin, *push, std::move(request.payload), effects);
   }
   if (const auto* ping = request.As<wire::PingT>()) return OnPing(origin, *ping);
@@ -77,13 +77,16 @@ Job::Response Job::Dispatch(const Origin& origin, Message& request, Effects& eff
     return OnCatchUp(origin, *catch_up, effects);
   }
   if (const auto* leave = request.As<wire::LeaveT>()) {
-    NoteReport(*leave->worker, request);
+    meter_.NoteReport(*leave->worker, request.header.report.get());
     return OnLeave(*leave, effects);
   }
   if (const auto* vote = request.As<wire::VoteT>()) return OnVote(*vote);
   if (const auto* want = request.As<wire::WantT>()) return OnWant(*want, effects);
-  if (const auto* contribute = request.As<wire::ContributeT>())
-    return OnContribute(*contribute, std::move(request.payload), effects);
+  if (const auto* contribute = request.As<wire::ContributeT>()) {
+    if (roster_.Renew(*contribute->worker) == nullptr) return wire::StaleT();
+    BufferAverager& averager = contribute->gradients ? gradients_ : buffers_;
+    return averager.Contribute(*contribute, std::move(request.payload), effects);
+  }
   if (const auto* collect = request.As<wire::CollectT>()) {
     if (roster_.Renew(*collect->worker) == nullptr) return wire::StaleT();
     rewind_vote_.Veto(collect->worker->rank());
@@ -112,7 +115,7 @@ Job::Response Job::OnHello(const wire::HelloT& hello, Effects& effects) {
         Error(same.code(), label_, " was imported and differs: ", same.message(),
               ". Import a file with just the model's parameters, or one that export wrote"));
   }
-  if (!spec.settings && !UpdateRule::For(*hello.job->settings)->traits().holds_weights) {
+  if (!spec.settings && !UpdateRule(*hello.job->settings).traits().holds_weights) {
     return FailureMessage(Error(StatusCode::kMismatch, label_, " was imported, but in the recipe ",
                                 R"("gradient" the workers hold the weights. Load the file into )",
                                 "the model instead, and choose another job name"));
@@ -278,13 +281,6 @@ Job::Response Job::OnRoll(const wire::RollT& roll) {
   return standing;
 }
 
-Job::Response Job::OnContribute(const wire::ContributeT& contribute, Frames payload,
-                                Effects& effects) {
-  if (roster_.Renew(*contribute.worker) == nullptr) return wire::StaleT();
-  if (!contribute.gradients) return buffers_.Contribute(contribute, std::move(payload), effects);
-  return gradients_.Contribute(contribute, std::move(payload), effects);
-}
-
 Job::Response Job::OnWant(const wire::WantT& want, Effects& effects) {
   if (want.worker->incarnation() != 0) {
     const wire::SeatT* const seat = roster_.Renew(*want.worker);
@@ -306,13 +302,6 @@ Job::Response Job::OnVote(const wire::VoteT& vote) {
   return rewind_vote_.Cast(vote, *state_);
 }
 
-void Job::NoteReport(const wire::Identity& worker, const Message& request) {
-  if (!request.header.report) return;
-  const auto seat = state_->seats().find(worker.rank());
-  if (seat == state_->seats().end() || seat->second.incarnation != worker.incarnation()) return;
-  meter_.NoteReport(worker.rank(), *request.header.report);
-}
-
 void Job::Advance(Effects& effects) {
   const auto can_end = [this] { return !paused_ && !lost_ && failure_.ok() && policy_->IsOver(); };
   if (!can_end()) return;
@@ -328,16 +317,13 @@ void Job::Advance(Effects& effects) {
 }
 
 void Job::Answer(Effects& effects) {
-  for (auto each = waiters_.begin(); each != waiters_.end();) {
-    const Waiter& waiter = each->second;
-    if (failure_.ok() && waiter.until > state_->round()) {
-      ++each;
-      continue;
-    }
+  std::erase_if(waiters_, [&](const auto& entry) {
+    const Waiter& waiter = entry.second;
+    if (failure_.ok() && waiter.until > state_->round()) return false;
     effects.replies.push_back(
         {waiter.origin, failure_.ok() ? OutcomeFor(waiter) : FailureMessage(failure_)});
-    each = waiters_.erase(each);
-  }
+    return true;
+  });
 }
 
 Message Job::OutcomeSince(std::uint64_t base, bool handed_back) const {
@@ -396,21 +382,17 @@ void Job::FollowHost(std::uint64_t round, Effects& effects) {
   Answer(effects);
 }
 
-// A member is gone or has not come, restarted ranks are waiting for others, or the round is late.
-bool Job::IsHeldUp() const {
+void Job::Report(wire::JobStatusT& status) const {
   constexpr Millis kLeastDelay{30'000};
   constexpr int kRoundsLate = 4;
-  return policy_->IsBlocked() || !rewind_vote_.missing().empty() ||
-         round_age_ > kLeastDelay + kRoundsLate * last_round_took_;
-}
-
-void Job::Report(wire::JobStatusT& status) const {
+  const bool late = round_age_ > kLeastDelay + kRoundsLate * last_round_took_;
+  const bool held_up = late || policy_->IsBlocked() || !rewind_vote_.missing().empty();
   status.round = state_->round();
   meter_.Report(status);
   status.members = roster_.Members();
   status.waiting_for = policy_->Missing(SIZE_MAX);
   status.state = status.members.empty() ? "idle" : "training";
-  if (!status.members.empty() && state_->spec().settings && IsHeldUp()) {
+  if (!status.members.empty() && state_->spec().settings && held_up) {
     status.state = "waiting";
     if (status.waiting_for.empty())
       status.waiting_for =

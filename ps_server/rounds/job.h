@@ -7,7 +7,6 @@
 #include <string>
 
 #include "gradwire/base/clock.h"
-
 #include "gradwire/ps_server/journal/history.h"
 #include "gradwire/ps_server/journal/job_name.h"
 #include "gradwire/ps_server/rounds/buffer_averager.h"
@@ -83,7 +82,6 @@ class Job {
   Response OnPing(const Origin& origin, const wire::PingT& ping);
   Response OnLeave(const wire::LeaveT& leave, Effects& effects);
   Response OnVote(const wire::VoteT& vote);
-  Response OnContribute(const wire::ContributeT& contribute, Frames payload, Effects& effects);
   Response OnWant(const wire::WantT& want, Effects& effects);
   Response OnHostLeave(const wire::LeaveT& leave, Effects& effects);
   Response OnRoll(const wire::RollT& roll);
@@ -99,7 +97,6 @@ class Job {
 
   Response CheckReplica(std::uint64_t epoch, std::uint64_t base, const wire::Identity& worker,
                         Effects& effects);
-  void NoteReport(const wire::Identity& worker, const Message& request);
   void Advance(Effects& effects);
   void Answer(Effects& effects);
   void CloseRound(Effects& effects);
@@ -107,7 +104,6 @@ class Job {
   void FollowHost(std::uint64_t round, Effects& effects);
   [[nodiscard]] Message OutcomeSince(std::uint64_t base, bool handed_back = false) const;
   [[nodiscard]] Message OutcomeFor(const Waiter& waiter);
-  [[nodiscard]] bool IsHeldUp() const;
 
   std::string label_;
   std::unique_ptr<JobState> state_;

@@ -65,10 +65,14 @@ bool Meter::AdmitScalar(const std::string& name) {
   return false;
 }
 
-void Meter::NoteReport(std::uint32_t rank, const wire::ReportT& report) {
-  Worker& worker = workers_[rank];
-  worker.report.emplace(report).scalars.clear();
-  for (const auto& scalar : report.scalars) {
+void Meter::NoteReport(const wire::Identity& sender, const wire::ReportT* report) {
+  const auto seat = state_.seats().find(sender.rank());
+  const bool seated =
+      seat != state_.seats().end() && seat->second.incarnation == sender.incarnation();
+  if (report == nullptr || !seated) return;
+  Worker& worker = workers_[sender.rank()];
+  worker.report.emplace(*report).scalars.clear();
+  for (const auto& scalar : report->scalars) {
     if (AdmitScalar(scalar->name)) worker.scalars[scalar->name] = scalar->value;
   }
 }

@@ -24,8 +24,8 @@ class Meter {
   void CountWait(Millis elapsed);
   void CountRound();
 
-  // Takes a checked report from the process that holds `rank`.
-  void NoteReport(std::uint32_t rank, const wire::ReportT& report);
+  // Takes a checked report, or null. It counts only if the process holds its seat.
+  void NoteReport(const wire::Identity& sender, const wire::ReportT* report);
 
   // For a federated job: deltas that stand for a copy of the model, a round that is skipped, and a
   // checked report.

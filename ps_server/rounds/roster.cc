@@ -23,16 +23,6 @@ Roster::Roster(std::string label, JobState& state) : label_(std::move(label)), s
   for (const auto& [rank, seat] : state_.seats()) presence_[rank];
 }
 
-void Roster::AddFounders(const wire::Founders& founders, wire::LedgerT& ledger) {
-  for (std::uint32_t rank = 0; rank < founders.world_size(); ++rank) {
-    wire::SeatT seat;
-    seat.rank = rank;
-    seat.member = true;
-    seat.patience_ms = founders.patience_ms();
-    ledger.seats.push_back(Box(seat));
-  }
-}
-
 wire::SeatT Roster::SeatOf(std::uint32_t rank) const {
   const auto found = state_.seats().find(rank);
   wire::SeatT seat = found == state_.seats().end() ? wire::SeatT() : found->second;
@@ -191,8 +181,7 @@ std::vector<std::uint32_t> Roster::Missing(std::uint64_t round, std::size_t most
 }
 
 bool Roster::AnyLive() const {
-  return std::any_of(state_.seats().begin(), state_.seats().end(),
-                     [this](const auto& entry) { return IsLive(entry.second); });
+  return std::ranges::any_of(state_.seats(), [this](const auto& s) { return IsLive(s.second); });
 }
 
 }  // namespace gradwire

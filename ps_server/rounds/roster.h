@@ -22,9 +22,6 @@ class Roster {
   // `label` names the job in the log.
   Roster(std::string label, JobState& state);
 
-  // Makes the first ranks members before any process has come for them.
-  static void AddFounders(const wire::Founders& founders, wire::LedgerT& ledger);
-
   // Gives the greeting process its seat, or returns the response that tells it why not.
   std::optional<Message> Admit(const wire::HelloT& hello, Effects& effects);
 

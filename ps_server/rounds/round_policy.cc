@@ -44,8 +44,6 @@ class WaitForAll : public RoundPolicy {
 
  protected:
   const JobState& state_;
-
- private:
   const Roster& roster_;
   std::uint64_t max_staleness_;
 };

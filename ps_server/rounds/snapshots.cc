@@ -39,9 +39,7 @@ Message Snapshots::Open(const wire::PullT& pull) {
   Release(pull.reader);
   const Slices slices = state_.ReplicaSlices();
   if (current_hash_ == 0) current_hash_ = HashSlices(slices, pool_);
-  if (pull.hash == current_hash_ || slices.empty()) {
-    return PageOf(state_.round(), current_hash_);
-  }
+  if (pull.hash == current_hash_ || slices.empty()) return PageOf(state_.round(), current_hash_);
   if (!by_round_.contains(state_.round())) {
     if (by_round_.size() == kMaxSnapshots) return Busy();
     by_round_[state_.round()] = {current_hash_, slices, {}, {}};
@@ -95,14 +93,12 @@ void Snapshots::Detach() {
 }
 
 void Snapshots::Tick(Millis elapsed) {
-  std::vector<std::uint64_t> gone;
   for (auto& [round, snapshot] : by_round_) {
-    for (auto& [reader, idle] : snapshot.idle_readers) {
-      idle += elapsed;
-      if (idle > kTransferTimeout) gone.push_back(reader);
-    }
+    auto& readers = snapshot.idle_readers;
+    for (auto& [reader, idle] : readers) idle += elapsed;
+    std::erase_if(readers, [](const auto& entry) { return entry.second > kTransferTimeout; });
   }
-  for (const std::uint64_t reader : gone) Release(reader);
+  std::erase_if(by_round_, [](const auto& entry) { return entry.second.idle_readers.empty(); });
 }
 
 }  // namespace gradwire

@@ -35,27 +35,26 @@ class UpdateRule {
     bool rates_in_groups = false;  // As in Aggregator::Options, as is the next.
     bool even_rates = false;
     bool has_second_moment = false;
+    Coding pull_coding;  // Unless a method encodes the deltas.
   };
 
   // Needs settings that have passed CheckSettings.
-  static std::shared_ptr<const UpdateRule> For(const wire::SettingsT& settings);
-
-  UpdateRule(wire::SettingsT settings, Traits traits);
-  virtual ~UpdateRule() = default;
+  explicit UpdateRule(wire::SettingsT settings);
 
   [[nodiscard]] const Traits& traits() const { return traits_; }
+  [[nodiscard]] double PullDensity(std::uint64_t round) const;
 
-  // How deltas are encoded: by the method if the settings name codecs, and else by the coding.
+  // Null unless the settings name codecs.
   [[nodiscard]] const Method* method() const { return method_ ? &*method_ : nullptr; }
-  [[nodiscard]] Coding pull_coding() const;
 
   // Adds the round's step to the block's residual, and updates its moments.
-  virtual void Move(const RoundInput& round, const BlockState& block) const = 0;
-
- protected:
-  wire::SettingsT settings_;
+  void Move(const RoundInput& round, const BlockState& block) const {
+    move_(settings_, round, block);
+  }
 
  private:
+  wire::SettingsT settings_;
+  void (*move_)(const wire::SettingsT&, const RoundInput&, const BlockState&) = nullptr;
   Traits traits_;
   std::optional<Method> method_;
 };

@@ -23,10 +23,11 @@ std::array<std::span<float>, Weights::kPlanes> Weights::planes(std::size_t block
           momentum_.span().subspan(offset, size), second_moment_.span().subspan(offset, size)};
 }
 
-Slices Weights::ReplicaSlices(bool with_decay) const {
+Slices Weights::ReplicaSlices(const UpdateRule& rule) const {
+  if (!rule.traits().holds_weights) return {};
   Slices slices;
   for (std::size_t b = 0; b < share_.blocks.size(); ++b) slices.push_back(planes(b)[0]);
-  for (std::size_t b = 0; with_decay && b < share_.blocks.size(); ++b) {
+  for (std::size_t b = 0; rule.traits().replicas_decay && b < share_.blocks.size(); ++b) {
     slices.push_back(planes(b)[2]);
   }
   return slices;
@@ -39,9 +40,8 @@ void Weights::Report(wire::JobStatusT& status) const {
   status.pull_density = pull_density_;
 }
 
-Result<std::uint64_t> Weights::Step(const RoundInput& input, double density, Coding coding,
-                                    Delta& delta) {
-  if (!input.pushes.has_edits()) return Descend(input, density, coding, delta);
+Result<std::uint64_t> Weights::Step(const RoundInput& input, Delta& delta) {
+  if (!input.pushes.has_edits()) return Descend(input, delta);
   const auto merge = [&](std::size_t block, std::size_t lane, Bytes& out) {
     input.pushes.MergeEdits(block, scratch_[lane], out);
   };
@@ -51,7 +51,7 @@ Result<std::uint64_t> Weights::Step(const RoundInput& input, double density, Cod
   const Update only_edits = Update().WithEdits(edits);
   pool_.ForEach(share_.blocks.size(),
                 [&](std::size_t block, std::size_t lane) { Edit(only_edits, block, lane); });
-  GRADWIRE_LET(checksum, Descend(input, density, coding, delta));
+  GRADWIRE_LET(checksum, Descend(input, delta));
   delta.update = delta.update.WithEdits(edits);
   return checksum;
 }
@@ -61,8 +61,7 @@ void Weights::Edit(const Update& update, std::size_t block, std::size_t lane) {
   scratch_[lane].entries.AssignTo(planes(block)[0]);
 }
 
-Result<std::uint64_t> Weights::Descend(const RoundInput& input, double density, Coding coding,
-                                       Delta& delta) {
+Result<std::uint64_t> Weights::Descend(const RoundInput& input, Delta& delta) {
   if (input.opens_step()) {
     delta.update = input.pushes.ExactMean(pool_);
     return 0;
@@ -103,9 +102,10 @@ Result<std::uint64_t> Weights::Descend(const RoundInput& input, double density, 
       publish(active[i], scratch_[lane].entries);
     });
   } else {
+    const double density = input.rule->PullDensity(input.number);
     residual_.Select(active, KeepCount(density, elements), pool_);
     const auto take = [&](std::size_t i, std::size_t lane, Bytes& out) {
-      residual_.Take(active[i], coding, scratch_[lane].entries, out);
+      residual_.Take(active[i], input.rule->traits().pull_coding, scratch_[lane].entries, out);
       publish(active[i], scratch_[lane].entries);
     };
     relay_.Run(active.size(), density, pool_, take,

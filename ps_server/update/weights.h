@@ -29,8 +29,8 @@ class Weights {
   // A block's part of each, in that order. The residual may be written only before the first Step.
   [[nodiscard]] std::array<std::span<float>, kPlanes> planes(std::size_t block) const;
 
-  // What a replica holds: every block's published weights and then, if asked, its decay momentum.
-  [[nodiscard]] Slices ReplicaSlices(bool with_decay) const;
+  // What a replica holds: every block's published weights and then any decay momentum.
+  [[nodiscard]] Slices ReplicaSlices(const UpdateRule& rule) const;
 
   // For monitoring: the residual's norm, and what fraction of the elements the last Step moved.
   void Report(wire::JobStatusT& status) const;
@@ -38,7 +38,7 @@ class Weights {
   // Makes the edits, has the rule move the residual, takes its largest entries into
   // `delta.update`, and publishes `delta`. Returns a checksum of the weights that changed. Fails
   // with kNotFinite if the residual overflows, and then publishes nothing.
-  Result<std::uint64_t> Step(const RoundInput& input, double density, Coding coding, Delta& delta);
+  Result<std::uint64_t> Step(const RoundInput& input, Delta& delta);
 
   // Repeats one block of a Step from its input and its delta, with no selection or encoding, on a
   // lane of the pool. Returns the block's part of the checksum.
@@ -46,8 +46,7 @@ class Weights {
                        std::size_t lane);
 
  private:
-  Result<std::uint64_t> Descend(const RoundInput& input, double density, Coding coding,
-                                Delta& delta);
+  Result<std::uint64_t> Descend(const RoundInput& input, Delta& delta);
   [[nodiscard]] Update EncodeWithCodec(const RoundInput& input,
                                        std::span<const std::uint32_t> active) const;
   void Edit(const Update& update, std::size_t block, std::size_t lane);
