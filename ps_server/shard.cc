@@ -11,14 +11,16 @@ namespace {
 
 constexpr Millis kGrace{2000};
 
+bool IsObserversDownload(const Message& request) {
+  if (const auto* pull = request.As<wire::PullT>()) return pull->observer;
+  const auto* const catch_up = request.As<wire::CatchUpT>();
+  return catch_up != nullptr && catch_up->worker->incarnation() == 0;
+}
+
 // Anything else from a worker is its cue to re-seed the job.
 bool IsForLostJobToo(const Message& request) {
-  if (const auto* pull = request.As<wire::PullT>()) return pull->observer;
   if (const auto* leave = request.As<wire::LeaveT>()) return !leave->finished;
-  if (const auto* catch_up = request.As<wire::CatchUpT>()) {
-    return catch_up->worker->incarnation() == 0;
-  }
-  return request.As<wire::PingT>() != nullptr;
+  return IsObserversDownload(request) || request.As<wire::PingT>() != nullptr;
 }
 
 void AddDeposit(const Catalog::Entry& deposit, wire::JobStatusT& job) {
@@ -39,12 +41,9 @@ bool IsTransfer(const Message& request) {
 
 // What changes no job, and whose answer no worker builds on.
 bool OnlyLooks(const Message& request) {
-  if (const auto* pull = request.As<wire::PullT>()) return pull->observer;
   if (const auto* want = request.As<wire::WantT>()) return want->worker->incarnation() == 0;
-  if (const auto* catch_up = request.As<wire::CatchUpT>()) {
-    return catch_up->worker->incarnation() == 0;
-  }
-  return request.As<wire::InspectT>() != nullptr || request.As<wire::DescribeT>() != nullptr;
+  return IsObserversDownload(request) || request.As<wire::InspectT>() != nullptr ||
+         request.As<wire::DescribeT>() != nullptr;
 }
 
 // All that is worth doing on a connection that is about to be closed.
@@ -106,7 +105,12 @@ void Shard::OnMessage(const Peer& from, const Frames& frames) {
   } else if (!looks && IsHolding()) {
     WhileHolding(origin, request);
   } else {
-    Handle(origin, request, WireBytes(frames, options_.token.has_value()));
+    std::string& name = request.header.job;
+    if (request.header.deposit && IsTransfer(request)) name = DepositOf(name);
+    const std::string counted_for = request.As<wire::InspectT>() == nullptr ? name : "";
+    if (auto response = Route(origin, request))
+      Respond(counted_for, {origin, std::move(*response)});
+    catalog_->CountRequest(counted_for, WireBytes(frames, options_.token.has_value()));
     if (!looks) return;
   }
   for (Unsent& unsent : std::span(outbox_).subspan(first_reply)) {
@@ -154,16 +158,6 @@ void Shard::WhileHolding(const Origin& origin, const Message& request) {
   Respond({}, {origin, std::move(pong)});
 }
 
-void Shard::Handle(const Origin& origin, Message& request, std::uint64_t bytes) {
-  if (request.header.deposit && IsTransfer(request))
-    request.header.job = DepositOf(request.header.job);
-  const std::string counted_for = request.As<wire::InspectT>() == nullptr ? request.header.job : "";
-  if (std::optional<Message> response = Route(origin, request)) {
-    Respond(counted_for, {origin, std::move(*response)});
-  }
-  catalog_->CountRequest(counted_for, bytes);
-}
-
 Status Shard::Admit(const Peer& from, const Message& request) const {
   const std::string& name = request.header.job;
   if (!from.admin && !(options_.token && options_.token->Grants(name, request.header.grant))) {
@@ -193,7 +187,7 @@ std::optional<Message> Shard::Route(const Origin& origin, Message& request) {
   Catalog::Entry* const entry = catalog_->Find(name);
   // A job that does not fit on the disk has to be found before it can be deleted.
   const bool stuck = !shortage_.empty() && request.As<wire::DescribeT>() != nullptr;
-  if (entry != nullptr && (!entry->founding || stuck)) return RouteToJob(origin, request, *entry);
+  if (entry != nullptr && (!entry->creating || stuck)) return RouteToJob(origin, request, *entry);
   if (request.As<wire::PingT>() != nullptr) return wire::PongT();
   return entry == nullptr ? catalog_->Absent() : WaitMessage("the weights to be written");
 }
@@ -213,7 +207,7 @@ std::optional<Message> Shard::RouteToJob(const Origin& origin, Message& request,
   if (const auto* rewind = request.As<wire::RewindT>()) return catalog_->OnRewind(name, *rewind);
   if (const auto* hello = request.As<wire::HelloT>();
       hello != nullptr && hello->job->generation == 0) {
-    if (std::optional<Message> response = Introduce(name, *hello, job)) return response;
+    if (std::optional<Message> response = DelayHello(name, *hello, job)) return response;
   }
   if (job.lost() && !IsForLostJobToo(request)) return catalog_->Absent();
   if (const auto* pin = request.As<wire::PinT>()) return catalog_->OnPin(name, *pin);
@@ -233,8 +227,8 @@ std::optional<Message> Shard::RouteToJob(const Origin& origin, Message& request,
 }
 
 // A new process may have to wait until the job here is the one that it is meant to join.
-std::optional<Message> Shard::Introduce(const std::string& name, const wire::HelloT& hello,
-                                        Job& job) {
+std::optional<Message> Shard::DelayHello(const std::string& name, const wire::HelloT& hello,
+                                         Job& job) {
   if (hello.if_exists == wire::IfExists::Replace) {
     // Only a job that rank 0 has just made holds an empty seat for this rank.
     const auto seat = job.state().seats().find(hello.worker->rank());
@@ -247,7 +241,7 @@ std::optional<Message> Shard::Introduce(const std::string& name, const wire::Hel
   if (!job.lost()) return {};
   if (hello.if_exists == wire::IfExists::Resume || job.IsOrphaned(hello)) {
     // An operator who keeps only checkpoints has agreed to go on from them.
-    catalog_->Adopt(name, /*behind=*/options_.journal.every_round);
+    catalog_->ResumeFromCheckpoint(name, /*behind=*/options_.journal.every_round);
   }
   return WaitMessage("a running worker to re-seed it");
 }
@@ -257,7 +251,7 @@ void Shard::OnTick(Millis elapsed) {
   grace_ = std::max(grace_ - elapsed, Millis(0));
   catalog_->Tick(elapsed);
   for (auto& [name, entry] : catalog_->entries()) {
-    if (entry.founding) continue;
+    if (entry.creating) continue;
     Effects effects;
     const double since = options_.stopwatch();
     entry.job->OnTick(elapsed, effects);
@@ -323,10 +317,10 @@ bool Shard::WriteCheckpoints() {
   for (auto& [name, entry] : catalog_->entries()) {
     if (!journal_ || !journal_->IsWriting(name) || IsHolding()) continue;
     const bool awaited =
-        closing_ || entry.founding || entry.job->paused() || entry.job->state().ledger().finished;
+        closing_ || entry.creating || entry.job->paused() || entry.job->state().ledger().finished;
     if (!awaited && !journal_->IsSliceDue(name)) continue;
     wrote = true;
-    if (entry.founding || entry.job->paused()) entry.since_writing = {};
+    if (entry.creating || entry.job->paused()) entry.since_writing = {};
     if (!entry.checkpoint_begun_at) {
       LogDebug(JobLabel(name), ": checkpointing from round ", entry.job->state().round());
     }
@@ -338,7 +332,7 @@ bool Shard::WriteCheckpoints() {
     entry.counters.checkpoint_duration = entry.checkpoint_done_at - begun_at;
     ++entry.counters.checkpoints;
     LogDebug(JobLabel(name), ": checkpointed at round ", entry.job->state().round());
-    entry.founding = false;
+    entry.creating = false;
     entry.job->Pause(false);
   }
   return wrote;
@@ -348,7 +342,7 @@ Status Shard::Close() {
   if (!journal_) return {};
   closing_ = true;
   for (auto& [name, entry] : catalog_->entries()) {
-    const bool must_finish = entry.founding || entry.job->paused();
+    const bool must_finish = entry.creating || entry.job->paused();
     if (!must_finish && !entry.job->lost() && journal_->HasChanges(name)) {
       journal_->Checkpoint(name, entry.job->state());
     }

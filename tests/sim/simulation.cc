@@ -68,7 +68,8 @@ class Simulation {
              std::any_of(trainers_.begin() + 1, trainers_.end(), std::mem_fn(&Trainer::active));
     };
     const Trainer::Hooks hooks{std::bind_front(&Simulation::Audit, this),
-                               std::bind_front(&Simulation::AuditStep, this), std::bind_front(&Simulation::Keep, this), lingers};
+                               std::bind_front(&Simulation::AuditStep, this),
+                               std::bind_front(&Simulation::Keep, this), lingers};
     trainers_.push_back(
         std::make_unique<Trainer>(scenario_, p, rank, if_exists, std::move(state), hooks));
     trainers_.back()->asleep_until = start;
@@ -193,13 +194,15 @@ class Simulation {
     if (!trainer.active() || trainer.asleep_until > now_) return;
     trainer.process().Tick(now_, kTick, network_);
     if (trainer.outcome().ok()) return;
-    // While rank 0 is evicted, the others can finish the job, or die with the only weights. A shard may have been re-seeded by a worker that lagged.
+    // While rank 0 is evicted, the others can finish the job, or die with the only weights. A shard
+    // may have been re-seeded by a worker that lagged.
     const std::string& error = trainer.outcome().message();
     const auto says = [&](std::string_view words) {
       return error.find(words) != std::string::npos;
     };
     trainer.dead = elastic() && ((!trainer.joined() && says("has finished")) ||
-                                 says("no running worker has its weights") || (lossy_ && says("is out of date")));
+                                 says("no running worker has its weights") ||
+                                 (lossy_ && says("is out of date")));
     if (!trainer.dead) auditor_.Violate(Cat("process ", p, ": ", error));
   }
 

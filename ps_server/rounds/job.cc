@@ -1,0 +1,407 @@
+#include "gradwire/ps_server/rounds/job.h"
+
+#include <algorithm>
+
+#include "gradwire/base/limits.h"
+#include "gradwire/base/log.h"
+#include "gradwire/schema/settings.h"
+
+namespace gradwire {
+namespace {
+
+// Any more ask again instead.
+constexpr std::size_t kMaxWaitingHosts = 65'536;
+
+bool IsFromHost(const Message& request) {
+  if (const auto* catch_up = request.As<wire::CatchUpT>())
+    return catch_up->worker->incarnation() != 0;
+  const wire::Body kind = request.header.body.type;
+  return kind == wire::Body::Push || kind == wire::Body::Ping || kind == wire::Body::Roll ||
+         kind == wire::Body::Leave;
+}
+
+}  // namespace
+
+Job::Job(std::string_view name, std::unique_ptr<JobState> state, History history,
+         wire::JobStatusT& counters, ThreadPool& pool)
+    : label_(JobLabel(name)),
+      state_(std::move(state)),
+      history_(std::move(history)),
+      counters_(counters),
+      meter_(label_, *state_, counters),
+      roster_(label_, *state_),
+      snapshots_(*state_, pool),
+      buffers_(*state_),
+      gradients_(*state_),
+      deposit_requests_(*state_, roster_),
+      policy_(RoundPolicy::For(*state_, roster_)) {}
+
+void Job::OnRequest(const Origin& origin, Message& request, Effects& effects) {
+  if (Response response = Dispatch(origin, request, effects)) {
+    effects.replies.push_back({origin, std::move(*response)});
+  }
+  if (request.As<wire::PingT>() == nullptr) Advance(effects);
+}
+
+bool Job::IsOrphaned(const wire::HelloT& hello) {
+  if (newcomers_.size() < kMaxWorkers) newcomers_.insert(hello.worker->incarnation());
+  return orphaned_for_ > Millis(hello.lease_ms);
+}
+
+void Job::OnTick(Millis elapsed, Effects& effects) {
+  if (lost_) orphaned_for_ += elapsed;
+  snapshots_.Tick(elapsed);
+  deposit_requests_.Tick(elapsed);
+  buffers_.Tick(elapsed);
+  round_age_ = roster_.AnyLive() ? round_age_ + elapsed : Millis(0);
+  policy_->Tick(elapsed);
+  counters_.evictions += roster_.Tick(elapsed, effects);
+  if (!state_->held().empty()) meter_.CountWait(elapsed);
+  Advance(effects);
+}
+
+Job::Response Job::Dispatch(const Origin& origin, Message& request, Effects& effects) {
+  if (!policy_->has_seats() && IsFromHost(request)) {
+    policy_->NoteHostRequest();
+    if (request.header.report) meter_.NoteHostReport(*request.header.report);
+    if (const auto* roll = request.As<wire::RollT>()) return OnRoll(*roll);
+    if (const auto* leave = request.As<wire::LeaveT>()) return OnHostLeave(*leave, effects);
+  }
+  if (const auto* push = request.As<wire::PushT>()) {
+    meter_.NoteReport(*push->worker, request.header.report.get());
+    return OnPush(origin, *push, std::move(request.payload), effects);
+  }
+  if (const auto* ping = request.As<wire::PingT>()) return OnPing(origin, *ping);
+  if (const auto* hello = request.As<wire::HelloT>()) return OnHello(*hello, effects);
+  if (const auto* catch_up = request.As<wire::CatchUpT>()) {
+    return OnCatchUp(origin, *catch_up, effects);
+  }
+  if (const auto* leave = request.As<wire::LeaveT>()) {
+    meter_.NoteReport(*leave->worker, request.header.report.get());
+    return OnLeave(*leave, effects);
+  }
+  if (const auto* vote = request.As<wire::VoteT>()) return OnVote(*vote);
+  if (const auto* want = request.As<wire::WantT>()) return OnWant(*want, effects);
+  if (const auto* contribute = request.As<wire::ContributeT>()) {
+    if (roster_.Renew(*contribute->worker) == nullptr) return wire::StaleT();
+    BufferAverager& averager = contribute->gradients ? gradients_ : buffers_;
+    return averager.Contribute(*contribute, std::move(request.payload), effects);
+  }
+  if (const auto* collect = request.As<wire::CollectT>()) {
+    if (roster_.Renew(*collect->worker) == nullptr) return wire::StaleT();
+    rewind_vote_.Veto(collect->worker->rank());
+    if (!gradients_.Has(*collect->worker)) return buffers_.Collect(*collect, effects);
+    buffers_.Excuse(collect->worker->rank());
+    return gradients_.Collect(*collect, effects);
+  }
+  if (const auto* pull = request.As<wire::PullT>()) {
+    if (pull->epoch != state_->ledger().epoch) return wire::StaleT();
+    return snapshots_.Serve(*pull, counters_.dense_bytes_pulled);
+  }
+  return FailureMessage(Error(StatusCode::kInvalidArgument, "a message is not a request"));
+}
+
+Job::Response Job::OnHello(const wire::HelloT& hello, Effects& effects) {
+  const wire::JobSpecT& spec = state_->spec();
+  if (hello.job->generation != 0 && hello.job->generation != spec.generation) {
+    return FailureMessage(Error(StatusCode::kFenced, label_,
+                                " was replaced or rewound by other workers. Stop this one"));
+  }
+  Result<Model> model = Model::FromWire(*hello.job->model);
+  if (!model.ok()) return FailureMessage(model.status());
+  Status same = model->CheckSame("this worker", state_->model(), "the job");
+  if (!same.ok() && !spec.settings) {
+    return FailureMessage(
+        Error(same.code(), label_, " was imported and differs: ", same.message(),
+              ". Import a file with just the model's parameters, or one that export wrote"));
+  }
+  if (!spec.settings && !UpdateRule(*hello.job->settings).traits().holds_weights) {
+    return FailureMessage(Error(StatusCode::kMismatch, label_, " was imported, but in the recipe ",
+                                R"("gradient" the workers hold the weights. Load the file into )",
+                                "the model instead, and choose another job name"));
+  }
+  wire::SettingsT asked = *hello.job->settings;
+  const bool seated = !asked.federated;
+  if (hello.any_lookahead && spec.settings) asked.lookahead = spec.settings->lookahead;
+  if (same.ok() && spec.settings) same = CheckSameSettings(asked, *spec.settings);
+  if (same.ok() && !policy_->has_seats())
+    same = state_->clients().CheckSameExtras(hello.job->extras);
+  if (!same.ok()) {
+    return FailureMessage(Error(same.code(), label_, " differs: ", same.message(),
+                                ". Run the same model and settings on every worker, choose another "
+                                R"(job name, or set if_exists to "replace")"));
+  }
+  if (Response refusal = seated ? roster_.Admit(hello, effects) : Response()) return refusal;
+  if (!spec.settings) {
+    Result<Record> claimed =
+        state_->Claim(*hello.job->settings, seated ? std::vector<float>() : hello.job->extras);
+    if (!claimed.ok()) return FailureMessage(claimed.status());
+    effects.journal.push_back(std::move(*claimed));
+    snapshots_.Detach();  // The settings decide what a replica holds.
+    policy_ = RoundPolicy::For(*state_, roster_);
+  }
+
+  wire::WelcomeT welcome;
+  welcome.run = spec.run;
+  welcome.generation = spec.generation;
+  welcome.epoch = state_->ledger().epoch;
+  welcome.round = state_->round();
+  if (hello.any_lookahead) welcome.lookahead = asked.lookahead;
+  welcome.untrained = !state_->ledger().trained;
+  welcome.behind = state_->ledger().behind;
+  if (seated)
+    welcome.rank_pushed_until = state_->seats().at(hello.worker->rank()).rank_pushed_until;
+  return welcome;
+}
+
+Job::Response Job::CheckReplica(std::uint64_t epoch, std::uint64_t base,
+                                const wire::Identity& worker, Effects& effects) {
+  if (epoch != state_->ledger().epoch) return wire::StaleT();
+  if (base > state_->round()) {
+    LogError(label_, ": rank ", worker.rank(), " has seen round ", base,
+             ", but the store ends at round ", state_->round(), ". Is it an old copy?");
+    effects.journal.emplace_back(wire::GapT());
+    lost_ = true;
+    waiters_.clear();
+    return wire::StaleT();
+  }
+  if (!Recognize(worker)) return FailureMessage(Roster::Fenced(worker));
+  if (!failure_.ok()) return FailureMessage(failure_);
+  return {};
+}
+
+Job::Response Job::OnPush(const Origin& origin, const wire::PushT& push, Frames payload,
+                          Effects& effects) {
+  const wire::Identity& worker = *push.worker;
+  if (Response refusal = CheckReplica(push.epoch, push.base, worker, effects)) return refusal;
+  wire::OutcomeT verdict;
+  if (!state_->HasCounted(push)) {
+    Result<HeldPush> parsed = state_->ParsePush(push, policy_->RoundFor(push), std::move(payload));
+    if (!parsed.ok()) {
+      return FailureMessage(
+          Error(parsed.status().code(),
+                "a push was refused and changed nothing: ", parsed.status().message(),
+                ". Check the network path, and that both sides run one release"));
+    }
+    if (!policy_->has_seats()) FollowHost(push.round, effects);
+    const RoundPolicy::Intake intake = policy_->Judge(push);
+    if (intake == RoundPolicy::Intake::kTooEarly)
+      return WaitMessage("this worker's earlier rounds to close");
+    if (policy_->has_seats()) roster_.MakeMember(state_->seats().at(worker.rank()), effects);
+    rewind_vote_.Veto(worker.rank());
+    deposit_requests_.Satisfy(worker.rank());
+    meter_.CountPush(push, /*late=*/push.round < state_->round());
+    verdict.handed_back = intake == RoundPolicy::Intake::kHandBack;
+    if (!verdict.handed_back) {
+      effects.journal.push_back(state_->Hold(std::move(*parsed)));
+      policy_->NoteTaken(push);
+    }
+  }
+  if (const std::optional<std::uint64_t> until = policy_->AnswerAt(push)) {
+    if (verdict.handed_back) return OutcomeSince(push.base, /*handed_back=*/true);
+    return Await(worker, {origin, worker.incarnation(), push.base, *until});
+  }
+  verdict.round = state_->round();
+  return verdict;
+}
+
+Job::Response Job::OnCatchUp(const Origin& origin, const wire::CatchUpT& catch_up,
+                             Effects& effects) {
+  const wire::Identity& worker = *catch_up.worker;
+  if (worker.incarnation() == 0) {
+    if (catch_up.epoch != state_->ledger().epoch) return wire::StaleT();
+    return history_.Outcome(catch_up.base, state_->round(), /*handed_back=*/false);
+  }
+  if (Response refusal = CheckReplica(catch_up.epoch, catch_up.base, worker, effects)) {
+    return refusal;
+  }
+  std::uint64_t until = catch_up.until;
+  if (policy_->has_seats()) {
+    // Only a round that holds this worker's push is sure to close.
+    until = std::min(until, state_->seats().at(worker.rank()).pushed_until);
+  } else if (until > state_->round()) {
+    FollowHost(until - 1, effects);
+    policy_->NoteHostWaiting();
+    if (waiters_.size() >= kMaxWaitingHosts) return WaitMessage("the round to end");
+  }
+  return Await(worker, {origin, worker.incarnation(), catch_up.base, until, catch_up.buffers});
+}
+
+Job::Response Job::Await(const wire::Identity& worker, Waiter waiter) {
+  if (waiter.until <= state_->round()) return OutcomeFor(waiter);
+  Waiter& current = waiters_[WaiterKey(worker)];
+  if (current.incarnation != waiter.incarnation || current.origin.id <= waiter.origin.id) {
+    current = std::move(waiter);
+  }
+  return {};
+}
+
+Job::Response Job::OnPing(const Origin& origin, const wire::PingT& ping) {
+  if (lost_ && !newcomers_.contains(ping.worker->incarnation())) orphaned_for_ = {};
+  wire::PongT pong;
+  pong.deposit_until = deposit_requests_.WantedFrom(*ping.worker);
+  pong.buffers_wanted = buffers_.WantedFrom(ping.worker->rank());
+  const auto waiter = waiters_.find(WaiterKey(*ping.worker));
+  if (Recognize(*ping.worker) && waiter != waiters_.end() &&
+      waiter->second.incarnation == ping.worker->incarnation() &&
+      waiter->second.origin.id == ping.awaited) {
+    waiter->second.origin.peer = origin.peer;  // The worker may have reconnected.
+    rewind_vote_.Veto(ping.worker->rank());
+    pong.holding = true;
+    pong.missing = policy_->Missing(Roster::kMissingRanksNamed);
+  }
+  return pong;
+}
+
+Job::Response Job::OnLeave(const wire::LeaveT& leave, Effects& effects) {
+  if (const wire::SeatT* const seat = roster_.Renew(*leave.worker)) {
+    waiters_.erase(seat->rank);
+    roster_.Leave(*seat, leave, effects);
+  }
+  wire::DoneT done;
+  done.last = roster_.Members().empty();
+  return done;
+}
+
+Job::Response Job::OnHostLeave(const wire::LeaveT& leave, Effects& effects) {
+  if (leave.finished && !state_->ledger().finished) {
+    effects.journal.push_back(state_->Finish());
+    LogInfo(label_, ": finished at round ", state_->round());
+  }
+  return wire::DoneT();
+}
+
+Job::Response Job::OnRoll(const wire::RollT& roll) {
+  wire::StandingT standing;
+  for (const std::uint32_t client : roll.clients) {
+    standing.awaited.push_back(roll.round == state_->round() ? policy_->Awaits(client)
+                                                             : roll.round > state_->round());
+    standing.pushed_until.push_back(state_->clients().PushedUntil(client));
+  }
+  return standing;
+}
+
+Job::Response Job::OnWant(const wire::WantT& want, Effects& effects) {
+  if (want.worker->incarnation() != 0) {
+    const wire::SeatT* const seat = roster_.Renew(*want.worker);
+    if (seat == nullptr) return wire::StaleT();
+    roster_.MakeMember(*seat, effects);
+  }
+  return deposit_requests_.Ask(want);
+}
+
+Job::Response Job::OnVote(const wire::VoteT& vote) {
+  if (vote.generation != 0 && vote.generation == state_->ledger().parent_generation) {
+    wire::RulingT done;
+    done.rewind = true;
+    done.generation = state_->spec().generation;
+    done.round = state_->round();
+    return done;
+  }
+  if (roster_.Renew(*vote.worker) == nullptr) return wire::StaleT();
+  return rewind_vote_.Cast(vote, *state_);
+}
+
+void Job::Advance(Effects& effects) {
+  const auto can_end = [this] { return !paused_ && !lost_ && failure_.ok() && policy_->IsOver(); };
+  if (!can_end()) return;
+  do {
+    if (const std::optional<std::string> reason = policy_->ReasonToSkip()) {
+      LogWarning(label_, ": round ", state_->round(), " is skipped, ", *reason);
+      SkipTo(state_->round() + 1, effects);
+    } else {
+      CloseRound(effects);
+    }
+  } while (can_end());
+  Answer(effects);
+}
+
+void Job::Answer(Effects& effects) {
+  std::erase_if(waiters_, [&](const auto& entry) {
+    const Waiter& waiter = entry.second;
+    if (failure_.ok() && waiter.until > state_->round()) return false;
+    effects.replies.push_back(
+        {waiter.origin, failure_.ok() ? OutcomeFor(waiter) : FailureMessage(failure_)});
+    return true;
+  });
+}
+
+Message Job::OutcomeSince(std::uint64_t base, bool handed_back) const {
+  Message response = history_.Outcome(base, state_->round(), handed_back);
+  wire::OutcomeT& outcome = *response.As<wire::OutcomeT>();
+  outcome.contributors = state_->ledger().contributors;
+  outcome.rates = state_->ledger().rates;
+  return response;
+}
+
+Message Job::OutcomeFor(const Waiter& waiter) {
+  Message response = OutcomeSince(waiter.base);
+  if (policy_->has_seats()) return response;
+  if (!response.As<wire::OutcomeT>()->deltas.empty()) meter_.CountDownload();
+  if (waiter.buffers) response.payload.push_back(state_->clients().buffers());
+  return response;
+}
+
+void Job::CloseRound(Effects& effects) {
+  snapshots_.Detach();
+  history_.MakeRoom(*state_);
+  Delta delta;
+  bool disagree = false;
+  Result<Record> record = state_->CloseRound(delta, disagree);
+  if (!record.ok()) {
+    failure_ = record.status().Within(Cat(label_, " stopped in round ", delta.next - 1));
+    return LogError(failure_.message());
+  }
+  if (disagree && !disagreeing_) {
+    LogWarning(label_, ": from round ", delta.next - 1, " the workers' learning rates or other ",
+               "hyperparameters differ. The job goes by the lowest rank's learning rates");
+  }
+  disagreeing_ = disagree;
+  effects.journal.push_back(std::move(*record));
+  history_.Add(std::move(delta), *state_);
+  meter_.CountRound();
+  policy_->NoteNewRound();
+  last_round_took_ = std::exchange(round_age_, {});
+}
+
+void Job::SkipTo(std::uint64_t round, Effects& effects) {
+  snapshots_.Detach();
+  Delta nothing;
+  effects.journal.push_back(state_->Skip(round, nothing));
+  history_.Add(std::move(nothing), *state_);
+  meter_.CountSkip();
+  policy_->NoteNewRound();
+}
+
+// A host enters a round only once every shard has, so a shard that is behind it has lost some.
+void Job::FollowHost(std::uint64_t round, Effects& effects) {
+  if (round <= state_->round()) return;
+  LogError(label_, ": a host is at round ", round, " and this shard at round ", state_->round(),
+           ", so its part of the model lacks the rounds between. Is it an old copy?");
+  SkipTo(round, effects);
+  Answer(effects);
+}
+
+void Job::Report(wire::JobStatusT& status) const {
+  constexpr Millis kLeastDelay{30'000};
+  constexpr int kRoundsLate = 4;
+  const bool late = round_age_ > kLeastDelay + kRoundsLate * last_round_took_;
+  const bool held_up = late || policy_->IsBlocked() || !rewind_vote_.missing().empty();
+  status.round = state_->round();
+  meter_.Report(status);
+  status.members = roster_.Members();
+  status.waiting_for = policy_->Missing(SIZE_MAX);
+  status.state = status.members.empty() ? "idle" : "training";
+  if (!status.members.empty() && state_->spec().settings && held_up) {
+    status.state = "waiting";
+    if (status.waiting_for.empty())
+      status.waiting_for =
+          rewind_vote_.missing().empty() ? roster_.Missing(status.round) : rewind_vote_.missing();
+  }
+  policy_->Report(status);
+  if (state_->ledger().finished) status.state = "finished";
+  if (lost_) status.state = "lost";
+  if (!failure_.ok()) status.state = "diverged";
+}
+
+}  // namespace gradwire
