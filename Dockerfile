@@ -1,4 +1,4 @@
-# The gradwire program, without Python or LibTorch. docs/install.md says how to run it.
+# The gradwire program, without Python or LibTorch. docs/guide/install.md says how to run it.
 
 FROM debian:12-slim AS build
 WORKDIR /src

@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-// The bounds that users can meet. docs/limits.md lists them; keep the two in step.
+// The bounds that users can meet. docs/reference/limits.md lists them; keep the two in step.
 namespace gradwire {
 
 inline constexpr std::size_t kMaxFrameBytes = std::size_t{32} << 20;

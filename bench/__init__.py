@@ -1,1 +1,1 @@
-"""Benchmarks, run by ./dev bench. docs/performance.md has their method and figures."""
+"""Benchmarks, run by ./dev bench. README.md in this folder has their methods."""

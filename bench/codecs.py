@@ -1,6 +1,7 @@
 """Each codec's speed, ratio and accuracy, and the fast ones beside torch and bitsandbytes.
 
-It rewrites the tables of docs/codecs.md if all three parts have results in build/bench.
+It rewrites the tables of docs/reference/performance.md if all three parts have results in
+build/bench.
 """
 
 import argparse
@@ -145,7 +146,7 @@ def write_docs() -> None:
         return
     raced, timed, trained = (json.loads(path.read_text()) for path in paths)
     times = {row["Codec"]: row for row in timed}
-    page = ROOT / "docs/codecs.md"
+    page = ROOT / "docs/reference/performance.md"
     text = page.read_text()
     for name, rows in {"race": raced, "all": [r | times[r["Codec"]] for r in trained]}.items():
         marker = f"<!-- ./dev bench codecs writes this table: {name} -->\n\n"

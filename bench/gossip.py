@@ -104,7 +104,7 @@ def draw(curves: list[tuple[Method, list[float]]]) -> None:
         axes.set_ylabel("mean test accuracy of the workers' own models, %")
         axes.grid(alpha=0.3)
         axes.legend(fontsize=9, loc="lower right" if iid else "center left")
-    figure.savefig(ROOT / "docs/gossip.png", dpi=110)
+    figure.savefig(ROOT / "docs/images/gossip.png", dpi=110)
 
 
 def main(arguments: list[str]) -> None:

@@ -16,7 +16,7 @@ from bench.stepping import GBIT, WARMUP_STEPS, check, started, step
 from bench.synthetic import Workload
 from tools.processes import ROOT
 
-PLOT = ROOT / "docs/links.png"
+PLOT = ROOT / "docs/images/links.png"
 WORKLOADS = {
     "resnet50": ("ResNet-50, SGD", Workload("resnet50", "sgd")),
     "gpt2": ("GPT-2, AdamW", Workload("gpt2", "adamw", weight_decay=0.01)),

@@ -1,4 +1,4 @@
-"""The plots of docs/performance.md."""
+"""The plots of docs/reference/performance.md."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -15,7 +15,7 @@ from bench.trial import Outcome, Trial
 from tools.processes import ROOT
 
 RESULTS = ROOT / "build/bench/quality.json"
-PLOT = ROOT / "docs/quality.png"
+PLOT = ROOT / "docs/images/quality.png"
 
 
 @dataclass(frozen=True)

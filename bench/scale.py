@@ -16,7 +16,7 @@ from bench.shapes import elements, resnet50
 from tools.processes import ROOT, fleet, new_token, output_of, servers
 
 LOAD = ROOT / "build/release/bench/load"
-PLOT = ROOT / "docs/scale.png"
+PLOT = ROOT / "docs/images/scale.png"
 ELEMENTS = elements(resnet50())
 SETTLING_ROUNDS = 10  # The first ones fault the shard's memory in.
 PAUSE_SECONDS = 0.02  # Workers could not be quicker: compressing ResNet-50 takes them that long.

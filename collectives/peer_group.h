@@ -8,7 +8,8 @@
 
 #include "gradwire/base/status.h"
 
-// docs/serverless.md explains the options of this folder. Their fields are only ever appended.
+// docs/reference/collectives.md explains the options of this folder. Their fields are only ever
+// appended.
 namespace gradwire {
 namespace collectives {
 class Mesh;

@@ -6,7 +6,7 @@
 
 namespace gradwire {
 
-// A shard's status in Prometheus's text format. docs/monitoring.md lists the metrics.
+// A shard's status in Prometheus's text format. docs/reference/metrics.md lists the metrics.
 std::string RenderMetrics(const wire::ShardStatusT& status);
 
 }  // namespace gradwire

@@ -20,8 +20,9 @@
 
 namespace gradwire {
 
-// The rounds of one job on one shard, by the rules in docs/protocol.md. It has no socket, file or
-// clock: equal inputs give equal effects. An invalid request earns an error and changes nothing.
+// The rounds of one job on one shard, by the rules in docs/internals/protocol.md. It has no socket,
+// file or clock: equal inputs give equal effects. An invalid request earns an error and changes
+// nothing.
 class Job {
  public:
   // Counts into `counters`, which must outlive it.

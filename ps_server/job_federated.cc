@@ -1,4 +1,4 @@
-// What Job does for a federated job, by the rules in docs/protocol.md.
+// What Job does for a federated job, by the rules in docs/internals/protocol.md.
 
 #include "gradwire/base/log.h"
 #include "gradwire/ps_server/job.h"

@@ -10,7 +10,8 @@
 
 namespace gradwire {
 
-// The keys of docs/storage.md. A stream is a numbered sequence of records: a log or a checkpoint.
+// The keys of docs/internals/storage.md. A stream is a numbered sequence of records: a log or a
+// checkpoint.
 std::string ManifestKey();
 std::string HeadKey(std::string_view job);
 std::string StreamKey(std::uint64_t stream, std::uint64_t index);

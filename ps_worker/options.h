@@ -41,7 +41,7 @@ struct ExtrasAccess {
   std::function<Result<Extras>()> read_aside;
 };
 
-// Where the trainer's arrays are, if not on the host. docs/gpu.md has the rules.
+// Where the trainer's arrays are, if not on the host. docs/reference/gpu.md has the rules.
 struct DeviceOptions {
   static constexpr int kHost = -1;  // Only for Worker::DeviceFor.
   static constexpr int kEmulated =
@@ -53,8 +53,8 @@ struct DeviceOptions {
   std::function<void*()> stream;
 };
 
-// docs/options.md explains each of these. What is left unset comes from the environment or from
-// the recipe. Fields are only ever appended.
+// docs/reference/options.md explains each of these. What is left unset comes from the environment
+// or from the recipe. Fields are only ever appended.
 struct WorkerOptions {
   std::optional<std::string> servers;  // "host:port,host:port" in shard order. Empty: embedded.
   std::optional<std::string> job;
@@ -115,7 +115,7 @@ struct WorkerOptions {
   OptimizerTraits optimizer;
   ExtrasAccess extras;
 
-  // docs/codecs.md explains these.
+  // docs/reference/codecs.md explains these.
   std::string codec;
   std::string memory;
   std::string pull_codec;

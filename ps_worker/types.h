@@ -14,7 +14,7 @@
 // memory.
 namespace gradwire {
 
-// Who steps the weights. docs/recipes.md explains the recipes.
+// Who steps the weights. docs/reference/recipes.md explains the recipes.
 enum class Scheme {
   kDgc,       // The shards, from gradients. Both DGC recipes.
   kDelta,     // The trainer's optimizer, from its own gradients.

@@ -39,7 +39,7 @@ std::size_t ElementBytes(std::string_view type);
 
 Status CheckExtras(const Extras& extras);
 
-// Extras travel as if they were floats. docs/protocol.md has the format.
+// Extras travel as if they were floats. docs/internals/formats.md has the format.
 std::vector<float> PackExtras(const Extras& extras);
 Result<Extras> UnpackExtras(std::span<const float> packed);
 

@@ -18,8 +18,8 @@ struct ListenerOptions {
   std::optional<Token> token;  // An admin secret. With one, all traffic is encrypted.
   bool insecure = false;       // Allows listening beyond loopback without a token.
 
-  // What its owner may use, from which follow the bounds on messages that docs/limits.md gives.
-  // 0 is all that the process may.
+  // What its owner may use, from which follow the bounds on messages that
+  // docs/reference/limits.md gives. 0 is all that the process may.
   std::uint64_t memory_bytes = 0;
 
   // If given, says from a message's first frame how many may follow. In place of any more than

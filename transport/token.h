@@ -18,7 +18,7 @@ struct KeyPair {
   Key secret_key{};
 };
 
-// The secret that opens a fleet of shards. docs/security.md describes the keys behind it.
+// The secret that opens a fleet of shards. docs/reference/security.md describes the keys behind it.
 //
 // From an admin secret every key can be derived. A job token holds only the server's public key,
 // the workers' key pair, and a grant for one job's name. No error repeats a token's text.

@@ -4,7 +4,7 @@
 
 #include "gradwire/collectives/plan/floats.h"
 
-// docs/serverless.md describes the bytes.
+// docs/internals/formats.md describes the bytes.
 namespace gradwire::collectives {
 
 enum class SparseCoding { kIndexPairs, kRunLength };

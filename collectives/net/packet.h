@@ -8,7 +8,7 @@
 #include "gradwire/base/status.h"
 #include "gradwire/collectives/plan/exchange.h"
 
-// What ranks send each other. docs/serverless.md describes the bytes.
+// What ranks send each other. docs/internals/formats.md describes the bytes.
 namespace gradwire::collectives {
 
 inline constexpr std::uint8_t kPacketVersion = 1;

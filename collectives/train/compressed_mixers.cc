@@ -1,5 +1,5 @@
 // CHOCO-SGD (Koloskova et al., 2019), DeepSqueeze (Tang et al., 2019), and DCD and ECD (Tang et
-// al., 2018). docs/serverless.md has their recurrences.
+// al., 2018). docs/reference/collectives.md has their recurrences.
 
 #include "gradwire/base/text.h"
 #include "gradwire/collectives/train/mixer.h"

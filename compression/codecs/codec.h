@@ -14,7 +14,7 @@
 #include "gradwire/compression/codecs/reducer.h"
 #include "gradwire/compression/format/block_codec.h"
 
-// docs/codecs.md describes the codecs, their bytes, and how to add one.
+// docs/reference/codecs.md describes the codecs, and links to their bytes and how to add one.
 namespace gradwire {
 
 // One tensor on its way into blocks that DecodeBlock reads. Statistics and selection are over the

@@ -6,7 +6,7 @@
 #include "gradwire/compression/format/refill.h"
 #include "gradwire/compression/simd/kernels.h"
 
-// docs/protocol.md describes the bytes.
+// docs/internals/formats.md describes the bytes.
 namespace gradwire {
 namespace {
 

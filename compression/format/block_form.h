@@ -7,7 +7,7 @@
 #include "gradwire/compression/format/value_grid.h"
 
 // The choices that make the bytes of a block of selected entries, which the CPU's encoder and the
-// GPU's share. docs/protocol.md describes those bytes.
+// GPU's share. docs/internals/formats.md describes those bytes.
 namespace gradwire {
 
 inline constexpr int kExactBits = 32;

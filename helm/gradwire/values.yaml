@@ -1,4 +1,4 @@
-# docs/kubernetes.md has the procedures that these comments name.
+# docs/guide/kubernetes.md has the procedures that these comments name.
 
 # Each holds an equal share of every model. Once there are volumes, only resharding changes it.
 shards: 2

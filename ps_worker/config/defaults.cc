@@ -10,7 +10,7 @@
 namespace gradwire {
 namespace {
 
-// docs/performance.md has their results.
+// docs/reference/performance.md has their results.
 struct Defaults {
   double density;
   double pulls_per_push;

@@ -15,7 +15,8 @@ namespace gradwire {
 // As under DDP, an edit holds in the trainer's model at once, and later updates are added to it.
 // The recipe never sees it: beneath each edited tensor lies a *base*, the recipe's own weights, and
 // whatever reads or writes those runs between Lift and Lay. Edits reach the job as assignments, in
-// pushes, and are gone from here once they come back. docs/recipes.md says when they are sent.
+// pushes, and are gone from here once they come back. docs/reference/recipes.md says when they
+// are sent.
 class Edits {
  public:
   // Each has a span for every tensor, on the host.

@@ -14,7 +14,8 @@
 
 namespace gradwire {
 
-// docs/federated.md explains these, and says which of `common` apply. Fields are only appended.
+// docs/reference/options.md explains these, and says which of `common` apply. Fields are only
+// appended.
 struct FederationOptions {
   std::int64_t num_users = 0;
   std::optional<std::vector<std::int64_t>> client_id;  // Those hosted here. Unset: all.

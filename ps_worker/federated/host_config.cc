@@ -13,7 +13,7 @@
 namespace gradwire {
 namespace {
 
-// docs/federated.md has their results.
+// docs/reference/performance.md has their results.
 constexpr double kClientDensity = 0.1;
 constexpr std::int64_t kClientValueBits = 2;
 constexpr double kPullsPerClientPush = 4;

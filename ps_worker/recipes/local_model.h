@@ -11,7 +11,7 @@ namespace gradwire {
 
 // The trainer's own weights in the recipe "delta". Its optimizer moves them away from an anchor;
 // how far they have fallen is pushed like a gradient, and they start again from the replica.
-// docs/recipes.md has the arithmetic. Count may run during an exchange.
+// docs/reference/recipes.md has the arithmetic. Count may run during an exchange.
 class LocalModel {
  public:
   LocalModel(const wire::SettingsT& settings, const Model& model,

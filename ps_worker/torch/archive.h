@@ -7,7 +7,7 @@
 #include "gradwire/ps_worker/types.h"
 #include "gradwire/schema/extras.h"
 
-// A worker's state in a LibTorch archive. docs/storage.md lists the fields.
+// A worker's state in a LibTorch archive. docs/internals/storage.md lists the fields.
 namespace gradwire {
 
 struct SavedWorker {

@@ -11,7 +11,10 @@ if TYPE_CHECKING:
 
 
 class PeerOptions(TypedDict, total=False):
-    """docs/serverless.md explains each of these, and those below. None means the default."""
+    """docs/reference/collectives.md explains each of these, and those below.
+
+    None means the default.
+    """
 
     peers: str | Sequence[str] | None
     rank: int | None
@@ -76,4 +79,6 @@ def fill(native: object, options: Mapping[str, Any]) -> None:
             setattr(native, name, value)
         except TypeError:
             shown = type(value).__name__ if name == "token" else repr(value)[:200]
-            raise TypeError(f"{name} cannot be {shown}. See docs/serverless.md") from None
+            raise TypeError(
+                f"{name} cannot be {shown}. See docs/reference/collectives.md"
+            ) from None

@@ -56,7 +56,7 @@ class DecentralizedOptimizer(Operation, Wrapper):
         algorithm: "choco", "deepsqueeze", "dcd", "ecd", "gossip", "relaysum-model",
             "relaysum-grad" or "relaysum-mix".
         topology: A name, the path of an edge list, a list of edges, or several of those.
-        **options: See docs/serverless.md.
+        **options: See docs/reference/collectives.md.
     """
 
     _native: _core.Decentralized

@@ -40,7 +40,7 @@ class Federation:
         weighted: Weight the mean by the `samples` of each push.
         state_dir: Where the clients' residuals and the last weights rest. By default, in memory.
         first_download: A quantization, such as "blockwise8", for the weights that it starts with.
-        **options: See `Options` and docs/federated.md.
+        **options: See `Options` and docs/reference/options.md.
     """
 
     def __init__(

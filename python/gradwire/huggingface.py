@@ -1,4 +1,4 @@
-"""Hugging Face's `Trainer`, with gradwire in place of DDP. docs/frameworks.md is its manual."""
+"""Hugging Face's `Trainer`, with gradwire in place of DDP. See docs/guide/frameworks.md."""
 
 import contextlib
 import os

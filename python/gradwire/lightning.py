@@ -1,4 +1,4 @@
-"""A Lightning strategy with gradwire in place of DDP. docs/frameworks.md is its manual."""
+"""A Lightning strategy with gradwire in place of DDP. docs/guide/frameworks.md is its manual."""
 
 import hashlib
 import itertools

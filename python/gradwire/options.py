@@ -10,7 +10,7 @@ from gradwire._hints import hint_for
 
 
 class Options(TypedDict, total=False):
-    """docs/options.md explains each of these. None means the default."""
+    """docs/reference/options.md explains each of these. None means the default."""
 
     servers: str | Sequence[str] | None
     job: str | None

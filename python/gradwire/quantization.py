@@ -1,4 +1,7 @@
-"""Quantizes a model's weights, or changes of them, for storing or sending. See docs/codecs.md."""
+"""Quantizes a model's weights, or changes of them, for storing or sending.
+
+See docs/reference/api.md.
+"""
 
 import math
 import sys

@@ -1,4 +1,4 @@
-// The round rules of docs/protocol.md, one at a time. The simulator tries them together.
+// The round rules of docs/internals/protocol.md, one at a time. The simulator tries them together.
 
 #include "gradwire/base/limits.h"
 #include "gradwire/base/text.h"

@@ -178,7 +178,7 @@ def test_every_dashboard_query_shows_a_real_run(watched, tmp_path, port):
         subprocess.run(["promtool", "check", "metrics"], input=metrics, text=True, check=True)
         exported = set(re.findall(r"^# TYPE (\S+)", metrics, re.MULTILINE))
         documented = re.findall(
-            r"^\| `(gradwire_\w+)", (ROOT / "docs/monitoring.md").read_text(), re.MULTILINE
+            r"^\| `(gradwire_\w+)", (ROOT / "docs/reference/metrics.md").read_text(), re.MULTILINE
         )
         assert exported == set(documented)
         alerts = (ROOT / "monitoring/alerts.yaml").read_text()

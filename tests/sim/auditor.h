@@ -12,7 +12,7 @@
 
 namespace gradwire::sim {
 
-// Checks the invariants of docs/protocol.md from outside. It keeps the first violation.
+// Checks the invariants of docs/internals/protocol.md from outside. It keeps the first violation.
 class Auditor {
  public:
   [[nodiscard]] const std::string& violation() const { return violation_; }

@@ -43,7 +43,7 @@ kubectl -n {{ (first .).root.Release.Namespace }} delete pvc
 
 {{/* The StatefulSet knows which volumes are current. Without it the Job does, or else nothing. */}}
 {{- define "gradwire.guardShards" -}}
-{{- $how := `follow "Changing the number of shards" in docs/kubernetes.md` -}}
+{{- $how := `follow "Changing the number of shards" in docs/guide/kubernetes.md` -}}
 {{- if .fleet -}}
   {{- $stored := regexFind "[0-9]+" (first .fleet.spec.volumeClaimTemplates).metadata.name -}}
   {{- if ne $stored .shards -}}
@@ -115,7 +115,7 @@ kubectl -n {{ (first .).root.Release.Namespace }} delete pvc
 {{- $old := (first .fleet.spec.volumeClaimTemplates).spec -}}
 {{- $new := include "gradwire.claimSpec" .root | fromYaml -}}
 {{- if ne (include "gradwire.bytes" $old.resources.requests.storage) (include "gradwire.bytes" $new.resources.requests.storage) -}}
-  {{- fail (printf `persistence.size was %s, and an upgrade cannot change it. Follow "Growing the volumes" in docs/kubernetes.md` $old.resources.requests.storage) -}}
+  {{- fail (printf `persistence.size was %s, and an upgrade cannot change it. Follow "Growing the volumes" in docs/guide/kubernetes.md` $old.resources.requests.storage) -}}
 {{- end -}}
 {{- if not (deepEqual (pick $old "accessModes" "storageClassName") (pick $new "accessModes" "storageClassName")) -}}
   {{- fail "persistence.storageClass and persistence.accessMode cannot change, since the volumes exist" -}}
