@@ -74,9 +74,9 @@ std::vector<Setting> CompressionList(const wire::SettingsT& s) {
        s.compress_upper_bound >= 1 && s.compress_upper_bound <= 100, "from 1 to 100"},
       {"resample", s.resample},
       {"residual_decay", s.residual_decay,
-       IsFraction(s.residual_decay) && (!IsDgc(s) || s.residual_decay == 1),
-       IsDgc(s) ? "1 in the DGC recipes"
-                : "the fraction of the residual kept, above 0 and at most 1"},
+       IsFraction(s.residual_decay) && (!ReplacesSgd(s) || s.residual_decay == 1),
+       ReplacesSgd(s) ? "1 in the DGC recipes"
+                      : "the fraction of the residual kept, above 0 and at most 1"},
   };
 }
 
@@ -148,7 +148,7 @@ std::vector<Setting> CodecList(const wire::SettingsT& s) {
 
 Status CheckCodecs(const wire::SettingsT& s) {
   GRADWIRE_LET(method, MethodOf(*s.codecs));
-  if (IsDgc(s)) {
+  if (ReplacesSgd(s)) {
     return Error(StatusCode::kInvalidArgument, "the recipes dgc and dgc-paper take no codec. ",
                  R"(Use the recipe "gradient" or "delta")");
   }
@@ -215,11 +215,6 @@ Status CheckSameSettings(const wire::SettingsT& worker, const wire::SettingsT& j
 
 double OuterRate(const wire::SettingsT& settings, std::size_t pushes) {
   return settings.outer_lr + settings.outer_growth * (std::sqrt(static_cast<double>(pushes)) - 1);
-}
-
-double DensityAt(const wire::SettingsT& settings, std::uint64_t round, double target) {
-  const Warmup warmup{settings.warmup_steps, settings.warmup_epochs, settings.warmup_coeff};
-  return warmup.DensityAt(std::min(round, settings.warmup_steps) * settings.local_steps, target);
 }
 
 }  // namespace gradwire

@@ -4,9 +4,9 @@
 #include <string_view>
 
 #include "gradwire/base/status.h"
-#include "gradwire/compression/topk/density.h"
 #include "gradwire/compression/topk/residual.h"
 #include "gradwire/schema/recipes.h"
+#include "gradwire/schema/round_plan.h"
 
 namespace gradwire {
 
@@ -17,13 +17,10 @@ inline constexpr std::array<std::string_view, 3> kOuterOptimizerNames = {"sgd", 
 Status CheckSettings(const wire::SettingsT& settings);
 Status CheckSameSettings(const wire::SettingsT& worker, const wire::SettingsT& job);
 
-// What the warm-up makes of the density `target` in a round.
-double DensityAt(const wire::SettingsT& settings, std::uint64_t round, double target);
-
 // The outer learning rate of a round with this many pushes.
 double OuterRate(const wire::SettingsT& settings, std::size_t pushes);
 
-inline bool IsDgc(const wire::SettingsT& settings) { return TraitsOf(settings).replaces_sgd; }
+inline bool ReplacesSgd(const wire::SettingsT& settings) { return TraitsOf(settings).replaces_sgd; }
 
 // If not, the shards pass on mean gradients, and each worker's optimizer keeps the weights.
 inline bool ShardsHoldWeights(const wire::SettingsT& settings) {

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from tools.processes import ROOT
 
-# Other people's code, and a copy of ours that a test edits.
-SKIPPED_TARGETS = ("nanobind-static", "mutant_server")
+# Other people's code, and copies of ours that a test edits.
+SKIPPED_TARGETS = ("nanobind-static", "mutants")
 # Older versions also match every check against system headers, which doubles the time.
 PROGRAM = "clang-tidy-22"
 

@@ -15,7 +15,9 @@ std::optional<std::uint32_t> DepositRequests::Choose() const {
     if (!seat.member || !roster_.IsLive(seat)) return kUnfit;
     const auto asker = askers_.find(seat.rank);
     if (asker != askers_.end()) return asker->second ? kAskerWithWeights : kUnfit;
-    if (seat.pushed_until == 0) return kUnfit;
+    const bool has_first_weights = seat.rank == 0 && state_.round() == 0;
+    if ((seat.pushed_until == 0 && !has_first_weights) || outdated_.contains(seat.incarnation))
+      return kUnfit;
     if (WantedFrom({seat.incarnation, seat.rank}) != 0) return kAlreadyChosen;
     return seat.pushed_until > state_.round() ? kWaiting : kTraining;
   };
@@ -33,6 +35,7 @@ std::optional<std::uint32_t> DepositRequests::Choose() const {
 wire::OfferT DepositRequests::Ask(const wire::WantT& want) {
   const bool observer = want.worker->incarnation() == 0;
   if (!observer) askers_[want.worker->rank()] = want.holding;
+  outdated_.erase(want.worker->incarnation());
   wire::OfferT offer;
   offer.round = std::min(want.round, state_.round());
   offer.finished = state_.ledger().finished;
@@ -40,6 +43,12 @@ wire::OfferT DepositRequests::Ask(const wire::WantT& want) {
   if (!rank) return offer;
   offer.donor =
       !observer && *rank == want.worker->rank() ? wire::Donor::Yourself : wire::Donor::Another;
+  if (offer.donor == wire::Donor::Yourself) {
+    outdated_.clear();
+    for (const auto& [other, seat] : state_.seats()) {
+      if (!askers_.contains(other)) outdated_.insert(seat.incarnation);
+    }
+  }
   donor_ = {state_.seats().at(*rank).incarnation, *rank};
   round_ = offer.round;
   wanted_for_ = kWantLifetime;

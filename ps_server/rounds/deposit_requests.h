@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 
 #include "gradwire/ps_server/rounds/roster.h"
 
@@ -20,6 +21,12 @@ class DepositRequests {
   // Call it when `rank` pushes: it then has what it asked for.
   void Satisfy(std::uint32_t rank) { askers_.erase(rank); }
 
+  // Whether another worker has set the weights while this one was away, which must then ask for
+  // them.
+  [[nodiscard]] bool IsOutdated(const wire::Identity& worker) const {
+    return outdated_.contains(worker.incarnation());
+  }
+
   // For Pong.deposit_until.
   [[nodiscard]] std::uint64_t WantedFrom(const wire::Identity& worker) const;
 
@@ -31,6 +38,7 @@ class DepositRequests {
   const JobState& state_;
   const Roster& roster_;
   std::map<std::uint32_t, bool> askers_;  // Whether each holds weights that would do.
+  std::set<std::uint64_t> outdated_;      // Incarnations.
   wire::Identity donor_;
   std::uint64_t round_ = 0;
   Millis wanted_for_{0};

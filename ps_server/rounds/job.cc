@@ -191,7 +191,8 @@ Job::Response Job::OnPush(const Origin& origin, const wire::PushT& push, Frames 
     rewind_vote_.Veto(worker.rank());
     deposit_requests_.Satisfy(worker.rank());
     meter_.CountPush(push, /*late=*/push.round < state_->round());
-    verdict.handed_back = intake == RoundPolicy::Intake::kHandBack;
+    verdict.handed_back =
+        intake == RoundPolicy::Intake::kHandBack || deposit_requests_.IsOutdated(worker);
     if (!verdict.handed_back) {
       effects.journal.push_back(state_->Hold(std::move(*parsed)));
       policy_->NoteTaken(push);

@@ -19,7 +19,7 @@ void DgcStep(const wire::SettingsT& settings, const RoundInput& round, const Blo
     simd::Accumulate(step, block.published, block.momentum.data(),
                      block.residual.values(block.index).data(), nullptr);
   }
-  const float rate = settings.recipe == wire::Recipe::DgcPaper ? block.group.learning_rate() : 1;
+  const float rate = TraitsOf(settings).rate_in_push ? 1 : block.group.learning_rate();
   round.pushes.AddMean(block.index, -rate, block.residual, block.scratch);
 }
 
@@ -76,33 +76,28 @@ void PassThrough(const wire::SettingsT&, const RoundInput& round, const BlockSta
 UpdateRule::UpdateRule(wire::SettingsT settings)
     : settings_(std::move(settings)), method_(MethodOf(settings_)) {
   traits_.pull_coding = PullCoding(settings_);
-  switch (settings_.recipe) {
-    case wire::Recipe::Dgc:
-      move_ = DgcStep;
-      traits_.decays = traits_.rests_at_zero = traits_.rates_in_groups = true;
-      // Workers take up the lowest rank's rates a round late. A push with no residual behind it is
-      // this one step times its rate, so it can be put right at once.
-      traits_.even_rates = settings_.density >= 1;
-      break;
-    case wire::Recipe::DgcPaper:
-      move_ = DgcStep;
-      traits_.decays = true;
-      traits_.replicas_decay = ReplicasDecay(settings_);
-      traits_.rests_at_zero = !traits_.replicas_decay;
-      break;
-    case wire::Recipe::Delta:
-      move_ = OuterStep;
-      traits_.takes_edits = !settings_.federated;
-      traits_.has_second_moment = settings_.outer_optimizer == wire::OuterOptimizer::Adam;
-      break;
-    case wire::Recipe::Gradient:
-      move_ = PassThrough;
-      traits_.holds_weights = traits_.takes_edits = false;
+  const RecipeTraits& recipe = TraitsOf(settings_);
+  if (recipe.relays) {
+    move_ = PassThrough;
+    traits_.holds_weights = traits_.takes_edits = false;
+  } else if (recipe.steps_locally) {
+    move_ = OuterStep;
+    traits_.takes_edits = !settings_.federated;
+    traits_.has_second_moment = settings_.outer_optimizer == wire::OuterOptimizer::Adam;
+  } else {
+    move_ = DgcStep;
+    traits_.decays = true;
+    traits_.replicas_decay = ReplicasDecay(settings_);
+    traits_.rests_at_zero = !traits_.replicas_decay;
+    traits_.rates_in_groups = recipe.rate_in_push;
+    // Workers take up the lowest rank's rates a round late. A push with no residual behind it is
+    // this one step times its rate, so it can be put right at once.
+    traits_.even_rates = recipe.rate_in_push && settings_.density >= 1;
   }
 }
 
 double UpdateRule::PullDensity(std::uint64_t round) const {
-  return DensityAt(settings_, round, settings_.pull_density);
+  return RoundPlan::For(settings_, round).pull_density;
 }
 
 }  // namespace gradwire

@@ -150,7 +150,7 @@ Result<wire::SettingsT> SettingsFrom(const WorkerOptions& given) {
   const WorkerOptions options = method ? BesideCodecs(given, *method) : given;
   GRADWIRE_LET(recipe, ChooseRecipe(given));
   s.recipe = recipe;
-  if (IsDgc(s) && !options.optimizer.sgd) {
+  if (ReplacesSgd(s) && !options.optimizer.sgd) {
     return Error(
         StatusCode::kInvalidArgument, "the recipes dgc and dgc-paper are for SGD's own ",
         R"(step, without dampening. With another optimizer, use the recipe "delta" or "gradient")");

@@ -31,7 +31,7 @@ DeviceModel::DeviceModel(std::unique_ptr<cuda::Device> device, const wire::Setti
       holds_means_(!ShardsHoldWeights(settings)),
       changes_(tiling_.blocks().size()) {
   if (!parameters.empty()) parameters_.emplace(tiling_, std::move(parameters));
-  if (!IsDgc(settings)) own_replica_.emplace(tiling_);
+  if (!ReplacesSgd(settings)) own_replica_.emplace(tiling_);
   if (own_replica_ && parameters_) Keep(&*parameters_);
   Index(replica());
   if (holds_means_) replica().Lend();

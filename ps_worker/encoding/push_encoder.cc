@@ -20,7 +20,7 @@ DgcOptions OptionsOf(const wire::SettingsT& s) {
       .gradient_clipping = s.gradient_clipping,
       .sampling = {s.sample_ratio, s.strided_sample, s.max_adaptation_iters, s.compress_lower_bound,
                    s.compress_upper_bound, s.resample},
-      .with_momentum = IsDgc(s),
+      .with_momentum = ReplacesSgd(s),
       .decay = static_cast<float>(s.residual_decay),
   };
 }
@@ -90,10 +90,6 @@ PushEncoder::PushEncoder(const wire::SettingsT& settings, const Model& model,
   encoder_ = dgc_.get();
 }
 
-double PushEncoder::DensityAt(std::uint64_t round) const {
-  return gradwire::DensityAt(settings_, round, settings_.density);
-}
-
 Result<wire::HyperT> PushEncoder::Compress(std::span<const Gradient> gradients,
                                            std::span<const SgdGroup> groups, float scale,
                                            std::uint64_t round, const Random& random) {
@@ -143,15 +139,16 @@ Result<wire::HyperT> PushEncoder::Compress(std::span<const Gradient> gradients,
 
 Status PushEncoder::Send(std::span<const Gradient> gradients, std::span<const MomentumStep> steps,
                          std::uint64_t round, const Random& random) {
+  const double density = RoundPlan::For(settings_, round).density;
   const auto inputs = [&](auto make) {
     std::vector<decltype(make(gradients[0], steps[0]))> made(gradients.size());
     std::ranges::transform(gradients, steps, made.begin(), make);
     return made;
   };
-  if (on_device_) return on_device_->Compress(inputs(SourceOf), DensityAt(round), random);
+  if (on_device_) return on_device_->Compress(inputs(SourceOf), density, random);
   if (dgc_) {
     const auto stepped = [](const Gradient& g, MomentumStep s) { return DgcGradient{g.values, s}; };
-    return dgc_->Compress(inputs(stepped), DensityAt(round), random);
+    return dgc_->Compress(inputs(stepped), density, random);
   }
   const auto scaled = [](const Gradient& g, MomentumStep s) {
     return ScaledGradient{g.values, s.scale};

@@ -42,7 +42,6 @@ class PushEncoder {
   [[nodiscard]] Frames UpdateFor(const Share& share) const;
   void HandBack(const Share& share);
 
-  [[nodiscard]] double DensityAt(std::uint64_t round) const;
   [[nodiscard]] const Encoder& memory() const { return *encoder_; }
   [[nodiscard]] const DeviceEncoder& memory_on_device() const { return *on_device_; }
 

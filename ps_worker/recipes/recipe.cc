@@ -85,7 +85,7 @@ Status Recipe::Prepare(std::span<const Gradient> by_tensor, std::span<const SgdG
   prepared_.hyper = Box(std::move(hyper));
   prepared_elements_ = 0;
   for (const Gradient& gradient : by_tensor) prepared_elements_ += gradient.size();
-  stats_.density = encoder_.DensityAt(round);
+  stats_.density = RoundPlan::For(settings(), round).density;
   return {};
 }
 
@@ -93,7 +93,8 @@ Status Recipe::Prepare(std::span<const Gradient> by_tensor, std::span<const SgdG
 bool Recipe::AddDueEdits() {
   if (!edits_ || !edits_->any()) return false;
   const std::uint64_t round = session_->round();
-  const double allowance = 2 * encoder_.DensityAt(round) * settings().value_bits / kExactBits;
+  const double allowance =
+      2 * RoundPlan::For(settings(), round).density * settings().value_bits / kExactBits;
   prepared_edits_ = edits_->Due(round, settings().codecs ? kEditsBesideCodecs : allowance);
   return std::ranges::any_of(prepared_edits_, &Update::has_edits);
 }

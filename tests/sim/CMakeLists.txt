@@ -4,30 +4,42 @@ target_link_libraries(simulator PUBLIC gradwire::worker)
 add_executable(simulate simulate.cc)
 target_link_libraries(simulate PRIVATE simulator)
 
-# A copy of ps_server with two faults that a test can switch on.
-get_target_property(sources gradwire_server SOURCES)
-list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/ps_server/)
+# Copies of some sources, with faults that a test can switch on. They are linked before the
+# libraries, and so take the place of the originals.
 function(mutate name original mutated)
-  set(source ${PROJECT_SOURCE_DIR}/ps_server/${name})
+  set(source ${PROJECT_SOURCE_DIR}/${name})
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${source})
-  file(READ ${source} text)
-  string(REPLACE "${original}" "${mutated}" edited "${text}")
-  if(edited STREQUAL text)
+  if(NOT DEFINED text_of_${name})
+    file(READ ${source} text_of_${name})
+  endif()
+  string(REPLACE "${original}" "${mutated}" edited "${text_of_${name}}")
+  if(edited STREQUAL text_of_${name})
     message(FATAL_ERROR "${name} no longer has '${original}'. Update the mutation.")
   endif()
-  file(CONFIGURE OUTPUT mutated/${name} @ONLY CONTENT "#include \"tests/sim/mutant.h\"\n@edited@")
-  list(REMOVE_ITEM sources ${source})
-  set(sources ${sources} ${CMAKE_CURRENT_BINARY_DIR}/mutated/${name} PARENT_SCOPE)
+  set(text_of_${name} "${edited}" PARENT_SCOPE)
+  set(mutated_names ${mutated_names} ${name} PARENT_SCOPE)
 endfunction()
-mutate(rounds/job.cc "if (!state_->HasCounted(push))"
-       "if (mutation == \"no duplicate check\" || !state_->HasCounted(push))")
-mutate(shard.cc "Commit(outbox_needs_disk_)"
-       "Commit(outbox_needs_disk_ != (mutation == \"reply first\"))")
-add_library(mutant_server OBJECT ${sources})
-target_link_libraries(mutant_server PUBLIC gradwire::schema gradwire::transport)
+mutate(ps_server/rounds/job.cc "if (!state_->HasCounted(push))"
+       [[if (mutation == "no duplicate check" || !state_->HasCounted(push))]])
+mutate(ps_server/shard.cc "Commit(outbox_needs_disk_)"
+       [[Commit(outbox_needs_disk_ != (mutation == "reply first"))]])
+mutate(ps_worker/sequencer.cc "GRADWIRE_TRY(recipe_->SetStepsAside())"
+       [[if (mutation != "sync drops steps") GRADWIRE_TRY(recipe_->SetStepsAside())]])
+mutate(ps_worker/sequencer.cc "GRADWIRE_TRY(state_sync_.Adopt(/*holding=*/false))"
+       [[if (mutation != "no first weights") GRADWIRE_TRY(state_sync_.Adopt(false))]])
+mutate(ps_worker/sequencer.cc "Status Sequencer::CatchUp() {" [[Status Sequencer::CatchUp() {
+       if (mutation == "no catching up") return session_.Align(session_.round()), Status();]])
 
 if(NOT GRADWIRE_SANITIZE)
-  gradwire_test(mutant_test SOURCES mutant_test.cc LIBRARIES mutant_server simulator)
-else()
-  set_target_properties(mutant_server PROPERTIES EXCLUDE_FROM_ALL ON)
+  list(REMOVE_DUPLICATES mutated_names)
+  add_library(mutants OBJECT)
+  foreach(name IN LISTS mutated_names)
+    set(text "${text_of_${name}}")
+    file(CONFIGURE OUTPUT mutated/${name} @ONLY CONTENT "#include \"tests/sim/mutant.h\"\n@text@")
+    target_sources(mutants PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/mutated/${name})
+  endforeach()
+  target_compile_options(mutants PRIVATE -O1)
+  target_link_libraries(mutants PUBLIC gradwire::worker)
+  target_link_options(mutants INTERFACE LINKER:--allow-multiple-definition)
+  gradwire_test(mutant_test SOURCES mutant_test.cc LIBRARIES mutants simulator)
 endif()

@@ -21,7 +21,8 @@ class Auditor {
   // Replicas agree: one epoch and round of a shard have one set of weights, wherever they are seen.
   void SeeWeights(std::size_t shard, std::uint64_t epoch, std::uint64_t round, std::uint64_t hash);
 
-  // So do workers that keep the weights themselves, with their optimizers' states.
+  // So do workers that keep the weights themselves, with their optimizers' states. One that was
+  // given up for dead may wake and take one step before it learns that another has set the weights.
   void SeeOwnWeights(const Trainer& trainer);
 
   // No push enters a shard's durable journal twice.
@@ -39,6 +40,7 @@ class Auditor {
   std::string violation_;
   std::map<Key, std::uint64_t> hashes_;
   std::map<std::pair<std::uint64_t, std::uint64_t>, std::uint64_t> own_hashes_;
+  std::set<const Trainer*> strays_;
   std::map<std::size_t, std::set<std::string>> logs_;
   std::set<Key> journaled_;
 };

@@ -4,7 +4,7 @@
 
 namespace gradwire {
 
-// Which fault is switched on in the copy of ps_server that tests/sim/CMakeLists.txt edits.
+// Which fault is switched on in the sources that tests/sim/CMakeLists.txt edits.
 inline std::string_view mutation;
 
 }  // namespace gradwire

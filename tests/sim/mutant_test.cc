@@ -1,4 +1,4 @@
-// Shows that the simulator can fail: it runs a shard with a known fault, and must notice.
+// Shows that the simulator can fail: it runs a shard or worker with a known fault, and must notice.
 
 #include "tests/sim/mutant.h"
 
@@ -9,18 +9,20 @@
 namespace gradwire::sim {
 namespace {
 
-int Violations(std::string_view fault) {
+bool IsCaught(std::string_view fault, std::uint64_t seeds = 400) {
   mutation = fault;
-  int violations = 0;
-  for (std::uint64_t seed = 0; seed < 40; ++seed) {
-    violations += Simulate(Scenario::FromSeed(seed)).violation.empty() ? 0 : 1;
+  for (std::uint64_t seed = 0; seed < seeds; ++seed) {
+    if (!Simulate(Scenario::FromSeed(seed)).violation.empty()) return true;
   }
-  return violations;
+  return false;
 }
 
-TEST(Mutant, PassesWithNoFaultSwitchedOn) { EXPECT_EQ(Violations(""), 0); }
-TEST(Mutant, WithoutTheDuplicateCheckIsCaught) { EXPECT_GT(Violations("no duplicate check"), 0); }
-TEST(Mutant, ThatRepliesBeforeTheJournalIsCaught) { EXPECT_GT(Violations("reply first"), 0); }
+TEST(Mutant, PassesWithNoFaultSwitchedOn) { EXPECT_FALSE(IsCaught("", 40)); }
+TEST(Mutant, WithoutTheDuplicateCheckIsCaught) { EXPECT_TRUE(IsCaught("no duplicate check")); }
+TEST(Mutant, ThatRepliesBeforeTheJournalIsCaught) { EXPECT_TRUE(IsCaught("reply first")); }
+TEST(Mutant, WhoseSyncDropsLocalStepsIsCaught) { EXPECT_TRUE(IsCaught("sync drops steps")); }
+TEST(Mutant, ThatKeepsItsOwnFirstWeightsIsCaught) { EXPECT_TRUE(IsCaught("no first weights")); }
+TEST(Mutant, ThatGoesOnAfterAMissedMeanIsCaught) { EXPECT_TRUE(IsCaught("no catching up")); }
 
 }  // namespace
 }  // namespace gradwire::sim
