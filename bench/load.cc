@@ -15,6 +15,7 @@
 #include "gradwire/ps_worker/config/config.h"
 #include "gradwire/ps_worker/rpc/blocking_client.h"
 #include "gradwire/ps_worker/session/transfer.h"
+#include "gradwire/transport/dialer.h"
 
 namespace gradwire {
 namespace {

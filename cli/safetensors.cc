@@ -1,4 +1,5 @@
 #include "gradwire/cli/safetensors.h"
+#include "gradwire/base/files.h"
 
 #include <unistd.h>
 
@@ -331,20 +332,8 @@ Status WriteSafetensors(const fs::path& path, const ModelFile& model,
   parts.insert(parts.begin(), {AsBytes(length), AsBytes(header)});
 
   const std::string partial = Cat(path.string(), ".", getpid(), ".partial");
-  std::FILE* const file = std::fopen(partial.c_str(), "wbx");
-  bool written = file != nullptr;
-  for (const ByteView part : parts) {
-    written =
-        written && (part.empty() || std::fwrite(part.data(), 1, part.size(), file) == part.size());
-  }
-  written = written && std::fflush(file) == 0 && fsync(fileno(file)) == 0 &&
-            std::rename(partial.c_str(), path.c_str()) == 0;
-  Status status;
-  if (!written)
-    status = Error(StatusCode::kUnavailable, "it cannot be written: ", std::strerror(errno));
-  if (file != nullptr) std::fclose(file);
-  if (file != nullptr && !written) std::remove(partial.c_str());
-  return status;
+  if (ReplaceFile(path, partial, parts, 0666)) return {};
+  return Error(StatusCode::kUnavailable, "it cannot be written: ", std::strerror(errno));
 }
 
 }  // namespace gradwire::cli

@@ -3,7 +3,7 @@
 #include "gradwire/base/log.h"
 #include "gradwire/compression/format/block_form.h"
 #include "gradwire/ps_worker/config/defaults.h"
-#include "gradwire/ps_worker/device/placement.h"
+#include "gradwire/ps_worker/encoding/placement.h"
 #include "gradwire/ps_worker/rpc/socket_driver.h"
 #include "gradwire/ps_worker/sequencer.h"
 #include "gradwire/schema/settings.h"

@@ -55,6 +55,7 @@ Status WritePage(const Frames& page, std::span<const std::span<float>> slices) {
 
 void CopyFloats(std::span<const float> from, std::span<float> to) {
   GRADWIRE_CHECK(from.size() == to.size());
+  if (from.data() == to.data()) return;
   if (IsZero(from)) return ClearFloats(to);
   std::memmove(to.data(), from.data(), from.size_bytes());
 }

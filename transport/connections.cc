@@ -197,8 +197,8 @@ bool Connections::Read(Number number, Connection& connection) {
 }
 
 bool Connections::Take(Number number, Connection& connection, ByteView bytes) {
-  Session& session = connection.session;
-  std::vector<Session::Arrival> arrivals;
+  ZmtpSession& session = connection.session;
+  std::vector<ZmtpSession::Arrival> arrivals;
   arriving_bytes_ -= session.arriving_bytes();
   const bool well = session.Take(bytes, arrivals);
   arriving_bytes_ += session.arriving_bytes();
@@ -217,7 +217,7 @@ bool Connections::Take(Number number, Connection& connection, ByteView bytes) {
 
 // Also brings the events that the connection waits for up to date.
 bool Connections::Write(Number number, Connection& connection) {
-  Session& session = connection.session;
+  ZmtpSession& session = connection.session;
   queued_bytes_ -= session.queued_bytes();
   bool well = true;
   ByteView output = session.Output();
@@ -243,7 +243,7 @@ void Connections::SendLetters() {
   for (const Mailroom::Letter& letter : mailroom_.Collect()) {
     const auto found = all_.find(letter.connection);
     if (found == all_.end()) continue;
-    Session& session = found->second.session;
+    ZmtpSession& session = found->second.session;
     if (session.queued_messages() >= kQueuedMessages ||
         (session.queued_bytes() > kSmallMessageBytes && queued_bytes_ > shared_bytes_)) {
       continue;

@@ -42,7 +42,7 @@ class Connections {
         : socket(std::move(accepted)), session(rules) {}
 
     Descriptor socket;
-    Session session;
+    ZmtpSession session;
     Clock::time_point opened_at = Clock::now();
     Clock::time_point heard_at = opened_at;
     Clock::time_point written_at = opened_at;

@@ -10,7 +10,7 @@
 
 #include "gradwire/base/clock.h"
 #include "gradwire/transport/peer.h"
-#include "gradwire/transport/session.h"
+#include "gradwire/transport/zmtp_session.h"
 
 // Private to this folder.
 namespace gradwire {
@@ -24,12 +24,13 @@ class Mailroom {
   };
 
   // For the listener's thread.
-  void Deliver(std::uint64_t connection, const Peer& from, std::vector<Session::Arrival> arrivals) {
+  void Deliver(std::uint64_t connection, const Peer& from,
+               std::vector<ZmtpSession::Arrival> arrivals) {
     {
       const std::lock_guard lock(mutex_);
       Inbox& inbox = inboxes_[connection];
       inbox.from = from;
-      for (Session::Arrival& arrival : arrivals) {
+      for (ZmtpSession::Arrival& arrival : arrivals) {
         unread_bytes_ += arrival.held_bytes;
         inbox.arrivals.push_back(std::move(arrival));
       }
@@ -62,7 +63,7 @@ class Mailroom {
     auto next = inboxes_.upper_bound(last_read_);
     if (next == inboxes_.end()) next = inboxes_.begin();
     last_read_ = next->first;
-    std::deque<Session::Arrival>& arrivals = next->second.arrivals;
+    std::deque<ZmtpSession::Arrival>& arrivals = next->second.arrivals;
     from = next->second.from;
     from.oversized = arrivals.front().oversized;
     frames = std::move(arrivals.front().frames);
@@ -82,7 +83,7 @@ class Mailroom {
  private:
   struct Inbox {
     Peer from;
-    std::deque<Session::Arrival> arrivals;
+    std::deque<ZmtpSession::Arrival> arrivals;
   };
 
   std::mutex mutex_;

@@ -64,10 +64,6 @@ bool AllFinite(std::span<const float> values) { return simd::MaxMagnitude(values
 
 void Zero(std::span<float> values) { std::fill(values.begin(), values.end(), 0.0F); }
 
-void CopyFloats(std::span<const float> from, std::span<float> to) {
-  if (from.data() != to.data()) ReadFloats(AsBytes(from), to);
-}
-
 double Distance(std::span<const float> a, std::span<const float> b) {
   std::array<float, 2048> room;
   double squares = 0;

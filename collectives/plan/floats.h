@@ -6,6 +6,7 @@
 
 #include "gradwire/collectives/plan/exchange.h"
 #include "gradwire/collectives/plan/settings.h"
+#include "gradwire/schema/pages.h"
 
 // Whole vectors of float32, in memory and in messages.
 namespace gradwire::collectives {
@@ -32,7 +33,6 @@ Result<std::uint16_t> TagOf(std::int64_t tag);
 
 bool AllFinite(std::span<const float> values);
 void Zero(std::span<float> values);
-void CopyFloats(std::span<const float> from, std::span<float> to);
 double Distance(std::span<const float> a, std::span<const float> b);
 
 }  // namespace gradwire::collectives

@@ -12,10 +12,10 @@ constexpr Millis kWantLifetime{2000};
 std::optional<std::uint32_t> DepositRequests::Choose() const {
   enum Fitness { kUnfit, kAskerWithWeights, kTraining, kWaiting, kAlreadyChosen };
   const auto fitness_of = [this](const wire::SeatT& seat) {
-    if (!seat.member || !roster_.IsLive(seat)) return kUnfit;
+    const bool has_first_weights = seat.rank == 0 && state_.round() == 0;
+    if (!(seat.member || has_first_weights) || !roster_.IsLive(seat)) return kUnfit;
     const auto asker = askers_.find(seat.rank);
     if (asker != askers_.end()) return asker->second ? kAskerWithWeights : kUnfit;
-    const bool has_first_weights = seat.rank == 0 && state_.round() == 0;
     if ((seat.pushed_until == 0 && !has_first_weights) || outdated_.contains(seat.incarnation))
       return kUnfit;
     if (WantedFrom({seat.incarnation, seat.rank}) != 0) return kAlreadyChosen;
@@ -36,17 +36,19 @@ wire::OfferT DepositRequests::Ask(const wire::WantT& want) {
   const bool observer = want.worker->incarnation() == 0;
   if (!observer) askers_[want.worker->rank()] = want.holding;
   outdated_.erase(want.worker->incarnation());
+  if (set_at_ > state_.round()) set_at_ = 0;  // The job has been rewound.
   wire::OfferT offer;
-  offer.round = std::min(want.round, state_.round());
+  offer.round = std::min(std::max(want.round, set_at_), state_.round());
   offer.finished = state_.ledger().finished;
   const std::optional<std::uint32_t> rank = Choose();
   if (!rank) return offer;
   offer.donor =
       !observer && *rank == want.worker->rank() ? wire::Donor::Yourself : wire::Donor::Another;
   if (offer.donor == wire::Donor::Yourself) {
+    set_at_ = offer.round;
     outdated_.clear();
     for (const auto& [other, seat] : state_.seats()) {
-      if (!askers_.contains(other)) outdated_.insert(seat.incarnation);
+      if (other != *rank) outdated_.insert(seat.incarnation);
     }
   }
   donor_ = {state_.seats().at(*rank).incarnation, *rank};

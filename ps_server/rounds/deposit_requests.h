@@ -39,6 +39,7 @@ class DepositRequests {
   const Roster& roster_;
   std::map<std::uint32_t, bool> askers_;  // Whether each holds weights that would do.
   std::set<std::uint64_t> outdated_;      // Incarnations.
+  std::uint64_t set_at_ = 0;  // The round in which a worker last set the weights for all.
   wire::Identity donor_;
   std::uint64_t round_ = 0;
   Millis wanted_for_{0};

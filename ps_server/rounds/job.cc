@@ -199,7 +199,11 @@ Job::Response Job::OnPush(const Origin& origin, const wire::PushT& push, Frames 
     }
   }
   if (const std::optional<std::uint64_t> until = policy_->AnswerAt(push)) {
-    if (verdict.handed_back) return OutcomeSince(push.base, /*handed_back=*/true);
+    if (verdict.handed_back) {
+      Message outcome = OutcomeSince(push.base, /*handed_back=*/true);
+      outcome.As<wire::OutcomeT>()->outdated = deposit_requests_.IsOutdated(worker);
+      return outcome;
+    }
     return Await(worker, {origin, worker.incarnation(), push.base, *until});
   }
   verdict.round = state_->round();

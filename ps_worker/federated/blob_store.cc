@@ -9,6 +9,7 @@
 #include <iomanip>
 #include <map>
 
+#include "gradwire/base/files.h"
 #include "gradwire/base/hash.h"
 #include "gradwire/base/log.h"
 #include "gradwire/base/text.h"
@@ -50,15 +51,6 @@ class File {
 
   [[nodiscard]] bool is_open() const { return descriptor_ >= 0; }
   [[nodiscard]] bool Sync() const { return is_open() && fsync(descriptor_) == 0; }
-
-  [[nodiscard]] bool Write(ByteView bytes) const {
-    while (!bytes.empty()) {
-      const ssize_t written = write(descriptor_, bytes.data(), bytes.size());
-      if (written < 0 && errno != EINTR) return false;
-      bytes = bytes.subspan(std::max<ssize_t>(written, 0));
-    }
-    return true;
-  }
 
   [[nodiscard]] bool ReadAll(Bytes& bytes) const {
     struct stat about {};
@@ -142,17 +134,11 @@ class DirectoryBlobStore : public BlobStore {
   }
 
   Status Put(const std::string& name, const Frames& frames) override {
-    const std::filesystem::path draft = folder_ / (name + ".new");
-    const File file(draft, O_WRONLY | O_CREAT | O_TRUNC);
-    bool written = file.is_open() && file.Write(AsBytes(TableOf(frames)));
-    for (const Frame& frame : frames) written = written && file.Write(frame.view());
-    if (written && file.Sync() && rename(draft.c_str(), (folder_ / name).c_str()) == 0 &&
-        File(folder_, O_RDONLY).Sync()) {
-      return {};
-    }
-    Status error = Trouble(name, "written");
-    unlink(draft.c_str());
-    return error;
+    const auto table = TableOf(frames);
+    std::vector<ByteView> parts = {AsBytes(table)};
+    for (const Frame& frame : frames) parts.push_back(frame.view());
+    const bool written = ReplaceFile(folder_ / name, folder_ / (name + ".new"), parts, 0600);
+    return written ? Status() : Trouble(name, "written");
   }
 
   Status Rename(const std::string& from, const std::string& to) override {

@@ -170,7 +170,8 @@ Task<> RankSession::Exchange(std::function<Task<>(ShardLink&)> push) {
   has_pushed_ = true;
   co_await AwaitRounds(std::move(push));
   for (auto& [epoch, deltas] : applied_) ++deltas;
-  in_step_at_ = in_step() && applied_ == DeltasApplied() ? std::optional(round_ + 1) : std::nullopt;
+  const bool stays = in_step() && applied_ == DeltasApplied() && !links_[0].outdated();
+  in_step_at_ = stays ? std::optional(round_ + 1) : std::nullopt;
   last_in_step_ = in_step_at_.value_or(last_in_step_);
   ++round_;
   FollowShards();

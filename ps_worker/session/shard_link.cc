@@ -118,6 +118,7 @@ Task<Message> ShardLink::Push(wire::PushT push, Frames update) {
     if (!outcome->handed_back) counted_until_ = round + 1;
     leading_rates_ = outcome->rates;
     contributors_ = outcome->contributors;
+    outdated_ = outcome->outdated;
   }
   co_return response;
 }

@@ -25,9 +25,11 @@ class ShardLink {
   [[nodiscard]] const std::optional<wire::WelcomeT>& welcome() const { return welcome_; }
   [[nodiscard]] std::uint64_t generation() const { return welcome_ ? welcome_->generation : 0; }
 
-  // What the last answer to a push said of the last round: Outcome's `rates` and `contributors`.
+  // What the last answer to a push said of the last round: Outcome's `rates`, `contributors` and
+  // `outdated`.
   [[nodiscard]] const std::vector<float>& leading_rates() const { return leading_rates_; }
   [[nodiscard]] std::uint32_t contributors() const { return contributors_; }
+  [[nodiscard]] bool outdated() const { return outdated_; }
 
   // It goes with the next push or leave.
   void Attach(const wire::ReportT& report) { report_ = Box(report); }
@@ -100,6 +102,7 @@ class ShardLink {
   std::uint64_t counted_until_ = 0;
   std::vector<float> leading_rates_;
   std::uint32_t contributors_ = 0;
+  bool outdated_ = false;
   bool was_current_ = false;
   bool leaving_ = false;
 };

@@ -2,16 +2,13 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import Any, TypedDict
 
 from gradwire._hints import hint_for
 
-if TYPE_CHECKING:
-    from gradwire.peers import PeerGroup
-
 
 class PeerOptions(TypedDict, total=False):
-    """docs/reference/collectives.md explains each of these, and those below.
+    """docs/reference/collectives.md explains each of these, and the operations' too.
 
     None means the default.
     """
@@ -26,41 +23,6 @@ class PeerOptions(TypedDict, total=False):
     timeout: float | None
     round_timeout: float | None
     http: str | None
-
-
-class OperationOptions(PeerOptions, total=False):
-    group: "PeerGroup | None"
-    tag: int | None
-
-
-class AllReduceOptions(OperationOptions, total=False):
-    threshold: float | None
-    coding: str | None
-
-
-class GossipOptions(OperationOptions, total=False):
-    gossip_matrix: Sequence[Sequence[float]] | None
-    network_root_node: int | None
-    message_drop_prob: float | None
-    round_deadline: float | None
-    seed: int | None
-
-
-class RelayOptions(GossipOptions, total=False):
-    normalization_mode: str | None
-    overlap: bool | None
-
-
-class DecentralizedOptions(RelayOptions, total=False):
-    comm_op: str | None
-    density: float | None
-    quantize_level: int | None
-    is_biased: bool | None
-    consensus_stepsize: float | None
-    consensus_strength: float | None
-    relaysum_model_update_ref_state: bool | None
-    share_buffers: bool | None
-    share_frozen: bool | None
 
 
 def check_names(options: Mapping[str, object], kind: type) -> None:

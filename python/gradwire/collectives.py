@@ -13,7 +13,8 @@ import torch
 
 from gradwire import _core
 from gradwire._arrays import Restore, readable, restorer, writable
-from gradwire._keywords import AllReduceOptions, GossipOptions, RelayOptions, check_names, fill
+from gradwire._keywords import check_names, fill
+from gradwire._operation_options import AllReduceOptions, GossipOptions, RelayOptions
 from gradwire.errors import InvalidArgumentError
 from gradwire.peers import Operation, group_for
 from gradwire.topology import Graphs, specs_of

@@ -9,8 +9,9 @@ import torch
 
 from gradwire import _core
 from gradwire._ddp_guard import refuse_wrapped
-from gradwire._keywords import DecentralizedOptions, check_names, fill
+from gradwire._keywords import check_names, fill
 from gradwire._local_step import LocalStep
+from gradwire._operation_options import DecentralizedOptions
 from gradwire._replicas import Replicas, as_array, plain
 from gradwire._wrapper import Wrapper, innermost
 from gradwire.collectives import averaging_options

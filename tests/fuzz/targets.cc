@@ -12,7 +12,7 @@
 #include "gradwire/cli/safetensors.h"
 #include "gradwire/compression/codecs/registry.h"
 #include "gradwire/schema/status_report.h"
-#include "gradwire/transport/session.h"
+#include "gradwire/transport/zmtp_session.h"
 #include "tests/fuzz/peers.h"
 #include "tests/support/host_conversation.h"
 
@@ -216,12 +216,12 @@ void FuzzSession(ByteView input) {
   static const Token token = *Token::Parse("a-secret-for-the-fuzzer");
   static const SessionRules::Keys keys{token.ServerKeys()};
   for (const SessionRules& rules : {SessionRules{{}, 1000}, SessionRules{keys, 1000}}) {
-    Session session(rules);
-    std::vector<Session::Arrival> arrivals;
+    ZmtpSession session(rules);
+    std::vector<ZmtpSession::Arrival> arrivals;
     const std::size_t half = input.size() / 2;
     if (session.Take(input.first(half), arrivals)) session.Take(input.subspan(half), arrivals);
     GRADWIRE_CHECK(!rules.keys || arrivals.empty());
-    for (const Session::Arrival& arrival : arrivals) session.Queue(arrival.frames);
+    for (const ZmtpSession::Arrival& arrival : arrivals) session.Queue(arrival.frames);
     while (!session.Output().empty()) session.Sent(session.Output().size());
     GRADWIRE_CHECK(session.queued_bytes() == 0);
   }

@@ -1,5 +1,5 @@
 # The kernels' test and benchmark. This folder is also a project of its own, which needs only a C++
-# compiler and nvcc: tools/gpu.py builds and runs it.
+# compiler and nvcc: bench/gpu.py builds and runs it.
 cmake_minimum_required(VERSION 3.25)
 cmake_path(SET root NORMALIZE ${CMAKE_CURRENT_SOURCE_DIR}/../..)
 

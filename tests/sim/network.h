@@ -9,10 +9,10 @@ namespace gradwire::sim {
 
 struct Packet {
   std::size_t process = 0;
-  std::size_t connection = 0;  // Among that process's.
   std::size_t shard = 0;
   bool to_shard = false;
   Frames frames;
+  std::size_t connection = 0;  // Among the process's.
 };
 
 // Loses, repeats, delays and reorders messages, and cuts links.

@@ -60,14 +60,14 @@ class Process::Connection final : public Driver {
     if (pulse_ != nullptr && now >= next_beat_) {
       next_beat_ = now + beat_interval_;
       for (std::size_t s = 0; s < process_.shards_; ++s)
-        network.Send({process_.number_, number_ + 1, s, true, ping_}, now);
+        network.Send({process_.number_, s, true, ping_, number_ + 1}, now);
     }
     if (process_.served_ != this && (!in_background_ || in_background_())) return;
     for (const Packet& packet : std::exchange(inbox_, {}))
       rpc_->OnMessage(packet.shard, packet.frames);
     rpc_->OnTick(elapsed);
     for (RpcClient::Outgoing& message : rpc_->TakeOutbox())
-      network.Send({process_.number_, number_, message.shard, true, std::move(message.frames)},
+      network.Send({process_.number_, message.shard, true, std::move(message.frames), number_},
                    now);
   }
 

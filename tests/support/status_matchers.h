@@ -4,10 +4,15 @@
 
 #include "gradwire/base/status.h"
 
-#define ASSERT_OK(status) ASSERT_EQ((status).message(), "")
-#define EXPECT_OK(status) EXPECT_EQ((status).message(), "")
+#define ASSERT_OK(status) ASSERT_TRUE(::gradwire::testing::Succeeds(status))
+#define EXPECT_OK(status) EXPECT_TRUE(::gradwire::testing::Succeeds(status))
 
 namespace gradwire::testing {
+
+inline ::testing::AssertionResult Succeeds(const Status& status) {
+  return status.ok() ? ::testing::AssertionSuccess()
+                     : ::testing::AssertionFailure() << status.message();
+}
 
 inline ::testing::AssertionResult Fails(const Status& status, StatusCode code,
                                         std::string_view words) {

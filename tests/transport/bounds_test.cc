@@ -5,7 +5,7 @@
 #include "gradwire/base/limits.h"
 #include "gradwire/base/random.h"
 #include "gradwire/transport/listener.h"
-#include "gradwire/transport/session.h"
+#include "gradwire/transport/zmtp_session.h"
 #include "tests/support/status_matchers.h"
 
 namespace gradwire::testing {
@@ -29,8 +29,8 @@ class OpenSession : public ::testing::Test {
   }
 
   SessionRules rules_{.max_message_bytes = 100'000};
-  Session session_{rules_};
-  std::vector<Session::Arrival> arrivals_;
+  ZmtpSession session_{rules_};
+  std::vector<ZmtpSession::Arrival> arrivals_;
 };
 
 TEST_F(OpenSession, DropsThePayloadOfAMessageThatIsTooLarge) {
@@ -154,8 +154,8 @@ class Tapped : public ::testing::Test {
     client.connect(tap.get(zmq::sockopt::last_endpoint));
     client.send(zmq::str_buffer("a message"));
 
-    Session session(rules_);
-    std::vector<Session::Arrival> arrivals;
+    ZmtpSession session(rules_);
+    std::vector<ZmtpSession::Arrival> arrivals;
     zmq::message_t route;
     zmq::message_t data;
     for (heard_ = 0; arrivals.size() < messages && tap.recv(route) && tap.recv(data);) {

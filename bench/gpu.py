@@ -1,4 +1,4 @@
-"""Builds the GPU kernels, and tests and times them: python -m tools.gpu
+"""Builds the GPU kernels, and tests and times them: python -m bench.gpu
 
 It needs nvcc with compute-sanitizer, CMake and PyTorch, and no network. If gradwire is installed
 too, it then trains a model on the GPU through a real shard.

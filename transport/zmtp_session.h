@@ -31,7 +31,7 @@ struct SessionRules {
 //
 // libzmq's own ROUTER cannot be bounded. It takes every connection, and holds any number of frames
 // on each before it shows the first.
-class Session {
+class ZmtpSession {
  public:
   struct Arrival {
     Frames frames;
@@ -40,7 +40,7 @@ class Session {
   };
 
   // `rules` must outlive it.
-  explicit Session(const SessionRules& rules);
+  explicit ZmtpSession(const SessionRules& rules);
 
   // Takes any bytes, and adds the messages that they complete. False if the peer must be dropped,
   // once it has been given what Output still has.

@@ -1,4 +1,4 @@
-#include "gradwire/ps_worker/device/placement.h"
+#include "gradwire/ps_worker/encoding/placement.h"
 
 #include <mutex>
 #include <set>

@@ -1,4 +1,4 @@
-#include "gradwire/transport/session.h"
+#include "gradwire/transport/zmtp_session.h"
 
 #include <algorithm>
 #include <cstring>
@@ -48,23 +48,23 @@ void AppendHead(Bytes& out, std::uint8_t flags, std::uint64_t size) {
 
 }  // namespace
 
-Session::Session(const SessionRules& rules)
+ZmtpSession::ZmtpSession(const SessionRules& rules)
     : rules_(rules), encoded_(GreetingOf(rules.keys.has_value())) {
   if (rules.keys) curve_.emplace(rules.keys->server);
 }
 
-std::uint64_t Session::arriving_bytes() const { return arrival_.held_bytes + body_bytes_; }
+std::uint64_t ZmtpSession::arriving_bytes() const { return arrival_.held_bytes + body_bytes_; }
 
-std::span<std::uint8_t> Session::Vacancy() const {
+std::span<std::uint8_t> ZmtpSession::Vacancy() const {
   return std::span(body_.get(), body_bytes_).subspan(filled_);
 }
 
-std::size_t Session::HeadBytes() const {
+std::size_t ZmtpSession::HeadBytes() const {
   if (stage_ == Stage::kGreeting) return kGreetingBytes;
   return !head_.empty() && (head_[0] & kLongFlag) != 0 ? 9 : 2;
 }
 
-bool Session::Take(ByteView bytes, std::vector<Arrival>& arrivals) {
+bool ZmtpSession::Take(ByteView bytes, std::vector<Arrival>& arrivals) {
   while (!bytes.empty()) {
     if (body_) {
       const std::span vacancy = Vacancy();
@@ -83,7 +83,7 @@ bool Session::Take(ByteView bytes, std::vector<Arrival>& arrivals) {
   return true;
 }
 
-bool Session::OnHead() {
+bool ZmtpSession::OnHead() {
   if (stage_ == Stage::kGreeting) {
     const Bytes ours = GreetingOf(curve_.has_value());
     if (head_[kVersionAt] < kMajorVersion ||
@@ -105,7 +105,7 @@ bool Session::OnHead() {
   return true;
 }
 
-bool Session::OnBody(std::vector<Arrival>& arrivals) {
+bool ZmtpSession::OnBody(std::vector<Arrival>& arrivals) {
   const std::uint8_t flags = head_[0];
   const std::span body(body_.get(), body_bytes_);
   std::shared_ptr<const void> owner = std::exchange(body_, nullptr);
@@ -124,7 +124,7 @@ bool Session::OnBody(std::vector<Arrival>& arrivals) {
                  arrivals);
 }
 
-bool Session::OnHandshake(ByteView command) {
+bool ZmtpSession::OnHandshake(ByteView command) {
   if (!curve_) {
     if (!std::string(command.begin(), command.end()).starts_with(kReadyCommand)) return false;
     stage_ = Stage::kEstablished;
@@ -149,7 +149,7 @@ bool Session::OnHandshake(ByteView command) {
   return true;
 }
 
-bool Session::OnFrame(Frame frame, bool more, std::vector<Arrival>& arrivals) {
+bool ZmtpSession::OnFrame(Frame frame, bool more, std::vector<Arrival>& arrivals) {
   if (++frames_seen_ > kMaxFramesPerMessage) return false;
   if (frames_seen_ == 1) {
     frames_allowed_ =
@@ -171,19 +171,19 @@ bool Session::OnFrame(Frame frame, bool more, std::vector<Arrival>& arrivals) {
   return true;
 }
 
-void Session::SendCommand(ByteView command) {
+void ZmtpSession::SendCommand(ByteView command) {
   AppendHead(encoded_, kCommandFlag, command.size());
   encoded_.insert(encoded_.end(), command.begin(), command.end());
 }
 
-void Session::Queue(const Frames& message) {
+void ZmtpSession::Queue(const Frames& message) {
   GRADWIRE_CHECK(is_established() && !message.empty());
   for (const Frame& frame : message) queue_.push_back({frame, &frame != &message.back()});
   queued_bytes_ += TotalBytes(message);
   ++queued_messages_;
 }
 
-void Session::Encode(const Queued& queued) {
+void ZmtpSession::Encode(const Queued& queued) {
   const ByteView bytes = queued.frame.view();
   if (curve_) {
     AppendHead(encoded_, 0, bytes.size() + CurveServer::kOverheadBytes);
@@ -197,7 +197,7 @@ void Session::Encode(const Queued& queued) {
   }
 }
 
-ByteView Session::Output() {
+ByteView ZmtpSession::Output() {
   if (!output_.empty()) return output_;
   for (; !queue_.empty() && large_.size() == 0 && encoded_.size() < kBatchBytes;
        queue_.pop_front()) {
