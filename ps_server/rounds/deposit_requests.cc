@@ -9,15 +9,17 @@ constexpr Millis kWantLifetime{2000};
 
 // A process that has pushed is training, so it soon sees the request, and soonest if it is waiting
 // for a round. If all of those have missed one, the lowest of them sets the weights for the others.
-std::optional<std::uint32_t> DepositRequests::Choose() const {
+std::optional<std::uint32_t> DepositRequests::Choose(const wire::Identity& asking) const {
   enum Fitness { kUnfit, kAskerWithWeights, kTraining, kWaiting, kAlreadyChosen };
-  const auto fitness_of = [this](const wire::SeatT& seat) {
-    const bool has_first_weights = seat.rank == 0 && state_.round() == 0;
-    if (!(seat.member || has_first_weights) || !roster_.IsLive(seat)) return kUnfit;
+  const auto fitness_of = [&](const wire::SeatT& seat) {
+    if (!roster_.IsLive(seat)) return kUnfit;
+    // The first weights are rank 0's, though it has yet to push.
+    if (seat.rank == 0 && state_.round() == 0 && seat.incarnation != asking.incarnation())
+      return kWaiting;
+    if (!seat.member) return kUnfit;
     const auto asker = askers_.find(seat.rank);
     if (asker != askers_.end()) return asker->second ? kAskerWithWeights : kUnfit;
-    if ((seat.pushed_until == 0 && !has_first_weights) || outdated_.contains(seat.incarnation))
-      return kUnfit;
+    if (seat.pushed_until == 0 || outdated_.contains(seat.incarnation)) return kUnfit;
     if (WantedFrom({seat.incarnation, seat.rank}) != 0) return kAlreadyChosen;
     return seat.pushed_until > state_.round() ? kWaiting : kTraining;
   };
@@ -40,7 +42,7 @@ wire::OfferT DepositRequests::Ask(const wire::WantT& want) {
   wire::OfferT offer;
   offer.round = std::min(std::max(want.round, set_at_), state_.round());
   offer.finished = state_.ledger().finished;
-  const std::optional<std::uint32_t> rank = Choose();
+  const std::optional<std::uint32_t> rank = Choose(*want.worker);
   if (!rank) return offer;
   offer.donor =
       !observer && *rank == want.worker->rank() ? wire::Donor::Yourself : wire::Donor::Another;

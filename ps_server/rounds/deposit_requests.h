@@ -33,7 +33,7 @@ class DepositRequests {
   void Tick(Millis elapsed) { wanted_for_ = std::max(wanted_for_ - elapsed, Millis(0)); }
 
  private:
-  [[nodiscard]] std::optional<std::uint32_t> Choose() const;
+  [[nodiscard]] std::optional<std::uint32_t> Choose(const wire::Identity& asking) const;
 
   const JobState& state_;
   const Roster& roster_;

@@ -200,9 +200,11 @@ class Simulation {
     const auto says = [&](std::string_view words) {
       return error.find(words) != std::string::npos;
     };
-    trainer.dead = elastic() && ((!trainer.joined() && says("has finished")) ||
-                                 says("no running worker has its weights") ||
-                                 (lossy_ && says("is out of date")));
+    trainer.dead =
+        elastic() &&
+        ((!trainer.joined() && says("has finished")) || says("no running worker has its weights") ||
+         (report_.restarts > 0 && lossy_ && says("no other worker has shared its weights")) ||
+         (lossy_ && says("is out of date")));
     if (!trainer.dead) auditor_.Violate(Cat("process ", p, ": ", error));
   }
 
