@@ -4,7 +4,8 @@ include(GNUInstallDirs)
 
 if(SKBUILD)
   install(TARGETS _core DESTINATION gradwire COMPONENT python)
-  install(FILES $<TARGET_FILE_DIR:_core>/_core.pyi DESTINATION gradwire COMPONENT python)
+  install(FILES $<TARGET_FILE_DIR:_core>/_core.pyi $<TARGET_FILE_DIR:_core>/_plain_options.py
+          DESTINATION gradwire COMPONENT python)
   if(GRADWIRE_PROGRAM)
     install(TARGETS gradwire DESTINATION gradwire/bin COMPONENT program)
     install(PROGRAMS python/launcher.py DESTINATION ${SKBUILD_SCRIPTS_DIR} RENAME gradwire
@@ -40,7 +41,7 @@ endfunction()
 gradwire_install_library(worker
   LIBRARIES worker server collectives transport schema cuda compression base
   HEADERS base/status.h ps_worker/options.h ps_worker/types.h ps_worker/worker.h schema/extras.h
-          ps_worker/federated/federation.h
+          schema/options.inc ps_worker/federated/federation.h
           collectives/all_reduce.h collectives/averaging.h collectives/decentralized.h
           collectives/peer_group.h collectives/topology.h)
 install(FILES ${GRADWIRE_GENERATED_DIR}/gradwire/base/version.h

@@ -53,79 +53,19 @@ struct DeviceOptions {
   std::function<void*()> stream;
 };
 
-// docs/reference/options.md explains each of these. What is left unset comes from the environment
-// or from the recipe. Fields are only ever appended.
+// schema/options.inc lists the fields, such as `std::optional<double> density`, and
+// docs/reference/options.md explains them.
 struct WorkerOptions {
-  std::optional<std::string> servers;  // "host:port,host:port" in shard order. Empty: embedded.
-  std::optional<std::string> job;
-  std::string if_exists = "join";
-  std::optional<std::int64_t> rank;
-  std::optional<std::int64_t> world_size;
-  std::string token;
-  std::string token_file;
+#define GRADWIRE_FIELD(...) __VA_ARGS__;
+#define GRADWIRE_OPTION(name, type, fallback, ...) type name = Initial<type>(fallback);
+#include "gradwire/schema/options.inc"
 
-  std::string recipe = "auto";
-  std::optional<double> density;
-  std::optional<double> pull_density;
-  std::optional<std::int64_t> value_bits;
-  std::optional<std::int64_t> warmup_steps;
-  std::optional<std::int64_t> local_steps;
-
-  std::optional<std::int64_t> warmup_epochs;
-  std::optional<std::vector<double>> warmup_coeff;
-  std::optional<double> pull_overshoot;
-  std::optional<bool> per_tensor;
-  std::optional<bool> dense_layers;
-  std::optional<bool> momentum_masking;
-  double gradient_clipping = 0;
-  double sample_ratio = 1;
-  bool strided_sample = true;
-  std::int64_t max_adaptation_iters = 10;
-  double compress_lower_bound = 0.8;
-  double compress_upper_bound = 1.3;
-  bool resample = true;
-  std::int64_t seed = 0;
-
-  std::int64_t quorum = 0;
-  double round_deadline = 0;
-  std::int64_t max_staleness = 0;
-
-  // In seconds.
-  double timeout = 300;
-  double round_timeout = 7200;
-  double lease = 30;
-
-  std::optional<std::int64_t> threads;
-  Rendezvous rendezvous;
-
-  // Polled during waits. Returning true ends the wait with kCancelled.
-  std::function<bool()> interrupted;
-
-  std::optional<double> residual_decay;
-  std::optional<double> lookahead;
-  std::optional<double> residual_share;
-  std::optional<std::string> outer_optimizer;
-  std::optional<double> outer_lr;
-  std::optional<double> outer_momentum;
-  std::optional<double> outer_beta2;
-  std::optional<double> outer_eps;
-  bool overlap = false;
-  bool share_buffers = true;
-  bool share_frozen = true;  // For the faces that list a model's parameters themselves.
-  OptimizerTraits optimizer;
-  ExtrasAccess extras;
-
-  // docs/reference/codecs.md explains these.
-  std::string codec;
-  std::string memory;
-  std::string pull_codec;
-  std::map<std::string, double> knobs;  // Such as {{"quantum_num", 15}}. A flag is 0 or 1.
-  std::vector<std::int64_t> full_update_layers;
-
-  std::optional<DeviceOptions> device;
-  bool on_device = true;  // For the faces, which then set `device` if Worker::DeviceFor gives one.
-
-  bool allow_stale = false;
+ private:
+  template <typename Type>
+  static Type Initial(Type fallback) {
+    if constexpr (requires { fallback.reset(); }) fallback.reset();
+    return fallback;
+  }
 };
 
 }  // namespace gradwire

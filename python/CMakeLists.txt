@@ -20,3 +20,15 @@ target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
 set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
 nanobind_add_stub(core_stub MODULE _core OUTPUT ${package}/_core.pyi PYTHON_PATH ${package}
                   DEPENDS _core)
+
+# The keywords that take one number, flag or string. options.py types the others.
+set(table ${PROJECT_SOURCE_DIR}/schema/options.inc)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${table})
+set(row "\nGRADWIRE_OPTION\\(([a-z0-9_]+),[ \n]+(std::optional<)?(std::)?(bool|double|int|str)")
+file(READ ${table} text)
+string(REGEX MATCHALL ${row} keys "${text}")
+list(FILTER keys EXCLUDE REGEX "\\((servers|token_file),")
+list(TRANSFORM keys REPLACE ${row} "    \\1: \\4 | None\n")
+string(REPLACE ": double" ": float" keys ${keys})
+file(CONFIGURE OUTPUT ${package}/_plain_options.py CONTENT "# Generated from schema/options.inc.
+from typing import TypedDict\n\n\nclass PlainOptions(TypedDict, total=False):\n${keys}")

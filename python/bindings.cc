@@ -8,6 +8,7 @@
 #include "gradwire/compression/cuda/device.h"
 #include "gradwire/compression/simd/kernels.h"
 #include "gradwire/ps_worker/worker.h"
+#include "gradwire/schema/option_table.h"
 
 namespace gradwire {
 namespace {
@@ -216,60 +217,12 @@ class BoundWorker {
 void BindOptions(nb::module_& module) {
   nb::class_<WorkerOptions> options(module, "Options");
   options.def(nb::init<>());
-#define GRADWIRE_OPTION(name) options.def_rw(#name, &WorkerOptions::name)
-  GRADWIRE_OPTION(servers);
-  GRADWIRE_OPTION(job);
-  GRADWIRE_OPTION(if_exists);
-  GRADWIRE_OPTION(rank);
-  GRADWIRE_OPTION(world_size);
-  GRADWIRE_OPTION(token);
-  GRADWIRE_OPTION(token_file);
-  GRADWIRE_OPTION(recipe);
-  GRADWIRE_OPTION(density);
-  GRADWIRE_OPTION(pull_density);
-  GRADWIRE_OPTION(value_bits);
-  GRADWIRE_OPTION(warmup_steps);
-  GRADWIRE_OPTION(local_steps);
-  GRADWIRE_OPTION(warmup_epochs);
-  GRADWIRE_OPTION(warmup_coeff);
-  GRADWIRE_OPTION(pull_overshoot);
-  GRADWIRE_OPTION(per_tensor);
-  GRADWIRE_OPTION(dense_layers);
-  GRADWIRE_OPTION(momentum_masking);
-  GRADWIRE_OPTION(gradient_clipping);
-  GRADWIRE_OPTION(sample_ratio);
-  GRADWIRE_OPTION(strided_sample);
-  GRADWIRE_OPTION(max_adaptation_iters);
-  GRADWIRE_OPTION(compress_lower_bound);
-  GRADWIRE_OPTION(compress_upper_bound);
-  GRADWIRE_OPTION(resample);
-  GRADWIRE_OPTION(seed);
-  GRADWIRE_OPTION(quorum);
-  GRADWIRE_OPTION(round_deadline);
-  GRADWIRE_OPTION(max_staleness);
-  GRADWIRE_OPTION(timeout);
-  GRADWIRE_OPTION(round_timeout);
-  GRADWIRE_OPTION(lease);
-  GRADWIRE_OPTION(threads);
-  GRADWIRE_OPTION(residual_decay);
-  GRADWIRE_OPTION(lookahead);
-  GRADWIRE_OPTION(residual_share);
-  GRADWIRE_OPTION(outer_optimizer);
-  GRADWIRE_OPTION(outer_lr);
-  GRADWIRE_OPTION(outer_momentum);
-  GRADWIRE_OPTION(outer_beta2);
-  GRADWIRE_OPTION(outer_eps);
-  GRADWIRE_OPTION(overlap);
-  GRADWIRE_OPTION(share_buffers);
-  GRADWIRE_OPTION(share_frozen);
-  GRADWIRE_OPTION(codec);
-  GRADWIRE_OPTION(memory);
-  GRADWIRE_OPTION(pull_codec);
-  GRADWIRE_OPTION(knobs);
-  GRADWIRE_OPTION(full_update_layers);
-  GRADWIRE_OPTION(on_device);
-  GRADWIRE_OPTION(allow_stale);
-#undef GRADWIRE_OPTION
+  options.def_rw("knobs", &WorkerOptions::knobs);
+  option::ForEach<option::kAnyHolder>([&]<typename T>(const option::Row<T>& row, auto field, auto) {
+    options.def_prop_rw(
+        row.name, [field](const WorkerOptions& o) { return field(o); },
+        [field](WorkerOptions& o, const T& value) { field(o) = value; }, row.help);
+  });
   nb::enum_<Scheme>(module, "Scheme")
       .value("DGC", Scheme::kDgc)
       .value("DELTA", Scheme::kDelta)

@@ -2,13 +2,14 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <vector>
 
 #include "gradwire/base/limits.h"
 #include "gradwire/base/text.h"
-#include "gradwire/compression/format/value_grid.h"
 #include "gradwire/schema/codec_settings.h"
 #include "gradwire/schema/draw.h"
+#include "gradwire/schema/option_table.h"
 
 namespace gradwire {
 namespace {
@@ -24,96 +25,39 @@ struct Setting {
   std::string requirement;
 };
 
-bool IsFraction(double value) { return value > 0 && value <= 1; }
-
-bool IsMomentum(double value) { return value >= 0 && value < 1; }
-
-template <typename Enum>
-Setting Choice(std::string_view key, Enum value, std::span<const std::string_view> names) {
-  const auto index = static_cast<std::size_t>(value);
-  const bool known = index < names.size();
-  return {key, known ? names[index] : "unknown", known, Join(names, " or ")};
+template <typename Value>
+std::string Shown(const Value& value, const option::Range& range) {
+  if constexpr (std::is_enum_v<Value>) {
+    return std::string(range.holds ? range.names[static_cast<std::size_t>(value)] : "unknown");
+  } else if constexpr (std::is_arithmetic_v<Value>) {
+    return Cat(value);
+  } else {
+    return Cat("[", Join(std::span(value).first(std::min(value.size(), kMaxWarmupStages))), "]");
+  }
 }
 
-std::vector<Setting> CompressionList(const wire::SettingsT& s) {
-  constexpr std::string_view kKept = "the fraction kept, above 0 and at most 1";
-  constexpr std::uint64_t kMaxWarmupSteps = std::uint64_t{1} << 40;
-  constexpr std::uint32_t kMaxIterations = 100;
-
-  const std::span<const double> coeff(s.warmup_coeff.data(),
-                                      std::min(s.warmup_coeff.size(), kMaxWarmupStages));
-  return {
-      Choice("recipe", s.recipe, kRecipeNames),
-      {"density", s.density, IsFraction(s.density), kKept},
-      {"pull_density", s.pull_density, IsFraction(s.pull_density), kKept},
-      {"value_bits", s.value_bits, IsValueWidth(s.value_bits), "2, 4, 8, 16 or 32"},
-      {"pull_overshoot", s.pull_overshoot, s.pull_overshoot >= 0 && s.pull_overshoot < 1,
-       "at least 0 and below 1"},
-      {"warmup_steps", s.warmup_steps, s.warmup_steps <= kMaxWarmupSteps, "from 0 to 2^40"},
-      {"warmup_epochs", s.warmup_epochs,
-       s.warmup_epochs >= 1 && s.warmup_epochs <= kMaxWarmupStages,
-       Cat("from 1 to ", kMaxWarmupStages)},
-      {"warmup_coeff", Cat("[", Join(coeff), "]"),
-       std::all_of(coeff.begin(), coeff.end(), IsFraction) &&
-           (coeff.size() <= 1 || s.warmup_coeff.size() == s.warmup_epochs),
-       "one number above 0 and at most 1, or one for each of warmup_epochs"},
-      {"per_tensor", s.per_tensor},
-      {"dense_layers", s.dense_layers},
-      {"momentum_masking", s.momentum_masking},
-      {"gradient_clipping", s.gradient_clipping,
-       s.gradient_clipping >= 0 && std::isfinite(s.gradient_clipping), "a norm, or 0 for none"},
-      {"sample_ratio", s.sample_ratio,
-       IsFraction(s.sample_ratio) && (s.per_tensor || s.sample_ratio == 1),
-       s.per_tensor ? "above 0 and at most 1" : "1 unless per_tensor is set"},
-      {"strided_sample", s.strided_sample},
-      {"max_adaptation_iters", s.max_adaptation_iters, s.max_adaptation_iters <= kMaxIterations,
-       Cat("from 0 to ", kMaxIterations)},
-      {"compress_lower_bound", s.compress_lower_bound, IsFraction(s.compress_lower_bound),
-       "above 0 and at most 1"},
-      {"compress_upper_bound", s.compress_upper_bound,
-       s.compress_upper_bound >= 1 && s.compress_upper_bound <= 100, "from 1 to 100"},
-      {"resample", s.resample},
-      {"residual_decay", s.residual_decay,
-       IsFraction(s.residual_decay) && (!ReplacesSgd(s) || s.residual_decay == 1),
-       ReplacesSgd(s) ? "1 in the DGC recipes"
-                      : "the fraction of the residual kept, above 0 and at most 1"},
+// The options of kAll, kDelta or kRounds, in the order of job.fbs.
+std::vector<Setting> OptionList(const wire::SettingsT& s, unsigned recipes) {
+  std::map<const void*, Setting> by_place;
+  const auto add = [&](std::string_view name, const auto& value, const option::Range& range) {
+    by_place.try_emplace(&value, name, Shown(value, range), range.holds, range.must);
   };
-}
-
-std::vector<Setting> DeltaList(const wire::SettingsT& s) {
-  return {
-      {"local_steps", s.local_steps, s.local_steps >= 1 && s.local_steps <= kMaxLocalSteps,
-       Cat("from 1 to ", kMaxLocalSteps)},
-      {"lookahead", s.lookahead, s.lookahead >= 0 && s.lookahead <= 100, "from 0 to 100"},
-      {"residual_share", s.residual_share, s.residual_share >= 0 && s.residual_share <= 1,
-       "from 0 to 1"},
-      {"overlap", s.overlap},
-      Choice("outer_optimizer", s.outer_optimizer, kOuterOptimizerNames),
-      {"outer_lr", s.outer_lr, s.outer_lr > 0 && s.outer_lr <= 100, "above 0 and at most 100"},
-      {"the growth of the default outer_lr", s.outer_growth,
-       s.outer_growth >= 0 && s.outer_growth <= 1, "from 0 to 1"},
-      {"outer_momentum", s.outer_momentum, IsMomentum(s.outer_momentum), "at least 0 and below 1"},
-      {"outer_beta2", s.outer_beta2, IsMomentum(s.outer_beta2), "at least 0 and below 1"},
-      {"outer_eps", s.outer_eps, s.outer_eps >= 1e-30 && s.outer_eps <= 1, "from 1e-30 to 1"},
-  };
-}
-
-std::vector<Setting> RoundList(const wire::SettingsT& s) {
-  return {
-      {"quorum", s.quorum, s.quorum <= kMaxWorkers, Cat("from 0 to ", kMaxWorkers)},
-      {"round_deadline", s.round_deadline, s.round_deadline >= 0 && s.round_deadline <= kMaxSeconds,
-       Cat("from 0 to ", kMaxSeconds, " seconds")},
-      {"max_staleness", s.max_staleness,
-       s.max_staleness <= (RoundsCloseEarly(s) ? 0 : kMaxStaleness),
-       RoundsCloseEarly(s) ? "0 with a quorum or a round_deadline"
-                           : Cat("from 0 to ", kMaxStaleness)},
-  };
+  option::ForEach<option::kJob>([&](const auto& row, auto field, auto range) {
+    if ((row.applies & (option::kDelta | option::kRounds)) == recipes)
+      add(row.name, field(s), range(field(s), s));
+  });
+  if (recipes == option::kDelta)
+    add("the growth of the default outer_lr", s.outer_growth, option::From(s.outer_growth, 0, 1));
+  std::vector<Setting> list;
+  list.reserve(by_place.size());
+  for (auto& [place, setting] : by_place) list.push_back(std::move(setting));
+  return list;
 }
 
 std::vector<Setting> FederatedList(const wire::SettingsT& s) {
   const bool plain = !s.federated;
   const wire::FederatedT f = plain ? wire::FederatedT() : *s.federated;
-  const std::uint32_t drawn = IsFraction(f.frac) ? DrawnPerRound(f) : 0;
+  const std::uint32_t drawn = option::Fraction(f.frac).holds ? DrawnPerRound(f) : 0;
   return {
       {"being federated", !plain,
        plain || (TraitsOf(s).steps_locally && s.round_deadline > 0 && !s.deposits),
@@ -166,8 +110,9 @@ Status CheckCodecs(const wire::SettingsT& s) {
 }
 
 // Refuses settings that are not as in a job that leaves them alone.
-Status CheckUnused(const std::vector<Setting>& given, const std::vector<Setting>& plain,
-                   std::string_view reason) {
+Status CheckUnused(const wire::SettingsT& s, unsigned recipes, std::string_view reason) {
+  const std::vector<Setting> given = OptionList(s, recipes);
+  const std::vector<Setting> plain = OptionList({}, recipes);
   for (std::size_t i = 0; i < given.size(); ++i) {
     if (given[i].value == plain[i].value) continue;
     return Error(StatusCode::kInvalidArgument, given[i].name, " is ", given[i].value,
@@ -178,7 +123,8 @@ Status CheckUnused(const std::vector<Setting>& given, const std::vector<Setting>
 
 std::vector<Setting> List(const wire::SettingsT& s) {
   std::vector<Setting> all = FederatedList(s);
-  for (const auto& more : {CodecList(s), CompressionList(s), DeltaList(s), RoundList(s)})
+  for (const auto& more : {CodecList(s), OptionList(s, option::kAll), OptionList(s, option::kDelta),
+                           OptionList(s, option::kRounds)})
     all.insert(all.end(), more.begin(), more.end());
   all.emplace_back("having shared buffers or tied weights", s.deposits);
   return all;
@@ -193,12 +139,10 @@ Status CheckSettings(const wire::SettingsT& settings) {
     return Error(StatusCode::kInvalidArgument, setting.name, " is ", setting.value,
                  ", but must be ", setting.requirement);
   }
-  if (!TraitsOf(settings).steps_locally) {
-    GRADWIRE_TRY(
-        CheckUnused(DeltaList(settings), DeltaList({}), R"(unless the recipe is "delta")"));
-  }
+  if (!TraitsOf(settings).steps_locally)
+    GRADWIRE_TRY(CheckUnused(settings, option::kDelta, R"(unless the recipe is "delta")"));
   if (ShardsHoldWeights(settings)) return {};
-  return CheckUnused(RoundList(settings), RoundList({}),
+  return CheckUnused(settings, option::kRounds,
                      R"(in the recipe "gradient", where every worker must see every round)");
 }
 

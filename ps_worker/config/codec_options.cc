@@ -8,29 +8,11 @@
 namespace gradwire {
 namespace {
 
-// The options of the recipes' own selection that are set.
-std::vector<std::string_view> SelectionOptions(const WorkerOptions& o) {
-  const WorkerOptions plain;
-  const std::initializer_list<std::pair<std::string_view, bool>> all = {
-      {"warmup_steps", o.warmup_steps.value_or(0) != 0},
-      {"warmup_epochs", o.warmup_epochs.has_value()},
-      {"warmup_coeff", o.warmup_coeff.has_value()},
-      {"per_tensor", o.per_tensor.has_value()},
-      {"dense_layers", o.dense_layers.has_value()},
-      {"momentum_masking", o.momentum_masking.has_value()},
-      {"residual_decay", o.residual_decay.has_value()},
-      {"sample_ratio", o.sample_ratio != plain.sample_ratio},
-      {"strided_sample", o.strided_sample != plain.strided_sample},
-      {"max_adaptation_iters", o.max_adaptation_iters != plain.max_adaptation_iters},
-      {"compress_lower_bound", o.compress_lower_bound != plain.compress_lower_bound},
-      {"compress_upper_bound", o.compress_upper_bound != plain.compress_upper_bound},
-      {"resample", o.resample != plain.resample},
-  };
-  std::vector<std::string_view> given;
-  for (const auto& [name, set] : all) {
-    if (set) given.push_back(name);
-  }
-  return given;
+// The first option that is set though a codec has replaced the selection that it is for, or null.
+const char* UnusedOption(WorkerOptions o) {
+  if (o.warmup_steps == 0) o.warmup_steps.reset();
+  const char* const name = NamesPushCodec(o) ? FirstGiven(o, option::kSelection) : nullptr;
+  return !name && o.pull_overshoot.value_or(0) != 0 ? "pull_overshoot" : name;
 }
 
 Result<MethodSpec> SpecOf(const WorkerOptions& o) {
@@ -59,11 +41,9 @@ Result<std::optional<Method>> ChooseMethod(const WorkerOptions& options) {
   }
   GRADWIRE_LET(spec, SpecOf(options));
   GRADWIRE_LET(method, Method::Choose(spec));
-  std::vector<std::string_view> unused;
-  if (NamesPushCodec(options)) unused = SelectionOptions(options);
-  if (options.pull_overshoot.value_or(0) != 0) unused.emplace_back("pull_overshoot");
-  if (unused.empty()) return std::optional(std::move(method));
-  return Error(StatusCode::kInvalidArgument, unused[0], " is for a recipe's own selection, which ",
+  const char* const unused = UnusedOption(options);
+  if (!unused) return std::optional(std::move(method));
+  return Error(StatusCode::kInvalidArgument, unused, " is for a recipe's own selection, which ",
                "a named codec replaces. Leave it out");
 }
 

@@ -13,17 +13,6 @@
 namespace gradwire {
 namespace {
 
-constexpr double kShortestLease = 0.2;
-
-Status SetSeconds(std::string_view name, double value, Millis& field, double least = 0.001) {
-  if (!(value >= least && value <= kMaxSeconds)) {
-    return Error(StatusCode::kInvalidArgument, name, " is ", value, ", but must be from ", least,
-                 " to ", kMaxSeconds, " seconds");
-  }
-  field = FromSeconds(value);
-  return {};
-}
-
 Status SetJob(const WorkerOptions& options, WorkerConfig& config) {
   GRADWIRE_LET(servers, ParseServers(options.servers.value_or(Environment("GRADWIRE_SERVERS"))));
   config.servers = servers;
@@ -80,11 +69,11 @@ Result<WorkerConfig> WorkerConfig::From(const WorkerOptions& options) {
                                      .rank_0_unless_told = !config.embedded}));
   config.rank = launch.rank;
   config.world_size = launch.world_size;
-  GRADWIRE_TRY(SetCount("threads", options.threads.value_or(1), config.threads, 1, kMaxThreads));
-  config.threads = std::min(config.threads, Allowance::Read().cores);
-  GRADWIRE_TRY(SetSeconds("timeout", options.timeout, config.timeout));
-  GRADWIRE_TRY(SetSeconds("round_timeout", options.round_timeout, config.round_timeout));
-  GRADWIRE_TRY(SetSeconds("lease", options.lease, config.lease, kShortestLease));
+  GRADWIRE_TRY(CheckOwnOptions(options, settings));
+  config.threads = std::min<std::int64_t>(options.threads.value_or(1), Allowance::Read().cores);
+  config.timeout = FromSeconds(options.timeout);
+  config.round_timeout = FromSeconds(options.round_timeout);
+  config.lease = FromSeconds(options.lease);
   config.seed = static_cast<std::uint64_t>(options.seed);
   return config;
 }

@@ -36,35 +36,53 @@ Result<wire::Recipe> ChooseRecipe(const WorkerOptions& options) {
   return wire::Recipe::Delta;
 }
 
-Status SetSelection(const WorkerOptions& options, const RecipeTraits& defaults,
-                    wire::SettingsT& s) {
-  const bool paper = defaults.as_published;
-  s.density = options.density.value_or(defaults.density);
-  s.pull_density =
-      options.pull_density.value_or(std::min(defaults.pulls_per_push * s.density, 1.0));
-  const std::int64_t bits = CompressesNothing(options) ? 32 : defaults.value_bits;
-  GRADWIRE_TRY(SetCount("value_bits", options.value_bits.value_or(bits), s.value_bits));
-  s.pull_overshoot = options.pull_overshoot.value_or(defaults.pull_overshoot);
-  s.residual_decay = options.residual_decay.value_or(1);
-  s.per_tensor = options.per_tensor.value_or(paper);
-  s.dense_layers = options.dense_layers.value_or(paper);
-  s.momentum_masking = options.momentum_masking.value_or(paper);
-  s.gradient_clipping = options.gradient_clipping;
-  s.sample_ratio = options.sample_ratio;
-  s.strided_sample = options.strided_sample;
-  s.compress_lower_bound = options.compress_lower_bound;
-  s.compress_upper_bound = options.compress_upper_bound;
-  s.resample = options.resample;
-  return SetCount("max_adaptation_iters", options.max_adaptation_iters, s.max_adaptation_iters);
+// Calls use(name, value, field, range) for each option that is set or has a default in the table,
+// until it fails.
+template <unsigned kHolders>
+Status ForEachValue(const WorkerOptions& options, const auto& use) {
+  Status status;
+  option::ForEach<kHolders>([&](const auto& row, auto field, auto range) {
+    const auto& given = field(options);
+    if constexpr (requires { given.has_value(); }) {
+      const auto& value = given ? given : row.fallback;
+      if (status.ok() && value) status = use(row.name, *value, field, range);
+    } else if (status.ok()) {
+      status = use(row.name, given, field, range);
+    }
+  });
+  return status;
 }
 
-Status SetWarmup(const WorkerOptions& options, const RecipeTraits& defaults, wire::SettingsT& s) {
-  const bool paper = defaults.as_published;
-  s.warmup_coeff =
-      options.warmup_coeff.value_or(paper ? std::vector<double>() : std::vector{kWarmupCoeff});
-  const auto listed = static_cast<std::int64_t>(s.warmup_coeff.size());
-  GRADWIRE_TRY(SetCount("warmup_steps", options.warmup_steps.value_or(defaults.warmup_steps),
-                        s.warmup_steps, 0, INT64_MAX));
+Status CopyOptions(const WorkerOptions& options, wire::SettingsT& s) {
+  return ForEachValue<option::kJob>(options, [&](auto name, auto& value, auto field, auto range) {
+    using Field = std::remove_reference_t<decltype(field(s))>;
+    if constexpr (std::is_enum_v<Field>) {
+      const auto names = range(field(s), s).names;
+      GRADWIRE_LET(chosen, Choose(name, value, {names.begin(), names.end()}));
+      field(s) = static_cast<Field>(chosen);
+    } else if constexpr (std::is_same_v<decltype(value), const std::int64_t&>) {
+      constexpr auto kMost = std::min<std::uint64_t>(std::numeric_limits<Field>::max(), INT64_MAX);
+      GRADWIRE_TRY(SetCount(name, value, field(s), 0, kMost));
+    } else {
+      field(s) = value;
+    }
+    return Status();
+  });
+}
+
+// The defaults that CopyOptions then overwrites with what is given.
+Status SetRecipeDefaults(const WorkerOptions& options, const RecipeTraits& defaults,
+                         wire::SettingsT& s) {
+  s.density = options.density.value_or(defaults.density);
+  s.pull_density = std::min(defaults.pulls_per_push * s.density, 1.0);
+  s.value_bits = CompressesNothing(options) ? 32 : defaults.value_bits;
+  s.pull_overshoot = defaults.pull_overshoot;
+  s.per_tensor = s.dense_layers = s.momentum_masking = defaults.as_published;
+  s.local_steps = defaults.local_steps;
+  if (defaults.steps_locally) s.residual_share = CompressesNothing(options) ? 1 : kResidualShare;
+  s.warmup_steps = defaults.warmup_steps;
+  if (!defaults.as_published) s.warmup_coeff = {kWarmupCoeff};
+  const std::int64_t listed = options.warmup_coeff ? std::ssize(*options.warmup_coeff) : 0;
   GRADWIRE_TRY(SetCount("warmup_epochs",
                         options.warmup_epochs.value_or(listed > 1 ? listed : kWarmupEpochs),
                         s.warmup_epochs, 1));
@@ -100,29 +118,19 @@ double DefaultOuterGrowth(const wire::SettingsT& s) {
          std::min(1.0, std::abs(std::log(s.density) / std::log(kTunedDensity)));
 }
 
+// The defaults that depend on other settings.
 Status SetDelta(const WorkerOptions& options, const RecipeTraits& defaults, wire::SettingsT& s) {
   const bool delta = defaults.steps_locally;
-  GRADWIRE_TRY(
-      SetCount("local_steps", options.local_steps.value_or(defaults.local_steps), s.local_steps));
-  s.overlap = options.overlap;
-  s.lookahead = options.lookahead.value_or(delta ? DefaultLookahead(options.optimizer, s) : 0);
-  const double share = CompressesNothing(options) ? 1 : kResidualShare;
-  s.residual_share = options.residual_share.value_or(delta ? share : 0);
-  GRADWIRE_LET(outer, Choose("outer_optimizer", options.outer_optimizer.value_or("sgd"),
-                             {kOuterOptimizerNames.begin(), kOuterOptimizerNames.end()}));
-  s.outer_optimizer = static_cast<wire::OuterOptimizer>(outer);
+  if (delta && !options.lookahead) s.lookahead = DefaultLookahead(options.optimizer, s);
   if (s.outer_optimizer == wire::OuterOptimizer::Adam && !options.outer_lr) {
     return Error(StatusCode::kInvalidArgument,
                  R"(with outer_optimizer "adam", outer_lr is how far )",
                  "a weight moves in a round, so it has no default. Set it");
   }
-  s.outer_lr = options.outer_lr.value_or(1);
   const bool outer_given = options.outer_lr || options.outer_optimizer || options.outer_momentum;
   if (delta && options.optimizer.adaptive && !outer_given) s.outer_growth = DefaultOuterGrowth(s);
   s.outer_momentum = options.outer_momentum.value_or(
       s.outer_optimizer == wire::OuterOptimizer::Sgd ? 0 : kOuterMomentum);
-  s.outer_beta2 = options.outer_beta2.value_or(s.outer_beta2);
-  s.outer_eps = options.outer_eps.value_or(s.outer_eps);
   return {};
 }
 
@@ -147,7 +155,7 @@ Result<wire::SettingsT> SettingsFrom(const WorkerOptions& given) {
   wire::SettingsT s;
   GRADWIRE_LET(method, ChooseMethod(given));
   if (method) s.codecs = std::make_unique<wire::CodecsT>(CodecsOf(*method));
-  const WorkerOptions options = method ? BesideCodecs(given, *method) : given;
+  WorkerOptions options = method ? BesideCodecs(given, *method) : given;
   GRADWIRE_LET(recipe, ChooseRecipe(given));
   s.recipe = recipe;
   if (ReplacesSgd(s) && !options.optimizer.sgd) {
@@ -156,14 +164,29 @@ Result<wire::SettingsT> SettingsFrom(const WorkerOptions& given) {
         R"(step, without dampening. With another optimizer, use the recipe "delta" or "gradient")");
   }
   const RecipeTraits& defaults = TraitsOf(s);
-  GRADWIRE_TRY(SetSelection(options, defaults, s));
-  GRADWIRE_TRY(SetWarmup(options, defaults, s));
+  options.recipe = defaults.name;
+  GRADWIRE_TRY(SetRecipeDefaults(options, defaults, s));
+  GRADWIRE_TRY(CopyOptions(options, s));
   GRADWIRE_TRY(SetDelta(options, defaults, s));
-  GRADWIRE_TRY(SetCount("quorum", options.quorum, s.quorum));
-  s.round_deadline = options.round_deadline;
-  GRADWIRE_TRY(SetCount("max_staleness", options.max_staleness, s.max_staleness));
   GRADWIRE_TRY(CheckSettings(s));
   return s;
+}
+
+Status CheckOwnOptions(const WorkerOptions& options, const wire::SettingsT& settings) {
+  return ForEachValue<option::kOwn>(options, [&](auto name, auto& value, auto, auto judge) {
+    const option::Range range = judge(value, settings);
+    if (range.holds) return Status();
+    return Error(StatusCode::kInvalidArgument, name, " is ", value, ", but must be ", range.must);
+  });
+}
+
+const char* FirstGiven(const WorkerOptions& options, unsigned flag) {
+  const WorkerOptions plain;
+  const char* name = nullptr;
+  option::ForEach<option::kAnyHolder>([&](const auto& row, auto field, auto) {
+    if (!name && (row.applies & flag) != 0 && field(options) != field(plain)) name = row.name;
+  });
+  return name;
 }
 
 }  // namespace gradwire

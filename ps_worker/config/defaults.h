@@ -2,9 +2,8 @@
 
 #include <cstdint>
 
-#include "gradwire/base/text.h"
 #include "gradwire/ps_worker/options.h"
-#include "gradwire/schema/job_generated.h"
+#include "gradwire/schema/option_table.h"
 
 namespace gradwire {
 
@@ -12,14 +11,18 @@ namespace gradwire {
 // defaults filled in, and all checked.
 Result<wire::SettingsT> SettingsFrom(const WorkerOptions& given);
 
+// Checks the ranges of the options on which workers may differ.
+Status CheckOwnOptions(const WorkerOptions& options, const wire::SettingsT& settings);
+
+// The first option that is set and has this flag in its "applies to" column, or null.
+const char* FirstGiven(const WorkerOptions& options, unsigned flag);
+
 // Narrows a whole number that the user gave.
 template <typename Field>
 Status SetCount(std::string_view name, std::int64_t value, Field& field, std::int64_t least = 0,
                 std::int64_t most = UINT32_MAX) {
-  if (value < least || value > most) {
-    return Error(StatusCode::kInvalidArgument, name, " is ", value, ", but must be ",
-                 value < least ? "at least " : "at most ", value < least ? least : most);
-  }
+  if (const option::Range range = option::Count(value, least, most); !range.holds)
+    return Error(StatusCode::kInvalidArgument, name, " is ", value, ", but must be ", range.must);
   field = static_cast<Field>(value);
   return {};
 }

@@ -26,18 +26,7 @@ Status CheckApplicable(const WorkerOptions& o) {
   if (o.device)
     return Error(StatusCode::kInvalidArgument,
                  "a federated host takes arrays on the host, so it has no device");
-  const std::array<std::pair<std::string_view, bool>, 8> options = {{
-      {"rank", o.rank.has_value()},
-      {"world_size", o.world_size.has_value()},
-      {"quorum", o.quorum != 0},
-      {"max_staleness", o.max_staleness != 0},
-      {"local_steps", o.local_steps.has_value()},
-      {"overlap", o.overlap},
-      {"lookahead", o.lookahead.has_value()},
-      {"residual_share", o.residual_share.has_value()},
-  }};
-  for (const auto& [name, given] : options) {
-    if (!given) continue;
+  if (const char* const name = FirstGiven(o, option::kTrainers)) {
     return Error(StatusCode::kInvalidArgument, name,
                  " is not an option of federated rounds, where ",
                  "client_id, frac and min_clients say who trains, each for as long as it likes");

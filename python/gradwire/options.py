@@ -3,39 +3,26 @@
 import numbers
 import os
 from collections.abc import Sequence
-from typing import Any, TypedDict, cast
+from typing import Any, cast
 
 from gradwire import _core
 from gradwire._hints import hint_for
+from gradwire._plain_options import PlainOptions
 
 
-class Options(TypedDict, total=False):
+class Options(PlainOptions, total=False):
     """docs/reference/options.md explains each of these. None means the default."""
 
     servers: str | Sequence[str] | None
-    job: str | None
-    if_exists: str | None
-    allow_stale: bool | None
-    rank: int | None
-    world_size: int | None
-    token: str | None
     token_file: str | os.PathLike[str] | None
+    warmup_coeff: float | Sequence[float] | None
+    full_update_layers: Sequence[int] | None
 
-    recipe: str | None
-    density: float | None
-    pull_density: float | None
-    value_bits: int | None
-    warmup_steps: int | None
-    local_steps: int | None
-
-    codec: str | None
-    memory: str | None
-    pull_codec: str | None
+    # The codecs' knobs.
     beta: float | None
     bucket_size: int | None
     compress_rank: int | None
     error_bound: float | None
-    full_update_layers: Sequence[int] | None
     gamma: float | None
     is_biased: bool | None
     lr: float | None
@@ -45,43 +32,6 @@ class Options(TypedDict, total=False):
     quantize_level: int | None
     quantum_num: int | None
     threshold: float | None
-
-    residual_decay: float | None
-    lookahead: float | None
-    residual_share: float | None
-    outer_optimizer: str | None
-    outer_lr: float | None
-    outer_momentum: float | None
-    outer_beta2: float | None
-    outer_eps: float | None
-    overlap: bool | None
-    share_buffers: bool | None
-    share_frozen: bool | None
-
-    warmup_epochs: int | None
-    warmup_coeff: float | Sequence[float] | None
-    pull_overshoot: float | None
-    per_tensor: bool | None
-    dense_layers: bool | None
-    momentum_masking: bool | None
-    gradient_clipping: float | None
-    sample_ratio: float | None
-    strided_sample: bool | None
-    max_adaptation_iters: int | None
-    compress_lower_bound: float | None
-    compress_upper_bound: float | None
-    resample: bool | None
-    seed: int | None
-
-    quorum: int | None
-    round_deadline: float | None
-    max_staleness: int | None
-
-    timeout: float | None
-    round_timeout: float | None
-    lease: float | None
-    threads: int | None
-    on_device: bool | None
 
 
 def _native_value(name: str, value: Any) -> Any:
