@@ -43,9 +43,8 @@ struct ExtrasAccess {
 
 // Where the trainer's arrays are, if not on the host. docs/reference/gpu.md has the rules.
 struct DeviceOptions {
-  static constexpr int kHost = -1;  // Only for Worker::DeviceFor.
-  static constexpr int kEmulated =
-      -2;  // The GPU's kernels run on the CPU, on host memory. For tests.
+  static constexpr int kHost = -1;      // Only for Worker::DeviceFor.
+  static constexpr int kEmulated = -2;  // For tests: the kernels run on the CPU and its memory.
 
   int index = 0;  // CUDA's number for the GPU.
   // Gives the cudaStream_t that the trainer is using there. It is called from within the worker's
@@ -62,9 +61,9 @@ struct WorkerOptions {
 
  private:
   template <typename Type>
-  static Type Initial(Type fallback) {
-    if constexpr (requires { fallback.reset(); }) fallback.reset();
-    return fallback;
+  static Type Initial(const Type& fallback) {
+    return requires { fallback.has_value(); }
+    ? Type() : fallback;
   }
 };
 

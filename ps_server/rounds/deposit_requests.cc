@@ -9,13 +9,13 @@ constexpr Millis kWantLifetime{2000};
 
 // A process that has pushed is training, so it soon sees the request, and soonest if it is waiting
 // for a round. If all of those have missed one, the lowest of them sets the weights for the others.
-std::optional<std::uint32_t> DepositRequests::Choose(const wire::Identity& asking) const {
+std::optional<std::uint32_t> DepositRequests::Choose(const wire::Identity& asking,
+                                                     std::uint64_t round) const {
   enum Fitness { kUnfit, kAskerWithWeights, kTraining, kWaiting, kAlreadyChosen };
   const auto fitness_of = [&](const wire::SeatT& seat) {
     if (!roster_.IsLive(seat)) return kUnfit;
     // The first weights are rank 0's, though it has yet to push.
-    if (seat.rank == 0 && state_.round() == 0 && seat.incarnation != asking.incarnation())
-      return kWaiting;
+    if (seat.rank == 0 && round == 0 && seat.incarnation != asking.incarnation()) return kWaiting;
     if (!seat.member) return kUnfit;
     const auto asker = askers_.find(seat.rank);
     if (asker != askers_.end()) return asker->second ? kAskerWithWeights : kUnfit;
@@ -42,7 +42,7 @@ wire::OfferT DepositRequests::Ask(const wire::WantT& want) {
   wire::OfferT offer;
   offer.round = std::min(std::max(want.round, set_at_), state_.round());
   offer.finished = state_.ledger().finished;
-  const std::optional<std::uint32_t> rank = Choose(*want.worker);
+  const std::optional<std::uint32_t> rank = Choose(*want.worker, offer.round);
   if (!rank) return offer;
   offer.donor =
       !observer && *rank == want.worker->rank() ? wire::Donor::Yourself : wire::Donor::Another;

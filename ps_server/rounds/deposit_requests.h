@@ -23,8 +23,8 @@ class DepositRequests {
 
   // Whether another worker has set the weights while this one was away, which must then ask for
   // them.
-  [[nodiscard]] bool IsOutdated(const wire::Identity& worker) const {
-    return outdated_.contains(worker.incarnation());
+  [[nodiscard]] bool IsOutdated(std::uint64_t incarnation) const {
+    return outdated_.contains(incarnation);
   }
 
   // For Pong.deposit_until.
@@ -33,7 +33,8 @@ class DepositRequests {
   void Tick(Millis elapsed) { wanted_for_ = std::max(wanted_for_ - elapsed, Millis(0)); }
 
  private:
-  [[nodiscard]] std::optional<std::uint32_t> Choose(const wire::Identity& asking) const;
+  [[nodiscard]] std::optional<std::uint32_t> Choose(const wire::Identity& asking,
+                                                    std::uint64_t round) const;
 
   const JobState& state_;
   const Roster& roster_;

@@ -191,19 +191,15 @@ Job::Response Job::OnPush(const Origin& origin, const wire::PushT& push, Frames 
     rewind_vote_.Veto(worker.rank());
     deposit_requests_.Satisfy(worker.rank());
     meter_.CountPush(push, /*late=*/push.round < state_->round());
-    verdict.handed_back =
-        intake == RoundPolicy::Intake::kHandBack || deposit_requests_.IsOutdated(worker);
+    verdict.handed_back = intake == RoundPolicy::Intake::kHandBack;
     if (!verdict.handed_back) {
       effects.journal.push_back(state_->Hold(std::move(*parsed)));
       policy_->NoteTaken(push);
     }
   }
   if (const std::optional<std::uint64_t> until = policy_->AnswerAt(push)) {
-    if (verdict.handed_back) {
-      Message outcome = OutcomeSince(push.base, /*handed_back=*/true);
-      outcome.As<wire::OutcomeT>()->outdated = deposit_requests_.IsOutdated(worker);
-      return outcome;
-    }
+    if (verdict.handed_back)
+      return OutcomeSince(push.base, worker.incarnation(), /*handed_back=*/true);
     return Await(worker, {origin, worker.incarnation(), push.base, *until});
   }
   verdict.round = state_->round();
@@ -331,16 +327,17 @@ void Job::Answer(Effects& effects) {
   });
 }
 
-Message Job::OutcomeSince(std::uint64_t base, bool handed_back) const {
+Message Job::OutcomeSince(std::uint64_t base, std::uint64_t incarnation, bool handed_back) const {
   Message response = history_.Outcome(base, state_->round(), handed_back);
   wire::OutcomeT& outcome = *response.As<wire::OutcomeT>();
   outcome.contributors = state_->ledger().contributors;
   outcome.rates = state_->ledger().rates;
+  outcome.outdated = deposit_requests_.IsOutdated(incarnation);
   return response;
 }
 
 Message Job::OutcomeFor(const Waiter& waiter) {
-  Message response = OutcomeSince(waiter.base);
+  Message response = OutcomeSince(waiter.base, waiter.incarnation);
   if (policy_->has_seats()) return response;
   if (!response.As<wire::OutcomeT>()->deltas.empty()) meter_.CountDownload();
   if (waiter.buffers) response.payload.push_back(state_->clients().buffers());

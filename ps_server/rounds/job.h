@@ -103,7 +103,8 @@ class Job {
   void CloseRound(Effects& effects);
   void SkipTo(std::uint64_t round, Effects& effects);
   void FollowHost(std::uint64_t round, Effects& effects);
-  [[nodiscard]] Message OutcomeSince(std::uint64_t base, bool handed_back = false) const;
+  [[nodiscard]] Message OutcomeSince(std::uint64_t base, std::uint64_t incarnation,
+                                     bool handed_back = false) const;
   [[nodiscard]] Message OutcomeFor(const Waiter& waiter);
 
   std::string label_;

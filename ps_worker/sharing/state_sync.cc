@@ -59,7 +59,8 @@ Result<bool> StateSync::AdoptBuffers(DepositClient& deposits, std::string& obsta
   GRADWIRE_LET(listing, deposits.Look());
   if (!listing) {
     // Rank 0 may have made one that a shard has lost, and be waiting for this worker.
-    if (session_.config().rank != 0) GRADWIRE_TRY(deposits.Ask({}, false, 0).status());
+    if (session_.config().rank != 0)
+      GRADWIRE_TRY(deposits.Ask({}, /*holding=*/false, /*round=*/0).status());
     return Found(deposits, session_.round(), obstacle);
   }
   GRADWIRE_LET(taken, Take(deposits, *listing));
