@@ -195,6 +195,8 @@ Message Catalog::OnUploadPage(const std::string& name, const wire::UploadPageT& 
   found->second.dense_bytes += TotalBytes(payload);
   const Status written =
       WritePage(payload, slices.subspan(std::min<std::size_t>(page.first, slices.size())));
+  std::size_t& filled = found->second.filled;
+  if (page.first <= filled) filled = std::max(filled, page.first + payload.size());
   return written.ok() ? wire::DoneT() : FailureMessage(written);
 }
 
@@ -210,6 +212,8 @@ Message Catalog::OnCommit(const std::string& name, const wire::CommitT& commit) 
   const wire::UploadT& upload = staged.upload;
   if (std::optional<Message> refusal = Refusal(name, upload)) return std::move(*refusal);
   if (HashSlices(staged.slices, pool_) != commit.hash) {
+    // A late copy of an Upload may have begun it anew after a restart.
+    if (staged.filled < staged.slices.size()) return wire::StaleT();
     return FailureMessage(Error(StatusCode::kCorrupt, "the uploaded weights have a wrong hash, so ",
                                 "they changed on the way or while being sent. Nothing was stored"));
   }

@@ -79,6 +79,7 @@ class Catalog {
     Millis idle{0};
     std::uint64_t bytes = 0;
     std::uint64_t dense_bytes = 0;
+    std::size_t filled = 0;  // So many slices have come.
   };
 
   [[nodiscard]] std::uint64_t FreeBytes() const;

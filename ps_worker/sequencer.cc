@@ -232,6 +232,7 @@ Status Sequencer::TakeShared(bool from_shards) {
 Status Sequencer::Sync() {
   GRADWIRE_TRY(TakeShared(/*from_shards=*/true));
   GRADWIRE_TRY(recipe_->WhileDeltasArrive([this] { return averager_.Sync(); }));
+  GRADWIRE_TRY(Realign());
   if (joined_.kept()) GRADWIRE_TRY(KeepJoined());
   // A deposit with the weights in it would be too dear for every evaluation.
   return session_.holds_weights() ? state_sync_.Refresh() : Status();

@@ -49,7 +49,9 @@ Result<bool> StateSync::Take(DepositClient& deposits, const DepositClient::Listi
 
 // Makes the deposit of a job that has none.
 Result<bool> StateSync::Found(DepositClient& deposits, std::uint64_t round, std::string& obstacle) {
-  if (round > 0 || session_.config().rank == 0) return Put(deposits, round);
+  // Buffers of any age will do once a worker has trained, which rank 0 does after its deposit.
+  const bool lost = !whole_ && !session_.links()[0].welcome()->untrained;
+  if (round > 0 || lost || session_.config().rank == 0) return Put(deposits, round);
   obstacle = "rank 0 has not shared its model";
   return false;
 }

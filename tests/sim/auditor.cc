@@ -20,8 +20,8 @@ void Auditor::SeeWeights(std::size_t shard, std::uint64_t epoch, std::uint64_t r
 void Auditor::SeeOwnWeights(const Trainer& trainer) {
   const std::uint64_t round = trainer.session().round();
   const std::uint64_t hash = Hash(AsBytes(trainer.weights), Hash(AsBytes(trainer.momentum)));
-  if (own_hashes_.try_emplace({trainer.session().generation(), round}, hash).first->second ==
-      hash) {
+  if (own_hashes_.try_emplace({trainer.session().links()[0].welcome()->epoch, round}, hash)
+          .first->second == hash) {
     strays_.erase(&trainer);
   } else if (!strays_.insert(&trainer).second) {
     Violate(Cat("workers have different weights or optimizer states in round ", round));

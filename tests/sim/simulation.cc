@@ -194,17 +194,18 @@ class Simulation {
     if (!trainer.active() || trainer.asleep_until > now_) return;
     trainer.process().Tick(now_, kTick, network_);
     if (trainer.outcome().ok()) return;
-    // While rank 0 is evicted, the others can finish the job, or die with the only weights. A shard
-    // may have been re-seeded by a worker that lagged.
+    // These refusals are right. While rank 0 is evicted, the others can finish the job, or die with
+    // the only weights. A newcomer cannot tell a shard that is cut off from an old copy.
     const std::string& error = trainer.outcome().message();
     const auto says = [&](std::string_view words) {
       return error.find(words) != std::string::npos;
     };
+    const bool is_new = trainer.steps_taken() <= 1;
+    const bool weights_lost =
+        says("no running worker has its weights") || trainers_[0]->dead ||
+        (report_.restarts > 0 && lossy_ && says("no other worker has shared its weights"));
     trainer.dead =
-        elastic() &&
-        ((!trainer.joined() && says("has finished")) || says("no running worker has its weights") ||
-         (report_.restarts > 0 && lossy_ && says("no other worker has shared its weights")) ||
-         (lossy_ && says("is out of date")));
+        elastic() && (weights_lost || (is_new && (says("has finished") || says("is out of date"))));
     if (!trainer.dead) auditor_.Violate(Cat("process ", p, ": ", error));
   }
 
