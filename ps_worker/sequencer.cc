@@ -118,29 +118,19 @@ void Sequencer::EndStep() {
   averager_.StandAt(stats().steps);
 }
 
-Status Sequencer::BeginStep() {
+// Until the first step, any recipe looks whether the weights are still those that it joined with.
+NextStep Sequencer::next_step() const {
+  NextStep next = recipe_->next_step();
+  next.reads_weights |= joined_.kept();
+  return next;
+}
+
+Result<StepOrder> Sequencer::BeginStep(const StepInput& input) {
   GRADWIRE_TRY(Begin());
-  return state_sync_.UploadIfAsked();
-}
-
-Status Sequencer::Step(std::span<const Gradient> gradients, std::span<const SgdGroup> groups,
-                       float scale) {
-  GRADWIRE_TRY(BeginStep());
-  GRADWIRE_TRY(recipe_->Step(*this, gradients, groups, scale));
-  EndStep();
-  return {};
-}
-
-Status Sequencer::Pass() {
-  GRADWIRE_TRY(BeginStep());
-  GRADWIRE_TRY(recipe_->Pass(*this));
-  EndStep();
-  return {};
-}
-
-Result<bool> Sequencer::BeginLocalStep() {
-  GRADWIRE_TRY(BeginStep());
-  return recipe_->BeginLocalStep();
+  GRADWIRE_TRY(state_sync_.UploadIfAsked());
+  GRADWIRE_LET(order, recipe_->BeginStep(*this, input));
+  if (order.source != StepSource::kOwnGradients) EndStep();
+  return std::move(order);
 }
 
 Status Sequencer::EndLocalStep(std::span<const std::size_t> untrained_tensors) {

@@ -25,10 +25,9 @@ class Sequencer final : private Rounds {
   [[nodiscard]] Reporter& reporter() { return reporter_; }
 
   Status Join(const WorkerOptions& options);
-  Status Step(std::span<const Gradient> gradients, std::span<const SgdGroup> groups, float scale);
-  Result<bool> BeginLocalStep();
+  [[nodiscard]] NextStep next_step() const;
+  Result<StepOrder> BeginStep(const StepInput& input);
   Status EndLocalStep(std::span<const std::size_t> untrained_tensors);
-  Status Pass();
   Status AverageGradients(std::span<float> gradients);
   Result<std::vector<std::span<const float>>> SharedWeights();
   Status TakeShared(bool from_shards);
@@ -67,7 +66,6 @@ class Sequencer final : private Rounds {
   Status CheckCurrent();
   Status CheckJoined();
   Status KeepJoined();
-  Status BeginStep();
   void EndStep();
 
   void AttachReport();

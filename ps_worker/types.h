@@ -54,9 +54,24 @@ struct MeanGradient {
   float learning_rate = 0;        // The lowest rank's. Using it keeps the workers equal.
 };
 
-// How the trainer's optimizer is to take a local step.
-struct LocalRates {
-  std::vector<double> learning_rates;  // The lowest rank's, for each group. Empty: its own.
+// What the next step does with the trainer's arrays. A trainer whose tensors live elsewhere need
+// copy no more than this.
+struct NextStep {
+  bool takes_gradients = false;
+  bool reads_weights = false;
+  bool moves_weights = false;  // In EndLocalStep if that follows, and otherwise in BeginStep.
+};
+
+// What the trainer's own optimizer is to step from.
+enum class StepSource {
+  kNothing,       // The step is over.
+  kOwnGradients,  // Call EndLocalStep afterwards.
+  kMeans,         // Those of Worker::mean, with their learning rates.
+};
+
+struct StepOrder {
+  StepSource source = StepSource::kNothing;
+  std::vector<double> learning_rates = {};  // The lowest rank's, for each group. Empty: its own.
   // For weight decay that does not pass through the gradient. The outer rate multiplies it back.
   double decay_scale = 1;
 };

@@ -70,6 +70,7 @@ std::uint32_t Worker::rank() const { return impl_->recipe().session().config().r
 std::uint32_t Worker::world_size() const { return impl_->recipe().session().config().world_size; }
 bool Worker::hosts_shard() const { return impl_->runtime().hosts_shard(); }
 bool Worker::closed() const { return impl_->runtime().closed(); }
+bool Worker::shares_optimizer() const { return !impl_->recipe().session().holds_weights(); }
 bool Worker::missed() const { return impl_->recipe().missed(); }
 
 WorkerStats Worker::stats() const { return impl_->stats(); }
@@ -84,9 +85,17 @@ MeanGradient Worker::mean(std::size_t parameter) const {
   return impl_->recipe().mean(impl_->recipe().session().tensors().at(parameter));
 }
 
+NextStep Worker::next_step() const { return impl_->next_step(); }
+
+Result<StepOrder> Worker::BeginStep(std::span<const Gradient> gradients,
+                                    std::span<const SgdGroup> groups, std::optional<float> scale) {
+  return impl_->Published(impl_->BeginStep({gradients, groups, scale}));
+}
+
 Status Worker::Step(std::span<const Gradient> gradients, std::span<const SgdGroup> groups,
                     float scale) {
-  return impl_->Published(impl_->Step(gradients, groups, scale));
+  if (!next_step().takes_gradients) return impl_->recipe().NotOffered("Step");
+  return BeginStep(gradients, groups, scale).status();
 }
 
 Status Worker::SetMomentum(std::size_t parameter, std::span<const float> values) {
@@ -95,10 +104,10 @@ Status Worker::SetMomentum(std::size_t parameter, std::span<const float> values)
   return impl_->Published(impl_->recipe().SetMomentum(tensors[0], values));
 }
 
-Result<bool> Worker::BeginLocalStep() { return impl_->Published(impl_->BeginLocalStep()); }
-
-Result<LocalRates> Worker::RatesFor(std::span<const double> learning_rates) {
-  return impl_->recipe().RatesFor(learning_rates);
+Result<bool> Worker::BeginLocalStep() {
+  if (next_step().takes_gradients) return impl_->recipe().NotOffered("BeginLocalStep");
+  GRADWIRE_TRY(BeginStep({}, {}).status());
+  return next_step().moves_weights;
 }
 
 Status Worker::EndLocalStep(std::span<const std::size_t> untrained) {
@@ -115,8 +124,6 @@ Status Worker::TakeSharedWeights() {
 }
 
 void Worker::NoteSaved() { impl_->NoteSaved(); }
-
-Status Worker::Pass() { return impl_->Published(impl_->Pass()); }
 
 Status Worker::AverageGradients(std::span<float> gradients) {
   return impl_->AverageGradients(gradients);

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -48,28 +49,35 @@ class Worker {
   [[nodiscard]] bool closed() const;
   [[nodiscard]] WorkerStats stats() const;
 
+  // Whether a worker that joins the others takes their optimizer's state with their weights.
+  [[nodiscard]] bool shares_optimizer() const;
+
   // Whether each step is that of one process on the mean gradient: nothing is compressed or late.
   [[nodiscard]] bool exact() const;
 
-  // kDgc: one round. Takes a gradient for each parameter, in Connect's order, to be multiplied by
-  // `scale`, and updates the parameters.
-  // kGradient: the same, but it leaves the parameters alone, and of the groups it takes only the
-  // learning rates. Then see mean().
+  [[nodiscard]] NextStep next_step() const;
+
+  // Starts a step in any scheme, and says what is left for the trainer's optimizer to do. It takes
+  // a gradient for each parameter, in Connect's order, to be multiplied by `scale`. With no scale
+  // the step has no contribution, as after an overflow in mixed precision. Only kDgc uses more of
+  // the groups than their learning rates.
+  Result<StepOrder> BeginStep(std::span<const Gradient> gradients, std::span<const SgdGroup> groups,
+                              std::optional<float> scale = 1);
+
+  // Every `local_steps` steps it exchanges the change to the parameters and overwrites them. Edits
+  // to the `untrained` parameters are kept exactly.
+  Status EndLocalStep(std::span<const std::size_t> untrained = {});
+
+  // BeginStep, for a trainer that knows its scheme. Step is for kDgc, where it is the whole step,
+  // and for kGradient. BeginLocalStep is for kDelta, and tells whether the step moves the weights.
+  // Pass has no contribution, and takes the place of either or of EndLocalStep.
   Status Step(std::span<const Gradient> gradients, std::span<const SgdGroup> groups,
               float scale = 1);
+  Result<bool> BeginLocalStep();
+  Status Pass() { return BeginStep({}, {}, std::nullopt).status(); }
 
   // kDgc: gives a parameter the momentum of an optimizer that has already trained, from the host.
   Status SetMomentum(std::size_t parameter, std::span<const float> values);
-
-  // kDelta: call these before and after the trainer's optimizer steps the parameters. Every
-  // `local_steps` steps the second exchanges the change and overwrites them. A trainer whose
-  // weights live elsewhere must copy them to the parameters and back only if the first says true.
-  // Edits to the `untrained` parameters are kept exactly.
-  Result<bool> BeginLocalStep();
-  Status EndLocalStep(std::span<const std::size_t> untrained = {});
-
-  // kDelta: between those two, takes the optimizer's rate for each group, and says how to step.
-  Result<LocalRates> RatesFor(std::span<const double> learning_rates);
 
   // kDelta: the job's weights for each parameter, on the host and until the next call, with no
   // effect on training. One is empty if the trainer has edited it since the last step, and all are
@@ -86,10 +94,6 @@ class Worker {
   // Replaces these floats on the host with their mean over the ranks that do the same in this step.
   // It is for clipping as under DDP, and costs a dense exchange.
   Status AverageGradients(std::span<float> gradients);
-
-  // A step without a contribution, as after an overflow in mixed precision. Under kDelta it takes
-  // the place of EndLocalStep.
-  Status Pass();
 
   // kGradient: the last round's mean for a parameter, which holds until the next call. If the
   // worker missed a round, through an eviction or a shard's loss, all are empty. It has then taken

@@ -1,5 +1,7 @@
 // gradwire._core: the worker library, over DLPack arrays. It links neither LibTorch nor RocksDB.
 
+#include <nanobind/stl/array.h>
+
 #include <atomic>
 #include <bit>
 
@@ -13,7 +15,7 @@
 namespace gradwire {
 namespace {
 
-using Group = std::tuple<double, double, double, bool, bool, double>;
+using Group = std::array<double, 6>;  // The fields of an SgdGroup.
 using Stamp = std::tuple<std::uint64_t, std::uint64_t, std::uint32_t, std::uint64_t, std::uint32_t,
                          std::uint32_t, std::string>;
 using SavedTensor = std::tuple<std::string, Shape, std::map<std::string, Input>>;
@@ -127,8 +129,8 @@ class BoundWorker {
   }
 
   // A parameter without a gradient has a negative group, and no entry in `arrays`.
-  void Step(const std::vector<AnyFloats>& arrays, const std::vector<int>& group_of,
-            const std::vector<Group>& options, float scale) const {
+  [[nodiscard]] StepOrder BeginStep(const std::vector<AnyFloats>& arrays, const std::vector<int>& group_of,
+            const std::vector<Group>& options, std::optional<float> scale) const {
     std::vector<Gradient> gradients(group_of.size());
     for (std::size_t i = 0, next = 0; i < group_of.size(); ++i) {
       if (group_of[i] < 0) continue;
@@ -137,13 +139,9 @@ class BoundWorker {
     std::vector<SgdGroup> groups;
     groups.reserve(options.size());
     for (const auto& [rate, momentum, decay, nesterov, maximize, dampening] : options) {
-      groups.push_back({rate, momentum, decay, nesterov, maximize, dampening});
+      groups.push_back({rate, momentum, decay, nesterov != 0, maximize != 0, dampening});
     }
-    Raise(OnStream([&] { return worker_->Step(gradients, groups, scale); }));
-  }
-
-  [[nodiscard]] bool Ask(Result<bool> (Worker::*method)()) const {
-    return ValueOf(OnStream([&] { return (*worker_.*method)(); }));
+    return ValueOf(OnStream([&] { return worker_->BeginStep(gradients, groups, scale); }));
   }
 
   // For each parameter, None, or its mean and learning rate. A mean is a flat tensor over the
@@ -265,6 +263,18 @@ nb::typed<nb::dict, std::string, double> StatsOf(const BoundWorker& worker) {
 }
 
 void BindWorker(nb::module_& module) {
+  nb::class_<NextStep>(module, "NextStep")
+      .def_ro("takes_gradients", &NextStep::takes_gradients)
+      .def_ro("reads_weights", &NextStep::reads_weights)
+      .def_ro("moves_weights", &NextStep::moves_weights);
+  nb::enum_<StepSource>(module, "StepSource")
+      .value("NOTHING", StepSource::kNothing)
+      .value("OWN_GRADIENTS", StepSource::kOwnGradients)
+      .value("MEANS", StepSource::kMeans);
+  nb::class_<StepOrder>(module, "StepOrder")
+      .def_ro("source", &StepOrder::source)
+      .def_ro("learning_rates", &StepOrder::learning_rates)
+      .def_ro("decay_scale", &StepOrder::decay_scale);
   using W = const BoundWorker&;
   nb::class_<BoundWorker>(module, "Worker")
       .def(nb::init<WorkerOptions, const std::vector<std::tuple<std::string, Shape>>&,
@@ -274,16 +284,17 @@ void BindWorker(nb::module_& module) {
            "options"_a, "specs"_a, "arrays"_a.noconvert(), "read"_a.none(), "write"_a.none(),
            "publish"_a.none(), "fetch"_a.none(), "stream_of"_a)
       .def_prop_ro("missed", [](W w) { return w->missed(); })
+      .def_prop_ro("shares_optimizer", [](W w) { return w->shares_optimizer(); })
       .def_prop_ro("exact", [](W w) { return w->exact(); })
       .def_prop_ro("rank", [](W w) { return w->rank(); })
       .def_prop_ro("world_size", [](W w) { return w->world_size(); })
       .def_prop_ro("hosts_shard", [](W w) { return w->hosts_shard(); })
       .def_prop_ro("closed", [](W w) { return w->closed(); })
       .def("stats", &StatsOf)
-      .def("step", &BoundWorker::Step, "arrays"_a.noconvert(), "group_of"_a, "groups"_a, "scale"_a)
+      .def("next_step", [](W w) { return w->next_step(); })
+      .def("begin_step", &BoundWorker::BeginStep, "arrays"_a.noconvert(), "group_of"_a, "groups"_a, "scale"_a.none())
       .def("report",
            [](W w, const std::string& name, double value) { Raise(w->Report(name, value)); })
-      .def("pass_round", [](W w) { w.Call(&Worker::Pass); })
       .def("set_momentum",
            [](W w, std::size_t parameter, const Input& values) {
              Raise(w.OnStream([&] { return w->SetMomentum(parameter, SpanOf(values)); }));
@@ -296,18 +307,12 @@ void BindWorker(nb::module_& module) {
       .def("take_shared_weights", [](W w) { w.Call(&Worker::TakeSharedWeights); })
       .def("note_saved", [](W w) { w->NoteSaved(); })
       .def("sync", [](W w) { w.Call(&Worker::Sync); })
-      .def("begin_local_step", [](W w) { return w.Ask(&Worker::BeginLocalStep); })
-      .def("rates_for",
-           [](W w, const std::vector<double>& own) {
-             const LocalRates rates = ValueOf(w->RatesFor(own));
-             return std::tuple(rates.learning_rates, rates.decay_scale);
-           })
       .def("end_local_step",
            [](W w, const std::vector<std::size_t>& untrained) {
              Raise(w.OnStream([&] { return w->EndLocalStep(untrained); }));
            })
       .def("means", &BoundWorker::Means)
-      .def("checkpoint", [](W w) { return w.Ask(&Worker::Checkpoint); })
+      .def("checkpoint", [](W w) { return ValueOf(w.OnStream([&] { return w->Checkpoint(); })); })
       .def("save", &BoundWorker::Save)
       .def("load", &BoundWorker::Load, "stamp"_a, "tensors"_a.noconvert())
       .def("close",

@@ -24,39 +24,29 @@ DeltaRecipe::DeltaRecipe(Parts& parts)
        [this](Share share) { return Replica(std::move(share), replica_, {}, session_->pool()); });
 }
 
-Status DeltaRecipe::Step(Rounds& /*rounds*/, std::span<const Gradient> /*gradients*/,
-                         std::span<const SgdGroup> /*groups*/, float /*scale*/) {
-  return NotOffered("Step");
-}
-
-Result<bool> DeltaRecipe::BeginLocalStep() {
-  edits_->BeforeStep();
-  return exchanges_next();
-}
-
 double DeltaRecipe::outer_rate() const {
   return OuterRate(settings(),
                    rates_.contributors > 0 ? rates_.contributors : session_->config().world_size);
 }
 
-// Every rank's decay is the same. So it is not noise that the mean shortens, which is what the
-// growth of the outer rate makes up for.
-Result<LocalRates> DeltaRecipe::RatesFor(std::span<const double> own_rates) {
-  GRADWIRE_TRY(rates_.SetOwn({own_rates.begin(), own_rates.end()}));
-  LocalRates local{.decay_scale = settings().outer_lr / outer_rate()};
-  if (rates_.adopted.size() == own_rates.size())
-    local.learning_rates.assign(rates_.adopted.begin(), rates_.adopted.end());
-  return local;
+Result<StepOrder> DeltaRecipe::BeginStep(Rounds& rounds, const StepInput& input) {
+  if (!input.groups.empty()) GRADWIRE_TRY(rates_.SetOwn(input.groups));
+  edits_->BeforeStep();
+  if (!input.scale) {
+    GRADWIRE_TRY(Count(rounds, /*skipped=*/true));
+    return StepOrder();
+  }
+  // Every rank's decay is the same. So it is not noise that the mean shortens, which is what the
+  // growth of the outer rate makes up for.
+  StepOrder order{StepSource::kOwnGradients, {}, settings().outer_lr / outer_rate()};
+  if (rates_.adopted.size() == input.groups.size())
+    order.learning_rates.assign(rates_.adopted.begin(), rates_.adopted.end());
+  return order;
 }
 
 Status DeltaRecipe::EndLocalStep(Rounds& rounds, std::span<const std::size_t> untrained) {
   edits_->Hold(untrained);
   return Count(rounds, /*skipped=*/false);
-}
-
-Status DeltaRecipe::Pass(Rounds& rounds) {
-  edits_->BeforeStep();
-  return Count(rounds, /*skipped=*/true);
 }
 
 // If an exchange is due and the parameters are not finite, it counts nothing.

@@ -12,11 +12,8 @@ class DeltaRecipe final : public Recipe {
  public:
   explicit DeltaRecipe(Parts& parts);
 
-  Status Step(Rounds& rounds, std::span<const Gradient> gradients, std::span<const SgdGroup> groups,
-              float scale) override;
-  Status Pass(Rounds& rounds) override;
-  Result<bool> BeginLocalStep() override;
-  Result<LocalRates> RatesFor(std::span<const double> own_rates) override;
+  [[nodiscard]] NextStep next_step() const override { return {false, true, exchanges_next()}; }
+  Result<StepOrder> BeginStep(Rounds& rounds, const StepInput& input) override;
   Status EndLocalStep(Rounds& rounds, std::span<const std::size_t> untrained) override;
   Result<std::vector<std::span<const float>>> SharedWeights() override;
 

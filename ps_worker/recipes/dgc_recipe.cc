@@ -15,18 +15,26 @@ DgcRecipe::DgcRecipe(Parts& parts)
   });
 }
 
+Result<StepOrder> DgcRecipe::BeginStep(Rounds& rounds, const StepInput& input) {
+  const auto compress = [&] {
+    GRADWIRE_TRY(edits_->DropPruned());
+    return Compress(input.gradients, input.groups, *input.scale);
+  };
+  if (input.scale) GRADWIRE_TRY(rounds.Encode(compress, /*ends_step=*/true));
+  AddDueEdits();
+  GRADWIRE_TRY(BeneathEdits(Edits::Work::kStep, [&] { return rounds.Exchange(); }));
+  return StepOrder();
+}
+
 Status DgcRecipe::Prepare(std::span<const Gradient> by_tensor, std::span<const SgdGroup> groups,
                           float scale) {
   if (!TraitsOf(settings()).rate_in_push) return Recipe::Prepare(by_tensor, groups, scale);
   rates_.Follow(session_->links()[0]);
   const bool adopts = rates_.adopted.size() == groups.size();
   std::vector<SgdGroup> applied(groups.begin(), groups.end());
-  std::vector<float> own;
-  for (std::size_t g = 0; g < groups.size(); ++g) {
-    own.push_back(static_cast<float>(groups[g].learning_rate));
-    if (adopts) applied[g].learning_rate = rates_.adopted[g];
-  }
-  GRADWIRE_TRY(rates_.SetOwn(std::move(own)));
+  for (std::size_t g = 0; adopts && g < groups.size(); ++g)
+    applied[g].learning_rate = rates_.adopted[g];
+  GRADWIRE_TRY(rates_.SetOwn(groups));
   GRADWIRE_TRY(Recipe::Prepare(by_tensor, applied, scale));
   rates_.pushed = rates_.own;
   if (adopts) prepared_.rates = rates_.own;

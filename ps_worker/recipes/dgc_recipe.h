@@ -10,6 +10,8 @@ class DgcRecipe final : public Recipe {
  public:
   explicit DgcRecipe(Parts& parts);
 
+  [[nodiscard]] NextStep next_step() const override { return {true, true, true}; }
+  Result<StepOrder> BeginStep(Rounds& rounds, const StepInput& input) override;
   Status SetMomentum(std::size_t tensor, std::span<const float> values) override;
   Status WhileDeltasArrive(const Rounds::Work& work) override {
     return BeneathEdits(Edits::Work::kOther, work);

@@ -1,5 +1,7 @@
 #include "gradwire/ps_worker/recipes/gradient_recipe.h"
 
+#include <algorithm>
+
 #include "gradwire/base/log.h"
 #include "gradwire/schema/hyper.h"
 
@@ -26,8 +28,12 @@ void GradientRecipe::BeforeRound() {
                            [&](std::size_t t, std::size_t /*lane*/) { ClearFloats(replica_[t]); });
 }
 
-Status GradientRecipe::Pass(Rounds& rounds) {
+Result<StepOrder> GradientRecipe::BeginStep(Rounds& rounds, const StepInput& input) {
   const bool joined_mid_step = mid_step();
+  const auto compress = [&] {
+    return joined_mid_step ? Status() : Compress(input.gradients, input.groups, *input.scale);
+  };
+  if (input.scale) GRADWIRE_TRY(rounds.Encode(compress, /*ends_step=*/true));
   std::unique_ptr<wire::HyperT> second = std::move(second_hyper_);
   GRADWIRE_TRY(rounds.Exchange());
   // Even a worker that has missed a mean passes the rest of the step, which the others wait for.
@@ -40,10 +46,14 @@ Status GradientRecipe::Pass(Rounds& rounds) {
     if (session_->in_step()) encoder_.Conclude(Means());
   }
   missed_ = joined_mid_step || !session_->in_step();
-  if (!missed_) return {};
+  if (!missed_) {
+    const bool any = std::ranges::any_of(Means(), [](auto mean) { return !mean.empty(); });
+    return StepOrder{any ? StepSource::kMeans : StepSource::kNothing};
+  }
   LogWarning("rank ", session_->config().rank,
              " has missed a round's mean gradient, so it skips this step");
-  return rounds.CatchUp();
+  GRADWIRE_TRY(rounds.CatchUp());
+  return StepOrder();
 }
 
 const wire::Group* GradientRecipe::GroupOfMean(std::size_t tensor) const {

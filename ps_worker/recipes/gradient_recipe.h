@@ -10,7 +10,8 @@ class GradientRecipe final : public Recipe {
  public:
   explicit GradientRecipe(Parts& parts);
 
-  Status Pass(Rounds& rounds) override;
+  [[nodiscard]] NextStep next_step() const override { return {.takes_gradients = true}; }
+  Result<StepOrder> BeginStep(Rounds& rounds, const StepInput& input) override;
   [[nodiscard]] MeanGradient mean(std::size_t tensor) const override;
   [[nodiscard]] bool missed() const override { return missed_; }
 

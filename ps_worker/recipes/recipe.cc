@@ -145,21 +145,6 @@ Status Recipe::BeneathEdits(Edits::Work kind, const Rounds::Work& work) {
   return worked.ok() ? laid : worked;
 }
 
-Status Recipe::Step(Rounds& rounds, std::span<const Gradient> gradients,
-                    std::span<const SgdGroup> groups, float scale) {
-  const auto compress = [&] {
-    if (edits_) GRADWIRE_TRY(edits_->DropPruned());
-    return mid_step() ? Status() : Compress(gradients, groups, scale);
-  };
-  GRADWIRE_TRY(rounds.Encode(compress, /*ends_step=*/true));
-  return Pass(rounds);
-}
-
-Status Recipe::Pass(Rounds& rounds) {
-  AddDueEdits();
-  return BeneathEdits(Edits::Work::kStep, [&] { return rounds.Exchange(); });
-}
-
 Status Recipe::PushLast(Rounds& rounds, bool pushes, bool /*as_saved*/) {
   return pushes ? rounds.Exchange() : Status();
 }
@@ -171,12 +156,6 @@ Status Recipe::NotOffered(std::string_view call) const {
 
 Status Recipe::SetMomentum(std::size_t /*tensor*/, std::span<const float> /*values*/) {
   return NotOffered("SetMomentum");
-}
-
-Result<bool> Recipe::BeginLocalStep() { return NotOffered("BeginLocalStep"); }
-
-Result<LocalRates> Recipe::RatesFor(std::span<const double> /*own_rates*/) {
-  return NotOffered("RatesFor");
 }
 
 Status Recipe::EndLocalStep(Rounds& /*rounds*/, std::span<const std::size_t> /*untrained*/) {
@@ -192,7 +171,9 @@ void Recipe::Rates::Follow(const ShardLink& first) {
   contributors = first.contributors();
 }
 
-Status Recipe::Rates::SetOwn(std::vector<float> rates) {
+Status Recipe::Rates::SetOwn(std::span<const SgdGroup> groups) {
+  std::vector<float> rates;
+  for (const SgdGroup& group : groups) rates.push_back(static_cast<float>(group.learning_rate));
   GRADWIRE_TRY(CheckRates(rates));
   own = std::move(rates);
   return {};

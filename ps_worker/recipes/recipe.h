@@ -34,6 +34,13 @@ class Rounds {
   ~Rounds() = default;
 };
 
+// The arguments of Worker::BeginStep.
+struct StepInput {
+  std::span<const Gradient> gradients;
+  std::span<const SgdGroup> groups;
+  std::optional<float> scale;
+};
+
 // What a worker pushes, what it does with a reply or a push that is handed back, and what it saves.
 // It has no socket, thread or clock.
 class Recipe {
@@ -83,16 +90,14 @@ class Recipe {
 
   // Worker's calls of the same names, after the checks that all recipes share. Those that a recipe
   // has no use for fail. Parameters are given as tensors.
-  virtual Status Step(Rounds& rounds, std::span<const Gradient> gradients,
-                      std::span<const SgdGroup> groups, float scale);
-  virtual Status Pass(Rounds& rounds);
+  [[nodiscard]] virtual NextStep next_step() const = 0;
+  virtual Result<StepOrder> BeginStep(Rounds& rounds, const StepInput& input) = 0;
   virtual Status SetMomentum(std::size_t tensor, std::span<const float> values);
-  virtual Result<bool> BeginLocalStep();
-  virtual Result<LocalRates> RatesFor(std::span<const double> own_rates);
   virtual Status EndLocalStep(Rounds& rounds, std::span<const std::size_t> untrained);
   virtual Result<std::vector<std::span<const float>>> SharedWeights();
   [[nodiscard]] virtual MeanGradient mean(std::size_t /*tensor*/) const { return {}; }
   [[nodiscard]] virtual bool missed() const { return false; }
+  [[nodiscard]] Status NotOffered(std::string_view call) const;
 
   // Steps that the trainer's optimizer has taken since the last exchange.
   struct LocalSteps {
@@ -136,7 +141,6 @@ class Recipe {
   void WatchEdits(const Parts& parts, Slices anchor = {}, Slices pending = {});
 
   [[nodiscard]] const wire::SettingsT& settings() const { return session_->config().settings; }
-  [[nodiscard]] Status NotOffered(std::string_view call) const;
 
   // Encodes a gradient for each tensor as the next push.
   virtual Status Prepare(std::span<const Gradient> by_tensor, std::span<const SgdGroup> groups,
@@ -155,7 +159,7 @@ class Recipe {
   struct Rates {
     // It is called only between exchanges, so with overlap too it does not depend on timing.
     void Follow(const ShardLink& first);
-    Status SetOwn(std::vector<float> rates);
+    Status SetOwn(std::span<const SgdGroup> groups);
 
     std::vector<float> own;      // The trainer's latest.
     std::vector<float> pushed;   // Its own, as of the last push.

@@ -1,24 +1,14 @@
 #include "gradwire/ps_worker/torch/decentralized_optimizer.h"
 
 #include "gradwire/base/text.h"
+#include "gradwire/ps_worker/torch/lending.h"
 #include "gradwire/ps_worker/torch/rendezvous.h"
-#include "gradwire/ps_worker/torch/replicas.h"
 
 namespace gradwire {
 namespace {
 
 constexpr std::int64_t kDecentralizedVersion = 1;
 constexpr const char* kDecentralizedKey = "gradwire_decentralized";
-
-void Require(const Status& status) {
-  if (!status.ok()) throw Exception(status);
-}
-
-template <typename T>
-T Require(Result<T> result) {
-  Require(result.status());
-  return std::move(*result);
-}
 
 }  // namespace
 
@@ -28,7 +18,7 @@ PeerGroup ConnectPeers(PeerOptions options) {
     options.publish = store.publish;
     options.fetch = store.fetch;
   }
-  return Require(PeerGroup::Connect(options));
+  return Throw(PeerGroup::Connect(options));
 }
 
 DecentralizedOptimizer::DecentralizedOptimizer(std::unique_ptr<torch::optim::Optimizer> inner,
@@ -39,10 +29,10 @@ DecentralizedOptimizer::DecentralizedOptimizer(std::unique_ptr<torch::optim::Opt
       inner_(std::move(inner)),
       model_(&model),
       replicas_(std::make_unique<Replicas>(
-          Require(Replicas::Of(model, /*stepped_here=*/true, /*with_frozen=*/true)))),
+          Throw(Replicas::Of(model, /*stepped_here=*/true, /*with_frozen=*/true)))),
       group_(std::move(group)) {
-  for (const auto& each : inner_->param_groups()) param_groups_.push_back(each);
-  LendGroups();
+  CopyGroups(*inner_, *this);
+  LendGroups(*this, *inner_, *replicas_);
   ModelArrays arrays;
   for (const Replicas::Slot& slot : replicas_->slots()) {
     frozen_.push_back(!slot.parameter.requires_grad());
@@ -54,41 +44,14 @@ DecentralizedOptimizer::DecentralizedOptimizer(std::unique_ptr<torch::optim::Opt
     const torch::Tensor& copy = buffers_[item.key()] = Plain(item.value()).clone();
     arrays.buffers.push_back({item.key(), copy.sizes().vec(), SpanOf(copy)});
   }
-  training_ = Require(Decentralized::Open(group_, std::move(arrays), options));
+  training_ = Throw(Decentralized::Open(group_, std::move(arrays), options));
   Publish();
 }
 
 DecentralizedOptimizer::~DecentralizedOptimizer() = default;
 
-void DecentralizedOptimizer::LendGroups() const {
-  inner_->param_groups().clear();
-  for (const torch::optim::OptimizerParamGroup& group : param_groups_) {
-    for (torch::Tensor& parameter : inner_->param_groups().emplace_back(group).params()) {
-      if (replicas_->LeavesOut(parameter)) continue;
-      parameter = replicas_->slots()[Require(replicas_->Find(parameter))].master;
-    }
-  }
-}
-
-void DecentralizedOptimizer::LendGradients() const {
-  for (std::size_t i = 0; i < frozen_.size(); ++i) {
-    const Replicas::Slot& slot = replicas_->slots()[i];
-    const torch::Tensor& gradient = slot.parameter.grad();
-    slot.master.mutable_grad() = gradient.defined() ? gradient.to(slot.master.dtype()) : gradient;
-    if (!gradient.defined()) continue;
-    if (frozen_[i]) {
-      Require(Error(StatusCode::kInvalidArgument, Quote(slot.name), " has a gradient, but was ",
-                    "frozen when the optimizer was created. Close it, and create another"));
-    }
-    const torch::Tensor values = gradient.is_sparse() ? gradient._values() : gradient;
-    if (values.sum().isfinite().item<bool>() || values.isfinite().all().item<bool>()) continue;
-    Require(Error(StatusCode::kNotFinite, "the gradient of ", Quote(slot.name), " holds NaN or ",
-                  "infinity, so this step changed nothing. Check the batch and the loss"));
-  }
-}
-
 void DecentralizedOptimizer::Stage() const {
-  Require(replicas_->BringHome());
+  Throw(replicas_->BringHome());
   replicas_->CollectWrites();
   replicas_->Stage();
   const auto named = model_->named_buffers();
@@ -104,47 +67,46 @@ void DecentralizedOptimizer::Publish() const {
 }
 
 torch::Tensor DecentralizedOptimizer::step(LossClosure closure) {
-  if (training_->closed()) Require(training_->Step());  // It says why.
-  Require(replicas_->BringHome());
-  replicas_->CollectWrites();
-  LendGroups();
+  if (training_->closed()) Throw(training_->Step());  // It says why.
   torch::Tensor loss;
   if (closure) {
-    loss = inner_->step([&] {
-      replicas_->PublishMasters();  // An optimizer such as L-BFGS asks more than once.
-      torch::Tensor value = closure();
-      LendGradients();
-      return value;
-    });
-  } else {
-    LendGradients();
-    inner_->step();
+    const at::AutoGradMode with_grad(true);
+    loss = closure();
   }
+  for (std::size_t i = 0; i < frozen_.size(); ++i) {
+    const Replicas::Slot& slot = replicas_->slots()[i];
+    if (!frozen_[i] || !slot.parameter.grad().defined()) continue;
+    Throw(Error(StatusCode::kInvalidArgument, Quote(slot.name), " has a gradient, but was ",
+                  "frozen when the optimizer was created. Close it, and create another"));
+  }
+  Throw(replicas_->BringHome());
+  replicas_->CollectWrites();
+  StepMasters(*inner_, *replicas_, LendGroups(*this, *inner_, *replicas_), 1, closure, loss);
   replicas_->Stage();
   const Status status = training_->Step();
   replicas_->Publish();
-  Require(status);
+  Throw(status);
   return loss;
 }
 
 void DecentralizedOptimizer::report(std::string_view name, double value) {
-  Require(training_->Report(name, value));
+  Throw(training_->Report(name, value));
 }
 
 void DecentralizedOptimizer::sync() {
   Stage();
-  Require(training_->Sync());
+  Throw(training_->Sync());
   Publish();
 }
 
 void DecentralizedOptimizer::close() {
   if (!training_->closed()) sync();
-  Require(training_->Close());
+  Throw(training_->Close());
 }
 
 void DecentralizedOptimizer::save(torch::serialize::OutputArchive& archive) const {
   Stage();
-  DecentralizedState state = Require(training_->Save());
+  DecentralizedState state = Throw(training_->Save());
   c10::Dict<std::string, torch::Tensor> arrays;
   for (auto& [name, values] : state.arrays) {
     const torch::Tensor array = torch::empty({std::ssize(values)}, torch::kFloat32);
@@ -155,29 +117,20 @@ void DecentralizedOptimizer::save(torch::serialize::OutputArchive& archive) cons
                 c10::ivalue::Tuple::create({kDecentralizedVersion, state.settings,
                                             static_cast<std::int64_t>(state.steps), arrays,
                                             static_cast<std::int64_t>(param_groups_.size())}));
-  for (std::size_t g = 0; g < param_groups_.size(); ++g) {
-    torch::serialize::OutputArchive group(archive.compilation_unit());
-    param_groups_[g].options().serialize(group);
-    archive.write(Cat("group", g), group);
-  }
-  LendGroups();
-  torch::serialize::OutputArchive inner(archive.compilation_unit());
-  inner_->save(inner);
-  archive.write("inner", inner);
+  SaveGroups(*this, archive);
+  LendGroups(*this, *inner_, *replicas_);
+  SaveInner(*inner_, archive);
 }
 
 void DecentralizedOptimizer::load(torch::serialize::InputArchive& archive) {
   c10::IValue value;
   if (!archive.try_read(kDecentralizedKey, value) ||
       value.toTupleRef().elements().at(0).toInt() != kDecentralizedVersion) {
-    Require(Error(StatusCode::kMismatch, "the archive is not a DecentralizedOptimizer's of format ",
+    Throw(Error(StatusCode::kMismatch, "the archive is not a DecentralizedOptimizer's of format ",
                   "version ", kDecentralizedVersion));
   }
   const auto& fields = value.toTupleRef().elements();
-  if (fields.at(4).toInt() != std::ssize(param_groups_)) {
-    Require(Error(StatusCode::kMismatch, "the saved state has ", fields.at(4).toInt(),
-                  " parameter groups, but this optimizer has ", param_groups_.size()));
-  }
+  CheckGroups(*this, fields.at(4).toInt());
   DecentralizedState state{fields.at(1).toStringRef(),
                            static_cast<std::uint64_t>(fields.at(2).toInt())};
   for (const auto& entry : fields.at(3).toGenericDict()) {
@@ -185,18 +138,11 @@ void DecentralizedOptimizer::load(torch::serialize::InputArchive& archive) {
     state.arrays[entry.key().toStringRef()].assign(SpanOf(array).begin(), SpanOf(array).end());
   }
   Stage();
-  Require(training_->Load(state));
+  Throw(training_->Load(state));
   Publish();
-  for (std::size_t g = 0; g < param_groups_.size(); ++g) {
-    torch::serialize::InputArchive group;
-    archive.read(Cat("group", g), group);
-    param_groups_[g].options().serialize(group);
-  }
-  LendGroups();
-  torch::serialize::InputArchive inner;
-  archive.read("inner", inner);
-  inner_->state().clear();
-  inner_->load(inner);
+  LoadGroups(*this, archive);
+  LendGroups(*this, *inner_, *replicas_);
+  LoadInner(*inner_, archive);
 }
 
 }  // namespace gradwire

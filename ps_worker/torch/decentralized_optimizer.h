@@ -37,10 +37,6 @@ class DecentralizedOptimizer : public torch::optim::Optimizer {
   [[nodiscard]] PeerStats stats() const { return training_->stats(); }
 
  private:
-  // Gives the inner optimizer this one's groups, over the masters.
-  void LendGroups() const;
-  void LendGradients() const;
-
   // From the model to the arrays that `training_` has, and back.
   void Stage() const;
   void Publish() const;

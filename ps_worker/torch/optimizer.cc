@@ -7,30 +7,19 @@
 #include <torch/optim/rmsprop.h>
 
 #include <algorithm>
-#include <sstream>
+#include <cmath>
 
 #include "gradwire/base/limits.h"
 #include "gradwire/base/text.h"
 #include "gradwire/ps_worker/torch/archive.h"
+#include "gradwire/ps_worker/torch/lending.h"
 #include "gradwire/ps_worker/torch/placement.h"
 #include "gradwire/ps_worker/torch/rendezvous.h"
-#include "gradwire/ps_worker/torch/replicas.h"
 
 namespace gradwire {
 namespace {
 
 namespace optim = torch::optim;
-using Groups = std::vector<std::vector<std::size_t>>;
-
-void Throw(const Status& status) {
-  if (!status.ok()) throw Exception(status);
-}
-
-template <typename T>
-T Throw(Result<T> result) {
-  Throw(result.status());
-  return std::move(*result);
-}
 
 // Whether its step is just the one that the shards can take in its place.
 bool IsPlainSgd(const optim::Optimizer& optimizer) {
@@ -56,14 +45,6 @@ OptimizerTraits OptimizerTraitsOf(const optim::Optimizer& optimizer) {
   return {false, dynamic_cast<const optim::AdagradOptions*>(&options) != nullptr, 0};
 }
 
-// The base class's constructor would take an option that equals its type's default for an unset
-// one.
-void CopyGroups(const optim::Optimizer& from, optim::Optimizer& to) {
-  to.param_groups().clear();
-  for (const optim::OptimizerParamGroup& group : from.param_groups())
-    to.param_groups().push_back(group);
-}
-
 std::unique_ptr<optim::SGD> CopyOf(const optim::SGD& sgd) {
   if (typeid(sgd) != typeid(optim::SGD)) {
     Throw(Error(StatusCode::kInvalidArgument, "a class derived from SGD cannot be copied with its ",
@@ -76,34 +57,16 @@ std::unique_ptr<optim::SGD> CopyOf(const optim::SGD& sgd) {
   return copy;
 }
 
-std::vector<std::size_t> Untrained(const Replicas& mirror, const Groups& groups) {
-  std::vector<bool> grouped(mirror.slots().size());
+std::vector<std::size_t> Untrained(const Replicas& replicas, const Groups& groups) {
+  std::vector<bool> grouped(replicas.slots().size());
   for (const std::vector<std::size_t>& group : groups) {
     for (const std::size_t i : group) grouped[i] = true;
   }
   std::vector<std::size_t> positions;
   for (std::size_t i = 0; i < grouped.size(); ++i) {
-    if (!grouped[i] || !mirror.slots()[i].parameter.requires_grad()) positions.push_back(i);
+    if (!grouped[i] || !replicas.slots()[i].parameter.requires_grad()) positions.push_back(i);
   }
   return positions;
-}
-
-// Gives the masters their gradients, once all are known not to spoil the optimizer.
-void HandOver(const Replicas& mirror, const Groups& groups) {
-  for (const std::vector<std::size_t>& group : groups) {
-    for (const std::size_t i : group) {
-      const Replicas::Slot& slot = mirror.slots()[i];
-      const torch::Tensor& gradient = slot.parameter.grad();
-      slot.master.mutable_grad() = gradient.defined() ? gradient.to(slot.master.dtype()) : gradient;
-      if (!gradient.defined()) continue;
-      const torch::Tensor values = gradient.is_sparse() ? gradient._values() : gradient;
-      // A sum is the cheapest pass that any NaN or infinity shows in.
-      if (values.sum().isfinite().item<bool>() || values.isfinite().all().item<bool>()) continue;
-      Throw(Error(StatusCode::kNotFinite, "the gradient of ", Quote(slot.name), " holds NaN or ",
-                  "infinity, so this step changed nothing. Check the batch and the loss, or lower ",
-                  "the learning rate"));
-    }
-  }
 }
 
 }  // namespace
@@ -118,27 +81,27 @@ Optimizer::Optimizer(std::unique_ptr<optim::Optimizer> inner, const torch::nn::M
       share_buffers_(options.share_buffers) {
   CopyGroups(*inner_, *this);
   options.optimizer = OptimizerTraitsOf(*inner_);
-  const bool stepped_here = Throw(Worker::SchemeOf(options)) != Scheme::kDgc;
+  stepped_here_ = Throw(Worker::SchemeOf(options)) != Scheme::kDgc;
   const torch::Device device = Throw(Place(model, options));
   on_device_ = options.device.has_value();
   replicas_ = std::make_unique<Replicas>(
-      Throw(Replicas::Of(model, stepped_here, options.share_frozen, device)));
+      Throw(Replicas::Of(model, stepped_here_, options.share_frozen, device)));
   for (const Replicas::Slot& slot : replicas_->slots()) {
-    if (!stepped_here || slot.master.is_same(slot.parameter) ||
+    if (!stepped_here_ || slot.master.is_same(slot.parameter) ||
         inner_->state().count(slot.parameter.unsafeGetTensorImpl()) == 0)
       continue;
     Throw(Error(
         StatusCode::kInvalidArgument, "the optimizer already has state for ", Quote(slot.name),
         ", which is not float32. Use a float32 model, or an optimizer that starts without any"));
   }
-  LendGroups();
+  LendGroups(*this, *inner_, *replicas_);
   if (!options.threads)
     options.threads = std::min<std::int64_t>(at::get_num_threads(), kMaxThreads);
   if (!options.rendezvous.publish) options.rendezvous = StoreRendezvous(options.timeout);
   options.extras = Access();
   worker_ = Throw(Worker::Connect(options, replicas_->parameters()));
   replicas_->Publish();
-  if (!stepped_here) HandOverMomentum();
+  if (!stepped_here_) HandOverMomentum();
 }
 
 Optimizer::~Optimizer() = default;
@@ -199,80 +162,38 @@ auto Optimizer::Update(const Call& call) {
   return Throw(std::move(result));
 }
 
-Groups Optimizer::LendGroups() {
-  CopyGroups(*this, *inner_);
-  Groups groups;
-  for (optim::OptimizerParamGroup& group : inner_->param_groups()) {
-    std::vector<std::size_t>& positions = groups.emplace_back();
-    for (torch::Tensor& parameter : group.params()) {
-      if (replicas_->LeavesOut(parameter)) continue;
-      positions.push_back(Throw(replicas_->Find(parameter)));
-      parameter = replicas_->slots()[positions.back()].master;
-    }
-  }
-  return groups;
-}
-
-Status Optimizer::Push(const Groups& groups) {
+Result<StepOrder> Optimizer::BeginStep(const Groups& groups, std::optional<float> scale) {
+  const bool pushes = scale && worker_->next_step().takes_gradients;
   std::vector<SgdGroup> described;
   std::vector<torch::Tensor> kept(replicas_->slots().size());
   std::vector<Gradient> gradients(replicas_->slots().size());
   for (std::size_t g = 0; g < groups.size(); ++g) {
     const optim::OptimizerOptions& options = param_groups_[g].options();
     described.push_back({options.get_lr()});
-    if (worker_->scheme() == Scheme::kDgc) {
+    if (!stepped_here_) {
       const auto& sgd = dynamic_cast<const optim::SGDOptions&>(options);
       described[g] = {sgd.lr(),       sgd.momentum(), sgd.weight_decay(),
                       sgd.nesterov(), false,          sgd.dampening()};
     }
     for (const std::size_t i : groups[g]) {
       const torch::Tensor& gradient = replicas_->slots()[i].parameter.grad();
-      if (gradient.defined()) gradients[i] = GradientOf(gradient, g, on_device_, kept[i]);
+      if (pushes && gradient.defined()) gradients[i] = GradientOf(gradient, g, on_device_, kept[i]);
     }
   }
-  return worker_->Step(gradients, described);
-}
-
-void Optimizer::StepLocally(const Groups& groups, const LossClosure& closure, torch::Tensor loss) {
-  replicas_->Stage();
-  Result<bool> exchanges = worker_->BeginLocalStep();
-  if (exchanges.status().code() == StatusCode::kMismatch) replicas_->Publish();
-  Throw(exchanges.status());
-  AdjustRates();
-  HandOver(*replicas_, groups);
-  // An optimizer such as L-BFGS asks more than once.
-  const auto evaluate = [&, first = true]() mutable {
-    if (std::exchange(first, false)) return loss;
-    replicas_->PublishMasters();
-    loss = closure();
-    HandOver(*replicas_, groups);
-    return loss;
-  };
-  inner_->step(closure ? LossClosure(evaluate) : nullptr);
-  replicas_->PublishMasters();
-  if (*exchanges)
-    return Update([&] { return worker_->EndLocalStep(Untrained(*replicas_, groups)); });
-  replicas_->Stage();
-  Throw(worker_->EndLocalStep());
+  return worker_->BeginStep(gradients, described, scale);
 }
 
 // The inner optimizer's groups are copies, which the next step replaces.
-void Optimizer::AdjustRates() {
-  std::vector<double> own;
-  own.reserve(param_groups_.size());
-  for (const optim::OptimizerParamGroup& group : param_groups_)
-    own.push_back(group.options().get_lr());
-  const LocalRates rates = Throw(worker_->RatesFor(own));
-  for (std::size_t g = 0; g < own.size(); ++g) {
+void Optimizer::AdjustRates(const StepOrder& order) {
+  for (std::size_t g = 0; g < param_groups_.size(); ++g) {
     optim::OptimizerOptions& options = inner_->param_groups()[g].options();
-    if (!rates.learning_rates.empty()) options.set_lr(rates.learning_rates[g]);
+    if (!order.learning_rates.empty()) options.set_lr(order.learning_rates[g]);
     if (auto* const adamw = dynamic_cast<optim::AdamWOptions*>(&options))
-      adamw->weight_decay(adamw->weight_decay() * rates.decay_scale);
+      adamw->weight_decay(adamw->weight_decay() * order.decay_scale);
   }
 }
 
 void Optimizer::StepFromMeans(const Groups& groups) {
-  if (worker_->missed()) return;
   for (std::size_t g = 0; g < groups.size(); ++g) {
     for (const std::size_t i : groups[g]) {
       const torch::Tensor& master = replicas_->slots()[i].master;
@@ -290,26 +211,44 @@ void Optimizer::StepFromMeans(const Groups& groups) {
   replicas_->PublishMasters();
 }
 
+void Optimizer::TakeStep(const Groups& groups, std::optional<float> scale,
+                         const LossClosure& closure, const torch::Tensor& loss) {
+  const NextStep next = worker_->next_step();
+  Throw(replicas_->BringHome());
+  replicas_->CollectWrites();
+  if (next.reads_weights) replicas_->Stage();
+  Result<StepOrder> order = BeginStep(groups, scale);
+  // With an error, the worker may have put the job's weights back.
+  if (order.ok() ? next.moves_weights && order->source == StepSource::kNothing : next.reads_weights)
+    replicas_->Publish();
+  Throw(order.status());
+  if (order->source == StepSource::kMeans) StepFromMeans(groups);
+  if (order->source != StepSource::kOwnGradients) return;
+  AdjustRates(*order);
+  StepMasters(*inner_, *replicas_, groups, scale.value_or(1), closure, loss);
+  if (next.moves_weights)
+    return Update([&] { return worker_->EndLocalStep(Untrained(*replicas_, groups)); });
+  replicas_->Stage();
+  Throw(worker_->EndLocalStep());
+}
+
 torch::Tensor Optimizer::step(LossClosure closure) {
   torch::Tensor loss;
   if (closure) {
     const at::AutoGradMode with_grad(true);
     loss = closure();
   }
-  const Groups groups = LendGroups();
-  Throw(replicas_->BringHome());
-  if (worker_->scheme() == Scheme::kDgc) {
-    Update([&] { return Push(groups); });
-    return loss;
-  }
-  replicas_->CollectWrites();
-  if (worker_->scheme() == Scheme::kDelta) {
-    StepLocally(groups, closure, loss);
-  } else {
-    Throw(Push(groups));
-    StepFromMeans(groups);
-  }
+  TakeStep(LendGroups(*this, *inner_, *replicas_), 1, closure, loss);
   return loss;
+}
+
+bool Optimizer::step_scaled(double loss_scale) {
+  if (!std::isnormal(static_cast<float>(1 / loss_scale)) || loss_scale < 0)
+    Throw(Error(StatusCode::kInvalidArgument, "the loss's scale is ", loss_scale));
+  const Groups groups = LendGroups(*this, *inner_, *replicas_);
+  const bool finite = CheckGradients(*replicas_, groups).ok();
+  TakeStep(groups, finite ? std::optional<float>(1 / loss_scale) : std::nullopt, nullptr, {});
+  return finite;
 }
 
 void Optimizer::report(std::string_view name, double value) { Throw(worker_->Report(name, value)); }
@@ -364,38 +303,18 @@ void Optimizer::save(torch::serialize::OutputArchive& archive) const {
   WriteArchive({Throw(worker_->State()), Throw(replicas_->ReadBuffers(share_buffers_)).buffers,
                 param_groups_.size()},
                archive);
-  for (std::size_t g = 0; g < param_groups_.size(); ++g) {
-    torch::serialize::OutputArchive group(archive.compilation_unit());
-    param_groups_[g].options().serialize(group);
-    archive.write(Cat("group", g), group);
-  }
-  if (worker_->scheme() == Scheme::kDgc) return;
-  torch::serialize::OutputArchive inner(archive.compilation_unit());
-  inner_->save(inner);
-  archive.write("inner", inner);
+  SaveGroups(*this, archive);
+  if (stepped_here_) SaveInner(*inner_, archive);
 }
 
 void Optimizer::load(torch::serialize::InputArchive& archive) {
   const SavedWorker saved = Throw(ReadArchive(archive));
-  if (saved.groups != param_groups_.size()) {
-    Throw(Error(StatusCode::kMismatch, "the saved state has ", saved.groups,
-                " parameter groups, but this optimizer has ", param_groups_.size()));
-  }
-  LendGroups();
+  CheckGroups(*this, saved.groups);
+  LendGroups(*this, *inner_, *replicas_);
   const bool restored = Update([&] { return worker_->Load(saved.state); });
   if (restored && share_buffers_) Throw(replicas_->WriteBuffers(saved.buffers));
-  for (std::size_t g = 0; g < param_groups_.size(); ++g) {
-    torch::serialize::InputArchive group;
-    archive.read(Cat("group", g), group);
-    param_groups_[g].options().serialize(group);
-  }
-  // Under kGradient, a worker that joins the others has taken the state of their optimizer.
-  if (worker_->scheme() == Scheme::kDelta || (worker_->scheme() == Scheme::kGradient && restored)) {
-    torch::serialize::InputArchive inner;
-    archive.read("inner", inner);
-    inner_->state().clear();
-    inner_->load(inner);
-  }
+  LoadGroups(*this, archive);
+  if (stepped_here_ && (restored || !worker_->shares_optimizer())) LoadInner(*inner_, archive);
 }
 
 }  // namespace gradwire

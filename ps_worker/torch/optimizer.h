@@ -40,6 +40,10 @@ class Optimizer : public torch::optim::Optimizer {
 
   torch::Tensor step(LossClosure closure = nullptr) override;
 
+  // A step from the gradients of a loss that was multiplied by `loss_scale`, for mixed precision.
+  // If they have overflowed, this rank sits the step out, and the result is false.
+  bool step_scaled(double loss_scale);
+
   // This rank's state, with the groups' hyperparameters, for torch::save and torch::load.
   void save(torch::serialize::OutputArchive& archive) const override;
   void load(torch::serialize::InputArchive& archive) override;
@@ -64,19 +68,20 @@ class Optimizer : public torch::optim::Optimizer {
   template <typename Call>
   auto Update(const Call& call);
 
-  // Gives the inner optimizer this one's groups, over the masters. Returns their positions.
-  std::vector<std::vector<std::size_t>> LendGroups();
-  void AdjustRates();
-  void HandOverMomentum();
-  Status Push(const std::vector<std::vector<std::size_t>>& groups);
-  void StepLocally(const std::vector<std::vector<std::size_t>>& groups, const LossClosure& closure,
-                   torch::Tensor loss);
+  // `groups` has the positions of each group's parameters.
+  void TakeStep(const std::vector<std::vector<std::size_t>>& groups, std::optional<float> scale,
+                const LossClosure& closure, const torch::Tensor& loss);
+  Result<StepOrder> BeginStep(const std::vector<std::vector<std::size_t>>& groups,
+                              std::optional<float> scale);
+  void AdjustRates(const StepOrder& order);
   void StepFromMeans(const std::vector<std::vector<std::size_t>>& groups);
+  void HandOverMomentum();
   ExtrasAccess Access();
 
   std::unique_ptr<torch::optim::Optimizer> inner_;
   std::unique_ptr<Replicas> replicas_;
   bool share_buffers_;
+  bool stepped_here_ = false;  // Otherwise the worker takes the place of an SGD.
   bool on_device_ = false;
   std::unique_ptr<Worker> worker_;
 };

@@ -107,6 +107,7 @@ class Replicas:
         }
         for name, parameter in named.items():
             check_trainable(name, parameter)
+        self.stepped_here = stepped_here
         self.with_frozen = with_frozen
         self.names = list(named)
         self.parameters: list[torch.Tensor] = list(named.values())

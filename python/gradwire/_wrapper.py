@@ -218,6 +218,8 @@ class Wrapper(_StandIn):
         return any(frame.f_code.co_name == "_init_optim_state" for frame, _ in callers)
 
     def _make_state(self) -> None:
+        if not self._replicas.stepped_here:
+            return
         self._stepping = True
         try:
             with self._replicas.lent_to(self._wrapped):
@@ -246,7 +248,7 @@ class Wrapper(_StandIn):
         found = (self._replicas.find(p) for p in parameters if p.grad is not None)
         if (position := next((i for i in found if i is not None), None)) is None:
             return
-        if self._own_method is not None and self._steps_here():
+        if self._own_method is not None and self._replicas.stepped_here:
             self._own_method.enter_context(self._taking_step())
             self._own_method.enter_context(self._step.around(1))
             return
@@ -255,9 +257,6 @@ class Wrapper(_StandIn):
             f"{self._replicas.names[position]!r} from this rank's gradient alone. "
             f"{self._bypass_remedy}"
         )
-
-    def _steps_here(self) -> bool:
-        return True
 
     def _for_rank(self, state: dict[str, Any]) -> dict[str, Any]:
         """Adds the way to `state` that torch.distributed.checkpoint keeps.

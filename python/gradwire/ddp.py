@@ -116,10 +116,10 @@ class HookState(Member):
                 return self._give_up(buckets, overflowed=True)
         overflowed = False
         try:
-            self._worker.step(arrays, group_of, [(0, 0, 0, False, False, 0)], 1 / scale)
+            self._worker.begin_step(arrays, group_of, [[0] * 6], 1 / scale)
         except NotFiniteError:
             overflowed = True
-            self._worker.pass_round()
+            self._worker.begin_step([], [], [], None)
         overflowed, missed = self._on_any_rank(buckets, overflowed, self._worker.missed)
         if overflowed or missed:
             return self._give_up(buckets, overflowed)

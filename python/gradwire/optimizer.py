@@ -7,7 +7,7 @@ from typing import Any, Unpack
 
 import torch
 
-from gradwire import _core, _state, _steps, _traits
+from gradwire import _core, _state, _traits
 from gradwire._clipping import Clipping, average_gradients
 from gradwire._ddp_guard import DdpGuard, refuse_wrapped
 from gradwire._extras import Extras
@@ -16,6 +16,7 @@ from gradwire._member import Member
 from gradwire._rendezvous import StoreRendezvous
 from gradwire._replicas import Replicas
 from gradwire._shared_view import SharedView
+from gradwire._step import Step
 from gradwire._wrapper import Wrapper, innermost
 from gradwire.errors import Error, InvalidArgumentError
 from gradwire.options import Options, to_native
@@ -33,7 +34,7 @@ class Optimizer(Member, Wrapper):
         **options: See `Options`. With no servers named, rank 0 hosts a shard in its own process.
     """
 
-    _step: _steps.Step
+    _step: Step
     _view: SharedView | None = None
     _clipping: Clipping | None = None
 
@@ -44,19 +45,19 @@ class Optimizer(Member, Wrapper):
         refuse_wrapped(model)
         native = to_native(options)
         _traits.describe(inner, native)
-        self._scheme = native.scheme()
-        if self._scheme is _core.Scheme.GRADIENT and isinstance(inner, torch.optim.LBFGS):
+        scheme = native.scheme()
+        if scheme is _core.Scheme.GRADIENT and isinstance(inner, torch.optim.LBFGS):
             raise InvalidArgumentError(
                 'LBFGS needs many gradients for a step, so use it with recipe="delta"'
             )
-        self._replicas = Replicas(model, self._steps_here(), native.share_frozen, native)
+        self._replicas = Replicas(model, scheme is not _core.Scheme.DGC, native.share_frozen, native)
         self._wrap(inner)
         self._extras = Extras(model, inner, self._replicas, native.share_buffers)
         rendezvous = StoreRendezvous(native.timeout)
         self._join(native, self._replicas.shapes, self._replicas.tensors, self._extras, rendezvous)
         self._replicas.publish()
         self._ddp_guard = DdpGuard(self, self._replicas.parameters, "world_size" in options)
-        self._step = step = _steps.BY_SCHEME[self._scheme](self._worker, inner, self._replicas)
+        self._step = step = Step(self._worker, inner, self._replicas)
         self._take_over(optimizer)
         self._overlaps = native.overlap
         self._view = SharedView(model, self._worker, self._replicas, step.stepped)
@@ -105,7 +106,7 @@ class Optimizer(Member, Wrapper):
             if restored:
                 self._extras.restore_buffers(ours.get("buffers", {}))
             theirs = copy.deepcopy({k: v for k, v in state.items() if k != "gradwire"})
-            if not restored and self._scheme is _core.Scheme.GRADIENT:
+            if not restored and self._worker.shares_optimizer:
                 self._extras.load_only_rates(theirs)
             else:
                 self._extras.load_optimizer_state(theirs)
@@ -146,9 +147,6 @@ class Optimizer(Member, Wrapper):
             self._view.remove()
             self._view = None
 
-    def _steps_here(self) -> bool:
-        return self._scheme is not _core.Scheme.DGC
-
     def _take_step(self, scale: float | None, closure: Closure | None, loss: Any) -> None:
         if self._clipping is None or not self._clipping.take_pass():
             super()._take_step(scale, closure, loss)
@@ -161,10 +159,6 @@ class Optimizer(Member, Wrapper):
             return False
         super()._take_step(None, None, None)
         return True
-
-    def _make_state(self) -> None:
-        if self._steps_here():
-            super()._make_state()
 
     def _own_weights(self, ends_step: bool = False) -> contextlib.AbstractContextManager[None]:
         return self._view.hidden(ends_step) if self._view else contextlib.nullcontext()

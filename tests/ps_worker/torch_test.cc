@@ -278,6 +278,23 @@ TEST(LibTorch, ThrowsWhatTheWorkerReports) {
   EXPECT_THROW(optimizer.step(), Exception);
 }
 
+TEST(LibTorch, UnscalesGradientsAndSitsOutAnOverflow) {
+  for (const char* const recipe : {"dgc", "delta", "gradient"}) {
+    torch::nn::Linear model = NewLinear();
+    const torch::Tensor before = model->bias.detach().clone();
+    Optimizer optimizer(torch::optim::SGD(model->parameters(), 0.5), *model,
+                        {.recipe = recipe, .density = 1});
+    for (const float gradient : {8.0F, INFINITY, 16.0F}) {
+      model->bias.mutable_grad() = torch::full_like(before, gradient);
+      EXPECT_EQ(optimizer.step_scaled(8), gradient != INFINITY) << recipe;
+    }
+    EXPECT_THROW(optimizer.step_scaled(0), Exception);
+    EXPECT_EQ(optimizer.steps(), 3) << recipe;
+    optimizer.close();
+    EXPECT_TRUE(model->bias.allclose(before - 1.5, 0, 1e-6)) << recipe;
+  }
+}
+
 TEST(LibTorch, KeepsEditsAndEarlierMomentum) {
   const auto train = [](torch::nn::Linear& model, torch::optim::Optimizer& optimizer) {
     for (int step = 3; step < 9; ++step) {
