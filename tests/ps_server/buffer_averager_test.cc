@@ -117,6 +117,7 @@ wire::Donor DonorFor(ShardRig& rig, std::uint32_t rank, bool holding) {
   wire::WantT want;
   want.worker = ShardRig::Who(rank);
   want.holding = holding;
+  want.round = rig.state().round();
   return rig.Send(rank, want)->As<wire::OfferT>()->donor;
 }
 
@@ -124,11 +125,22 @@ bool IsAsked(ShardRig& rig, std::uint32_t rank) {
   return rig.Send(rank, ShardRig::Ping(rank))->As<wire::PongT>()->deposit_until != 0;
 }
 
-TEST(DepositRequests, AreWorkersThatTrainOrElseTheLowestThatHasWeights) {
+TEST(DepositRequests, GoToRank0ForTheFirstWeights) {
   ShardRig rig;
   rig.Start(3);
   EXPECT_EQ(DonorFor(rig, 0, /*holding=*/false), wire::Donor::Nobody);
   rig.Send(2, rig.Push(2, 0, 1));
+  EXPECT_EQ(DonorFor(rig, 1, /*holding=*/false), wire::Donor::Another);
+  EXPECT_TRUE(IsAsked(rig, 0));
+  EXPECT_FALSE(IsAsked(rig, 2));
+}
+
+TEST(DepositRequests, GoToWorkersThatTrainOrElseToTheLowestThatHasWeights) {
+  ShardRig rig;
+  rig.Start(3);
+  for (const std::uint32_t rank : {0, 1, 2}) rig.Send(rank, rig.Push(rank, 0, 1));
+  rig.Send(2, rig.Push(2, 1, 1));
+  EXPECT_EQ(DonorFor(rig, 0, /*holding=*/false), wire::Donor::Another);
   EXPECT_EQ(DonorFor(rig, 1, /*holding=*/true), wire::Donor::Another);
   EXPECT_TRUE(IsAsked(rig, 2));
   EXPECT_FALSE(IsAsked(rig, 0));

@@ -1,10 +1,13 @@
-"""The checks of the DDP hook, which every rank runs: ddp_process.py SERVERS."""
+"""The checks of the DDP hook, which every rank runs: ddp_process.py SERVERS RESULTS_FOLDER."""
 
 import copy
 import io
 import itertools
+import json
 import sys
+import traceback
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -166,10 +169,17 @@ def check_a_wrapper_beside_the_optimizer():
             loss_of(wrapped, 1, 0)
 
 
+CHECKS = {name: check for name, check in globals().items() if name.startswith("check_")}
+
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    for name, check in list(globals().items()):
-        if name.startswith("check_"):
+    rank, errors = dist.get_rank(), {}
+    for name, check in CHECKS.items():
+        try:
             check()
-            print(name, flush=True)
+            errors[name] = None
+        except (Exception, pytest.fail.Exception):
+            errors[name] = traceback.format_exc()
+            break  # The ranks may be out of step now.
     dist.destroy_process_group()
+    Path(sys.argv[2], f"{rank}.json").write_text(json.dumps(errors))

@@ -1,24 +1,27 @@
-"""The DDP hook, between processes under torchrun."""
+"""The DDP hook. Its checks share one start of two processes under torchrun."""
 
-import re
+import json
 import sys
-from collections import Counter
 
-from tools.processes import ROOT, output_of, servers
+import pytest
+
+import ddp_process
+from tools.processes import ROOT, fleet, output_of, servers
 
 
-def test_the_hook_on_two_ranks(start):
-    script = ROOT / "tests/python/ddp_process.py"
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-    ]
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    """For each rank, the error of each check that it has run, or None."""
+    folder = tmp_path_factory.mktemp("ddp")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    flags = ["--local-addr=127.0.0.1", "--nproc-per-node=2"]
     env = {"PYTHONPATH": ROOT, "GLOO_SOCKET_IFNAME": "lo"}
-    output = output_of(*torchrun, "--nproc-per-node=2", script, servers(start(2)), env=env)
-    checks = re.findall(r"def (check_\w+)", script.read_text())
-    assert Counter(re.findall(r"check_[a-z0-9_]+?(?=check_|\n)", output)) == dict.fromkeys(
-        checks, 2
-    )
+    with fleet(folder / "fleet", 2) as shards:
+        output_of(*torchrun, *flags, ddp_process.__file__, servers(shards), folder, env=env)
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
+
+
+@pytest.mark.parametrize("name", ddp_process.CHECKS)
+def test_the_hook(outcomes, name):
+    errors = [each.get(name, "An earlier check has failed.") for each in outcomes]
+    assert errors == [None, None], "\n".join(filter(None, errors))

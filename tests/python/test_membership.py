@@ -58,27 +58,6 @@ def shard_digest(shards, **options):
     return digest(model)
 
 
-def test_a_worker_killed_between_its_pushes_to_two_shards(start, launch):
-    shards = start(2)
-    options = {"world_size": 2, "lease": SHORT_SECONDS}
-    survivor, model = join(shards, **options)
-    (victim,) = launch(shards, [1], 100, hold_at=5, **options)
-    with survivor:
-        fit(survivor, model, 5)
-        assert "5\n" in victim.stdout
-        # Its push for round 5 reaches shard 0 alone: shard 1 is away from just before it.
-        shards[1].kill()
-        print(file=victim.stdin, flush=True)
-        wait_until(lambda: job_status(shards[0])["waiting_for"] == [0])
-        victim.kill()
-        victim.wait()
-        shards[1].start()
-        assert job_status(shards[1])["waiting_for"] == []
-        fit(survivor, model, 20)
-    assert [job_status(shard)["evictions"] for shard in shards] == [1, 1]
-    assert digest(model) == shard_digest(shards)
-
-
 def test_a_paused_worker_is_left_behind_and_catches_up(start, launch):
     shards = start(2)
     options = {"world_size": 2, "lease": SHORT_SECONDS}
@@ -129,33 +108,9 @@ def test_uneven_data_and_a_long_evaluation(start):
     assert long_end == shard_digest(shards)
 
 
-@pytest.mark.parametrize(
-    "mode", [{"quorum": 2}, {"round_deadline": 0.02}, {"max_staleness": 5}], ids=str
-)
-def test_each_mode_lets_two_workers_run_ahead_of_a_third(start, mode):
+def test_killing_everything_and_resuming_gives_the_same_bits(start, launch, tmp_path):
     shards = start(2)
-    workers = on_ranks(3, lambda rank: join(shards, rank=rank, world_size=3, **mode))
-    on_ranks(2, lambda rank: fit(*workers[rank], 5))
-    assert job_status(shards[0])["members"] == [0, 1, 2]
-
-    def finish(rank):
-        optimizer, model = workers[rank]
-        with optimizer:
-            fit(optimizer, model, 20)
-            wait_until(lambda: all(other.round >= 20 for other, _ in workers))
-            time.sleep(0.2)  # Lets a deadline pass.
-            optimizer.sync()
-        return digest(model)
-
-    assert len(set(on_ranks(3, finish))) == 1
-
-
-@pytest.mark.parametrize(("if_exists", "recipe"), [("resume", "dgc"), ("join", "dgc-paper")])
-def test_killing_everything_and_resuming_gives_the_same_bits(
-    start, launch, tmp_path, if_exists, recipe
-):
-    shards = start(2)
-    options = {"recipe": recipe, "lease": 4}
+    options = {"lease": 4}
     workers = launch(shards, [0, 1], 10_000, world_size=2, checkpoints=str(tmp_path), **options)
     assert all("25\n" in worker.stdout for worker in workers)
     for process in [*workers, *shards]:
@@ -165,7 +120,7 @@ def test_killing_everything_and_resuming_gives_the_same_bits(
     saved = 20
 
     def work(rank):
-        optimizer, model = join(shards, new_model(9), rank, 2, if_exists=if_exists, **options)
+        optimizer, model = join(shards, new_model(9), rank, 2, **options)
         with optimizer:
             optimizer.load_state_dict(
                 torch.load(tmp_path / f"{saved}-{rank}.pt", weights_only=True)

@@ -1,7 +1,7 @@
 """One worker as a process, for tests that kill or stop it: worker_process.py UNTIL OPTIONS_JSON.
 
 It says "ready" once torch is loaded and then waits for a line. It prints each round before it
-trains it, and at the end its digest. After printing the round `hold_at` it waits for another line.
+trains it, and at the end its digest.
 """
 
 import json
@@ -14,7 +14,6 @@ from support import digest, fit, join
 if __name__ == "__main__":
     until, options = int(sys.argv[1]), json.loads(sys.argv[2])
     folder = options.pop("checkpoints", None)
-    hold_at = options.pop("hold_at", None)
     print("ready", flush=True)
     input()
     optimizer, model = join([], **options)
@@ -24,8 +23,6 @@ if __name__ == "__main__":
             assert optimizer.checkpoint()
             torch.save(optimizer.state_dict(), f"{folder}/{step}-{optimizer.rank}.pt")
         print(step, flush=True)
-        if step == hold_at:
-            input()
 
     with optimizer:
         fit(optimizer, model, until, before_step)

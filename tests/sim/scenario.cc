@@ -29,6 +29,7 @@ void ChooseNumerics(Scenario& s, Random& random) {
   }
   s.options.lease = 120;
   s.weight_decay = OneOf(random, {0.0, 0.01});
+  s.clamps = OneOf(random, {false, false, true});
 }
 
 // Each gradient is a single 1, so that it can be followed wherever it goes.

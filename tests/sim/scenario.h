@@ -25,6 +25,10 @@ struct Faults {
   std::uint64_t disk_loss = 0;
   std::uint64_t worker_trouble = 0;
   std::uint64_t crash_at_write = UINT64_MAX;  // Of shard 0.
+
+  // What befalls the last rank after its third step.
+  Millis pause{0};
+  bool dies_between_pushes = false;  // Only shard 0 gets its next one.
 };
 
 struct Scenario {
@@ -37,6 +41,7 @@ struct Scenario {
   std::uint64_t steps = 0;
   double weight_decay = 0;
   bool has_buffer = false;
+  bool clamps = false;  // The trainers edit their weights after every step.
   WorkerOptions options;
   JournalOptions journal;
   Faults faults;
@@ -54,6 +59,7 @@ struct Report {
   std::uint64_t handed_back = 0;
   std::uint64_t restarts = 0;
   std::uint64_t missed_means = 0;
+  std::uint64_t lead = 0;  // The most steps that rank 0 was ahead of the last rank.
 
   void operator+=(const Report& other) {
     crashes += other.crashes;

@@ -39,5 +39,50 @@ TEST(Simulator, SurvivesACrashAtEveryWrite) {
   }
 }
 
+Scenario Elastic(std::uint32_t workers, const char* recipe = "dgc") {
+  Scenario scenario{.kind = Kind::kElastic, .shards = 2, .workers = workers, .steps = 20};
+  scenario.options = {.recipe = recipe, .density = 1, .lease = 3};
+  return scenario;
+}
+
+TEST(Simulator, LeavesAPausedWorkerBehindAndLetsItCatchUp) {
+  for (const char* const recipe : {"dgc", "delta", "gradient"}) {
+    Scenario scenario = Elastic(2, recipe);
+    scenario.faults.pause = Millis(8000);
+    const Report report = Simulate(scenario);
+    EXPECT_EQ(report.violation, "") << recipe;
+    EXPECT_EQ(report.evictions, 2) << recipe << ": one on each shard";
+    EXPECT_GT(report.lead, 10) << recipe;
+  }
+}
+
+TEST(Simulator, GoesOnAfterAWorkerDiesBetweenItsPushesToTwoShards) {
+  for (const char* const recipe : {"dgc", "delta", "gradient"}) {
+    Scenario scenario = Elastic(2, recipe);
+    scenario.faults.dies_between_pushes = true;
+    const Report report = Simulate(scenario);
+    EXPECT_EQ(report.violation, "") << recipe;
+    EXPECT_GE(report.evictions, 1) << recipe;
+    EXPECT_GT(report.lead, 10) << recipe;
+  }
+}
+
+TEST(Simulator, LetsTwoWorkersRunAheadOfAThirdOnlyInAModeThatAllowsIt) {
+  const auto lead = [](const std::function<void(WorkerOptions&)>& set_mode) {
+    Scenario scenario = Elastic(3);
+    scenario.options.lease = 60;
+    scenario.faults.pause = Millis(5000);
+    set_mode(scenario.options);
+    const Report report = Simulate(scenario);
+    EXPECT_EQ(report.violation, "");
+    EXPECT_EQ(report.evictions, 0);
+    return report.lead;
+  };
+  EXPECT_LE(lead([](WorkerOptions&) {}), 1);
+  EXPECT_GT(lead([](WorkerOptions& o) { o.quorum = 2; }), 10);
+  EXPECT_GT(lead([](WorkerOptions& o) { o.round_deadline = 0.1; }), 10);
+  EXPECT_NEAR(lead([](WorkerOptions& o) { o.max_staleness = 5; }), 6, 1);
+}
+
 }  // namespace
 }  // namespace gradwire::sim

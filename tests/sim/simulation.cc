@@ -46,6 +46,7 @@ class Simulation {
       now_ += kTick;
       if (now_ > kGiveUp) auditor_.Violate("the workers never finish");
       if (now_ < kStormLength) InjectFaults();
+      StrikeLastRank();
       Deliver();
       for (std::size_t s = 0; s < machines_.size(); ++s) RunShard(s);
       for (std::size_t p = 0; p < trainers_.size(); ++p) RunTrainer(p);
@@ -127,6 +128,19 @@ class Simulation {
     if (anchored) Trouble(p);
   }
 
+  void StrikeLastRank() {
+    const std::size_t p = scenario_.workers - 1;
+    Trainer& last = *trainers_[p];
+    if (trainers_[0]->steps_taken() > last.steps_taken())
+      report_.lead = std::max(report_.lead, trainers_[0]->steps_taken() - last.steps_taken());
+    if (last.steps_taken() < 4) return;
+    if (!std::exchange(struck_, true)) last.asleep_until = std::max(last.asleep_until, now_ + faults_.pause);
+    if (!faults_.dies_between_pushes) return;
+    network_.Cut(p, 1, kGiveUp);
+    const JobState& first = *machines_[0].shard->FindJob("sim");
+    last.dead = last.dead || first.round() > machines_[1].shard->FindJob("sim")->round();
+  }
+
   void Trouble(std::size_t p) {
     Trainer& trainer = *trainers_[p];
     const std::uint64_t what = random_.Below(4);
@@ -202,8 +216,8 @@ class Simulation {
     };
     const bool is_new = trainer.steps_taken() <= 1;
     const bool weights_lost =
-        says("no running worker has its weights") || trainers_[0]->dead ||
-        (report_.restarts > 0 && lossy_ && says("no other worker has shared its weights"));
+        says("no running worker has its weights") ||
+        ((trainers_[0]->dead || (report_.restarts > 0 && lossy_)) && says("no other worker has shared its weights"));
     trainer.dead =
         elastic() && (weights_lost || (is_new && (says("has finished") || says("is out of date"))));
     if (!trainer.dead) auditor_.Violate(Cat("process ", p, ": ", error));
@@ -275,6 +289,7 @@ class Simulation {
   States checkpoint_;  // The latest that every rank has saved.
   Millis now_{0};
   bool lossy_ = false;
+  bool struck_ = false;
   bool must_resume_ = false;
   Report report_;
 };

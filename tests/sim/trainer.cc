@@ -1,10 +1,10 @@
 #include "tests/sim/trainer.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "gradwire/base/text.h"
 #include "gradwire/compression/simd/kernels.h"
-#include "gradwire/schema/recipes.h"
 #include "tests/support/values.h"
 
 namespace gradwire::sim {
@@ -114,11 +114,13 @@ Status Trainer::Train() {
   for (std::uint64_t step; (step = elastic ? steps_taken_ : worker_->stats().steps) < steps;) {
     if (dice.Fork(step).Below(10) == 0) GRADWIRE_TRY(Called(worker_->Sync()));
     GRADWIRE_TRY(Called(Step(step)));
+    for (float& weight : scenario_.clamps ? parameters_[0].values : std::span<float>())
+      weight = std::clamp(weight, -0.5F, 0.5F);
     if (scenario_.kind == Kind::kRestart && (step + 1) % kStepsPerCheckpoint == 0)
       GRADWIRE_TRY(Called(Save()));
   }
   while (hooks_.lingers()) {
-    GRADWIRE_TRY(worker_->Pass());
+    GRADWIRE_TRY(worker_->BeginStep({}).status());
     StepFromMeans();
     GRADWIRE_TRY(Called({}));
   }
@@ -152,15 +154,14 @@ Status Trainer::Step(std::uint64_t step) {
   }
   if (!elastic && (step + rank) % 3 == 0) gradients[2] = {};
   statistic += static_cast<float>(rank);
-  if (TraitsOf(session().config().settings).steps_locally) return StepLocally(gradients);
-  ++steps_taken_;
-  GRADWIRE_TRY(worker_->Step(gradients, {&group, 1}, 1));
+  if (worker_->next_step().takes_gradients) ++steps_taken_;
+  GRADWIRE_LET(order, worker_->BeginStep({gradients, {&group, 1}, 1}));
+  if (order.source == StepSource::kOwnGradients) return StepLocally(gradients);
   StepFromMeans();
   return {};
 }
 
 Status Trainer::StepLocally(const std::vector<Gradient>& gradients) {
-  GRADWIRE_TRY(worker_->BeginLocalStep().status());
   const float rate = scenario_.kind == Kind::kElastic ? 1 : 0.01F;
   for (std::size_t i = 0; i < gradients.size(); ++i)
     simd::AddScaled(gradients[i].values, -rate, parameters_[i].values.data());
