@@ -129,8 +129,10 @@ class BoundWorker {
   }
 
   // A parameter without a gradient has a negative group, and no entry in `arrays`.
-  [[nodiscard]] StepOrder BeginStep(const std::vector<AnyFloats>& arrays, const std::vector<int>& group_of,
-            const std::vector<Group>& options, std::optional<float> scale) const {
+  [[nodiscard]] StepOrder BeginStep(const std::vector<AnyFloats>& arrays,
+                                    const std::vector<int>& group_of,
+                                    const std::vector<Group>& options,
+                                    std::optional<float> scale) const {
     std::vector<Gradient> gradients(group_of.size());
     for (std::size_t i = 0, next = 0; i < group_of.size(); ++i) {
       if (group_of[i] < 0) continue;
@@ -292,7 +294,8 @@ void BindWorker(nb::module_& module) {
       .def_prop_ro("closed", [](W w) { return w->closed(); })
       .def("stats", &StatsOf)
       .def("next_step", [](W w) { return w->next_step(); })
-      .def("begin_step", &BoundWorker::BeginStep, "arrays"_a.noconvert(), "group_of"_a, "groups"_a, "scale"_a.none())
+      .def("begin_step", &BoundWorker::BeginStep, "arrays"_a.noconvert(), "group_of"_a, "groups"_a,
+           "scale"_a.none())
       .def("report",
            [](W w, const std::string& name, double value) { Raise(w->Report(name, value)); })
       .def("set_momentum",

@@ -77,7 +77,7 @@ torch::Tensor DecentralizedOptimizer::step(LossClosure closure) {
     const Replicas::Slot& slot = replicas_->slots()[i];
     if (!frozen_[i] || !slot.parameter.grad().defined()) continue;
     Throw(Error(StatusCode::kInvalidArgument, Quote(slot.name), " has a gradient, but was ",
-                  "frozen when the optimizer was created. Close it, and create another"));
+                "frozen when the optimizer was created. Close it, and create another"));
   }
   Throw(replicas_->BringHome());
   replicas_->CollectWrites();
@@ -127,7 +127,7 @@ void DecentralizedOptimizer::load(torch::serialize::InputArchive& archive) {
   if (!archive.try_read(kDecentralizedKey, value) ||
       value.toTupleRef().elements().at(0).toInt() != kDecentralizedVersion) {
     Throw(Error(StatusCode::kMismatch, "the archive is not a DecentralizedOptimizer's of format ",
-                  "version ", kDecentralizedVersion));
+                "version ", kDecentralizedVersion));
   }
   const auto& fields = value.toTupleRef().elements();
   CheckGroups(*this, fields.at(4).toInt());

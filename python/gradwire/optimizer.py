@@ -50,7 +50,9 @@ class Optimizer(Member, Wrapper):
             raise InvalidArgumentError(
                 'LBFGS needs many gradients for a step, so use it with recipe="delta"'
             )
-        self._replicas = Replicas(model, scheme is not _core.Scheme.DGC, native.share_frozen, native)
+        self._replicas = Replicas(
+            model, scheme is not _core.Scheme.DGC, native.share_frozen, native
+        )
         self._wrap(inner)
         self._extras = Extras(model, inner, self._replicas, native.share_buffers)
         rendezvous = StoreRendezvous(native.timeout)

@@ -134,7 +134,8 @@ class Simulation {
     if (trainers_[0]->steps_taken() > last.steps_taken())
       report_.lead = std::max(report_.lead, trainers_[0]->steps_taken() - last.steps_taken());
     if (last.steps_taken() < 4) return;
-    if (!std::exchange(struck_, true)) last.asleep_until = std::max(last.asleep_until, now_ + faults_.pause);
+    if (!std::exchange(struck_, true))
+      last.asleep_until = std::max(last.asleep_until, now_ + faults_.pause);
     if (!faults_.dies_between_pushes) return;
     network_.Cut(p, 1, kGiveUp);
     const JobState& first = *machines_[0].shard->FindJob("sim");
@@ -215,9 +216,9 @@ class Simulation {
       return error.find(words) != std::string::npos;
     };
     const bool is_new = trainer.steps_taken() <= 1;
-    const bool weights_lost =
-        says("no running worker has its weights") ||
-        ((trainers_[0]->dead || (report_.restarts > 0 && lossy_)) && says("no other worker has shared its weights"));
+    const bool weights_lost = says("no running worker has its weights") ||
+                              ((trainers_[0]->dead || (report_.restarts > 0 && lossy_)) &&
+                               says("no other worker has shared its weights"));
     trainer.dead =
         elastic() && (weights_lost || (is_new && (says("has finished") || says("is out of date"))));
     if (!trainer.dead) auditor_.Violate(Cat("process ", p, ": ", error));
