@@ -15,12 +15,6 @@ Message Superseded(std::string_view name) {
                               " was deleted, replaced or rewound by others. Stop this worker"));
 }
 
-Message WaitForWriting(const Catalog::Entry& entry, std::string reason) {
-  Message wait = WaitMessage(std::move(reason));
-  wait.As<wire::WaitT>()->working = entry.since_writing < kTransferLull;
-  return wait;
-}
-
 }  // namespace
 
 Catalog::Catalog(wire::Place place, std::uint64_t max_memory_bytes, Journal* journal, Random random,
@@ -86,7 +80,7 @@ bool Catalog::IsMoving(const std::string& name) const {
     const auto entry = entries_.find(each);
     return (staged != staged_.end() && staged->second.idle < kTransferLull) ||
            (entry != entries_.end() &&
-            std::min(entry->second.since_moving, entry->second.since_writing) < kTransferLull);
+            (entry->second.since_moving < kTransferLull || entry->second.writing()));
   };
   const std::string job(JobOf(name));
   return moves(job) || moves(DepositOf(job));
@@ -105,12 +99,6 @@ void Catalog::OnPing(const std::string& name, const wire::PingT& ping) {
       staged->second.idle = {};
     }
   }
-}
-
-Message Catalog::Absent() const {
-  wire::AbsentT absent;
-  absent.boot_nonce = boot_nonce_;
-  return absent;
 }
 
 std::optional<Message> Catalog::Refusal(const std::string& name, const wire::UploadT& upload) {
@@ -276,7 +264,7 @@ Message Catalog::OnPin(const std::string& name, const wire::PinT& pin) {
   if (!job.failure().ok()) return FailureMessage(job.failure());
   const auto decline = [this](std::string reason) {
     ++pins_failed_;
-    return DeclinedMessage(std::move(reason));
+    return wire::DeclinedT{.reason = std::move(reason)};
   };
   if (journal_ == nullptr) return decline("it keeps jobs in memory only");
   const wire::Mark mark(state.spec().generation, pin.round);
@@ -286,7 +274,7 @@ Message Catalog::OnPin(const std::string& name, const wire::PinT& pin) {
     job.Pause(true);
     journal_->Pin(name, state, mark);
   }
-  return WaitForWriting(entries_.at(name), "its checkpoint to be written");
+  return WaitMessage("its checkpoint to be written", entries_.at(name).writing());
 }
 
 Message Catalog::OnRewind(const std::string& name, const wire::RewindT& rewind) {
@@ -310,7 +298,7 @@ Message Catalog::OnRewind(const std::string& name, const wire::RewindT& rewind) 
              job.failure().ok()) {
     state = job.Release();
   } else {
-    return DeclinedMessage(Cat("it has no checkpoint pinned at round ", saved.round()));
+    return wire::DeclinedT{.reason = Cat("it has no checkpoint pinned at round ", saved.round())};
   }
   state->Reset(rewind.next, ledger);
   // It becomes the newest pin, since it is the one that the workers' saved states need.
@@ -359,7 +347,7 @@ void Catalog::Install(const std::string& name, std::unique_ptr<JobState> state,
 
 Message Catalog::DoneOnceDurable(const std::string& name) {
   const Entry& entry = entries_.at(name);
-  return entry.creating ? WaitForWriting(entry, "the weights to be written") : wire::DoneT();
+  return entry.creating ? WaitMessage("the weights to be written", entry.writing()) : wire::DoneT();
 }
 
 void Catalog::Tick(Millis elapsed) {

@@ -17,6 +17,8 @@ namespace gradwire {
 class Catalog {
  public:
   struct Entry {
+    [[nodiscard]] bool writing() const { return since_writing < kTransferLull; }
+
     wire::JobStatusT counters;  // They outlive the job's epochs.
     std::unique_ptr<Job> job;
     bool creating = false;  // Its first checkpoint is not done, so it must not act.
@@ -49,7 +51,7 @@ class Catalog {
   [[nodiscard]] bool IsMoving(const std::string& name) const;
 
   // The response about a job that this shard does not have, or has lost.
-  [[nodiscard]] Message Absent() const;
+  [[nodiscard]] Message Absent() const { return wire::AbsentT{.boot_nonce = boot_nonce_}; }
 
   Message OnUpload(const std::string& name, const wire::UploadT& upload);
   Message OnUploadPage(const std::string& name, const wire::UploadPageT& page,

@@ -32,8 +32,7 @@ void AnswerPings(const std::stop_token& stop, Listener& listener, clockid_t reco
         request.As<wire::PingT>() == nullptr) {
       continue;
     }
-    Message wait = WaitMessage("its store to be recovered");
-    wait.As<wire::WaitT>()->working = still() < ToSeconds(kTransferLull);
+    Message wait = WaitMessage("its store to be recovered", still() < ToSeconds(kTransferLull));
     wait.header.id = request.header.id;
     listener.Send(peer, Encode(std::move(wait)));
   }

@@ -152,10 +152,7 @@ void Shard::WhileHolding(const Origin& origin, const Message& request) {
   if (deleters_.contains(origin.peer.route)) {
     return Respond({}, {origin, WaitMessage(Cat("room to record the deletion: ", shortage_))});
   }
-  wire::PongT pong;
-  pong.holding = ping->awaited != 0;
-  pong.shortage = shortage_;
-  Respond({}, {origin, std::move(pong)});
+  Respond({}, {origin, wire::PongT{.holding = ping->awaited != 0, .shortage = shortage_}});
 }
 
 Status Shard::Admit(const Peer& from, const Message& request) const {

@@ -6,11 +6,10 @@ namespace gradwire {
 
 wire::CodecsT CodecsOf(const Method& method) {
   const MethodSpec& spec = method.spec();
-  wire::CodecsT codecs;
-  codecs.codec = spec.codec;
-  codecs.memory = spec.memory;
-  codecs.pull_codec = spec.pull_codec;
-  codecs.full_update_layers = spec.full_update_layers;
+  wire::CodecsT codecs{.codec = spec.codec,
+                       .memory = spec.memory,
+                       .pull_codec = spec.pull_codec,
+                       .full_update_layers = spec.full_update_layers};
   for (const auto& [name, value] : spec.knobs) {
     codecs.knob_names += name + ' ';
     codecs.knob_values.push_back(value);

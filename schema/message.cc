@@ -54,22 +54,12 @@ bool FitsItsBytes(const wire::Header& header, std::size_t bytes) {
 }  // namespace
 
 Message FailureMessage(const Status& error) {
-  wire::FailureT failure;
-  failure.code = static_cast<std::uint8_t>(error.code());
-  failure.message = error.message();
-  return failure;
+  const auto code = static_cast<std::uint8_t>(error.code());
+  return wire::FailureT{.code = code, .message = error.message()};
 }
 
-Message WaitMessage(std::string reason) {
-  wire::WaitT wait;
-  wait.reason = std::move(reason);
-  return wait;
-}
-
-Message DeclinedMessage(std::string reason) {
-  wire::DeclinedT declined;
-  declined.reason = std::move(reason);
-  return declined;
+Message WaitMessage(std::string reason, bool working) {
+  return wire::WaitT{.reason = std::move(reason), .working = working};
 }
 
 Status ToStatus(const wire::FailureT& failure) {

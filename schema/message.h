@@ -36,8 +36,7 @@ std::unique_ptr<T> Box(T value) {
 }
 
 Message FailureMessage(const Status& error);
-Message WaitMessage(std::string reason);
-Message DeclinedMessage(std::string reason);
+Message WaitMessage(std::string reason, bool working = false);
 Status ToStatus(const wire::FailureT& failure);
 
 // Fills in the version and the count of frames.

@@ -75,10 +75,7 @@ Json JobJson(const wire::JobStatusT& job) {
 }  // namespace
 
 std::unique_ptr<wire::ScalarT> NewScalar(std::string name, double value) {
-  auto scalar = std::make_unique<wire::ScalarT>();
-  scalar->name = std::move(name);
-  scalar->value = value;
-  return scalar;
+  return std::make_unique<wire::ScalarT>(wire::ScalarT{.name = std::move(name), .value = value});
 }
 
 std::string ToJson(const wire::ShardStatusT& status) {

@@ -212,11 +212,9 @@ void JobState::FinishRound(const Delta& delta) {
 Result<Record> JobState::CloseRound(Delta& delta, bool& disagree) {
   const RoundInput input = OpenRound(rule_->traits().even_rates, delta);
   disagree = input.pushes.disagree();
-  wire::ClosedT closed;
-  closed.round = input.number;
-  closed.evened = input.pushes.evened();
   GRADWIRE_LET(checksum, weights_.Step(input, delta));
-  closed.checksum = checksum;
+  const wire::ClosedT closed{
+      .round = input.number, .checksum = checksum, .evened = input.pushes.evened()};
   FinishRound(delta);
   return Record(closed, delta.update.frames());
 }
@@ -232,9 +230,7 @@ Record JobState::Skip(std::uint64_t next, Delta& delta) {
   delta.base = std::exchange(ledger_.round, next);
   delta.next = next;
   ledger_.contributors = 0;
-  wire::SkippedT skipped;
-  skipped.next = next;
-  return skipped;
+  return wire::SkippedT{.next = next};
 }
 
 Record JobState::Finish() {

@@ -209,8 +209,7 @@ bool Journal::WriteSlice(const std::string& job) {
   Draft& draft = *log.draft;
   const Weights& weights = draft.state->weights();
   const std::vector<std::uint32_t>& sizes = weights.share().block_sizes;
-  wire::BlockT block;
-  block.round = draft.state->round();
+  const wire::BlockT block{.round = draft.state->round()};
   for (std::size_t bytes = 0;
        draft.next_block < sizes.size() && bytes < options_.checkpoint_slice_bytes;
        ++draft.next_block) {

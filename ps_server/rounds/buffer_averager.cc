@@ -96,7 +96,8 @@ Message BufferAverager::Collect(const wire::CollectT& request, Effects& effects)
       if (IsMissing(seat) && missing.size() < Roster::kMissingRanksNamed) missing.push_back(rank);
     }
     if (!missing.empty()) {
-      return DeclinedMessage(Cat("ranks [", Join(missing), "] have yet to do the same or to step"));
+      return wire::DeclinedT{
+          .reason = Cat("ranks [", Join(missing), "] have yet to do the same or to step")};
     }
     Finish(effects);
   }

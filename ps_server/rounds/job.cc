@@ -141,14 +141,13 @@ Job::Response Job::OnHello(const wire::HelloT& hello, Effects& effects) {
     policy_ = RoundPolicy::For(*state_, roster_);
   }
 
-  wire::WelcomeT welcome;
-  welcome.run = spec.run;
-  welcome.generation = spec.generation;
-  welcome.epoch = state_->ledger().epoch;
-  welcome.round = state_->round();
+  wire::WelcomeT welcome{.run = spec.run,
+                         .generation = spec.generation,
+                         .epoch = state_->ledger().epoch,
+                         .round = state_->round(),
+                         .untrained = !state_->ledger().trained,
+                         .behind = state_->ledger().behind};
   if (hello.any_lookahead) welcome.lookahead = asked.lookahead;
-  welcome.untrained = !state_->ledger().trained;
-  welcome.behind = state_->ledger().behind;
   if (seated)
     welcome.rank_pushed_until = state_->seats().at(hello.worker->rank()).rank_pushed_until;
   return welcome;
@@ -259,9 +258,7 @@ Job::Response Job::OnLeave(const wire::LeaveT& leave, Effects& effects) {
     waiters_.erase(seat->rank);
     roster_.Leave(*seat, leave, effects);
   }
-  wire::DoneT done;
-  done.last = roster_.Members().empty();
-  return done;
+  return wire::DoneT{.last = roster_.Members().empty()};
 }
 
 Job::Response Job::OnHostLeave(const wire::LeaveT& leave, Effects& effects) {
@@ -293,11 +290,8 @@ Job::Response Job::OnWant(const wire::WantT& want, Effects& effects) {
 
 Job::Response Job::OnVote(const wire::VoteT& vote) {
   if (vote.generation != 0 && vote.generation == state_->ledger().parent_generation) {
-    wire::RulingT done;
-    done.rewind = true;
-    done.generation = state_->spec().generation;
-    done.round = state_->round();
-    return done;
+    return wire::RulingT{
+        .rewind = true, .generation = state_->spec().generation, .round = state_->round()};
   }
   if (roster_.Renew(*vote.worker) == nullptr) return wire::StaleT();
   return rewind_vote_.Cast(vote, *state_);

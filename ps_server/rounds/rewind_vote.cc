@@ -81,9 +81,7 @@ Message RewindVote::Decide(std::uint32_t own_rank, std::span<const std::uint32_t
     }
   }
   if (leader != own_rank) return WaitMessage(Cat("rank ", leader, " to rewind the job"));
-  wire::RulingT ruling;
-  ruling.rewind = true;
-  return ruling;
+  return wire::RulingT{.rewind = true};
 }
 
 void RewindVote::Veto(std::uint32_t rank) {

@@ -1,20 +1,12 @@
 #include "gradwire/ps_server/rounds/snapshots.h"
 
 #include "gradwire/base/limits.h"
-#include "gradwire/base/text.h"
 #include "gradwire/schema/quantized_pages.h"
 
 namespace gradwire {
 namespace {
 
 constexpr std::size_t kMaxSnapshots = 2;
-
-wire::PageT PageOf(std::uint64_t round, std::uint64_t hash) {
-  wire::PageT page;
-  page.round = round;
-  page.hash = hash;
-  return page;
-}
 
 }  // namespace
 
@@ -39,7 +31,8 @@ Message Snapshots::Open(const wire::PullT& pull) {
   Release(pull.reader);
   const Slices slices = state_.ReplicaSlices();
   if (current_hash_ == 0) current_hash_ = HashSlices(slices, pool_);
-  if (pull.hash == current_hash_ || slices.empty()) return PageOf(state_.round(), current_hash_);
+  const wire::PageT header{.round = state_.round(), .hash = current_hash_};
+  if (pull.hash == current_hash_ || slices.empty()) return header;
   if (!by_round_.contains(state_.round())) {
     if (by_round_.size() == kMaxSnapshots) return Busy();
     by_round_[state_.round()] = {current_hash_, slices, {}, {}};
@@ -47,7 +40,7 @@ Message Snapshots::Open(const wire::PullT& pull) {
   auto& readers = by_round_[state_.round()].idle_readers;
   if (readers.size() >= kMaxWorkers) return Busy();
   readers[pull.reader] = {};
-  return PageOf(state_.round(), current_hash_);
+  return header;
 }
 
 Message Snapshots::Serve(const wire::PullT& pull, std::uint64_t& dense_bytes) {
@@ -57,7 +50,7 @@ Message Snapshots::Serve(const wire::PullT& pull, std::uint64_t& dense_bytes) {
     return wire::StaleT();
   }
   Snapshot& snapshot = found->second;
-  const wire::PageT header = PageOf(pull.round, snapshot.hash);
+  const wire::PageT header{.round = pull.round, .hash = snapshot.hash};
   // Asking past the end is how a reader says that it has everything.
   if (pull.first >= snapshot.slices.size()) {
     Release(pull.reader);

@@ -83,8 +83,7 @@ void Host::ResetParameters() {
 }
 
 Task<> Host::EnterRound() {
-  wire::RollT roll;
-  roll.round = round_;
+  wire::RollT roll{.round = round_};
   for (const std::uint32_t client : Draw(config_.federated(), round_)) {
     if (std::ranges::binary_search(config_.clients, client)) roll.clients.push_back(client);
   }

@@ -95,13 +95,12 @@ Result<std::vector<std::uint32_t>> HostedClients(const FederationOptions& option
 Result<HostConfig> HostConfig::From(const FederationOptions& options) {
   GRADWIRE_TRY(CheckApplicable(options.common));
   GRADWIRE_LET(recipe, Choose("recipe", options.common.recipe, {"delta", "gradient", "auto"}));
-  wire::FederatedT federated;
-  federated.gradients = recipe == 1;
+  wire::FederatedT federated{.frac = options.frac,
+                             .seed = static_cast<std::uint64_t>(options.common.seed),
+                             .weighted = options.weighted,
+                             .gradients = recipe == 1};
   GRADWIRE_TRY(SetCount("num_users", options.num_users, federated.num_users, 1, kMaxClients));
   GRADWIRE_TRY(SetCount("min_clients", options.min_clients, federated.min_clients));
-  federated.frac = options.frac;
-  federated.seed = static_cast<std::uint64_t>(options.common.seed);
-  federated.weighted = options.weighted;
 
   GRADWIRE_LET(worker, WorkerConfig::From(AsDelta(options.common, federated.gradients)));
   HostConfig config{std::move(worker)};

@@ -27,9 +27,7 @@ Task<> Transfer::Stage(wire::UploadT upload) {
   bool accepted = co_await Announce(std::move(upload));
   const std::span slices(replica_.slices());
   for (std::size_t first = 0; accepted && first < slices.size();) {
-    wire::UploadPageT page;
-    page.uploader = id_;
-    page.first = static_cast<std::uint32_t>(first);
+    const wire::UploadPageT page{.uploader = id_, .first = static_cast<std::uint32_t>(first)};
     Message request(page, ReadPage(slices.subspan(first)));
     first += request.payload.size();
     dense_bytes_sent_ += TotalBytes(request.payload);
@@ -39,20 +37,16 @@ Task<> Transfer::Stage(wire::UploadT upload) {
 }
 
 Task<> Transfer::Commit(std::uint64_t generation) {
-  wire::CommitT commit;
-  commit.uploader = id_;
-  commit.generation = generation;
-  commit.hash = replica_.Hash();
-  return Acknowledged(commit);
+  return Acknowledged(
+      wire::CommitT{.uploader = id_, .generation = generation, .hash = replica_.Hash()});
 }
 
 Task<> Transfer::Open(std::uint64_t epoch, bool observer) {
-  pull_ = {};
-  pull_.reader = id_;
-  pull_.epoch = epoch;
-  pull_.observer = observer;
-  pull_.opening = true;
-  pull_.hash = replica_.Hash();
+  pull_ = wire::PullT{.reader = id_,
+                      .epoch = epoch,
+                      .observer = observer,
+                      .opening = true,
+                      .hash = replica_.Hash()};
   const Message response = co_await rpc_.Call(shard_, pull_);
   const auto* const page = response.As<wire::PageT>();
   if (page == nullptr) co_return false;
