@@ -46,10 +46,9 @@ void History::Trim(const JobState& state, std::size_t coming, std::uint64_t comi
   }
 }
 
-Message History::Outcome(std::uint64_t base, std::uint64_t round, bool handed_back) const {
+Message History::Outcome(std::uint64_t base, std::uint64_t round) const {
   wire::OutcomeT outcome;
   outcome.round = round;
-  outcome.handed_back = handed_back;
   auto delta = std::partition_point(deltas_.begin(), deltas_.end(),
                                     [&](const Delta& each) { return each.base < base; });
   std::uint64_t hyper_bytes = 0;

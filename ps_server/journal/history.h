@@ -17,7 +17,7 @@ class History {
   void MakeRoom(const JobState& state);
 
   // The response that takes a replica from `base` to `round`, or says that it must pull.
-  [[nodiscard]] Message Outcome(std::uint64_t base, std::uint64_t round, bool handed_back) const;
+  [[nodiscard]] Message Outcome(std::uint64_t base, std::uint64_t round) const;
 
  private:
   void Trim(const JobState& state, std::size_t coming, std::uint64_t coming_bytes);

@@ -9,7 +9,7 @@
 namespace gradwire {
 namespace {
 
-// Any more ask again instead.
+// Any more ask again instead. Ranks are always fewer.
 constexpr std::size_t kMaxWaitingHosts = 65'536;
 
 bool IsFromHost(const Message& request) {
@@ -164,7 +164,7 @@ Job::Response Job::CheckReplica(std::uint64_t epoch, std::uint64_t base,
     waiters_.clear();
     return wire::StaleT();
   }
-  if (!Recognize(worker)) return FailureMessage(Roster::Fenced(worker));
+  if (!policy_->Recognize(worker)) return FailureMessage(Roster::Fenced(worker));
   if (!failure_.ok()) return FailureMessage(failure_);
   return {};
 }
@@ -182,11 +182,11 @@ Job::Response Job::OnPush(const Origin& origin, const wire::PushT& push, Frames 
                 "a push was refused and changed nothing: ", parsed.status().message(),
                 ". Check the network path, and that both sides run one release"));
     }
-    if (!policy_->has_seats()) FollowHost(push.round, effects);
+    FollowHost(push.round, effects);
     const RoundPolicy::Intake intake = policy_->Judge(push);
     if (intake == RoundPolicy::Intake::kTooEarly)
       return WaitMessage("this worker's earlier rounds to close");
-    if (policy_->has_seats()) roster_.MakeMember(state_->seats().at(worker.rank()), effects);
+    policy_->Enlist(worker, effects);
     rewind_vote_.Veto(worker.rank());
     deposit_requests_.Satisfy(worker.rank());
     meter_.CountPush(push, /*late=*/push.round < state_->round());
@@ -197,9 +197,8 @@ Job::Response Job::OnPush(const Origin& origin, const wire::PushT& push, Frames 
     }
   }
   if (const std::optional<std::uint64_t> until = policy_->AnswerAt(push)) {
-    if (verdict.handed_back)
-      return OutcomeSince(push.base, worker.incarnation(), /*handed_back=*/true);
-    return Await(worker, {origin, worker.incarnation(), push.base, *until});
+    const Waiter waiter{origin, worker.incarnation(), push.base, *until};
+    return verdict.handed_back ? OutcomeFor(waiter, /*handed_back=*/true) : Await(worker, waiter);
   }
   verdict.round = state_->round();
   return verdict;
@@ -210,26 +209,20 @@ Job::Response Job::OnCatchUp(const Origin& origin, const wire::CatchUpT& catch_u
   const wire::Identity& worker = *catch_up.worker;
   if (worker.incarnation() == 0) {
     if (catch_up.epoch != state_->ledger().epoch) return wire::StaleT();
-    return history_.Outcome(catch_up.base, state_->round(), /*handed_back=*/false);
+    return history_.Outcome(catch_up.base, state_->round());
   }
   if (Response refusal = CheckReplica(catch_up.epoch, catch_up.base, worker, effects)) {
     return refusal;
   }
-  std::uint64_t until = catch_up.until;
-  if (policy_->has_seats()) {
-    // Only a round that holds this worker's push is sure to close.
-    until = std::min(until, state_->seats().at(worker.rank()).pushed_until);
-  } else if (until > state_->round()) {
-    FollowHost(until - 1, effects);
-    policy_->NoteHostWaiting();
-    if (waiters_.size() >= kMaxWaitingHosts) return WaitMessage("the round to end");
-  }
+  if (catch_up.until > 0) FollowHost(catch_up.until - 1, effects);
+  const std::uint64_t until = policy_->NoteWaiting(worker, catch_up.until);
   return Await(worker, {origin, worker.incarnation(), catch_up.base, until, catch_up.buffers});
 }
 
 Job::Response Job::Await(const wire::Identity& worker, Waiter waiter) {
   if (waiter.until <= state_->round()) return OutcomeFor(waiter);
-  Waiter& current = waiters_[WaiterKey(worker)];
+  if (waiters_.size() >= kMaxWaitingHosts) return WaitMessage("the round to end");
+  Waiter& current = waiters_[policy_->KeyOf(worker)];
   if (current.incarnation != waiter.incarnation || current.origin.id <= waiter.origin.id) {
     current = std::move(waiter);
   }
@@ -241,8 +234,8 @@ Job::Response Job::OnPing(const Origin& origin, const wire::PingT& ping) {
   wire::PongT pong;
   pong.deposit_until = deposit_requests_.WantedFrom(*ping.worker);
   pong.buffers_wanted = buffers_.WantedFrom(ping.worker->rank());
-  const auto waiter = waiters_.find(WaiterKey(*ping.worker));
-  if (Recognize(*ping.worker) && waiter != waiters_.end() &&
+  const auto waiter = waiters_.find(policy_->KeyOf(*ping.worker));
+  if (policy_->Recognize(*ping.worker) && waiter != waiters_.end() &&
       waiter->second.incarnation == ping.worker->incarnation() &&
       waiter->second.origin.id == ping.awaited) {
     waiter->second.origin.peer = origin.peer;  // The worker may have reconnected.
@@ -321,19 +314,15 @@ void Job::Answer(Effects& effects) {
   });
 }
 
-Message Job::OutcomeSince(std::uint64_t base, std::uint64_t incarnation, bool handed_back) const {
-  Message response = history_.Outcome(base, state_->round(), handed_back);
+Message Job::OutcomeFor(const Waiter& waiter, bool handed_back) {
+  Message response = history_.Outcome(waiter.base, state_->round());
   wire::OutcomeT& outcome = *response.As<wire::OutcomeT>();
+  outcome.handed_back = handed_back;
   outcome.contributors = state_->ledger().contributors;
   outcome.rates = state_->ledger().rates;
-  outcome.outdated = deposit_requests_.IsOutdated(incarnation);
-  return response;
-}
-
-Message Job::OutcomeFor(const Waiter& waiter) {
-  Message response = OutcomeSince(waiter.base, waiter.incarnation);
+  outcome.outdated = deposit_requests_.IsOutdated(waiter.incarnation);
   if (policy_->has_seats()) return response;
-  if (!response.As<wire::OutcomeT>()->deltas.empty()) meter_.CountDownload();
+  if (!outcome.deltas.empty()) meter_.CountDownload();
   if (waiter.buffers) response.payload.push_back(state_->clients().buffers());
   return response;
 }
@@ -371,7 +360,7 @@ void Job::SkipTo(std::uint64_t round, Effects& effects) {
 
 // A host enters a round only once every shard has, so a shard that is behind it has lost some.
 void Job::FollowHost(std::uint64_t round, Effects& effects) {
-  if (round <= state_->round()) return;
+  if (policy_->has_seats() || round <= state_->round()) return;
   LogError(label_, ": a host is at round ", round, " and this shard at round ", state_->round(),
            ", so its part of the model lacks the rounds between. Is it an old copy?");
   SkipTo(round, effects);

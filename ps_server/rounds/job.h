@@ -88,14 +88,6 @@ class Job {
   Response OnRoll(const wire::RollT& roll);
   Response Await(const wire::Identity& worker, Waiter waiter);
 
-  // Whether the process is a host or holds its seat, whose lease is then renewed.
-  bool Recognize(const wire::Identity& worker) {
-    return !policy_->has_seats() || roster_.Renew(worker) != nullptr;
-  }
-  [[nodiscard]] std::uint64_t WaiterKey(const wire::Identity& worker) const {
-    return policy_->has_seats() ? worker.rank() : worker.incarnation();
-  }
-
   Response CheckReplica(std::uint64_t epoch, std::uint64_t base, const wire::Identity& worker,
                         Effects& effects);
   void Advance(Effects& effects);
@@ -103,9 +95,7 @@ class Job {
   void CloseRound(Effects& effects);
   void SkipTo(std::uint64_t round, Effects& effects);
   void FollowHost(std::uint64_t round, Effects& effects);
-  [[nodiscard]] Message OutcomeSince(std::uint64_t base, std::uint64_t incarnation,
-                                     bool handed_back = false) const;
-  [[nodiscard]] Message OutcomeFor(const Waiter& waiter);
+  [[nodiscard]] Message OutcomeFor(const Waiter& waiter, bool handed_back = false);
 
   std::string label_;
   std::unique_ptr<JobState> state_;
@@ -119,7 +109,7 @@ class Job {
   BufferAverager gradients_;
   DepositRequests deposit_requests_;
   std::unique_ptr<RoundPolicy> policy_;
-  std::map<std::uint64_t, Waiter> waiters_;  // By WaiterKey.
+  std::map<std::uint64_t, Waiter> waiters_;  // By RoundPolicy::KeyOf.
 
   Millis round_age_{0};  // Since the last round closed, while there were members.
   Millis last_round_took_{0};

@@ -14,10 +14,21 @@ namespace {
 // Every member is in every round. Under bounded staleness each may run that many rounds ahead.
 class WaitForAll : public RoundPolicy {
  public:
-  WaitForAll(const JobState& state, const Roster& roster, std::uint64_t max_staleness)
+  WaitForAll(const JobState& state, Roster& roster, std::uint64_t max_staleness)
       : state_(state), roster_(roster), max_staleness_(max_staleness) {}
 
   bool has_seats() const override { return true; }
+  bool Recognize(const wire::Identity& sender) override { return roster_.Renew(sender) != nullptr; }
+  std::uint64_t KeyOf(const wire::Identity& sender) const override { return sender.rank(); }
+
+  void Enlist(const wire::Identity& sender, Effects& effects) override {
+    roster_.MakeMember(state_.seats().at(sender.rank()), effects);
+  }
+
+  // Only a round that holds this worker's push is sure to close.
+  std::uint64_t NoteWaiting(const wire::Identity& sender, std::uint64_t until) override {
+    return std::min(until, state_.seats().at(sender.rank()).pushed_until);
+  }
 
   Intake Judge(const wire::PushT& push) const override {
     const wire::SeatT& seat = state_.seats().at(push.worker->rank());
@@ -44,7 +55,7 @@ class WaitForAll : public RoundPolicy {
 
  protected:
   const JobState& state_;
-  const Roster& roster_;
+  Roster& roster_;
   std::uint64_t max_staleness_;
 };
 
@@ -52,7 +63,7 @@ class WaitForAll : public RoundPolicy {
 // slow worker, so they join the open round.
 class Quorum final : public WaitForAll {
  public:
-  Quorum(const JobState& state, const Roster& roster) : WaitForAll(state, roster, 0) {}
+  Quorum(const JobState& state, Roster& roster) : WaitForAll(state, roster, 0) {}
 
   std::uint64_t RoundFor(const wire::PushT& push) const override {
     return push.round < state_.round() ? state_.open_round() : push.round;
@@ -88,6 +99,7 @@ class FederatedRound final : public RoundPolicy {
   }
 
   bool has_seats() const override { return false; }
+  std::uint64_t KeyOf(const wire::Identity& sender) const override { return sender.incarnation(); }
   std::optional<std::uint64_t> AnswerAt(const wire::PushT&) const override { return {}; }
   bool Awaits(std::uint32_t client) const override { return missing_.contains(client); }
 
@@ -147,8 +159,12 @@ class FederatedRound final : public RoundPolicy {
     started_ = true;
   }
 
+  std::uint64_t NoteWaiting(const wire::Identity& /*sender*/, std::uint64_t until) override {
+    if (until > state_.round()) started_ = wanted_ = true;
+    return until;
+  }
+
   void NoteHostRequest() override { silent_ = Millis(0); }
-  void NoteHostWaiting() override { started_ = wanted_ = true; }
   void NoteMoving() override { still_ = {}; }
 
  private:
@@ -167,7 +183,7 @@ class FederatedRound final : public RoundPolicy {
 
 }  // namespace
 
-std::unique_ptr<RoundPolicy> RoundPolicy::For(const JobState& state, const Roster& roster) {
+std::unique_ptr<RoundPolicy> RoundPolicy::For(const JobState& state, Roster& roster) {
   const wire::SettingsT* const settings = state.spec().settings.get();
   if (settings == nullptr) return std::make_unique<WaitForAll>(state, roster, 0);
   if (settings->federated) return std::make_unique<FederatedRound>(state);

@@ -10,18 +10,32 @@
 
 namespace gradwire {
 
-// When a job's open round ends, and which pushes it takes. A policy only decides, and Job acts. All
-// that it knows follows from the JobState, but for its clocks, which a restart sets back.
+// Who takes part in a job's rounds, which pushes they take, and when they end. Job holds the
+// pushes, closes the rounds and answers. All that a policy knows follows from the JobState, but for
+// its clocks, which a restart sets back.
 class RoundPolicy {
  public:
   enum class Intake { kTake, kHandBack, kTooEarly };
 
   // By the job's settings, so make another when it is claimed. Both arguments must outlive it.
-  static std::unique_ptr<RoundPolicy> For(const JobState& state, const Roster& roster);
+  static std::unique_ptr<RoundPolicy> For(const JobState& state, Roster& roster);
   virtual ~RoundPolicy() = default;
 
   // Whether pushes come from workers with seats and leases. If not, hosts send them.
   [[nodiscard]] virtual bool has_seats() const = 0;
+
+  // Whether the process may take part, which renews any lease of its. The next two need one that
+  // may.
+  virtual bool Recognize(const wire::Identity& /*sender*/) { return true; }
+
+  // It has made a new push, and rounds may wait for it from now on.
+  virtual void Enlist(const wire::Identity& /*sender*/, Effects& /*effects*/) {}
+
+  // It asks to be answered once the shard reaches round `until`. Returns the round that will do.
+  virtual std::uint64_t NoteWaiting(const wire::Identity& sender, std::uint64_t until) = 0;
+
+  // Of the waiting requests that have one key, only the latest is kept.
+  [[nodiscard]] virtual std::uint64_t KeyOf(const wire::Identity& sender) const = 0;
 
   // For a push that is new to the shard: what becomes of it, and the round that it would join.
   [[nodiscard]] virtual Intake Judge(const wire::PushT& push) const = 0;
@@ -49,7 +63,6 @@ class RoundPolicy {
   virtual void NoteNewRound() {}
   virtual void NoteTaken(const wire::PushT& /*push*/) {}
   virtual void NoteHostRequest() {}
-  virtual void NoteHostWaiting() {}
   virtual void NoteMoving() {}  // Someone has something large on its way.
 };
 
