@@ -47,15 +47,6 @@ Status CheckReport(const wire::ReportT& report) {
 
 }  // namespace
 
-std::size_t PayloadFramesOf(const Frame& header) {
-  Message request;
-  static_cast<void>(Decode({header}, request));  // Which misses the payload.
-  const wire::Body kind = request.header.body.type;
-  const bool has_payload =
-      kind == wire::Body::Push || kind == wire::Body::UploadPage || kind == wire::Body::Contribute;
-  return has_payload ? request.header.frames : 0;
-}
-
 Status CheckRequest(const Message& request, wire::Place place) {
   if (request.As<wire::InspectT>() != nullptr) return {};
   // Such a ping follows an Inspect of all jobs.

@@ -17,6 +17,12 @@ wire::Place PlaceOf(std::size_t shard, std::size_t shards) {
   return {static_cast<std::uint32_t>(shard), static_cast<std::uint32_t>(shards)};
 }
 
+bool OfOneGeneration(const std::vector<wire::HeadT>& heads) {
+  return std::ranges::all_of(heads, [&](const wire::HeadT& head) {
+    return head.job->generation == heads[0].job->generation;
+  });
+}
+
 // Calls `visit(from, to)` on matching pieces of each plane of `sources` and of `target`, until it
 // returns false. The pieces cover all of `target`.
 template <typename Visit>
@@ -93,7 +99,9 @@ Result<std::unique_ptr<Journal>> OpenVacant(Store& store, wire::Place place,
 }  // namespace
 
 Result<std::unique_ptr<Resharder>> Resharder::Open(std::vector<NamedStore> sources) {
-  std::vector<NamedStore> ordered(sources.size());
+  std::unique_ptr<Resharder> resharder(new Resharder);
+  std::vector<NamedStore>& ordered = resharder->sources_;
+  ordered.resize(sources.size());
   std::set<std::string> jobs;
   for (NamedStore& source : sources) {
     RecordStore records(*source.store);
@@ -107,51 +115,45 @@ Result<std::unique_ptr<Resharder>> Resharder::Open(std::vector<NamedStore> sourc
                    " directories given. Name the directory of each shard once");
     }
     for (const std::string& job : (*manifest)->jobs) {
-      if (!IsDeposit(job)) jobs.insert(job);
+      if (IsDeposit(job)) {
+        resharder->deposits_.insert(job);
+      } else {
+        jobs.insert(job);
+      }
     }
     ordered[place.shard()] = std::move(source);
   }
-  std::unique_ptr<Resharder> resharder(new Resharder(std::move(ordered)));
   resharder->jobs_.assign(jobs.begin(), jobs.end());
   return resharder;
 }
 
-Status Resharder::Check(const std::string& job) {
-  if (std::count(jobs_.begin(), jobs_.end(), job) == 0) {
-    return Error(StatusCode::kNotFound, "there is no job ", Quote(job), " to copy");
-  }
-  std::set<std::uint64_t> generations;
+Result<std::vector<wire::HeadT>> Resharder::Heads(const std::string& job) {
+  std::vector<wire::HeadT> heads;
   for (const NamedStore& source : sources_) {
     RecordStore records(*source.store);
     Result<wire::HeadT> head = ReadHead(records, job);
-    GRADWIRE_TRY(head.status().Within(Cat("job ", Quote(job), " in ", source.name)));
-    generations.insert(head->job->generation);
+    GRADWIRE_TRY(head.status().Within(Cat(JobLabel(job), " in ", source.name)));
+    heads.push_back(std::move(*head));
   }
-  if (generations.size() == 1) return {};
+  return heads;
+}
+
+Status Resharder::Check(const std::string& job) {
+  if (std::ranges::count(jobs_, job) == 0) {
+    return Error(StatusCode::kNotFound, "there is no job ", Quote(job), " to copy");
+  }
+  GRADWIRE_LET(heads, Heads(job));
+  if (OfOneGeneration(heads)) return {};
   return Error(StatusCode::kMismatch, "the directories hold different runs of job ", Quote(job),
                ". Name those of one fleet");
 }
 
-// One that was cut short, or that a shard has lost, is of no use to anyone.
-Result<bool> Resharder::HasWholeDeposit(const std::string& job) {
-  std::set<std::uint64_t> generations;
-  for (const NamedStore& source : sources_) {
-    RecordStore records(*source.store);
-    GRADWIRE_LET(manifest, ReadManifest(records));
-    if (std::count(manifest->jobs.begin(), manifest->jobs.end(), DepositOf(job)) == 0) return false;
-    GRADWIRE_LET(head, ReadHead(records, DepositOf(job)));
-    generations.insert(head.job->generation);
-  }
-  return generations.size() == 1;
-}
-
-Result<States> Resharder::Load(const std::string& job) {
+Result<States> Resharder::Load(const std::string& job, const std::vector<wire::HeadT>& heads) {
   States states;
   for (const NamedStore& source : sources_) {
     RecordStore records(*source.store);
-    GRADWIRE_LET(head, ReadHead(records, job));
-    auto recovered =
-        RecoverJob(records, head, PlaceOf(states.size(), sources_.size()), UINT64_MAX, pool_);
+    const std::size_t s = states.size();
+    auto recovered = RecoverJob(records, heads[s], PlaceOf(s, sources_.size()), UINT64_MAX, pool_);
     GRADWIRE_TRY(recovered.status().Within(source.name));
     const JobState& state = *states.emplace_back(std::move(recovered->state));
     if (recovered->lost || state.round() != states[0]->round() || !state.held().empty()) {
@@ -164,17 +166,6 @@ Result<States> Resharder::Load(const std::string& job) {
     }
   }
   return states;
-}
-
-Result<std::vector<wire::Mark>> Resharder::CommonPins(const std::string& job) {
-  std::vector<wire::Mark> pins;
-  for (const NamedStore& source : sources_) {
-    RecordStore records(*source.store);
-    GRADWIRE_LET(head, ReadHead(records, job));
-    if (&source == &sources_.front()) pins = head.pin_marks;
-    std::erase_if(pins, [&head = head](wire::Mark pin) { return !FindPin(head, pin); });
-  }
-  return pins;
 }
 
 Result<std::vector<std::uint64_t>> Resharder::Copy(const std::vector<std::string>& jobs,
@@ -208,23 +199,27 @@ Result<std::uint64_t> Resharder::CopyJob(const std::string& job,
     }
     return Status();
   };
-  GRADWIRE_LET(pins, CommonPins(job));
+  GRADWIRE_LET(heads, Heads(job));
+  std::vector<wire::Mark> pins = heads[0].pin_marks;  // Those that every source has.
+  for (const wire::HeadT& head : heads) {
+    std::erase_if(pins, [&](wire::Mark pin) { return !FindPin(head, pin); });
+  }
   if (!pins.empty()) {
-    GRADWIRE_LET(states, Load(job));
+    GRADWIRE_LET(states, Load(job, heads));
     for (const wire::Mark& pin : pins) {
       for (std::size_t s = 0; s < sources_.size(); ++s) {
         RecordStore records(*sources_[s].store);
-        GRADWIRE_LET(head, ReadHead(records, job));
-        GRADWIRE_TRY(ReadCheckpoint(records, FindPin(head, pin).value(), *states[s]).status());
+        GRADWIRE_TRY(ReadCheckpoint(records, FindPin(heads[s], pin).value(), *states[s]).status());
       }
       GRADWIRE_TRY(copy_to_all(states, &pin));
     }
   }
-  if (!IsDeposit(job)) {
-    GRADWIRE_LET(whole, HasWholeDeposit(job));
-    if (whole) GRADWIRE_TRY(CopyJob(DepositOf(job), targets, journals).status());
+  // A deposit that was cut short, or that a shard has lost, is of no use to anyone.
+  if (deposits_.count(DepositOf(job)) == sources_.size()) {
+    GRADWIRE_LET(parts, Heads(DepositOf(job)));
+    if (OfOneGeneration(parts)) GRADWIRE_TRY(CopyJob(DepositOf(job), targets, journals).status());
   }
-  GRADWIRE_LET(states, Load(job));
+  GRADWIRE_LET(states, Load(job, heads));
   GRADWIRE_TRY(copy_to_all(states, nullptr));
   return states[0]->round();
 }

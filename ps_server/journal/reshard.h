@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -31,16 +32,17 @@ class Resharder {
                                           const std::vector<NamedStore>& targets);
 
  private:
-  explicit Resharder(std::vector<NamedStore> sources) : sources_(std::move(sources)) {}
+  Resharder() = default;
 
   Result<std::uint64_t> CopyJob(const std::string& job, const std::vector<NamedStore>& targets,
                                 const std::vector<std::unique_ptr<Journal>>& journals);
-  Result<std::vector<std::unique_ptr<JobState>>> Load(const std::string& job);
-  Result<bool> HasWholeDeposit(const std::string& job);
-  Result<std::vector<wire::Mark>> CommonPins(const std::string& job);
+  Result<std::vector<wire::HeadT>> Heads(const std::string& job);  // By source.
+  Result<std::vector<std::unique_ptr<JobState>>> Load(const std::string& job,
+                                                      const std::vector<wire::HeadT>& heads);
 
   std::vector<NamedStore> sources_;  // In shard order.
   std::vector<std::string> jobs_;
+  std::multiset<std::string> deposits_;  // Once for each source that has it.
   ThreadPool pool_{1};
 };
 
