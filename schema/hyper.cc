@@ -34,7 +34,7 @@ Status CheckHyper(const wire::HyperT& hyper, std::size_t tensors) {
   }
   const auto unknown = [&](std::uint16_t g) { return g != kNoGroup && g >= hyper.groups.size(); };
   if ((!hyper.tensor_groups.empty() && hyper.tensor_groups.size() != tensors) ||
-      std::any_of(hyper.tensor_groups.begin(), hyper.tensor_groups.end(), unknown)) {
+      std::ranges::any_of(hyper.tensor_groups, unknown)) {
     return Error(StatusCode::kCorrupt, "the parameter groups do not fit the model");
   }
   return {};
@@ -84,8 +84,7 @@ wire::HyperT MergeHypers(std::span<const wire::HyperT* const> hypers, std::size_
 }
 
 void Abbreviate(wire::HyperT& hyper) {
-  if (std::all_of(hyper.tensor_groups.begin(), hyper.tensor_groups.end(),
-                  [](std::uint16_t group) { return group == 0; })) {
+  if (std::ranges::all_of(hyper.tensor_groups, [](std::uint16_t group) { return group == 0; })) {
     hyper.tensor_groups.clear();
   }
 }

@@ -55,7 +55,7 @@ Result<std::vector<Share>> LayOut(const Model& model, std::uint32_t shards) {
     for (std::uint64_t b = 0, start = 0; b < count; ++b) {
       const auto size = static_cast<std::uint32_t>(elements / count + (b < elements % count));
       Share& share = shares[order[b % order.size()]];
-      share.blocks.push_back({index++, t, start, size});
+      share.blocks.push_back({index++, t, start, size, share.shard});
       share.block_sizes.push_back(size);
       share.elements += size;
       start += size;

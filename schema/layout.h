@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
 #include <vector>
 
 #include "gradwire/base/status.h"
@@ -15,6 +14,7 @@ struct Block {
   std::uint32_t tensor = 0;
   std::uint64_t start = 0;  // Within the tensor.
   std::uint32_t size = 0;
+  std::uint32_t shard = 0;
 };
 
 // The blocks of one shard, in the model's order.

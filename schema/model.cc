@@ -45,8 +45,7 @@ std::string ShapeText(std::span<const std::int64_t> shape) { return Cat("[", Joi
 
 Result<Model> Model::Create(std::vector<TensorSpec> tensors) {
   GRADWIRE_TRY(CheckTensorCount(tensors.size()));
-  std::sort(tensors.begin(), tensors.end(),
-            [](const TensorSpec& a, const TensorSpec& b) { return a.name < b.name; });
+  std::ranges::sort(tensors, {}, &TensorSpec::name);
   Model model;
   std::size_t name_bytes = 0;
   for (std::size_t t = 0; t < tensors.size(); ++t) {
@@ -103,8 +102,7 @@ wire::ModelT Model::ToWire() const {
 }
 
 std::size_t Model::Find(std::string_view name) const {
-  const auto found = std::partition_point(tensors_.begin(), tensors_.end(),
-                                          [&](const TensorSpec& t) { return t.name < name; });
+  const auto found = std::ranges::lower_bound(tensors_, name, std::less<>(), &TensorSpec::name);
   return found != tensors_.end() && found->name == name ? found - tensors_.begin()
                                                         : tensors_.size();
 }
@@ -120,8 +118,7 @@ std::vector<std::span<float>> Model::Split(std::span<float> flat) const {
 
 Status Model::CheckSame(std::string_view own_side, const Model& other,
                         std::string_view other_side) const {
-  const auto [own, theirs] =
-      std::mismatch(tensors_.begin(), tensors_.end(), other.tensors_.begin(), other.tensors_.end());
+  const auto [own, theirs] = std::ranges::mismatch(tensors_, other.tensors_);
   const bool own_ended = own == tensors_.end();
   const bool theirs_ended = theirs == other.tensors_.end();
   if (own_ended && theirs_ended) return {};

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "gradwire/base/bytes.h"
@@ -23,6 +24,14 @@ Frames ReadPage(std::span<const std::span<float>> slices);
 
 // Overwrites the first slices with `page`, or fails and leaves them alone.
 Status WritePage(const Frames& page, std::span<const std::span<float>> slices);
+
+// For a slow link: shortens the frames of `page`, which ReadPage has made of `slices`, to blocks
+// that DecodeBlock reads. One that is not finite or would be no shorter stays. `type` is untrusted.
+Status QuantizePage(std::string_view type, std::span<const std::span<float>> slices,
+                    ThreadPool& pool, Frames& page);
+
+// Makes such a page, which is untrusted, one for WritePage.
+Status DequantizePage(std::span<const std::span<float>> slices, Frames& page);
 
 // These write no zero over a zero, so that memory never written stays free.
 void ClearFloats(std::span<float> values);

@@ -1,7 +1,9 @@
 #include "gradwire/schema/round_plan.h"
 
 #include <algorithm>
+#include <set>
 
+#include "gradwire/base/random.h"
 #include "gradwire/compression/topk/density.h"
 
 namespace gradwire {
@@ -9,8 +11,24 @@ namespace gradwire {
 RoundPlan RoundPlan::For(const wire::SettingsT& settings, std::uint64_t round) {
   const Warmup warmup{settings.warmup_steps, settings.warmup_epochs, settings.warmup_coeff};
   const std::uint64_t step = std::min(round, settings.warmup_steps) * settings.local_steps;
-  return {warmup.DensityAt(step, settings.density), warmup.DensityAt(step, settings.pull_density),
-          settings.local_steps};
+  return {warmup.DensityAt(step, settings.density), warmup.DensityAt(step, settings.pull_density)};
+}
+
+std::uint32_t DrawnPerRound(const wire::FederatedT& federated) {
+  return std::max<std::uint32_t>(SnappedFloor(federated.frac * federated.num_users), 1);
+}
+
+// Floyd's algorithm, whose cost does not depend on how many clients there are.
+std::vector<std::uint32_t> Draw(const wire::FederatedT& federated, std::uint64_t round) {
+  constexpr std::uint64_t kDraws = UINT64_MAX;  // No client has this key.
+  Random random = Random(federated.seed).Fork(kDraws).Fork(round);
+  std::set<std::uint32_t> drawn;
+  const std::uint32_t clients = federated.num_users;
+  for (std::uint32_t last = clients - DrawnPerRound(federated); last < clients; ++last) {
+    if (!drawn.insert(static_cast<std::uint32_t>(random.Below(last + 1))).second)
+      drawn.insert(last);
+  }
+  return {drawn.begin(), drawn.end()};
 }
 
 }  // namespace gradwire

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "gradwire/schema/job_generated.h"
 
@@ -13,7 +14,14 @@ struct RoundPlan {
 
   double density = 1;
   double pull_density = 1;
-  std::uint32_t local_steps = 1;  // That a push stands for.
 };
+
+// How many clients a federated round is for: max(1, floor(frac * num_users)), with `frac` in (0,
+// 1].
+std::uint32_t DrawnPerRound(const wire::FederatedT& federated);
+
+// That many distinct ids, ascending. Every such set is equally likely. Shards and hosts each work
+// it out, so it is part of the protocol.
+std::vector<std::uint32_t> Draw(const wire::FederatedT& federated, std::uint64_t round);
 
 }  // namespace gradwire

@@ -8,7 +8,6 @@
 #include "gradwire/base/limits.h"
 #include "gradwire/base/text.h"
 #include "gradwire/schema/codec_settings.h"
-#include "gradwire/schema/draw.h"
 #include "gradwire/schema/option_table.h"
 
 namespace gradwire {

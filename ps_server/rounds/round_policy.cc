@@ -5,7 +5,7 @@
 
 #include "gradwire/base/text.h"
 #include "gradwire/ps_server/rounds/snapshots.h"
-#include "gradwire/schema/draw.h"
+#include "gradwire/schema/round_plan.h"
 #include "gradwire/schema/settings.h"
 
 namespace gradwire {

@@ -1,7 +1,6 @@
 #include "gradwire/ps_server/rounds/snapshots.h"
 
 #include "gradwire/base/limits.h"
-#include "gradwire/schema/quantized_pages.h"
 
 namespace gradwire {
 namespace {

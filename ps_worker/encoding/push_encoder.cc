@@ -25,7 +25,7 @@ DgcOptions OptionsOf(const wire::SettingsT& s) {
   };
 }
 
-std::vector<CodecTensor> TensorsOf(const Model& model, const std::vector<Share>& shares) {
+std::vector<CodecTensor> CodecTensorsOf(const Model& model, const std::vector<Share>& shares) {
   std::vector<CodecTensor> tensors;
   for (const TensorSpec& spec : model.tensors()) tensors.push_back({spec.name, spec.shape, {}});
   for (const Block& block : AllBlocks(shares))
@@ -33,20 +33,14 @@ std::vector<CodecTensor> TensorsOf(const Model& model, const std::vector<Share>&
   return tensors;
 }
 
-std::vector<DgcTensor> Routed(const std::vector<CodecTensor>& tensors,
-                              const std::vector<Share>& shares) {
-  std::vector<std::uint32_t> shard_of;
-  for (const Share& share : shares) shard_of.resize(shard_of.size() + share.blocks.size());
-  for (const Share& share : shares) {
-    for (const Block& block : share.blocks) shard_of[block.index] = share.shard;
+std::vector<DgcTensor> DgcTensorsOf(const Model& model, const std::vector<Share>& shares) {
+  std::vector<DgcTensor> tensors;
+  for (const TensorSpec& spec : model.tensors()) tensors.push_back({spec.name, spec.shape.size()});
+  for (const Block& block : AllBlocks(shares)) {
+    tensors[block.tensor].block_sizes.push_back(block.size);
+    tensors[block.tensor].block_shards.push_back(block.shard);
   }
-  std::vector<DgcTensor> routed;
-  const std::uint32_t* next = shard_of.data();
-  for (const CodecTensor& each : tensors) {
-    const std::uint32_t* const first = std::exchange(next, next + each.block_sizes.size());
-    routed.push_back({each.name, each.shape.size(), each.block_sizes, {first, next}});
-  }
-  return routed;
+  return tensors;
 }
 
 std::optional<Method> PushMethodOf(const wire::SettingsT& settings) {
@@ -78,16 +72,14 @@ PushEncoder::PushEncoder(const wire::SettingsT& settings, const Model& model,
     on_device_ = std::make_unique<DeviceEncoder>(*device, model, OptionsOf(settings),
                                                  method ? &*method : nullptr);
     encoder_ = on_device_.get();
-    return;
-  }
-  std::vector<CodecTensor> tensors = TensorsOf(model, shares);
-  if (method) {
-    codec_ = std::make_unique<CodecEncoder>(std::move(*method), std::move(tensors), pool);
+  } else if (method) {
+    codec_ =
+        std::make_unique<CodecEncoder>(std::move(*method), CodecTensorsOf(model, shares), pool);
     encoder_ = codec_.get();
-    return;
+  } else {
+    dgc_ = std::make_unique<TopKEncoder>(OptionsOf(settings), DgcTensorsOf(model, shares), pool);
+    encoder_ = dgc_.get();
   }
-  dgc_ = std::make_unique<TopKEncoder>(OptionsOf(settings), Routed(tensors, shares), pool);
-  encoder_ = dgc_.get();
 }
 
 Result<wire::HyperT> PushEncoder::Compress(std::span<const Gradient> gradients,

@@ -10,7 +10,7 @@
 #include "gradwire/ps_worker/config/defaults.h"
 #include "gradwire/ps_worker/config/parameters.h"
 #include "gradwire/schema/buffers.h"
-#include "gradwire/schema/draw.h"
+#include "gradwire/schema/round_plan.h"
 #include "gradwire/schema/status_report.h"
 
 namespace gradwire {

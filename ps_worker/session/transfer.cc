@@ -2,7 +2,6 @@
 
 #include "gradwire/base/random.h"
 #include "gradwire/base/text.h"
-#include "gradwire/schema/quantized_pages.h"
 
 namespace gradwire {
 

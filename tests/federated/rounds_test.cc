@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "gradwire/schema/draw.h"
+#include "gradwire/schema/round_plan.h"
 #include "tests/federated/world.h"
 #include "tests/support/status_matchers.h"
 #include "tests/support/values.h"
