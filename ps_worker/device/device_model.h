@@ -6,7 +6,7 @@
 
 #include "gradwire/compression/cuda/patcher.h"
 #include "gradwire/ps_worker/options.h"
-#include "gradwire/ps_worker/session/change_log.h"
+#include "gradwire/ps_worker/session/replica_logs.h"
 #include "gradwire/schema/job_generated.h"
 #include "gradwire/schema/layout.h"
 #include "gradwire/schema/pages.h"

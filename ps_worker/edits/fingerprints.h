@@ -6,7 +6,7 @@
 
 #include "gradwire/compression/cuda/local_passes.h"
 #include "gradwire/ps_worker/device/device_model.h"
-#include "gradwire/ps_worker/session/edit_log.h"
+#include "gradwire/ps_worker/session/replica_logs.h"
 
 namespace gradwire {
 

@@ -110,10 +110,9 @@ Status ClientStore::Settle(std::uint32_t client) {
   return blobs_.Rename(UnsettledName(client), SettledName(client));
 }
 
-Result<std::optional<wire::CopyT>> ClientStore::LoadCopy(std::uint32_t client,
-                                                         const Slices& weights) {
+Result<wire::CopyT> ClientStore::LoadCopy(std::uint32_t client, const Slices& weights) {
   GRADWIRE_LET(found, blobs_.Has(CopyName(client)));
-  if (!found) return std::optional<wire::CopyT>();
+  if (!found) return wire::CopyT();
   Frames more;
   Result<wire::CopyT> copy = Read<wire::CopyT>(CopyName(client), weights, more);
   if (copy.ok() &&
@@ -121,7 +120,7 @@ Result<std::optional<wire::CopyT>> ClientStore::LoadCopy(std::uint32_t client,
     copy = Misfit();
   }
   GRADWIRE_TRY(copy.status().Within(blobs_.Where(CopyName(client))));
-  return std::optional(std::move(*copy));
+  return copy;
 }
 
 Status ClientStore::SaveCopy(std::uint32_t client, const wire::CopyT& copy, const Slices& weights) {

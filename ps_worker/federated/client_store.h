@@ -45,8 +45,8 @@ class ClientStore {
   Status Settle(std::uint32_t client);
 
   // A copy is filed under one of its host's clients. Loading overwrites `weights`, even if it
-  // fails.
-  Result<std::optional<wire::CopyT>> LoadCopy(std::uint32_t client, const Slices& weights);
+  // fails, and gives a copy of no shards if there is none.
+  Result<wire::CopyT> LoadCopy(std::uint32_t client, const Slices& weights);
   Status SaveCopy(std::uint32_t client, const wire::CopyT& copy, const Slices& weights);
 
  private:

@@ -57,8 +57,7 @@ class Host : private Session {
        const std::vector<Parameter>& parameters, Extras extras, RpcClient& rpc, BlobStore& blobs);
 
   // In host_join.cc: finding the job, and following its weights.
-  Task<> FindJob();
-  Task<> Seed(wire::Purpose purpose, std::uint64_t run);
+  Task<> CreateJob(std::uint64_t run);
   std::vector<bool> LoadCopy();
   [[nodiscard]] wire::CopyT DescribeCopy() const;
   Task<> DownloadFirst(ShardLink& link);

@@ -9,65 +9,33 @@
 
 namespace gradwire {
 
-// Any host may create the job. An open upload on shard 0 keeps the others out, and that shard
-// commits last, so a job that it has is on all shards.
-Task<> Host::Seed(wire::Purpose purpose, std::uint64_t run) {
-  const auto upload_for = [&](const ShardLink& link, std::uint64_t replaces) {
-    wire::UploadT upload = link.NewUpload(purpose, run, run);
-    upload.replaces = replaces;
-    return upload;
-  };
-  std::vector<std::uint64_t> replaces(links_.size());
-  for (ShardLink& link : links_) {
-    if (link.shard() == 0 && purpose == wire::Purpose::Create) {
-      const bool first = co_await link.transfer().Announce(upload_for(link, 0));
-      if (!first) co_return false;
-      continue;
-    }
-    const Message response = co_await Describe(rpc_, link.shard());
-    const auto* const description = response.As<wire::DescriptionT>();
-    if (description != nullptr) replaces[link.shard()] = description->job->generation;
-  }
-  const auto stage = [&](ShardLink& link) {
-    if (replaces[link.shard()] == run) return Require({});  // An earlier attempt got this far.
-    return link.transfer().Stage(upload_for(link, replaces[link.shard()]));
-  };
-  const auto commit = [&](ShardLink& link) { return link.transfer().Commit(run); };
-  const bool staged = co_await ForAll(links_, stage);
-  if (!staged) co_return false;
-  auto others = std::span(links_).subspan(1);
-  const bool committed = co_await ForAll(others, commit);
-  if (!committed) co_return false;
-  co_return co_await commit(links_[0]);
+// Any host may create the job. An open upload on shard 0 keeps the others out.
+Task<> Host::CreateJob(std::uint64_t run) {
+  const wire::UploadT upload = links_[0].NewUpload(wire::Purpose::Create, run, run, 0);
+  const bool first = co_await links_[0].transfer().Announce(upload);
+  if (!first) co_return false;
+  std::vector<std::uint64_t> replaces = co_await Generations(1);
+  co_return co_await Seed(wire::Purpose::Create, run, std::move(replaces));
 }
 
-Task<> Host::FindJob() {
+Task<> Host::Join() {
   const std::uint64_t run = Random(hello_.worker->incarnation()).NextId();
-  wire::IfExists if_exists = config_.if_exists;
-  for (const Millis since = rpc_.now(); if_exists == wire::IfExists::Replace;) {
-    const bool replaced = co_await Seed(wire::Purpose::Replace, run);
-    if (replaced) if_exists = wire::IfExists::Join;
-    if (!replaced) co_await rpc_.Retry(0, since, "another process keeps replacing the job");
-  }
   Search search{.may_create = [this] { return !links_[0].welcome(); }};
-  search.create = [&] { return Seed(wire::Purpose::Create, run); };
+  search.run = [run] { return run; };
+  search.create = [this, run] { return CreateJob(run); };
   search.obstacle = [this](const std::string& shard, bool /*trained*/) {
     return Cat("job ", Quote(config_.job), " is missing or is another run on ", shard,
                ", and no running host has re-seeded it. Give that shard its data back, or set ",
                R"(if_exists to "replace")");
   };
-  co_return co_await Find(if_exists, search);
-}
-
-Task<> Host::Join() {
-  co_await FindJob();
+  co_await Find(config_.if_exists, search);
   for (const ShardLink& link : links_) {
     if (link.welcome()->behind) co_await Require(Outdated(link, link.welcome()->round));
   }
   co_await Require(store_.Open(links_[0].welcome()->run));
   const std::vector<bool> copied = LoadCopy();
   const auto download = [&](ShardLink& link) {
-    return copied[link.shard()] ? Require({}) : DownloadFirst(link);
+    return copied[link.shard()] ? Succeeded() : DownloadFirst(link);
   };
   co_await ForAll(links_, download);
   co_await FollowAll(0);
@@ -103,10 +71,10 @@ void Host::SaveCopy() {
 std::vector<bool> Host::LoadCopy() {
   std::vector<bool> usable(links_.size());
   if (config_.state_dir.empty() || config_.clients.empty()) return usable;
-  Result<std::optional<wire::CopyT>> copy = store_.LoadCopy(config_.clients[0], replica_);
+  Result<wire::CopyT> copy = store_.LoadCopy(config_.clients[0], replica_);
   if (!copy.ok()) LogWarning("the weights are downloaded anew: ", copy.status().message());
-  if (!copy.ok() || !*copy || (*copy)->epochs.size() != links_.size()) return usable;
-  saved_copy_ = **copy;
+  if (!copy.ok() || copy->epochs.size() != links_.size()) return usable;
+  saved_copy_ = *copy;
   for (ShardLink& link : links_) {
     const std::size_t s = link.shard();
     usable[s] = saved_copy_.epochs[s] == link.welcome()->epoch &&
@@ -158,11 +126,7 @@ Task<> Host::Follow(ShardLink& link, std::uint64_t until) {
   constexpr int kMostDownloads = 3;
   const Millis since = rpc_.now();
   for (int downloads = 0; downloads < kMostDownloads;) {
-    wire::CatchUpT catch_up;
-    catch_up.worker = Box(*hello_.worker);
-    catch_up.epoch = link.welcome()->epoch;
-    catch_up.base = link.replica().round();
-    catch_up.until = until;
+    wire::CatchUpT catch_up = link.NewCatchUp(until);
     catch_up.buffers = link.shard() == 0 && !ValuesOf(extras_.buffers).empty();
     Message request(catch_up);
     request.header.report = link.TakeReport();
@@ -211,7 +175,7 @@ Task<> Host::FollowAll(std::uint64_t until) {
   // What the laggard lacks may be a push that this host's last process did not complete.
   if (!joined_ && round_ < until) co_await EnterRound();
   const auto level = [&](ShardLink& link) {
-    return round_of(link) < until ? Follow(link, until) : Require({});
+    return round_of(link) < until ? Follow(link, until) : Succeeded();
   };
   co_await ForAll(links_, level);
   round_ = round_of(*std::ranges::min_element(links_, {}, round_of));
@@ -226,7 +190,7 @@ Task<> Host::NextRound() {
 
 Task<> Host::Sync() {
   const auto download = [&](ShardLink& link) {
-    return link.transfer().intact() ? Require({}) : link.Download();
+    return link.transfer().intact() ? Succeeded() : link.Download();
   };
   co_await ForAll(links_, download);
   SaveCopy();
@@ -235,8 +199,8 @@ Task<> Host::Sync() {
 }
 
 bool Host::exact() const {
-  return std::all_of(links_.begin(), links_.end(),
-                     [](const ShardLink& link) { return link.transfer().intact(); });
+  return std::ranges::all_of(links_,
+                             [](const ShardLink& link) { return link.transfer().intact(); });
 }
 
 }  // namespace gradwire

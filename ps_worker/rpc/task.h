@@ -48,6 +48,9 @@ class [[nodiscard]] Task {
   Handle handle_;
 };
 
+// For work that turns out to be needless.
+inline Task<> Succeeded() { co_return true; }
+
 // Starts `start(item)` for every item, then awaits them all. True if each returns true.
 template <typename Items, typename Start>
 Task<> ForAll(Items& items, Start start) {

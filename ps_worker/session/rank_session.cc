@@ -29,49 +29,17 @@ RankSession::RankSession(WorkerConfig config, Model model, const std::vector<Par
 
 bool RankSession::holds_weights() const { return ShardsHoldWeights(config_.settings); }
 
-// Nothing is committed until every shard has accepted its part.
-Task<> RankSession::Seed(wire::Purpose purpose, std::vector<std::uint64_t> replaces) {
-  const std::uint64_t run = ids_.NextId();
-  const auto stage = [&](ShardLink& link) {
-    wire::UploadT upload = link.NewUpload(purpose, run, run);
-    upload.replaces = replaces[link.shard()];
-    return link.transfer().Stage(std::move(upload));
-  };
-  const auto commit = [&](ShardLink& link) { return link.transfer().Commit(run); };
-  const bool staged = co_await ForAll(links_, stage);
-  if (!staged) co_return false;
-  co_return co_await ForAll(links_, commit);
-}
-
-Task<> RankSession::Replace() {
-  for (const Millis since = rpc_.now();;) {
-    std::vector<std::uint64_t> replaces;
-    for (ShardLink& link : links_) {
-      const Message response = co_await Describe(rpc_, link.shard());
-      const auto* const description = response.As<wire::DescriptionT>();
-      replaces.push_back(description == nullptr ? 0 : description->job->generation);
-    }
-    const bool seeded = co_await Seed(wire::Purpose::Replace, std::move(replaces));
-    if (seeded) co_return true;
-    co_await rpc_.Retry(0, since, "another process keeps replacing the job");
-  }
-}
-
 Task<> RankSession::Join(JoinOptions options) {
   allow_stale_ = options.allow_stale;
   hello_.any_lookahead = options.any_lookahead;
-  wire::IfExists if_exists = config_.if_exists;
-  if (config_.rank == 0 && if_exists == wire::IfExists::Replace) {
-    co_await Replace();
-    if_exists = wire::IfExists::Join;
-  }
   // Shard 0 goes first, so that it alone decides between two processes with one rank.
   Search search{.first_alone = true, .may_create = [this] { return config_.rank == 0; }};
+  search.run = [this] { return ids_.NextId(); };
   search.create = [this] {
     std::vector<std::uint64_t> replaces;
     replaces.reserve(links_.size());
     for (const ShardLink& link : links_) replaces.push_back(link.generation());
-    return Seed(wire::Purpose::Create, std::move(replaces));
+    return Seed(wire::Purpose::Create, ids_.NextId(), std::move(replaces));
   };
   search.obstacle = [this](const std::string& shard, bool trained) {
     return trained
@@ -81,14 +49,13 @@ Task<> RankSession::Join(JoinOptions options) {
                : Cat("rank 0 has not created job ", Quote(config_.job), " on ", shard,
                      ". Start it with the same servers and job name");
   };
-  co_await Find(if_exists, search);
+  co_await Find(config_.if_exists, search);
   if (hello_.any_lookahead)
     hello_.job->settings->lookahead = config_.settings.lookahead = links_[0].welcome()->lookahead;
   const auto download = [](ShardLink& link) { return link.Download(); };
   co_await ForAll(links_, download);
-  const bool overwritten = std::any_of(links_.begin(), links_.end(), [](const ShardLink& link) {
-    return link.transfer().dense_bytes_received() > 0;
-  });
+  const bool overwritten = std::ranges::any_of(
+      links_, [](const ShardLink& link) { return link.transfer().dense_bytes_received() > 0; });
   if (config_.rank == 0 && overwritten && links_[0].welcome()->untrained) {
     LogWarning("job ", Quote(config_.job),
                " has the first weights of an earlier attempt, and they ",
@@ -134,9 +101,8 @@ void RankSession::FollowShards() {
 }
 
 bool RankSession::GenerationsAgree() const {
-  return std::all_of(links_.begin(), links_.end(), [&](const ShardLink& link) {
-    return link.generation() == links_[0].generation();
-  });
+  return std::ranges::all_of(
+      links_, [&](const ShardLink& link) { return link.generation() == links_[0].generation(); });
 }
 
 // A shard that has answered may then lose its state, and the worker that another shard's round is

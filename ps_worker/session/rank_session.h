@@ -85,8 +85,6 @@ class RankSession : public Session {
   RankSession(WorkerConfig config, Model model, const std::vector<Parameter>& parameters,
               std::unique_ptr<RpcClient> rpc, Random ids);
 
-  Task<> Replace();
-  Task<> Seed(wire::Purpose purpose, std::vector<std::uint64_t> replaces);
   Task<> AwaitRounds(std::function<Task<>(ShardLink&)> start);
   Task<> Watch(ShardLink& link, Task<> task, std::size_t& unfinished);
   Task<> Pin(ShardLink& link);

@@ -3,8 +3,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "gradwire/ps_worker/session/change_log.h"
-#include "gradwire/ps_worker/session/edit_log.h"
+#include "gradwire/ps_worker/session/replica_logs.h"
 #include "gradwire/schema/delta.h"
 #include "gradwire/schema/layout.h"
 #include "gradwire/schema/message.h"

@@ -25,7 +25,41 @@ Session::Session(const WorkerConfig& config, Model model, const std::vector<Para
   links_.reserve(rpc_.shards());
 }
 
+Task<std::vector<std::uint64_t>> Session::Generations(std::size_t first_shard) {
+  std::vector<std::uint64_t> generations(links_.size());
+  for (std::size_t s = first_shard; s < links_.size(); ++s) {
+    const Message response = co_await Describe(rpc_, s);
+    const auto* const description = response.As<wire::DescriptionT>();
+    if (description != nullptr) generations[s] = description->job->generation;
+  }
+  co_return generations;
+}
+
+Task<> Session::Seed(wire::Purpose purpose, std::uint64_t run,
+                     std::vector<std::uint64_t> replaces) {
+  const auto stage = [&](ShardLink& link) {
+    if (replaces[link.shard()] == run) return Succeeded();  // An earlier attempt got this far.
+    return link.transfer().Stage(link.NewUpload(purpose, run, run, replaces[link.shard()]));
+  };
+  const auto commit = [&](ShardLink& link) { return link.transfer().Commit(run); };
+  const bool staged = co_await ForAll(links_, stage);
+  if (!staged) co_return false;
+  // Any host may create a federated job, so one that shard 0 has must be on all shards.
+  const bool first_last = hello_.job->settings->federated != nullptr;
+  auto others = std::span(links_).subspan(first_last ? 1 : 0);
+  const bool committed = co_await ForAll(others, commit);
+  if (!committed || !first_last) co_return committed;
+  co_return co_await commit(links_[0]);
+}
+
 Task<> Session::Find(wire::IfExists if_exists, const Search& search) {
+  for (const Millis since = rpc_.now();
+       if_exists == wire::IfExists::Replace && search.may_create();) {
+    std::vector<std::uint64_t> replaces = co_await Generations(0);
+    const bool replaced = co_await Seed(wire::Purpose::Replace, search.run(), std::move(replaces));
+    if (replaced) if_exists = wire::IfExists::Join;
+    if (!replaced) co_await rpc_.Retry(0, since, "another process keeps replacing the job");
+  }
   const auto introduce = [&](ShardLink& link) { return link.Introduce(if_exists); };
   for (const Millis since = rpc_.now();;) {
     if (search.first_alone) co_await introduce(links_[0]);

@@ -54,14 +54,23 @@ class Session {
   ~Session() = default;
 
   // Says hello until all shards have one run of the job. Until then, `may_create` is asked whenever
-  // none has trained it, and `create` tries to make it. `obstacle` says why a shard differs.
+  // none has trained it, and `create` tries to make it. `obstacle` says why a shard differs. If the
+  // job is to be replaced, a process that may create it does so first.
   struct Search {
     bool first_alone = false;  // Shard 0 is asked before the others.
     std::function<bool()> may_create;
+    std::function<std::uint64_t()> run;  // For each attempt to replace the job.
     std::function<Task<>()> create;
     std::function<std::string(const std::string& shard, bool trained)> obstacle;
   };
   Task<> Find(wire::IfExists if_exists, const Search& search);
+
+  // By shard, from `first_shard` on: the generation of the job that it has, or 0.
+  Task<std::vector<std::uint64_t>> Generations(std::size_t first_shard);
+
+  // Uploads the job in place of those. Nothing is committed until every shard has accepted its
+  // part.
+  Task<> Seed(wire::Purpose purpose, std::uint64_t run, std::vector<std::uint64_t> replaces);
 
   Model model_;
   RpcClient& rpc_;

@@ -41,13 +41,14 @@ Task<> ShardLink::Introduce(wire::IfExists if_exists) {
 }
 
 wire::UploadT ShardLink::NewUpload(wire::Purpose purpose, std::uint64_t run,
-                                   std::uint64_t generation) const {
+                                   std::uint64_t generation, std::uint64_t replaces) const {
   wire::UploadT upload;
   upload.purpose = purpose;
   upload.job = Box(*hello_.job);
   upload.job->run = run;
   upload.job->generation = generation;
   upload.founders = Box(*hello_.founders);
+  upload.replaces = replaces;
   return upload;
 }
 
@@ -68,7 +69,7 @@ Task<> ShardLink::Download() {
 Task<> ShardLink::Reseed(std::uint64_t boot_nonce) {
   LogWarning(rpc_.Name(shard_), " has lost the job's state. Re-seeding it from this worker's ",
              "weights at round ", replica().round());
-  wire::UploadT upload = NewUpload(wire::Purpose::Restore, welcome_->run, generation());
+  wire::UploadT upload = NewUpload(wire::Purpose::Restore, welcome_->run, generation(), 0);
   // Rounds wait a lease for the other ranks. A worker that ran ahead alone would take their steps,
   // and a trainer that counts its own would then never meet the others at a barrier.
   upload.founders =
@@ -178,13 +179,18 @@ Task<> ShardLink::Gather(wire::ContributeT contribute, Frames& frames) {
   co_return true;
 }
 
-Task<> ShardLink::CatchUp(std::uint64_t until) {
+wire::CatchUpT ShardLink::NewCatchUp(std::uint64_t until) const {
   wire::CatchUpT catch_up;
   catch_up.worker = Box(*hello_.worker);
   catch_up.epoch = welcome_->epoch;
   catch_up.base = replica().round();
   catch_up.until = until;
-  Message response = co_await rpc_.Call(shard_, std::move(catch_up));
+  return catch_up;
+}
+
+Task<> ShardLink::CatchUp(std::uint64_t until) {
+  Message request = NewCatchUp(until);
+  Message response = co_await rpc_.Call(shard_, std::move(request));
   co_return co_await Absorb(std::move(response));
 }
 
@@ -233,8 +239,7 @@ Task<> ShardLink::Rewind(wire::Mark saved, std::uint64_t next) {
   for (const Millis since = rpc_.now();;) {
     const Message response = co_await rpc_.Call(shard_, rewind);
     if (response.As<wire::DoneT>() != nullptr) co_return !uploaded;
-    wire::UploadT upload = NewUpload(wire::Purpose::Rewind, welcome_->run, next);
-    upload.replaces = generation();
+    wire::UploadT upload = NewUpload(wire::Purpose::Rewind, welcome_->run, next, generation());
     upload.round = saved.round();
     uploaded = true;
     const bool staged = co_await transfer_.Stage(std::move(upload));

@@ -71,9 +71,11 @@ class ShardLink {
   // True if the job then has no members. With `interrupted` it stays unfinished all the same.
   Task<> Leave(bool finished, bool interrupted = false);
 
-  // What creates this worker's job on the shard.
+  // What creates this worker's job on the shard, and what asks for the deltas that the replica
+  // lacks.
   [[nodiscard]] wire::UploadT NewUpload(wire::Purpose purpose, std::uint64_t run,
-                                        std::uint64_t generation) const;
+                                        std::uint64_t generation, std::uint64_t replaces) const;
+  [[nodiscard]] wire::CatchUpT NewCatchUp(std::uint64_t until) const;
 
   // Calls until the shard gives a real answer, recovering in between.
   Task<Message> Ask(Message request);

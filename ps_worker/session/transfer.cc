@@ -49,7 +49,6 @@ Task<> Transfer::Open(std::uint64_t epoch, bool observer) {
   const Message response = co_await rpc_.Call(shard_, pull_);
   const auto* const page = response.As<wire::PageT>();
   if (page == nullptr) co_return false;
-  pinned_round_ = page->round;
   pinned_hash_ = page->hash;
   same_ = page->hash == pull_.hash;
   pinned_ = !same_;
@@ -67,12 +66,12 @@ Task<Message> Transfer::DeltasSince(std::uint64_t base) {
 }
 
 Task<> Transfer::Approach() {
-  if (same_ || replica_.round() >= pinned_round_) co_return same_;
+  if (same_ || replica_.round() >= pinned_round()) co_return same_;
   const Message outcome = co_await DeltasSince(replica_.round());
   if (outcome.As<wire::OutcomeT>() == nullptr) co_return false;
-  const Status applied = replica_.Apply(outcome, pinned_round_);
+  const Status applied = replica_.Apply(outcome, pinned_round());
   if (!applied.ok()) co_await rpc_.Fail(applied.Within(rpc_.Name(shard_)));
-  same_ = replica_.round() == pinned_round_ && replica_.Hash() == pinned_hash_;
+  same_ = replica_.round() == pinned_round() && replica_.Hash() == pinned_hash_;
   co_return same_;
 }
 
@@ -100,7 +99,7 @@ Task<> Transfer::Fetch(std::string quantization) {
     co_await rpc_.Fail(Error(StatusCode::kCorrupt, "the weights from ", rpc_.Name(shard_),
                              " have a wrong hash. Does something else write to the model?"));
   }
-  replica_.set_round(pinned_round_);
+  replica_.set_round(pinned_round());
   intact_ = exact;
   if (pinned_) co_await PullPage(slices.size());
   co_return true;

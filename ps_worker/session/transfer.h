@@ -31,7 +31,7 @@ class Transfer {
 
   // Pins the shard's current round, unless the replica already holds just those weights.
   Task<> Open(std::uint64_t epoch, bool observer);
-  [[nodiscard]] std::uint64_t pinned_round() const { return pinned_round_; }
+  [[nodiscard]] std::uint64_t pinned_round() const { return pull_.round; }
   [[nodiscard]] bool same() const { return same_; }
 
   // Tries to reach the pinned round by deltas, from a replica of the same epoch.
@@ -68,7 +68,6 @@ class Transfer {
   Replica replica_;
   std::uint64_t id_;
   wire::PullT pull_;
-  std::uint64_t pinned_round_ = 0;
   std::uint64_t pinned_hash_ = 0;
   bool same_ = false;
   bool pinned_ = false;
