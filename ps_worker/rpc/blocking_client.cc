@@ -6,14 +6,7 @@
 namespace gradwire {
 namespace {
 
-Task<Message> CallOnce(RpcClient& rpc, std::size_t shard, Message request) {
-  co_return co_await rpc.Call(shard, std::move(request));
-}
-
-Task<> PauseOnce(RpcClient& rpc, Millis since, std::string_view reason) {
-  co_await rpc.Retry(0, since, reason);
-  co_return true;
-}
+Task<Message> AsTask(RpcClient::Answer answer) { co_return co_await answer; }
 
 }  // namespace
 
@@ -36,11 +29,11 @@ Result<std::unique_ptr<BlockingClient>> BlockingClient::Connect(const ClientOpti
 }
 
 Status BlockingClient::Pause(Millis since, std::string_view reason) {
-  return Run(PauseOnce(rpc_, since, reason)).status();
+  return Run(AsTask(rpc_.Retry(0, since, reason))).status();
 }
 
 Result<Message> BlockingClient::Call(std::size_t shard, Message request) {
-  Result<Message> response = Run(CallOnce(rpc_, shard, std::move(request)));
+  Result<Message> response = Run(AsTask(rpc_.Call(shard, std::move(request))));
   if (!response.ok()) rpc_.Reset(rpc_.options().timeout);
   return response;
 }

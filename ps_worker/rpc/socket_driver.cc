@@ -2,14 +2,23 @@
 
 #include "gradwire/base/random.h"
 #include "gradwire/base/text.h"
+#include "gradwire/transport/wire_bytes.h"
 
 namespace gradwire {
 namespace {
 
 constexpr Millis kPollInterval{10};
 constexpr Millis kInterruptInterval{50};
+constexpr Millis kStopInterval{25};
 
 }  // namespace
+
+void Pulse::Hear(const Frames& pong) {
+  Message message;
+  const auto* const heard = Decode(pong, message).ok() ? message.As<wire::PongT>() : nullptr;
+  deposit_until = heard == nullptr ? 0 : heard->deposit_until;
+  buffers_wanted = heard == nullptr ? 0 : heard->buffers_wanted;
+}
 
 Result<std::unique_ptr<Driver>> SocketDriver::Connect(const std::vector<Address>& servers,
                                                       const std::optional<Token>& token) {
@@ -18,14 +27,34 @@ Result<std::unique_ptr<Driver>> SocketDriver::Connect(const std::vector<Address>
   driver->servers_ = servers;
   driver->token_ = token;
   driver->dialer_ = std::move(dialer);
+  driver->beats_answered_ = std::vector<std::atomic<std::uint64_t>>(servers.size());
   return std::unique_ptr<Driver>(std::move(driver));
 }
 
 Status SocketDriver::KeepAlive(Frames ping, Millis lease, Pulse& pulse) {
   GRADWIRE_LET(dialer, Dialer::Create(servers_, token_));
-  heartbeat_.emplace(std::move(dialer), servers_.size(), std::move(ping), lease, token_.has_value(),
-                     pulse);
+  beat_dialer_ = std::move(dialer);
+  heartbeat_ = std::jthread(std::bind_front(&SocketDriver::Beat, this), std::move(ping),
+                            lease / Pulse::kBeatsPerLease, std::ref(pulse));
   return {};
+}
+
+void SocketDriver::Beat(const std::stop_token& stop, const Frames& ping, Millis interval,
+                        Pulse& pulse) {
+  const auto hear = [&](std::size_t shard, const Frames& pong) {
+    ++beats_answered_[shard];
+    pulse.bytes_received += WireBytes(pong, token_.has_value());
+    if (shard == 0) pulse.Hear(pong);
+  };
+  auto next = std::chrono::steady_clock::now() + interval;
+  while (!stop.stop_requested()) {
+    if (const auto now = std::chrono::steady_clock::now(); now >= next) {
+      next = now + interval;
+      for (std::size_t shard = 0; shard < servers_.size(); ++shard) beat_dialer_->Send(shard, ping);
+      pulse.bytes_sent += servers_.size() * WireBytes(ping, token_.has_value());
+    }
+    beat_dialer_->Receive(std::min(interval, kStopInterval), hear);
+  }
 }
 
 std::uint64_t SocketDriver::NewSeed() { return FreshSeed(); }
@@ -66,7 +95,7 @@ Status SocketDriver::RunUntil(RpcClient& rpc, const Wait& wait) {
         rpc.Fail(Error(StatusCode::kDenied, rpc.Name(shard), ": ", dialer.trouble(shard)));
       }
       if (dialer.flowing(shard)) rpc.NoteFlow(shard);
-      const std::uint64_t beats = heartbeat_ ? heartbeat_->answers(shard) : 0;
+      const std::uint64_t beats = beats_answered_[shard];
       if (std::exchange(beats_seen[shard], beats) != beats) rpc.NoteAlive(shard);
     }
     rpc.OnTick(ticker.Lap());

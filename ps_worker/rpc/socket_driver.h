@@ -2,8 +2,10 @@
 
 #include <future>
 #include <optional>
+#include <thread>
 
-#include "gradwire/ps_worker/rpc/heartbeat.h"
+#include "gradwire/ps_worker/rpc/driver.h"
+#include "gradwire/transport/dialer.h"
 
 namespace gradwire {
 
@@ -21,10 +23,16 @@ class SocketDriver final : public Driver {
   std::uint64_t NewSeed() override;
 
  private:
+  void Beat(const std::stop_token& stop, const Frames& ping, Millis interval, Pulse& pulse);
+
   std::vector<Address> servers_;
   std::optional<Token> token_;
   std::unique_ptr<Dialer> dialer_;
-  std::optional<Heartbeat> heartbeat_;
+  // Leases are kept from a thread and connections of their own, so that neither a long evaluation
+  // nor a large push can cost the worker its place.
+  std::unique_ptr<Dialer> beat_dialer_;
+  std::vector<std::atomic<std::uint64_t>> beats_answered_;  // By shard.
+  std::jthread heartbeat_;
   std::atomic<bool> cancelled_ = false;
   std::future<Status> background_;
 };
