@@ -35,11 +35,8 @@ Status SetJob(const WorkerOptions& options, WorkerConfig& config) {
 Status SetExtras(const WorkerOptions& options, WorkerConfig& config) {
   config.share_buffers = options.share_buffers;
   config.device = options.device;
-  if (!options.extras.read != !options.extras.write) {
-    return Error(StatusCode::kInvalidArgument, "set both extras.read and extras.write, or neither");
-  }
-  if (!options.extras.read) return {};
   GRADWIRE_LET(extras, ReadExtras(options.extras, options.share_buffers, /*whole=*/false));
+  if (!options.extras.read) return {};
   config.settings.deposits = !ShardsHoldWeights(config.settings) || extras.completes_model();
   return {};
 }
@@ -47,6 +44,10 @@ Status SetExtras(const WorkerOptions& options, WorkerConfig& config) {
 }  // namespace
 
 Result<Extras> ReadExtras(const ExtrasAccess& access, bool with_buffers, bool whole) {
+  if (!access.read != !access.write) {
+    return Error(StatusCode::kInvalidArgument, "set both extras.read and extras.write, or neither");
+  }
+  if (!access.read) return Extras();
   GRADWIRE_LET(extras, access.read(whole));
   if (!with_buffers) {
     std::set<std::string> names;

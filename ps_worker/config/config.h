@@ -34,7 +34,7 @@ struct WorkerConfig {
   std::optional<DeviceOptions> device;
 };
 
-// The trainer's extras, checked, with the buffers sorted by name.
+// The trainer's extras, checked, with the buffers sorted by name. Empty if it gives no access.
 Result<Extras> ReadExtras(const ExtrasAccess& access, bool with_buffers, bool whole);
 
 }  // namespace gradwire

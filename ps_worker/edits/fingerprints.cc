@@ -14,30 +14,22 @@ Fingerprints::Fingerprints(std::span<const Block> blocks, Slices weights, Device
   if (device != nullptr) on_device_.emplace(device->tiling());
 }
 
-std::size_t Fingerprints::TensorOf(std::size_t part) const {
-  return on_device_ ? part : blocks_[part].tensor;
-}
-
 std::uint32_t Fingerprints::Read(const Block& block) const {
   return simd::Fingerprint(weights_[block.tensor].subspan(block.start, block.size), block.start);
 }
 
-Result<std::vector<std::uint32_t>> Fingerprints::ReadOnDevice() {
-  return on_device_->Of(*device_->parameters());
-}
-
 Result<std::vector<bool>> Fingerprints::Changed() {
-  std::vector<std::uint32_t> now(remembered_.size());
-  if (on_device_) {
-    GRADWIRE_LET(read, ReadOnDevice());
-    now = std::move(read);
-  } else {
-    pool_.ForEach(now.size(),
-                  [&](std::size_t b, std::size_t /*lane*/) { now[b] = Read(blocks_[b]); });
-  }
   std::vector<bool> changed(weights_.size());
-  for (std::size_t part = 0; part < now.size(); ++part) {
-    if (now[part] != remembered_[part]) changed[TensorOf(part)] = true;
+  if (on_device_) {
+    GRADWIRE_LET(now, on_device_->Of(*device_->parameters()));
+    for (std::size_t t = 0; t < now.size(); ++t) changed[t] = now[t] != remembered_[t];
+    return changed;
+  }
+  std::vector<std::uint32_t> now(blocks_.size());
+  pool_.ForEach(now.size(),
+                [&](std::size_t b, std::size_t /*lane*/) { now[b] = Read(blocks_[b]); });
+  for (std::size_t b = 0; b < now.size(); ++b) {
+    if (now[b] != remembered_[b]) changed[blocks_[b].tensor] = true;
   }
   return changed;
 }
@@ -45,7 +37,7 @@ Result<std::vector<bool>> Fingerprints::Changed() {
 Status Fingerprints::Remember(const std::vector<bool>& skipped, const std::vector<bool>& logged,
                               const EditLog& log) {
   if (on_device_) {
-    GRADWIRE_LET(now, ReadOnDevice());
+    GRADWIRE_LET(now, on_device_->Of(*device_->parameters()));
     for (std::size_t t = 0; t < now.size(); ++t) {
       if (!skipped[t]) remembered_[t] = now[t];
     }

@@ -26,17 +26,14 @@ class Fingerprints {
                   const EditLog& log);
 
  private:
-  // One fingerprint for each block on the host, and for each tensor on a device.
-  [[nodiscard]] std::size_t TensorOf(std::size_t part) const;
   [[nodiscard]] std::uint32_t Read(const Block& block) const;
-  Result<std::vector<std::uint32_t>> ReadOnDevice();
 
   std::span<const Block> blocks_;
   Slices weights_;
   DeviceModel* device_;
   std::optional<cuda::Fingerprinter> on_device_;
   ThreadPool& pool_;
-  std::vector<std::uint32_t> remembered_;
+  std::vector<std::uint32_t> remembered_;  // By block on the host, and by tensor on a device.
 };
 
 }  // namespace gradwire

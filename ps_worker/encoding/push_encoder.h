@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "gradwire/compression/codecs/codec_encoder.h"
-#include "gradwire/compression/format/update.h"
 #include "gradwire/compression/topk/top_k_encoder.h"
 #include "gradwire/ps_worker/device/device_encoder.h"
 #include "gradwire/ps_worker/types.h"

@@ -9,6 +9,7 @@
 #include <iomanip>
 #include <map>
 
+#include "gradwire/base/descriptor.h"
 #include "gradwire/base/files.h"
 #include "gradwire/base/hash.h"
 #include "gradwire/base/log.h"
@@ -40,40 +41,28 @@ class MemoryBlobStore : public BlobStore {
   std::map<std::string, Frames> items_;
 };
 
-class File {
- public:
-  File(const std::filesystem::path& path, int flags)
-      : descriptor_(open(path.c_str(), flags | O_CLOEXEC, 0600)) {}
-  File(const File&) = delete;
-  ~File() {
-    if (is_open()) close(descriptor_);
+Descriptor OpenFile(const std::filesystem::path& path, int flags) {
+  return Descriptor(open(path.c_str(), flags | O_CLOEXEC, 0600));
+}
+
+bool ReadAll(const Descriptor& file, Bytes& bytes) {
+  struct stat about {};
+  if (!file.is_open() || fstat(file.number(), &about) != 0) return false;
+  bytes.resize(about.st_size);
+  for (std::size_t done = 0; done < bytes.size();) {
+    const ssize_t got = read(file.number(), &bytes[done], bytes.size() - done);
+    if (got < 0 && errno != EINTR) return false;
+    if (got == 0) bytes.resize(done);
+    done += std::max<ssize_t>(got, 0);
   }
+  return true;
+}
 
-  [[nodiscard]] bool is_open() const { return descriptor_ >= 0; }
-  [[nodiscard]] bool Sync() const { return is_open() && fsync(descriptor_) == 0; }
-
-  [[nodiscard]] bool ReadAll(Bytes& bytes) const {
-    struct stat about {};
-    if (!is_open() || fstat(descriptor_, &about) != 0) return false;
-    bytes.resize(about.st_size);
-    for (std::size_t done = 0; done < bytes.size();) {
-      const ssize_t got = read(descriptor_, &bytes[done], bytes.size() - done);
-      if (got < 0 && errno != EINTR) return false;
-      if (got == 0) bytes.resize(done);
-      done += std::max<ssize_t>(got, 0);
-    }
-    return true;
-  }
-
-  [[nodiscard]] bool LockByte(off_t position, short type = F_WRLCK) const {
-    const struct flock range = {
-        .l_type = type, .l_whence = SEEK_SET, .l_start = position, .l_len = 1, .l_pid = 0};
-    return fcntl(descriptor_, F_OFD_SETLK, &range) == 0;
-  }
-
- private:
-  int descriptor_;
-};
+bool LockByte(const Descriptor& file, off_t position, short type) {
+  const struct flock range = {
+      .l_type = type, .l_whence = SEEK_SET, .l_start = position, .l_len = 1, .l_pid = 0};
+  return fcntl(file.number(), F_OFD_SETLK, &range) == 0;
+}
 
 // The checksum, the number of frames, and the size of each.
 std::vector<std::uint64_t> TableOf(const Frames& frames) {
@@ -119,15 +108,16 @@ class DirectoryBlobStore : public BlobStore {
     folder_ = root_ / Cat(std::hex, std::setfill('0'), std::setw(16), run);
     WarnOfOtherRun();
     GRADWIRE_TRY(MakeDirectory(folder_));
-    return File(root_, O_RDONLY).Sync() ? Status() : Trouble("", "synced");
+    const Descriptor root = OpenFile(root_, O_RDONLY);
+    return root.is_open() && fsync(root.number()) == 0 ? Status() : Trouble("", "synced");
   }
 
   Result<std::shared_ptr<void>> Lock(std::uint32_t client) override {
-    auto file = std::make_shared<File>(folder_ / "lock", O_RDWR | O_CREAT);
+    auto file = std::make_shared<Descriptor>(OpenFile(folder_ / "lock", O_RDWR | O_CREAT));
     if (!file->is_open()) return Trouble("lock", "opened");
     // Closing the file would not do: a child that was forked meanwhile has it open too.
-    const auto unlock = [file, client](void*) { std::ignore = file->LockByte(client, F_UNLCK); };
-    if (file->LockByte(client)) return std::shared_ptr<void>(file.get(), unlock);
+    const auto unlock = [file, client](void*) { LockByte(*file, client, F_UNLCK); };
+    if (LockByte(*file, client, F_WRLCK)) return std::shared_ptr<void>(file.get(), unlock);
     if (errno != EAGAIN && errno != EACCES) return Trouble("lock", "locked");
     return Error(StatusCode::kMismatch, "another process is using client ", client, " in ",
                  Quote(folder_.native()), ". Give each client one host");
@@ -154,7 +144,7 @@ class DirectoryBlobStore : public BlobStore {
 
   Result<Frames> Get(const std::string& name) override {
     const auto bytes = std::make_shared<Bytes>();
-    if (!File(folder_ / name, O_RDONLY).ReadAll(*bytes)) return Trouble(name, "read");
+    if (!ReadAll(OpenFile(folder_ / name, O_RDONLY), *bytes)) return Trouble(name, "read");
     if (std::optional<Frames> frames = FramesOf(bytes)) return std::move(*frames);
     return Error(StatusCode::kCorrupt, "it is truncated or damaged");
   }

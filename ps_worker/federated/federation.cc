@@ -42,10 +42,6 @@ class Federation::Impl {
     GRADWIRE_LET(config, HostConfig::From(options));
     access = options.common.extras;
     share_buffers = config.share_buffers;
-    if (!access.read != !access.write) {
-      return Error(StatusCode::kInvalidArgument,
-                   "set both extras.read and extras.write, or neither");
-    }
     GRADWIRE_LET(extras, Read());
     GRADWIRE_LET(opened, config.state_dir.empty() ? BlobStore::InMemory()
                                                   : BlobStore::InDirectory(config.state_dir));
@@ -84,9 +80,7 @@ class Federation::Impl {
     return fleet ? failure : Error(StatusCode::kInvalidArgument, "the federation is closed");
   }
 
-  Result<Extras> Read() const {
-    return access.read ? ReadExtras(access, share_buffers, /*whole=*/false) : Extras();
-  }
+  Result<Extras> Read() const { return ReadExtras(access, share_buffers, /*whole=*/false); }
 
   template <typename Start>
   Result<bool> Run(const Start& start) {
@@ -123,8 +117,7 @@ class Federation::Impl {
   bool share_buffers = true;
   std::unique_ptr<BlobStore> blobs;
   std::unique_ptr<EmbeddedShard> embedded;
-  std::unique_ptr<BlockingClient>
-      fleet;  // Null once closed, and `host` may then only be looked at.
+  std::unique_ptr<BlockingClient> fleet;  // Null once closed. `host` may then only be looked at.
   std::unique_ptr<Host> host;
   Reporter reporter;
   FederationStats last_stats;

@@ -3,17 +3,6 @@
 #include "gradwire/transport/offer.h"
 
 namespace gradwire {
-namespace {
-
-Status Accept(const Address& server, const Offer& offer, WorkerConfig& config) {
-  GRADWIRE_LET(token, Token::Parse(offer.secret));
-  config.token = token;
-  config.servers = {server};
-  return {};
-}
-
-}  // namespace
-
 EmbeddedShard::EmbeddedShard(std::unique_ptr<Listener> listener, std::unique_ptr<Shard> shard)
     : server_(std::move(listener), std::move(shard)),
       thread_([this] { GRADWIRE_CHECK(server_.Run(stop_).ok()); }) {}  // Only a disk can fail.
@@ -31,7 +20,9 @@ Result<std::unique_ptr<EmbeddedShard>> EmbeddedShard::Arrange(WorkerConfig& conf
   if (config.rank != 0) {
     GRADWIRE_LET(text, rendezvous.fetch());
     GRADWIRE_LET(offer, Offer::Parse(text, config.world_size));
-    GRADWIRE_TRY(Accept(offer.address(), offer, config));
+    GRADWIRE_LET(token, Token::Parse(offer.secret));
+    config.token = token;
+    config.servers = {offer.address()};
     return std::unique_ptr<EmbeddedShard>();
   }
 
@@ -47,7 +38,8 @@ Result<std::unique_ptr<EmbeddedShard>> EmbeddedShard::Arrange(WorkerConfig& conf
   offer.port = listener->address().port;
   std::unique_ptr<EmbeddedShard> embedded(new EmbeddedShard(std::move(listener), std::move(shard)));
   if (config.world_size > 1) GRADWIRE_TRY(rendezvous.publish(offer.Text()));
-  GRADWIRE_TRY(Accept({IsLoopback(listen) ? listen.host : "127.0.0.1", offer.port}, offer, config));
+  config.token = token;
+  config.servers = {Address{IsLoopback(listen) ? listen.host : "127.0.0.1", offer.port}};
   return embedded;
 }
 

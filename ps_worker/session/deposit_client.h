@@ -7,7 +7,6 @@
 #include "gradwire/ps_worker/rpc/blocking_client.h"
 #include "gradwire/ps_worker/types.h"
 #include "gradwire/schema/extras.h"
-#include "gradwire/schema/model.h"
 
 namespace gradwire {
 

@@ -75,10 +75,10 @@ void Averager::StandAt(std::uint64_t steps) {
 // Sync. Shard 0 goes on asking for as long as it lacks them.
 void Averager::StandIn(const std::stop_token& stop, ClientOptions options, wire::Identity worker) {
   options.interrupted = [&stop] { return stop.stop_requested(); };
+  ExtrasAccess aside = access_;
+  aside.read = [this](bool /*whole*/) { return access_.read_aside(); };
   const auto answer = [&] {
-    GRADWIRE_LET(extras,
-                 ReadExtras({.read = [this](bool /*whole*/) { return access_.read_aside(); }},
-                            /*with_buffers=*/true, /*whole=*/false));
+    GRADWIRE_LET(extras, ReadExtras(aside, /*with_buffers=*/true, /*whole=*/false));
     wire::ContributeT contribute;
     contribute.worker = Box(worker);
     contribute.idle = true;
