@@ -31,7 +31,7 @@ _TYPES = {
 }
 
 
-def _widened(name: str, buffer: torch.Tensor) -> torch.Tensor:
+def _pack(name: str, buffer: torch.Tensor) -> PackedBuffer:
     narrow = buffer.is_floating_point() and buffer.element_size() < 4
     wide = buffer.detach().to("cpu", torch.float32 if narrow else buffer.dtype)
     if wide.dtype not in _TYPES or wide.layout is not torch.strided:
@@ -39,11 +39,6 @@ def _widened(name: str, buffer: torch.Tensor) -> torch.Tensor:
             f"the buffer {name!r} is {buffer.dtype} and {buffer.layout}, which gradwire cannot "
             "share. Register it with persistent=False, or set share_buffers to False"
         )
-    return wide
-
-
-def _pack(name: str, buffer: torch.Tensor) -> PackedBuffer:
-    wide = _widened(name, buffer)
     data = bytearray(wide.nbytes)
     if data:
         torch.frombuffer(data, dtype=wide.dtype).view(wide.shape).copy_(wide)

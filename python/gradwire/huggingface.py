@@ -1,9 +1,7 @@
 """Hugging Face's `Trainer`, with gradwire in place of DDP. See docs/guide/frameworks.md."""
 
-import contextlib
 import os
 import signal
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -71,7 +69,9 @@ class TrainerMixin(_Base):
             return super().train(*args, **kwargs)
         finally:
             self._job.abandon()  # After a run that ended well there is nothing to abandon.
-            self._unwrap_optimizer()
+            if self._joined is not None:
+                self._step_with(self._plain)
+                self._joined = None
 
     def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         share = super().training_step(*args, **kwargs)
@@ -133,10 +133,14 @@ class TrainerMixin(_Base):
             del overrides["should_save_on_this_rank"]
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        if self._job.optimizer is not None:
+        if (joined := self._job.optimizer) is not None:
             self._job.save(os.path.join(output_dir, ""), self.accelerator.scaler)
-        with self._plain_optimizer():  # So that the stock Trainer can resume from it too.
+            self._step_with(self._plain)  # So that the stock Trainer can resume from it too.
+        try:
             super()._save_optimizer_and_scheduler(output_dir)
+        finally:
+            if joined is not None:
+                self._step_with(joined)
 
     def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
         super()._save_checkpoint(model, trial)
@@ -159,22 +163,6 @@ class TrainerMixin(_Base):
     def _step_with(self, optimizer: torch.optim.Optimizer) -> None:
         # Unlike an assignment, this also rebinds the step() that it keeps for GradScaler.
         self._accelerated.__setstate__({"optimizer": optimizer})
-
-    def _unwrap_optimizer(self) -> None:
-        if self._joined is not None:
-            self._step_with(self._plain)
-            self._joined = None
-
-    @contextlib.contextmanager
-    def _plain_optimizer(self) -> Iterator[None]:
-        if (joined := self._job.optimizer) is None:
-            yield
-            return
-        self._step_with(self._plain)
-        try:
-            yield
-        finally:
-            self._step_with(joined)
 
 
 class Trainer(TrainerMixin, transformers.Trainer):
