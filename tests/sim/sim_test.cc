@@ -81,7 +81,7 @@ TEST(Simulator, LetsTwoWorkersRunAheadOfAThirdOnlyInAModeThatAllowsIt) {
   EXPECT_LE(lead([](WorkerOptions&) {}), 1);
   EXPECT_GT(lead([](WorkerOptions& o) { o.quorum = 2; }), 10);
   EXPECT_GT(lead([](WorkerOptions& o) { o.round_deadline = 0.1; }), 10);
-  EXPECT_NEAR(lead([](WorkerOptions& o) { o.max_staleness = 5; }), 6, 1);
+  EXPECT_EQ(lead([](WorkerOptions& o) { o.max_staleness = 2; }), 2);
 }
 
 }  // namespace

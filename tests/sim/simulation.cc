@@ -3,6 +3,7 @@
 
 #include "gradwire/base/log.h"
 #include "gradwire/ps_server/shard.h"
+#include "gradwire/schema/settings.h"
 #include "tests/sim/auditor.h"
 #include "tests/sim/network.h"
 #include "tests/support/memory_store.h"
@@ -226,6 +227,8 @@ class Simulation {
 
   void Audit(Trainer& trainer) {
     if (trainer.worker().runtime().exchanging()) return;
+    // The replica then lies beneath the trainer's edits.
+    if (scenario_.clamps && TraitsOf(trainer.session().config().settings).replaces_sgd) return;
     LogDebug(now_.count(), " ms: rank ", trainer.session().config().rank, " is at round ",
              trainer.session().round(), " with weights ", Hash(AsBytes(trainer.weights)) % 1000);
     for (const ShardLink& link : trainer.session().links()) {
