@@ -20,7 +20,7 @@ std::optional<std::uint32_t> DepositRequests::Choose(const wire::Identity& askin
     const auto asker = askers_.find(seat.rank);
     if (asker != askers_.end()) return asker->second ? kAskerWithWeights : kUnfit;
     if (seat.pushed_until == 0 || outdated_.contains(seat.incarnation)) return kUnfit;
-    if (WantedFrom({seat.incarnation, seat.rank}) != 0) return kAlreadyChosen;
+    if (WantedFrom({seat.incarnation, seat.rank}) > round) return kAlreadyChosen;
     return seat.pushed_until > state_.round() ? kWaiting : kTraining;
   };
   std::optional<std::uint32_t> chosen;

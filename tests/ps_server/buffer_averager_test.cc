@@ -135,6 +135,17 @@ TEST(DepositRequests, GoToRank0ForTheFirstWeights) {
   EXPECT_FALSE(IsAsked(rig, 2));
 }
 
+TEST(DepositRequests, DoNotStayWithTheDonorOfAnEarlierRound) {
+  ShardRig rig;
+  rig.Start(3);
+  EXPECT_EQ(DonorFor(rig, 1, /*holding=*/false), wire::Donor::Another);
+  EXPECT_TRUE(IsAsked(rig, 0));
+  for (const std::uint32_t rank : {0, 1, 2}) rig.Send(rank, rig.Push(rank, 0, 1));
+  rig.Send(2, rig.Push(2, 1, 1));
+  EXPECT_EQ(DonorFor(rig, 1, /*holding=*/false), wire::Donor::Another);
+  EXPECT_TRUE(IsAsked(rig, 2)) << "it is waiting, and rank 0 may be busy for long";
+}
+
 TEST(DepositRequests, GoToWorkersThatTrainOrElseToTheLowestThatHasWeights) {
   ShardRig rig;
   rig.Start(3);
