@@ -5,6 +5,7 @@ import sys
 NAMES = [
     "speed",
     "links",
+    "home",
     "fill",
     "race",
     "scale",

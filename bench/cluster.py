@@ -43,13 +43,16 @@ def cluster(
     shards: int,
     flags: Sequence[object] = (),
     bits_per_second: float | None = None,
+    distance: network.Distance | None = None,
 ) -> Iterator[Cluster]:
     """Runs `module` with a JSON argument on each rank. The environment says how to join.
 
     Links with a rate offload segmentation, as network cards do, and the others count every header.
+    The ranks are at `distance` from the switch, and the shards beside it.
     """
     with ExitStack() as stack:
-        hosts = stack.enter_context(network.hosts(ranks + shards, bits_per_second is not None))
+        offload, far = bits_per_second is not None, [distance] * ranks if distance else []
+        hosts = stack.enter_context(network.hosts(ranks + shards, offload, far))
         made = Cluster(hosts, [], [])
         if bits_per_second:
             made.shape(bits_per_second)

@@ -24,7 +24,7 @@ PROBE_ELEMENTS = 1 << 20
 class Workload:
     model: str
     optimizer: str  # "sgd" or "adamw".
-    exchange: str = "gradwire"  # Or one of peers.NAMES.
+    exchange: str = "gradwire"  # Or "alone", or one of peers.NAMES.
     weight_decay: float = 0
     options: dict[str, Any] = field(default_factory=dict)
 
@@ -76,7 +76,7 @@ class Rank:
         if self._workload.exchange == "gradwire":
             joined = gradwire.Optimizer(self._optimizer, self._model, **self._workload.options)
             self._optimizer = self._stack.enter_context(joined)
-        else:
+        elif self._workload.exchange != "alone":
             self._forward = in_ddp(self._stack, self._model, self._workload.exchange, dense_steps=2)
 
     def prepare(self) -> None:
@@ -97,6 +97,15 @@ class Rank:
         self.backward()
         self._optimizer.step()
         return time.monotonic()
+
+    def train(self, steps: int, compute: float) -> float:
+        """Takes steps whose gradients need `compute` seconds, and returns the time of all."""
+        start = time.monotonic()
+        for _ in range(steps):
+            computed = time.monotonic() + compute
+            self.prepare()
+            self.step(computed)
+        return time.monotonic() - start
 
     def watch(self) -> None:
         self._watched = self._probe(self._model.weights[self._probed]).clone()

@@ -2,12 +2,25 @@
 
 import os
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from tools.processes import ROOT, reaped, spawn
+
 BURST_SECONDS = 0.0006
+LEAST_BURST_BYTES = 4500
+DELAY_LINE = ROOT / "build/release/bench/delay_line"
+
+
+@dataclass(frozen=True)
+class Distance:
+    """What befalls a frame between a host and the switch, in each direction."""
+
+    delay_ms: float
+    jitter_ms: float = 0
+    loss: float = 0
 
 
 @dataclass(frozen=True)
@@ -17,12 +30,14 @@ class Host:
     switch: str  # The bridge's namespace, and this host's port there.
     port: str
 
-    def shape(self, bits_per_second: float) -> None:
-        """Limits the host's link in each direction. Ethernet, IP and TCP headers count."""
-        # A larger burst would let a whole compressed message through at once.
-        burst = round(bits_per_second / 8 * BURST_SECONDS)
-        bucket = f"tbf rate {bits_per_second:.0f}bit burst {burst} latency 100ms"
-        for namespace, device in ((self.namespace, "eth0"), (self.switch, self.port)):
+    def shape(self, bits_per_second: float, down: float | None = None) -> None:
+        """Limits the host's link, alike in each direction unless told. All headers count."""
+        ends = {(self.namespace, "eth0"): bits_per_second}
+        ends[self.switch, self.port] = down or bits_per_second
+        for (namespace, device), rate in ends.items():
+            # A larger burst would let a whole compressed message through at once.
+            burst = max(round(rate / 8 * BURST_SECONDS), LEAST_BURST_BYTES)
+            bucket = f"tbf rate {rate:.0f}bit burst {burst} latency 100ms"
             command = f"tc -n {namespace} qdisc replace dev {device} root {bucket}"
             subprocess.run(command.split(), check=True)
 
@@ -37,8 +52,26 @@ def ip(command: str) -> None:
 
 
 @contextmanager
-def hosts(count: int, offload: bool = False) -> Iterator[list[Host]]:
-    """Without segmentation `offload`, the counters see the headers of every 1,500-byte packet."""
+def distant_link(host: Host, distance: Distance) -> Iterator[None]:
+    path = ["--delay", distance.delay_ms, "--jitter", distance.jitter_ms, "--loss", distance.loss]
+    command = ["ip", "netns", "exec", host.switch, DELAY_LINE, "eth0", host.port, *path]
+    with reaped([spawn(command, stdout=subprocess.PIPE)]) as (line,):
+        if not (line.stdout and line.stdout.readline()):
+            raise ChildProcessError("the delay line did not start")
+        for device in ("eth0", host.port):
+            ip(f"-n {host.switch} link set {device} txqueuelen 10000")
+        ip(f"-n {host.switch} link set eth0 netns {host.namespace}")
+        yield
+
+
+@contextmanager
+def hosts(
+    count: int, offload: bool = False, distances: Sequence[Distance] = ()
+) -> Iterator[list[Host]]:
+    """The first ones are at these `distances`, and the rest beside the switch.
+
+    Without segmentation `offload`, the counters see the headers of every 1,500-byte packet.
+    """
     with ExitStack() as stack:
 
         def add_namespace(name: str) -> str:
@@ -52,8 +85,12 @@ def hosts(count: int, offload: bool = False) -> Iterator[list[Host]]:
         made = [
             Host(add_namespace(str(i)), f"10.77.0.{i + 1}", switch, f"p{i}") for i in range(count)
         ]
-        for host in made:
-            ip(f"-n {host.namespace} link add eth0 type veth peer name {host.port} netns {switch}")
+        for i, host in enumerate(made):
+            if i < len(distances):
+                stack.enter_context(distant_link(host, distances[i]))
+            else:
+                peer = f"peer name {host.port} netns {switch}"
+                ip(f"-n {host.namespace} link add eth0 type veth {peer}")
             ip(f"-n {switch} link set {host.port} master br0 up")
             ip(f"-n {host.namespace} addr add {host.address}/24 dev eth0")
             ip(f"-n {host.namespace} link set eth0 {'' if offload else 'gso_max_segs 1'} up")
