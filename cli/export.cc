@@ -114,7 +114,7 @@ struct Found {
 
 // Asks the workers for a fresh deposit, and settles for an older one if none comes in time.
 Result<Found> AwaitDeposit(DepositClient& deposits, const wire::JobSpecT& spec, Millis timeout) {
-  const RpcClient& rpc = deposits.fleet().rpc();
+  const RpcClient& rpc = deposits.client().rpc();
   for (std::uint64_t round = UINT64_MAX;;) {
     GRADWIRE_LET(offer, deposits.Ask({}, /*holding=*/false, round));
     GRADWIRE_LET(listing, deposits.Look());
@@ -123,7 +123,7 @@ Result<Found> AwaitDeposit(DepositClient& deposits, const wire::JobSpecT& spec, 
     if (imported || (listing && listing->Reaches(spec.generation, round))) return Found{listing};
     const bool hopeless = !offer || (offer->donor == wire::Donor::Nobody && !offer->finished);
     if (hopeless || rpc.Waited({}) >= timeout) return Found{listing, /*fresh=*/false};
-    GRADWIRE_TRY(deposits.fleet().Pause(rpc.now(), ""));
+    GRADWIRE_TRY(deposits.client().Pause(rpc.now(), ""));
   }
 }
 

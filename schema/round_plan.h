@@ -16,8 +16,7 @@ struct RoundPlan {
   double pull_density = 1;
 };
 
-// How many clients a federated round is for: max(1, floor(frac * num_users)), with `frac` in (0,
-// 1].
+// How many clients a federated round is for: max(1, floor(frac * num_users)).
 std::uint32_t DrawnPerRound(const wire::FederatedT& federated);
 
 // That many distinct ids, ascending. Every such set is equally likely. Shards and hosts each work

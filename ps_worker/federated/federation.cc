@@ -29,7 +29,7 @@ Status TakeImported(BlockingClient& fleet, const ClientOptions& options, Extras&
       extras.buffers = std::move(imported->buffers);
       return {};
     }
-    GRADWIRE_TRY(deposits.fleet().Pause({}, "the job's deposit keeps changing"));
+    GRADWIRE_TRY(deposits.client().Pause({}, "the job's deposit keeps changing"));
   }
 }
 

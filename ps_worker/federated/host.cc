@@ -329,7 +329,7 @@ void Host::Attach(const wire::ReportT& report) {
 Task<> Host::Leave(bool finished) {
   if (finished) ResetParameters();
   if (!finished && !reporting_) co_return true;
-  co_await Session::Leave(finished);
+  co_await LeaveShards(finished);
   reporting_ = false;
   co_return true;
 }

@@ -32,14 +32,14 @@ Result<Parcel> Wrap(const std::vector<Parameter>& weights, std::span<float> extr
 }  // namespace
 
 Result<DepositClient> DepositClient::Connect(const ClientOptions& options) {
-  GRADWIRE_LET(fleet, BlockingClient::Connect(options, /*deposit=*/true));
-  return DepositClient(std::move(fleet));
+  GRADWIRE_LET(client, BlockingClient::Connect(options, /*deposit=*/true));
+  return DepositClient(std::move(client));
 }
 
 Result<std::optional<DepositClient::Listing>> DepositClient::Look() {
   Listing listing;
   for (std::size_t shard = 0; shard < seen_.size(); ++shard) {
-    GRADWIRE_LET(response, fleet_->Run(Describe(fleet_->rpc(), shard)));
+    GRADWIRE_LET(response, client_->Run(Describe(client_->rpc(), shard)));
     const auto* const description = response.As<wire::DescriptionT>();
     seen_[shard] = description == nullptr ? 0 : description->job->generation;
     if (description == nullptr) continue;
@@ -60,7 +60,7 @@ Result<bool> DepositClient::Put(std::uint64_t generation, std::uint64_t round,
   std::vector<float> packed = PackExtras(extras);
   GRADWIRE_LET(parcel, Wrap(weights, packed));
   ThreadPool pool(1);
-  GRADWIRE_LET(transfers, TransfersOf(fleet_->rpc(), parcel.model, parcel.tensors, {}, pool));
+  GRADWIRE_LET(transfers, TransfersOf(client_->rpc(), parcel.model, parcel.tensors, {}, pool));
   wire::UploadT upload;
   upload.purpose = wire::Purpose::Replace;
   upload.founders = Box(wire::Founders());
@@ -68,9 +68,9 @@ Result<bool> DepositClient::Put(std::uint64_t generation, std::uint64_t round,
   upload.job = Box(wire::JobSpecT());
   upload.job->deposit = true;
   upload.job->run = generation;
-  upload.job->generation = Random(fleet_->driver().NewSeed()).NextId();
+  upload.job->generation = Random(client_->driver().NewSeed()).NextId();
   upload.job->model = Box(parcel.model.ToWire());
-  Result<bool> done = fleet_->Run(UploadAll(transfers, upload, seen_));
+  Result<bool> done = client_->Run(UploadAll(transfers, upload, seen_));
   for (const Transfer& transfer : transfers) dense_bytes_sent_ += transfer.dense_bytes_sent();
   return done;
 }
@@ -83,13 +83,13 @@ Result<std::optional<Extras>> DepositClient::Fetch(const Listing& listing,
   if (guessed.size() == listing.extras_floats) CopyFloats(guessed, packed.span());
   GRADWIRE_LET(parcel, Wrap(weights, packed.span()));
   ThreadPool pool(1);
-  GRADWIRE_LET(transfers, TransfersOf(fleet_->rpc(), parcel.model, parcel.tensors, {}, pool));
+  GRADWIRE_LET(transfers, TransfersOf(client_->rpc(), parcel.model, parcel.tensors, {}, pool));
   const auto open = [&](Transfer& t) {
     return t.Open(listing.epochs[t.shard()], /*observer=*/true);
   };
-  GRADWIRE_LET(opened, fleet_->Run(ForAll(transfers, open)));
+  GRADWIRE_LET(opened, client_->Run(ForAll(transfers, open)));
   if (!opened) return std::optional<Extras>();
-  GRADWIRE_LET(fetched, fleet_->Run(ForAll(transfers, [](Transfer& t) { return t.Fetch(); })));
+  GRADWIRE_LET(fetched, client_->Run(ForAll(transfers, [](Transfer& t) { return t.Fetch(); })));
   for (const Transfer& transfer : transfers)
     dense_bytes_received_ += transfer.dense_bytes_received();
   if (!fetched) return std::optional<Extras>();
@@ -103,14 +103,14 @@ Result<std::optional<wire::OfferT>> DepositClient::Ask(wire::Identity worker, bo
   want.worker = Box(worker);
   want.holding = holding;
   want.round = round;
-  GRADWIRE_LET(response, fleet_->Call(0, std::move(want)));
+  GRADWIRE_LET(response, client_->Call(0, std::move(want)));
   const auto* const offer = response.As<wire::OfferT>();
   return offer == nullptr ? std::nullopt : std::optional(*offer);
 }
 
 void DepositClient::Count(WorkerStats& stats) const {
-  stats.bytes_pushed += fleet_->rpc().bytes_sent();
-  stats.bytes_pulled += fleet_->rpc().bytes_received();
+  stats.bytes_pushed += client_->rpc().bytes_sent();
+  stats.bytes_pulled += client_->rpc().bytes_received();
   stats.dense_bytes_pushed += dense_bytes_sent_;
   stats.dense_bytes_pulled += dense_bytes_received_;
 }

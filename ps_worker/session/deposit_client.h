@@ -27,7 +27,7 @@ class DepositClient {
 
   static Result<DepositClient> Connect(const ClientOptions& options);
 
-  [[nodiscard]] BlockingClient& fleet() { return *fleet_; }
+  [[nodiscard]] BlockingClient& client() { return *client_; }
 
   // Nothing unless all shards have the same deposit.
   Result<std::optional<Listing>> Look();
@@ -48,10 +48,10 @@ class DepositClient {
   void Count(WorkerStats& stats) const;
 
  private:
-  explicit DepositClient(std::unique_ptr<BlockingClient> fleet)
-      : fleet_(std::move(fleet)), seen_(fleet_->shards()) {}
+  explicit DepositClient(std::unique_ptr<BlockingClient> client)
+      : client_(std::move(client)), seen_(client_->shards()) {}
 
-  std::unique_ptr<BlockingClient> fleet_;
+  std::unique_ptr<BlockingClient> client_;
   std::vector<std::uint64_t> seen_;  // Which deposit each shard had at the last Look.
   std::uint64_t dense_bytes_sent_ = 0;
   std::uint64_t dense_bytes_received_ = 0;

@@ -145,7 +145,7 @@ Task<> RankSession::Exchange(std::function<Task<>(ShardLink&)> push) {
 }
 
 Task<> RankSession::Gather(wire::ContributeT contribute, Frames& frames) {
-  contribute.number = ++gatherings_;
+  contribute.number = ++contributions_;
   const auto gather = [&](ShardLink& link) {
     return link.shard() == 0 ? link.Gather(contribute, frames) : link.Drain();
   };
@@ -188,15 +188,15 @@ Task<> RankSession::Checkpoint() {
 
 Task<> RankSession::Leave(bool finished, bool interrupted) {
   if (finished) co_await Drain();
-  co_return co_await Session::Leave(finished, interrupted);
+  co_return co_await LeaveShards(finished, interrupted);
 }
 
-RankSession::Progress RankSession::DeltasApplied() const {
-  Progress progress;
-  progress.reserve(links_.size());
+RankSession::Counts RankSession::DeltasApplied() const {
+  Counts counts;
+  counts.reserve(links_.size());
   for (const ShardLink& link : links_)
-    progress.push_back({link.welcome()->epoch, link.replica().applied()});
-  return progress;
+    counts.push_back({link.welcome()->epoch, link.replica().applied()});
+  return counts;
 }
 
 void RankSession::Align(std::uint64_t round) {

@@ -80,7 +80,7 @@ class RankSession : public Session {
   Task<> Leave(bool finished, bool interrupted = false);
 
  private:
-  using Progress = std::vector<std::array<std::uint64_t, 2>>;  // By shard: its epoch, and a count.
+  using Counts = std::vector<std::array<std::uint64_t, 2>>;  // By shard: its epoch, and a count.
 
   RankSession(WorkerConfig config, Model model, const std::vector<Parameter>& parameters,
               std::unique_ptr<RpcClient> rpc, Random ids);
@@ -88,7 +88,7 @@ class RankSession : public Session {
   Task<> AwaitRounds(std::function<Task<>(ShardLink&)> start);
   Task<> Watch(ShardLink& link, Task<> task, std::size_t& unfinished);
   Task<> Pin(ShardLink& link);
-  [[nodiscard]] Progress DeltasApplied() const;
+  [[nodiscard]] Counts DeltasApplied() const;
   void FollowShards();
 
   WorkerConfig config_;
@@ -97,10 +97,10 @@ class RankSession : public Session {
   std::uint64_t round_ = 0;
   std::optional<std::uint64_t> in_step_at_;
   std::uint64_t last_in_step_ = 0;
-  Progress applied_;     // As of that round.
-  Progress continuity_;  // The rounds.
+  Counts applied_;     // As of that round.
+  Counts continuity_;  // The rounds.
   Status laggard_;
-  std::uint64_t gatherings_ = 0;
+  std::uint64_t contributions_ = 0;
   bool allow_stale_ = false;
   bool has_pushed_ = false;
   bool warned_of_pins_ = false;  // The embedded shard never can.

@@ -33,7 +33,7 @@ class Session {
   void Attach(const wire::ReportT& report);
 
   // As ShardLink's.
-  Task<> Leave(bool finished, bool interrupted = false);
+  Task<> LeaveShards(bool finished, bool interrupted = false);
 
   // Adds the bytes and resends so far, without heartbeats.
   template <typename Stats>

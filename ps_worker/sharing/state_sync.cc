@@ -48,7 +48,8 @@ Result<bool> StateSync::Take(DepositClient& deposits, const DepositClient::Listi
 }
 
 // Makes the deposit of a job that has none.
-Result<bool> StateSync::Found(DepositClient& deposits, std::uint64_t round, std::string& obstacle) {
+Result<bool> StateSync::UploadFirst(DepositClient& deposits, std::uint64_t round,
+                                    std::string& obstacle) {
   // Buffers of any age will do once a worker has trained, which rank 0 does after its deposit.
   const bool lost = !whole_ && !session_.links()[0].welcome()->untrained;
   if (round > 0 || lost || session_.config().rank == 0) return Put(deposits, round);
@@ -57,13 +58,13 @@ Result<bool> StateSync::Found(DepositClient& deposits, std::uint64_t round, std:
 }
 
 // Buffers of any age will do to start from.
-Result<bool> StateSync::AdoptBuffers(DepositClient& deposits, std::string& obstacle) {
+Result<bool> StateSync::FetchBuffers(DepositClient& deposits, std::string& obstacle) {
   GRADWIRE_LET(listing, deposits.Look());
   if (!listing) {
     // Rank 0 may have made one that a shard has lost, and be waiting for this worker.
     if (session_.config().rank != 0)
       GRADWIRE_TRY(deposits.Ask({}, /*holding=*/false, /*round=*/0).status());
-    return Found(deposits, session_.round(), obstacle);
+    return UploadFirst(deposits, session_.round(), obstacle);
   }
   GRADWIRE_LET(taken, Take(deposits, *listing));
   if (taken && listing->round < session_.round()) {
@@ -73,7 +74,7 @@ Result<bool> StateSync::AdoptBuffers(DepositClient& deposits, std::string& obsta
   return taken;
 }
 
-Result<bool> StateSync::AdoptWeights(DepositClient& deposits, bool& holding,
+Result<bool> StateSync::FetchWeights(DepositClient& deposits, bool& holding,
                                      std::string& obstacle) {
   // A worker that is waiting for this one stands at the lowest of the shards' rounds.
   std::uint64_t lowest = session_.round();
@@ -117,11 +118,11 @@ Result<bool> StateSync::AdoptWeights(DepositClient& deposits, bool& holding,
     }
     LogWarning(loss, ", so it goes on from ", fallback);
   }
-  return align(listing ? Take(deposits, *listing) : Found(deposits, offer->round, obstacle),
+  return align(listing ? Take(deposits, *listing) : UploadFirst(deposits, offer->round, obstacle),
                offer->round);
 }
 
-Status StateSync::Adopt(bool holding, bool expects_donor) {
+Status StateSync::Fetch(bool holding, bool expects_donor) {
   lack_ = {};
   expects_donor_ = expects_donor;
   if (!deposits_) {
@@ -131,12 +132,12 @@ Status StateSync::Adopt(bool holding, bool expects_donor) {
   return WithDeposits([&](DepositClient& deposits) {
     while (true) {
       std::string obstacle = "the job's deposit keeps changing";
-      GRADWIRE_LET(done, whole_ ? AdoptWeights(deposits, holding, obstacle)
-                                : AdoptBuffers(deposits, obstacle));
+      GRADWIRE_LET(done, whole_ ? FetchWeights(deposits, holding, obstacle)
+                                : FetchBuffers(deposits, obstacle));
       if (done) return Status();
       // A shard that has lost the job takes no deposit until it has been re-seeded.
       GRADWIRE_TRY(runtime_.Run(session_.Sync()).status());
-      GRADWIRE_TRY(deposits.fleet().Pause({}, obstacle));
+      GRADWIRE_TRY(deposits.client().Pause({}, obstacle));
     }
   });
 }
@@ -149,7 +150,7 @@ Status StateSync::Renew(DepositClient& deposits, std::uint64_t round, int attemp
     if (listing && listing->Reaches(session_.generation(), round)) return {};
     GRADWIRE_LET(done, Put(deposits, session_.round()));
     if (done) return {};
-    GRADWIRE_TRY(deposits.fleet().Pause({}, kDropped));
+    GRADWIRE_TRY(deposits.client().Pause({}, kDropped));
   }
   return Error(StatusCode::kUnavailable, kDropped);
 }

@@ -18,9 +18,9 @@ class StateSync {
   // Gives a new worker what the job has, or a new job what this worker has. `holding` says that
   // the worker has trained, and has only missed a round. `expects_donor` says that another has
   // loaded the weights, though shard 0 cannot know that until it pushes.
-  Status Adopt(bool holding, bool expects_donor = false);
+  Status Fetch(bool holding, bool expects_donor = false);
 
-  // An error if Adopt found that nobody has the job's weights, and none have been loaded since.
+  // An error if Fetch found that nobody has the job's weights, and none have been loaded since.
   [[nodiscard]] const Status& lack() const { return lack_; }
   void NoteLoaded() { lack_ = {}; }
 
@@ -40,9 +40,9 @@ class StateSync {
   Status WithDeposits(const std::function<Status(DepositClient&)>& work);
   Result<Extras> Read();
   // Each is false, with an `obstacle`, if it must be tried again.
-  Result<bool> AdoptBuffers(DepositClient& deposits, std::string& obstacle);
-  Result<bool> AdoptWeights(DepositClient& deposits, bool& holding, std::string& obstacle);
-  Result<bool> Found(DepositClient& deposits, std::uint64_t round, std::string& obstacle);
+  Result<bool> FetchBuffers(DepositClient& deposits, std::string& obstacle);
+  Result<bool> FetchWeights(DepositClient& deposits, bool& holding, std::string& obstacle);
+  Result<bool> UploadFirst(DepositClient& deposits, std::uint64_t round, std::string& obstacle);
   Result<bool> Put(DepositClient& deposits, std::uint64_t round);
   Result<bool> Take(DepositClient& deposits, const DepositClient::Listing& listing);
   Status Renew(DepositClient& deposits, std::uint64_t round, int attempts);

@@ -54,19 +54,19 @@ std::span<float> SpanOf(const torch::Tensor& plain) {
 
 Result<Replicas> Replicas::Of(const torch::nn::Module& model, bool stepped_here, bool with_frozen,
                               torch::Device device) {
-  Replicas mirror(model, device);
+  Replicas replicas(model, device);
   for (const auto& item : model.named_parameters()) {
     const torch::Tensor& parameter = item.value();
     if (!parameter.defined()) continue;
     if (!parameter.requires_grad() && !(with_frozen && IsTrainable(parameter))) {
-      mirror.left_out_.insert(parameter.unsafeGetTensorImpl());
-      if (with_frozen) mirror.untrainable_.emplace_back(item.key(), parameter);
+      replicas.left_out_.insert(parameter.unsafeGetTensorImpl());
+      if (with_frozen) replicas.untrainable_.emplace_back(item.key(), parameter);
       continue;
     }
     const auto [position, is_new] =
-        mirror.positions_.emplace(parameter.unsafeGetTensorImpl(), mirror.slots_.size());
+        replicas.positions_.emplace(parameter.unsafeGetTensorImpl(), mirror.slots_.size());
     if (!is_new) {
-      mirror.aliases_[item.key()] = mirror.slots_[position->second].name;
+      replicas.aliases_[item.key()] = mirror.slots_[position->second].name;
       continue;
     }
     if (!IsTrainable(parameter)) {
@@ -77,10 +77,10 @@ Result<Replicas> Replicas::Of(const torch::nn::Module& model, bool stepped_here,
     if (IsNarrow(parameter)) {
       master = stepped_here ? parameter.detach().to(torch::kFloat32) : Plain(parameter, device);
     }
-    mirror.slots_.push_back(
+    replicas.slots_.push_back(
         {item.key(), parameter, master, Plain(master, device), parameter.detach()});
   }
-  return mirror;
+  return replicas;
 }
 
 std::vector<Parameter> Replicas::parameters() const {
