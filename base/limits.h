@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 
@@ -32,6 +33,9 @@ inline constexpr std::uint32_t kMaxThreads = 256;
 inline constexpr std::size_t kMaxWarmupStages = 1024;
 inline constexpr std::uint64_t kMaxRound = std::uint64_t{1} << 53;
 inline constexpr double kMaxSeconds = 30.0 * 24 * 3600;
+
+// A link that is down for no longer than this costs only time.
+inline constexpr std::chrono::milliseconds kLongestOutage{180'000};
 
 // For a listener whose owner may use `memory_bytes`. A push takes under a third of what its job
 // counts against that, and buffers may take all of it.

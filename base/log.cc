@@ -3,13 +3,18 @@
 #include <spdlog/logger.h>
 #include <spdlog/pattern_formatter.h>
 #include <spdlog/sinks/stdout_sinks.h>
+#include <unistd.h>
 
 #include <array>
+#include <atomic>
+#include <cstdio>
 
 #include "gradwire/base/environment.h"
 
 namespace gradwire {
 namespace {
+
+std::atomic<bool> logs_json = false;
 
 // Not in spdlog's registry, which belongs to the host program, and never destroyed, since
 // background threads may log while that program exits.
@@ -56,6 +61,13 @@ void Log(LogLevel level, std::string_view line) {
   Logger().log(Translate(level), spdlog::string_view_t(line.data(), line.size()));
 }
 
+bool HasStatusLine() { return !logs_json && IsLogged(LogLevel::kInfo) && isatty(STDERR_FILENO); }
+
+// The cursor goes back to the start, so that a line from anyone else covers it.
+void SetStatusLine(std::string_view line) {
+  std::ignore = std::fputs(Cat("\r", line, "\x1b[K\r").c_str(), stderr);
+}
+
 Status ConfigureLog(std::string_view level, std::string_view format) {
   if (!level.empty()) {
     GRADWIRE_LET(chosen, Choose("the log level", level, {"debug", "info", "warning", "error"}));
@@ -63,7 +75,8 @@ Status ConfigureLog(std::string_view level, std::string_view format) {
   }
   if (!format.empty()) {
     GRADWIRE_LET(chosen, Choose("the log format", format, {"text", "json"}));
-    Logger().set_formatter(NewFormatter(/*json=*/chosen == 1));
+    logs_json = chosen == 1;
+    Logger().set_formatter(NewFormatter(logs_json));
   }
   return {};
 }

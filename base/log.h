@@ -13,6 +13,10 @@ void SetLogLevel(LogLevel level);
 void Log(LogLevel level, std::string_view line);
 bool IsLogged(LogLevel level);
 
+// On a terminal that shows text at the level "info": a last line that the next one replaces.
+bool HasStatusLine();
+void SetStatusLine(std::string_view line);
+
 // Takes "debug", "info", "warning" or "error", and "text" or "json", as users type them. An empty
 // one changes nothing.
 Status ConfigureLog(std::string_view level, std::string_view format);

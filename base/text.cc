@@ -1,6 +1,7 @@
 #include "gradwire/base/text.h"
 
 #include <algorithm>
+#include <iomanip>
 #include <nlohmann/json.hpp>
 
 namespace gradwire {
@@ -17,6 +18,10 @@ bool IsUtf8(std::string_view text) {
 
 std::string Quote(std::string_view text) {
   return Json(text).dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+std::string Megabytes(std::uint64_t bytes) {
+  return Cat(std::fixed, std::setprecision(1), static_cast<double>(bytes) / 1e6, " MB");
 }
 
 std::string_view Trim(std::string_view text) {

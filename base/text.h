@@ -40,6 +40,9 @@ std::string Join(const Range& items, std::string_view separator = ", ") {
 // `text` as a JSON string, so that a name can neither break a log line nor forge one.
 std::string Quote(std::string_view text);
 
+// Such as "12.5 MB".
+std::string Megabytes(std::uint64_t bytes);
+
 std::string_view Trim(std::string_view text);
 std::string Lower(std::string_view text);
 

@@ -17,10 +17,6 @@ std::string Fixed(double value, int decimals, std::string_view unit) {
 
 std::string Brief(double value) { return Cat(std::setprecision(4), value); }
 
-std::string Megabytes(std::uint64_t bytes) {
-  return Fixed(static_cast<double>(bytes) / 1e6, 1, " MB");
-}
-
 // The job's name comes last, where its width on the screen does not matter.
 void AddJobRows(const wire::ShardStatusT& status, const std::string& server,
                 const std::string& only, std::vector<Row>& rows) {

@@ -101,6 +101,8 @@ void AddWorker(Scrape& scrape, const prometheus::Labels& labels,
   scrape.Count("worker_steps_total", "Steps that this worker has taken.", labels, report.steps);
   scrape.Count("worker_encode_seconds_total", "Time that this worker spent compressing.", labels,
                report.encode_seconds);
+  scrape.Count("worker_wait_seconds_total", "Time that this worker spent waiting for exchanges.",
+               labels, report.wait_seconds);
   scrape.Count("worker_resends_total", "Requests that this worker had to send again.", labels,
                report.resends);
   scrape.Gauge("worker_residual_norm", "The L2 norm of what this worker has yet to push.", labels,

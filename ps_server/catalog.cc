@@ -101,6 +101,17 @@ void Catalog::OnPing(const std::string& name, const wire::PingT& ping) {
   }
 }
 
+Message Catalog::Absent(const std::string& name) const {
+  wire::AbsentT absent{.boot_nonce = boot_nonce_};
+  const auto staged = staged_.find(name);
+  if (staged != staged_.end() && staged->second.idle < kTransferLull) {
+    const std::span slices(staged->second.slices);
+    absent.arrived_bytes = SliceBytes(slices.first(staged->second.filled));
+    absent.expected_bytes = SliceBytes(slices);
+  }
+  return absent;
+}
+
 std::optional<Message> Catalog::Refusal(const std::string& name, const wire::UploadT& upload) {
   const Entry* const entry = Find(name);
   const JobState* const old = entry == nullptr ? nullptr : &entry->job->state();
@@ -145,6 +156,7 @@ std::optional<Message> Catalog::Refusal(const std::string& name, const wire::Upl
 
 Message Catalog::OnUpload(const std::string& name, const wire::UploadT& upload) {
   if (std::optional<Message> refusal = Refusal(name, upload)) return std::move(*refusal);
+  DropSilentUploads(kTransferTimeout);
   if (const auto other = staged_.find(name); other != staged_.end()) {
     if (other->second.upload.uploader == upload.uploader) return wire::DoneT();
     // Replicas that race to re-seed, and hosts that race to create, must let the first finish.
@@ -183,9 +195,10 @@ Message Catalog::OnUploadPage(const std::string& name, const wire::UploadPageT& 
   found->second.dense_bytes += TotalBytes(payload);
   const Status written =
       WritePage(payload, slices.subspan(std::min<std::size_t>(page.first, slices.size())));
+  if (!written.ok()) return FailureMessage(written);
   std::size_t& filled = found->second.filled;
   if (page.first <= filled) filled = std::max(filled, page.first + payload.size());
-  return written.ok() ? wire::DoneT() : FailureMessage(written);
+  return wire::DoneT();
 }
 
 Message Catalog::OnCommit(const std::string& name, const wire::CommitT& commit) {
@@ -246,7 +259,7 @@ void Catalog::Remove(const std::string& name) {
 Message Catalog::OnDelete(const std::string& name) {
   staged_.erase(name);
   const Entry* const entry = Find(name);
-  if (entry == nullptr) return Absent();
+  if (entry == nullptr) return Absent(name);
   if (deleted_runs_.size() >= kDeletedRunsKept) deleted_runs_.erase(deleted_runs_.begin());
   deleted_runs_.push_back(entry->job->state().spec().run);
   Remove(DepositOf(name));
@@ -308,6 +321,7 @@ Message Catalog::OnRewind(const std::string& name, const wire::RewindT& rewind) 
 }
 
 void Catalog::ResumeFromCheckpoint(const std::string& name, bool behind) {
+  DropSilentUploads(kTransferTimeout);
   if (staged_.contains(name)) return;
   Entry& entry = entries_.at(name);
   std::unique_ptr<JobState> state = entry.job->Release();
@@ -356,7 +370,11 @@ void Catalog::Tick(Millis elapsed) {
     entry.since_writing += elapsed;
   }
   for (auto& [name, staged] : staged_) staged.idle += elapsed;
-  std::erase_if(staged_, [](const auto& entry) { return entry.second.idle > kTransferTimeout; });
+  DropSilentUploads(kLongestOutage);
+}
+
+void Catalog::DropSilentUploads(Millis longest) {
+  std::erase_if(staged_, [&](const auto& entry) { return entry.second.idle > longest; });
 }
 
 }  // namespace gradwire

@@ -51,7 +51,7 @@ class Catalog {
   [[nodiscard]] bool IsMoving(const std::string& name) const;
 
   // The response about a job that this shard does not have, or has lost.
-  [[nodiscard]] Message Absent() const { return wire::AbsentT{.boot_nonce = boot_nonce_}; }
+  [[nodiscard]] Message Absent(const std::string& name) const;
 
   Message OnUpload(const std::string& name, const wire::UploadT& upload);
   Message OnUploadPage(const std::string& name, const wire::UploadPageT& page,
@@ -86,6 +86,7 @@ class Catalog {
 
   [[nodiscard]] std::uint64_t FreeBytes() const;
   [[nodiscard]] std::size_t CountJobs() const;
+  void DropSilentUploads(Millis longest);
   void Remove(const std::string& name);
 
   // The response that refuses the upload, if it may not replace what is here now.

@@ -38,7 +38,8 @@ Status CheckMerges(const wire::ContributeT& contribute, const Frames& payload) {
 
 Status CheckReport(const wire::ReportT& report) {
   GRADWIRE_TRY(Require(report.scalars.size() <= kMaxScalars, "too many scalars"));
-  GRADWIRE_TRY(Require(report.encode_seconds >= 0, "an impossible time"));
+  GRADWIRE_TRY(
+      Require(report.encode_seconds >= 0 && report.wait_seconds >= 0, "an impossible time"));
   for (const auto& scalar : report.scalars) {
     GRADWIRE_TRY(CheckName("a scalar's name", scalar->name, kMaxScalarNameBytes));
   }

@@ -22,6 +22,7 @@ std::size_t PayloadFramesOf(const Frame& header) {
 
 ListenerOptions ForShard(ListenerOptions options) {
   options.frames_after = PayloadFramesOf;
+  options.tells_hang_ups = true;
   return options;
 }
 

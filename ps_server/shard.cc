@@ -77,6 +77,10 @@ Result<std::unique_ptr<Shard>> Shard::Open(const ShardOptions& options, Store* s
 }
 
 void Shard::OnMessage(const Peer& from, const Frames& frames) {
+  if (from.hung_up) {
+    for (auto& [name, entry] : catalog_->entries()) entry.job->roster().NoteHangUp(from.route);
+    return;
+  }
   Message request;
   Status valid = Decode(frames, request);
   if (from.oversized) {
@@ -186,7 +190,7 @@ std::optional<Message> Shard::Route(const Origin& origin, Message& request) {
   const bool stuck = !shortage_.empty() && request.As<wire::DescribeT>() != nullptr;
   if (entry != nullptr && (!entry->creating || stuck)) return RouteToJob(origin, request, *entry);
   if (request.As<wire::PingT>() != nullptr) return wire::PongT();
-  return entry == nullptr ? catalog_->Absent() : WaitMessage("the weights to be written");
+  return entry == nullptr ? catalog_->Absent(name) : WaitMessage("the weights to be written");
 }
 
 std::optional<Message> Shard::RouteToJob(const Origin& origin, Message& request,
@@ -206,7 +210,7 @@ std::optional<Message> Shard::RouteToJob(const Origin& origin, Message& request,
       hello != nullptr && hello->job->generation == 0) {
     if (std::optional<Message> response = DelayHello(name, *hello, job)) return response;
   }
-  if (job.lost() && !IsForLostJobToo(request)) return catalog_->Absent();
+  if (job.lost() && !IsForLostJobToo(request)) return catalog_->Absent(name);
   if (const auto* pin = request.As<wire::PinT>()) return catalog_->OnPin(name, *pin);
   const auto* const push = request.As<wire::PushT>();
   const bool adds =

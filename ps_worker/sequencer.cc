@@ -55,7 +55,7 @@ Status Sequencer::Join(const WorkerOptions& options) {
   const bool any_lookahead =
       TraitsOf(session_.config().settings).steps_locally && !options.lookahead;
   GRADWIRE_TRY(runtime_.Run(session_.Join({options.allow_stale, any_lookahead})).status());
-  GRADWIRE_TRY(state_sync_.Adopt(/*holding=*/false));
+  GRADWIRE_TRY(state_sync_.Fetch(/*holding=*/false));
   recipe_->Restart();
   session_.TakeContinuity();
   if (edits_ != nullptr) GRADWIRE_TRY(edits_->Reset());
@@ -80,7 +80,7 @@ Status Sequencer::CheckCurrent() {
     GRADWIRE_TRY(session_.laggard());
   }
   if (state_sync_.lack().ok()) return {};
-  GRADWIRE_TRY(state_sync_.Adopt(/*holding=*/false));
+  GRADWIRE_TRY(state_sync_.Fetch(/*holding=*/false));
   GRADWIRE_TRY(KeepJoined());
   return state_sync_.lack();
 }
@@ -112,6 +112,14 @@ Status Sequencer::Begin() {
 }
 
 void Sequencer::EndStep() {
+  Stand();
+  const wire::SettingsT& settings = session_.config().settings;
+  const bool warming_up = stats().steps < settings.warmup_steps;
+  if (const auto advice = waits_.EndStep(clock_(), warming_up, settings))
+    LogInfo("rank ", session_.config().rank, ": ", *advice);
+}
+
+void Sequencer::Stand() {
   joined_.Forget();
   model_saved_ = state_saved_ = false;
   stop_signals_.NoteStep();
@@ -127,8 +135,11 @@ NextStep Sequencer::next_step() const {
 
 Result<StepOrder> Sequencer::BeginStep(const StepInput& input) {
   GRADWIRE_TRY(Begin());
+  waits_.BeginStep(clock_());
+  const bool moves = recipe_->next_step().moves_weights;
   GRADWIRE_TRY(state_sync_.UploadIfAsked());
   GRADWIRE_LET(order, recipe_->BeginStep(*this, input));
+  order.weights_written = joined_.kept() || (moves && order.source == StepSource::kNothing);
   if (order.source != StepSource::kOwnGradients) EndStep();
   return std::move(order);
 }
@@ -150,6 +161,7 @@ Status Sequencer::Encode(const Work& work, bool ends_step) {
 void Sequencer::AttachReport() {
   wire::ReportT report = reporter_.Take();
   const WorkerStats stats = recipe_->stats();
+  report.wait_seconds = waits_.waited();
   report.resends = stats.resends;
   report.residual_norm = stats.residual_norm;
   session_.Attach(report);
@@ -160,35 +172,36 @@ Task<> Sequencer::MeasuredExchange() {
   if (!recipe_->mid_step()) before_step_ = recipe_->stats();
   co_await recipe_->Exchange();
   const WorkerStats after = recipe_->stats();
-  measured_.last_compression_ratio =
+  last_ratio_ =
       CompressionRatio(Dense(after) - Dense(before_step_), Real(after) - Real(before_step_));
   co_return true;
 }
 
+// A wait within another counts once.
+Status Sequencer::Waiting(const Work& work) {
+  const double since = clock_() - waits_.waited();
+  Status status = work();
+  waits_.AddWait(clock_() - waits_.waited() - since);
+  return status;
+}
+
 Status Sequencer::Exchange() {
-  const Stopwatch stopwatch;
-  GRADWIRE_TRY(runtime_.Run(MeasuredExchange(), upload_if_asked_).status());
-  measured_.exchange_seconds += stopwatch();
-  return {};
+  return Waiting([this] { return runtime_.Run(MeasuredExchange(), upload_if_asked_).status(); });
 }
 
 void Sequencer::StartExchange() {
   before_exchange_ = recipe_->stats();
-  before_exchange_.last_compression_ratio = measured_.last_compression_ratio;
+  before_exchange_.last_compression_ratio = last_ratio_;
   ++before_exchange_.round;
   runtime_.Start(MeasuredExchange());
 }
 
 Status Sequencer::Settle() {
-  if (!runtime_.exchanging()) return {};
-  const Stopwatch stopwatch;
-  Status status = runtime_.Settle();
-  measured_.exchange_seconds += stopwatch();
-  return status;
+  return runtime_.exchanging() ? Waiting([this] { return runtime_.Settle(); }) : Status();
 }
 
 Status Sequencer::CatchUp() {
-  GRADWIRE_TRY(state_sync_.Adopt(/*holding=*/true));
+  GRADWIRE_TRY(state_sync_.Fetch(/*holding=*/true));
   return state_sync_.lack();
 }
 
@@ -196,7 +209,9 @@ Status Sequencer::AverageGradients(std::span<float> gradients) {
   GRADWIRE_TRY(runtime_.CheckOpen());
   GRADWIRE_TRY(Settle());
   if (edits_ != nullptr) GRADWIRE_TRY(edits_->Notice());
-  return recipe_->WhileDeltasArrive([&] { return averager_.Gradients(gradients); });
+  waits_.BeginStep(clock_());
+  const auto average = [&] { return averager_.Gradients(gradients); };
+  return recipe_->WhileDeltasArrive([&] { return Waiting(average); });
 }
 
 Result<std::vector<std::span<const float>>> Sequencer::SharedWeights() {
@@ -282,7 +297,7 @@ Result<bool> Sequencer::Load(const WorkerState& state) {
   if (restored) {
     state_sync_.NoteLoaded();
   } else if (!session_.holds_weights()) {
-    GRADWIRE_TRY(state_sync_.Adopt(/*holding=*/false, loaded == Recipe::Loaded::kFollowed));
+    GRADWIRE_TRY(state_sync_.Fetch(/*holding=*/false, loaded == Recipe::Loaded::kFollowed));
   }
   session_.TakeContinuity();
   if (edits_ != nullptr) GRADWIRE_TRY(edits_->Reset());
@@ -292,7 +307,7 @@ Result<bool> Sequencer::Load(const WorkerState& state) {
       edited[session_.model().Find(tensor.name)] = tensor.edited;
     GRADWIRE_TRY(edits_->Restore(edited));
   }
-  EndStep();
+  Stand();
   if (restored) return true;
   GRADWIRE_TRY(KeepJoined());
   std::vector<std::span<const float>> older(parameters_.size());
@@ -333,7 +348,17 @@ Status Sequencer::Leave(bool pushes, bool interrupted) {
   }
   if (last) GRADWIRE_TRY(state_sync_.UploadOnLeave());
   averager_.Stop();
+  LogSummary();
   return runtime_.Close();
+}
+
+void Sequencer::LogSummary() {
+  const WorkerStats last = stats();
+  if (waits_.seconds() <= 0) return;
+  LogInfo("rank ", session_.config().rank, " closes at step ", last.steps, ". It trained for ",
+          std::lround(waits_.seconds()), " s, waited ", std::lround(100 * last.waiting_share),
+          "% of that, and moved ", Megabytes(Real(last)), " where float32 would take ",
+          Megabytes(Dense(last)));
 }
 
 void Sequencer::Abandon() {
@@ -346,7 +371,7 @@ void Sequencer::Abandon() {
 
 WorkerStats Sequencer::stats() {
   WorkerStats stats = runtime_.exchanging() ? before_exchange_ : recipe_->stats();
-  if (!runtime_.exchanging()) stats.last_compression_ratio = measured_.last_compression_ratio;
+  if (!runtime_.exchanging()) stats.last_compression_ratio = last_ratio_;
   stats.bytes_pushed += runtime_.pulse().bytes_sent;
   stats.bytes_pulled += runtime_.pulse().bytes_received;
   for (const WorkerStats& other : {state_sync_.traffic(), averager_.traffic()}) {
@@ -357,7 +382,8 @@ WorkerStats Sequencer::stats() {
   }
   stats.compression_ratio = CompressionRatio(Dense(stats), Real(stats));
   stats.compress_seconds = reporter_.encode_seconds();
-  stats.exchange_seconds = measured_.exchange_seconds;
+  stats.exchange_seconds = waits_.waited();
+  stats.waiting_share = waits_.share();
   const std::uint64_t rounds = stats.round - (ended_with_empty_round_ && stats.round > 0 ? 1 : 0);
   stats.steps = rounds * session_.config().settings.local_steps / recipe_->rounds_per_step() +
                 recipe_->local_steps().taken;

@@ -4,6 +4,7 @@
 #include "gradwire/ps_worker/recipes/recipe.h"
 #include "gradwire/ps_worker/runtime/reporter.h"
 #include "gradwire/ps_worker/runtime/stop_signals.h"
+#include "gradwire/ps_worker/runtime/wait_meter.h"
 #include "gradwire/ps_worker/sharing/averager.h"
 #include "gradwire/ps_worker/sharing/state_sync.h"
 
@@ -67,8 +68,11 @@ class Sequencer final : private Rounds {
   Status CheckJoined();
   Status KeepJoined();
   void EndStep();
+  void Stand();  // After a step or a load.
 
+  Status Waiting(const Work& work);
   void AttachReport();
+  void LogSummary();
   Task<> MeasuredExchange();
   Status Realign();
   Status Leave(bool pushes, bool interrupted);
@@ -78,7 +82,9 @@ class Sequencer final : private Rounds {
   Edits* const edits_;
   const std::vector<Parameter> parameters_;  // On the host.
   Reporter reporter_;
-  WorkerStats measured_;         // What the recipe cannot know.
+  const Stopwatch clock_;
+  WaitMeter waits_;
+  double last_ratio_ = 0;
   WorkerStats before_step_;      // The recipe's.
   WorkerStats before_exchange_;  // Stands in for those while an exchange is in the background.
   WorkerRuntime runtime_;

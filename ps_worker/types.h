@@ -74,6 +74,7 @@ struct StepOrder {
   std::vector<double> learning_rates = {};  // The lowest rank's, for each group. Empty: its own.
   // For weight decay that does not pass through the gradient. The outer rate multiplies it back.
   double decay_scale = 1;
+  bool weights_written = false;  // The worker may have changed the parameters in this call.
 };
 
 struct WorkerStats {
@@ -97,6 +98,7 @@ struct WorkerStats {
   std::uint64_t pushes_handed_back = 0;
   std::uint64_t resends = 0;
   double residual_norm = 0;
+  double waiting_share = 0;  // exchange_seconds over the time from the first step to the last.
 };
 
 struct TensorState {

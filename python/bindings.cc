@@ -258,6 +258,7 @@ nb::typed<nb::dict, std::string, double> StatsOf(const BoundWorker& worker) {
   dict["density"] = stats.density;
   dict["compress_seconds"] = stats.compress_seconds;
   dict["exchange_seconds"] = stats.exchange_seconds;
+  dict["waiting_share"] = stats.waiting_share;
   dict["pushes_handed_back"] = stats.pushes_handed_back;
   dict["resends"] = stats.resends;
   dict["residual_norm"] = stats.residual_norm;
@@ -276,7 +277,8 @@ void BindWorker(nb::module_& module) {
   nb::class_<StepOrder>(module, "StepOrder")
       .def_ro("source", &StepOrder::source)
       .def_ro("learning_rates", &StepOrder::learning_rates)
-      .def_ro("decay_scale", &StepOrder::decay_scale);
+      .def_ro("decay_scale", &StepOrder::decay_scale)
+      .def_ro("weights_written", &StepOrder::weights_written);
   using W = const BoundWorker&;
   nb::class_<BoundWorker>(module, "Worker")
       .def(nb::init<WorkerOptions, const std::vector<std::tuple<std::string, Shape>>&,

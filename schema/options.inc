@@ -71,7 +71,8 @@ GRADWIRE_OPTION(max_staleness, std::int64_t, 0, kJob, kRounds | kTrainers,
 
 GRADWIRE_OPTION(timeout, double, 300, kOwn, kAll, Seconds(v), "The wait for a silent shard.")
 GRADWIRE_OPTION(round_timeout, double, 7200, kOwn, kAll, Seconds(v), "The wait for live workers.")
-GRADWIRE_OPTION(lease, double, 30, kOwn, kAll, Seconds(v, 0.2), "The others' wait for this one.")
+GRADWIRE_OPTION(lease, std::optional<double>, {}, kOwn, kAll, Seconds(v, 0.2),
+    "The others' wait for this one.")
 
 GRADWIRE_OPTION(threads, std::optional<std::int64_t>, {}, kOwn, kAll, Count(v, 1, kMaxThreads),
     "Threads for compressing, which do not affect the result.")

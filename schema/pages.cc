@@ -24,11 +24,18 @@ void ClearFloats(std::span<float> values) {
   if (!IsZero(values)) std::fill(values.begin(), values.end(), 0.0F);
 }
 
-Frames ReadPage(std::span<const std::span<float>> slices) {
+std::uint64_t SliceBytes(std::span<const std::span<float>> slices) {
+  std::uint64_t bytes = 0;
+  for (const std::span<float> slice : slices) bytes += slice.size_bytes();
+  return bytes;
+}
+
+Frames ReadPage(std::span<const std::span<float>> slices, std::size_t page_bytes) {
+  page_bytes = std::clamp(page_bytes, kPageBytes, kLargestPageBytes);
   Frames page;
   std::size_t bytes = 0;
   for (const std::span<float> slice : slices) {
-    if (bytes >= kPageBytes || page.size() == kPageSlices) break;
+    if (bytes >= page_bytes || page.size() == kPageSlices) break;
     page.push_back(IsZero(slice) ? Frame() : Frame::CopyOf(AsBytes(slice)));
     bytes += page.back().size();
   }

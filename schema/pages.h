@@ -17,10 +17,13 @@ namespace gradwire {
 using Slices = std::vector<std::span<float>>;
 
 inline constexpr std::size_t kPageBytes = std::size_t{4} << 20;
+inline constexpr std::size_t kLargestPageBytes = std::size_t{32} << 20;
 inline constexpr std::size_t kPageSlices = 1024;
 
-// Copies as many of the first slices as make one page.
-Frames ReadPage(std::span<const std::span<float>> slices);
+// Copies as many of the first slices as make one page, of about `page_bytes` within those bounds.
+Frames ReadPage(std::span<const std::span<float>> slices, std::size_t page_bytes = kPageBytes);
+
+std::uint64_t SliceBytes(std::span<const std::span<float>> slices);
 
 // Overwrites the first slices with `page`, or fails and leaves them alone.
 Status WritePage(const Frames& page, std::span<const std::span<float>> slices);

@@ -19,6 +19,7 @@ Json WorkerJson(const wire::WorkerStatusT& worker) {
     report = {
         {"steps", worker.report->steps},
         {"encode_seconds", worker.report->encode_seconds},
+        {"wait_seconds", worker.report->wait_seconds},
         {"resends", worker.report->resends},
         {"residual_norm", worker.report->residual_norm},
         {"scalars", ScalarsJson(worker.report->scalars)},

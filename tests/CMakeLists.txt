@@ -30,7 +30,7 @@ gradwire_test(protocol_test
           federated/rounds_test.cc federated/storm_test.cc federated/world.cc
           ps_server/buffer_averager_test.cc ps_server/rounds_test.cc ps_server/store_test.cc
           ps_worker/rpc_client_test.cc ps_worker/device_test.cc ps_worker/worker_test.cc
-          ps_worker/slow_link_test.cc
+          ps_worker/feedback_test.cc ps_worker/slow_link_test.cc
           schema/fixture_test.cc schema/layout_test.cc schema/message_test.cc
           sim/sim_test.cc transport/address_test.cc transport/door_test.cc
           storage/power_cut_test.cc transport/bounds_test.cc

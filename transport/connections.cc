@@ -189,7 +189,11 @@ bool Connections::Read(Number number, Connection& connection) {
     const std::span vacancy = connection.session.Vacancy();
     const std::span into = vacancy.size() > scratch_.size() ? vacancy : std::span(scratch_);
     const ssize_t count = recv(connection.socket.number(), into.data(), into.size(), 0);
-    if (count <= 0) return count < 0 && IsBusy();
+    if (count < 0 && IsBusy()) return true;
+    if (count <= 0) {
+      NoteEnd(number, connection, count == 0 ? 0 : errno);
+      return false;
+    }
     if (!Take(number, connection, into.first(count))) return false;
     if (count < std::ssize(into)) break;
   }
@@ -208,11 +212,20 @@ bool Connections::Take(Number number, Connection& connection, ByteView bytes) {
   const bool large = session.arriving_bytes() > kSmallMessageBytes;
   if (!large || !arrivals.empty()) large_.erase(std::exchange(connection.turn, 0));
   if (large && connection.turn == 0) large_[connection.turn = next_turn_++] = number;
-  if (!arrivals.empty()) {
-    const Peer from{std::to_string(number), session.is_admin(), guests_.contains(number)};
-    mailroom_.Deliver(number, from, std::move(arrivals));
-  }
+  if (!arrivals.empty()) Deliver(number, connection, std::move(arrivals));
   return well;
+}
+
+void Connections::Deliver(Number number, const Connection& connection,
+                          std::vector<ZmtpSession::Arrival> arrivals) {
+  const Peer from{std::to_string(number), connection.session.is_admin(), guests_.contains(number)};
+  mailroom_.Deliver(number, from, std::move(arrivals));
+}
+
+void Connections::NoteEnd(Number number, const Connection& connection, int error) {
+  const bool by_peer = error == 0 || error == ECONNRESET || error == EPIPE;
+  if (by_peer && rules_.tells_hang_ups && connection.session.is_established())
+    Deliver(number, connection, {ZmtpSession::Arrival()});
 }
 
 // Also brings the events that the connection waits for up to date.
@@ -226,6 +239,7 @@ bool Connections::Write(Number number, Connection& connection) {
         send(connection.socket.number(), output.data(), output.size(), MSG_NOSIGNAL);
     if (count < 0) {
       well = IsBusy();
+      if (!well) NoteEnd(number, connection, errno);
       break;
     }
     session.Sent(count);

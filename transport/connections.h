@@ -60,6 +60,9 @@ class Connections {
   bool MayRead(Number number, const Connection& connection);
   bool Read(Number number, Connection& connection);
   bool Take(Number number, Connection& connection, ByteView bytes);
+  void Deliver(Number number, const Connection& connection,
+               std::vector<ZmtpSession::Arrival> arrivals);
+  void NoteEnd(Number number, const Connection& connection, int error);
   bool Write(Number number, Connection& connection);
   void SendLetters();
   void Resume();

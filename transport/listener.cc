@@ -58,7 +58,8 @@ int OpenDoor(Address& address, Descriptor& door) {
 }
 
 SessionRules RulesOf(const ListenerOptions& options, std::uint64_t memory_bytes) {
-  SessionRules rules{{}, MaxMessageBytes(memory_bytes), options.frames_after};
+  SessionRules rules{
+      {}, MaxMessageBytes(memory_bytes), options.frames_after, options.tells_hang_ups};
   if (const std::optional<Token>& token = options.token) {
     rules.keys = {token->ServerKeys(), token->client_keys().public_key,
                   token->WorkerKeys().public_key};

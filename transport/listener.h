@@ -25,6 +25,8 @@ struct ListenerOptions {
   // If given, says from a message's first frame how many may follow. In place of any more than
   // that, it gets one empty frame. It is called on the listener's own thread.
   std::function<std::size_t(const Frame& first)> frames_after;
+
+  bool tells_hang_ups = false;  // Receive then gives Peer::hung_up, after that peer's messages.
 };
 
 // A shard's end of the network. A thread of its own admits connections and moves their bytes. No

@@ -67,6 +67,7 @@ class Mailroom {
     from = next->second.from;
     from.oversized = arrivals.front().oversized;
     frames = std::move(arrivals.front().frames);
+    from.hung_up = frames.empty();
     unread_bytes_ -= arrivals.front().held_bytes;
     arrivals.pop_front();
     if (arrivals.empty()) inboxes_.erase(next);

@@ -15,6 +15,10 @@ struct Peer {
 
   // The message was over the listener's limit, and all but its first frame was dropped.
   bool oversized = false;
+
+  // There is no message: the other end has closed the connection, as the system does for a process
+  // that ends. A link that is down says nothing.
+  bool hung_up = false;
 };
 
 // How full a listener is.

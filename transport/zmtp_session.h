@@ -24,6 +24,7 @@ struct SessionRules {
   std::optional<Keys> keys;  // Without them nothing is encrypted, and every peer is an admin.
   std::uint64_t max_message_bytes = 0;
   std::function<std::size_t(const Frame& first)> frames_after;  // As in ListenerOptions.
+  bool tells_hang_ups = false;                                  // Likewise.
 };
 
 // One connection to a ZeroMQ DEALER, as a ROUTER speaks on it: ZMTP 3.0 (rfc.zeromq.org/spec/23),
@@ -34,7 +35,7 @@ struct SessionRules {
 class ZmtpSession {
  public:
   struct Arrival {
-    Frames frames;
+    Frames frames;  // None: the peer has hung up.
     bool oversized = false;
     std::uint64_t held_bytes = 0;
   };

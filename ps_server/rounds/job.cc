@@ -20,6 +20,14 @@ bool IsFromHost(const Message& request) {
          kind == wire::Body::Leave;
 }
 
+// Of the requests that a worker keeps sending, whatever else it does.
+const wire::Identity* SenderOf(const Message& request) {
+  if (const auto* ping = request.As<wire::PingT>()) return ping->worker.get();
+  if (const auto* push = request.As<wire::PushT>()) return push->worker.get();
+  const auto* const hello = request.As<wire::HelloT>();
+  return hello == nullptr ? nullptr : hello->worker.get();
+}
+
 }  // namespace
 
 Job::Job(std::string_view name, std::unique_ptr<JobState> state, History history,
@@ -40,6 +48,8 @@ void Job::OnRequest(const Origin& origin, Message& request, Effects& effects) {
   if (Response response = Dispatch(origin, request, effects)) {
     effects.replies.push_back({origin, std::move(*response)});
   }
+  if (const wire::Identity* const sender = SenderOf(request))
+    roster_.NoteRoute(*sender, origin.peer.route);
   if (request.As<wire::PingT>() == nullptr) Advance(effects);
 }
 

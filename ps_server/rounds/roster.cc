@@ -69,6 +69,7 @@ std::optional<Message> Roster::Admit(const wire::HelloT& hello, Effects& effects
   }
   seat.incarnation = worker.incarnation();
   seat.lease_ms = hello.lease_ms;
+  seat.outage_ms = hello.outage_ms;
   seat.patience_ms = 0;
   seat.pushed_until = 0;
   seat.left = seat.finished = seat.interrupted = false;
@@ -114,8 +115,46 @@ const wire::SeatT* Roster::Renew(const wire::Identity& worker) {
     return nullptr;
   Presence& presence = presence_[seat.rank];
   presence.silent = {};
+  presence.hung_up.reset();
   presence.heard_since_challenge = std::min(presence.heard_since_challenge + 1, kSignsOfLife);
   return &seat;
+}
+
+void Roster::NoteRoute(const wire::Identity& worker, const std::string& route) {
+  const auto seat = state_.seats().find(worker.rank());
+  if (seat != state_.seats().end() && seat->second.incarnation == worker.incarnation())
+    presence_[worker.rank()].route = route;
+}
+
+void Roster::NoteHangUp(const std::string& route) {
+  for (auto& [rank, presence] : presence_) {
+    if (presence.route == route) presence.hung_up = presence.silent;
+  }
+}
+
+// The lease counts from the hang-up, since a worker whose link has just come back gives up its old
+// connection before it is heard on the new one.
+Millis Roster::SilenceAllowed(const wire::SeatT& seat) const {
+  const Millis lease(seat.lease_ms);
+  const Millis longest = std::max(lease, Millis(seat.outage_ms));
+  const std::optional<Millis>& hung_up = presence_.at(seat.rank).hung_up;
+  return hung_up ? std::min(*hung_up + lease, longest) : longest;
+}
+
+// If every lease has run out, the shard's own link was probably down, and the first worker back
+// must not train alone.
+void Roster::AwaitLapsed(const wire::SeatT& first_back, Effects& effects) {
+  for (const auto& [rank, seat] : state_.seats()) {
+    const bool was_training =
+        seat.pushed_until > 0 && seat.pushed_until + kRoundsToStop >= first_back.pushed_until;
+    if (rank == first_back.rank || seat.left || !was_training) continue;
+    wire::SeatT awaited = seat;
+    awaited.member = true;
+    Put(awaited, effects);
+    Presence& presence = presence_[rank];
+    presence.silent = {};
+    presence.hung_up = Millis(0);  // It has had its outage.
+  }
 }
 
 Status Roster::Fenced(const wire::Identity& worker) {
@@ -126,6 +165,7 @@ Status Roster::Fenced(const wire::Identity& worker) {
 void Roster::MakeMember(const wire::SeatT& seat, Effects& effects) {
   if (seat.member) return;
   LogInfo(label_, ": rank ", seat.rank, " joins at round ", state_.round());
+  if (Members().empty()) AwaitLapsed(seat, effects);
   wire::SeatT member = seat;
   member.member = true;
   Put(member, effects);
@@ -157,10 +197,12 @@ std::size_t Roster::Tick(Millis elapsed, Effects& effects) {
     presence.silent += elapsed;
     presence.awaited += elapsed;
     const bool awaited = presence.awaited < Millis(seat.patience_ms);
-    if (!seat.member || awaited || IsLive(seat)) continue;
+    if (!seat.member || awaited) continue;
+    const bool taken = seat.incarnation != 0 && !seat.left;
+    if (taken && presence.silent <= SilenceAllowed(seat)) continue;
     LogWarning(label_, ": rank ", rank,
                seat.patience_ms != 0 ? " has not come" : " has been silent", " for ",
-               ToSeconds(Millis(seat.patience_ms != 0 ? seat.patience_ms : seat.lease_ms)),
+               ToSeconds(seat.patience_ms != 0 ? Millis(seat.patience_ms) : SilenceAllowed(seat)),
                " s; rounds go on without it");
     wire::SeatT lapsed = seat;
     lapsed.member = false;

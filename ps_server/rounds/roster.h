@@ -28,6 +28,11 @@ class Roster {
   // The seat of a process that holds one and has not left, whose lease is renewed. Else null.
   const wire::SeatT* Renew(const wire::Identity& worker);
 
+  // A process whose last connection is closed has probably ended, and gets just its lease to
+  // return. One that only falls silent may be behind a link that is down, and gets its outage.
+  void NoteRoute(const wire::Identity& worker, const std::string& route);
+  void NoteHangUp(const std::string& route);
+
   // The error for a process that Renew does not know.
   static Status Fenced(const wire::Identity& worker);
 
@@ -55,12 +60,16 @@ class Roster {
   struct Presence {
     Millis silent{0};
     Millis awaited{0};
-    std::uint64_t challenger = 0;  // Another process that wants the seat.
+    std::string route;
+    std::optional<Millis> hung_up;  // How silent it was then. Nothing if it has been heard since.
+    std::uint64_t challenger = 0;   // Another process that wants the seat.
     int heard_since_challenge = 0;
   };
 
   std::optional<Message> Contest(const wire::SeatT& seat, std::uint64_t challenger);
   void AwaitFounders(const wire::Founders& founders, Effects& effects);
+  void AwaitLapsed(const wire::SeatT& first_back, Effects& effects);
+  [[nodiscard]] Millis SilenceAllowed(const wire::SeatT& seat) const;
   [[nodiscard]] wire::SeatT SeatOf(std::uint32_t rank) const;
   void Put(const wire::SeatT& seat, Effects& effects);
 

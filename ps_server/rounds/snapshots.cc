@@ -33,6 +33,7 @@ Message Snapshots::Open(const wire::PullT& pull) {
   const wire::PageT header{.round = state_.round(), .hash = current_hash_};
   if (pull.hash == current_hash_ || slices.empty()) return header;
   if (!by_round_.contains(state_.round())) {
+    if (by_round_.size() == kMaxSnapshots) DropSilent(kTransferTimeout);
     if (by_round_.size() == kMaxSnapshots) return Busy();
     by_round_[state_.round()] = {current_hash_, slices, {}, {}};
   }
@@ -57,7 +58,7 @@ Message Snapshots::Serve(const wire::PullT& pull, std::uint64_t& dense_bytes) {
   }
   snapshot.idle_readers[pull.reader] = {};
   const auto slices = std::span(snapshot.slices).subspan(pull.first);
-  Frames page = ReadPage(slices);
+  Frames page = ReadPage(slices, pull.page_bytes);
   dense_bytes += TotalBytes(page);
   if (pull.quantization.empty()) return {header, std::move(page)};
   const Status quantized = QuantizePage(pull.quantization, slices, pool_, page);
@@ -86,10 +87,14 @@ void Snapshots::Detach() {
 
 void Snapshots::Tick(Millis elapsed) {
   for (auto& [round, snapshot] : by_round_) {
-    auto& readers = snapshot.idle_readers;
-    for (auto& [reader, idle] : readers) idle += elapsed;
-    std::erase_if(readers, [](const auto& entry) { return entry.second > kTransferTimeout; });
+    for (auto& [reader, idle] : snapshot.idle_readers) idle += elapsed;
   }
+  DropSilent(kLongestOutage);
+}
+
+void Snapshots::DropSilent(Millis longest) {
+  for (auto& [round, snapshot] : by_round_)
+    std::erase_if(snapshot.idle_readers, [&](const auto& each) { return each.second > longest; });
   std::erase_if(by_round_, [](const auto& entry) { return entry.second.idle_readers.empty(); });
 }
 

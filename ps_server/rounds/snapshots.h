@@ -11,7 +11,8 @@
 namespace gradwire {
 
 // A client with something large on its way says so twice a second. After this long without a word
-// it no longer counts as making progress, and after the second its upload or download is dropped.
+// it no longer counts as making progress. After the second its upload or download gives way to any
+// other that needs the room, and after kLongestOutage it is dropped.
 inline constexpr Millis kTransferLull{3000};
 inline constexpr Millis kTransferTimeout{30'000};
 
@@ -43,6 +44,7 @@ class Snapshots {
   Message Open(const wire::PullT& pull);
   [[nodiscard]] Message Busy() const;
   void Release(std::uint64_t reader);
+  void DropSilent(Millis longest);
 
   const JobState& state_;
   ThreadPool& pool_;

@@ -13,6 +13,8 @@
 namespace gradwire {
 namespace {
 
+constexpr Millis kDefaultLease{30'000};
+
 Status SetJob(const WorkerOptions& options, WorkerConfig& config) {
   GRADWIRE_LET(servers, ParseServers(options.servers.value_or(Environment("GRADWIRE_SERVERS"))));
   config.servers = servers;
@@ -74,7 +76,8 @@ Result<WorkerConfig> WorkerConfig::From(const WorkerOptions& options) {
   config.threads = std::min<std::int64_t>(options.threads.value_or(1), Allowance::Read().cores);
   config.timeout = FromSeconds(options.timeout);
   config.round_timeout = FromSeconds(options.round_timeout);
-  config.lease = FromSeconds(options.lease);
+  config.lease = options.lease ? FromSeconds(*options.lease) : kDefaultLease;
+  config.outage = options.lease ? config.lease : kLongestOutage;
   config.seed = static_cast<std::uint64_t>(options.seed);
   return config;
 }

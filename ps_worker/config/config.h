@@ -28,6 +28,7 @@ struct WorkerConfig {
   Millis timeout{0};
   Millis round_timeout{0};
   Millis lease{0};
+  Millis outage{0};  // As in Hello.
   std::uint32_t threads = 1;
   bool embedded = false;
   bool share_buffers = true;

@@ -131,6 +131,7 @@ void RpcClient::WakeIdle() {
 
 std::suspend_always RpcClient::Fail(Status error) {
   if (failure_.ok()) failure_ = std::move(error);
+  progress_.Clear();
   return {};
 }
 
@@ -145,6 +146,7 @@ void RpcClient::Reset(Millis timeout) {
   options_.timeout = timeout;
   lines_.assign(lines_.size(), {});
   outbox_.clear();
+  progress_.Clear();
 }
 
 void RpcClient::Resume(std::size_t shard) {
@@ -177,6 +179,7 @@ void RpcClient::OnMessage(std::size_t shard, const Frames& frames) {
   if (const auto* wait = message.As<wire::WaitT>()) return OnWait(shard, id, *wait);
   if (id != line.id) return;
   line.response = std::move(message);
+  line.quickest = std::min(line.quickest, line.age);
   Resume(shard);
 }
 
@@ -238,6 +241,7 @@ void RpcClient::TellOfCargo(Millis elapsed) {
 
 void RpcClient::OnTick(Millis elapsed) {
   now_ += elapsed;
+  progress_.Tick(elapsed);
   if (failure_.ok()) TellOfCargo(elapsed);
   for (std::size_t shard = 0; shard < lines_.size() && failure_.ok(); ++shard) {
     Line& line = lines_[shard];
@@ -292,6 +296,7 @@ void RpcClient::CheckDeadlines(std::size_t shard) {
     if (line.silent >= kFirstWarning / 2) {
       LogWarning(silence());
     } else if (line.laden && line.waiting_for.empty()) {
+      if (line.cargo == Cargo::kPage) return;  // Its progress is shown.
       LogInfo("a message to or from ", Name(shard), " has been on its way for ",
               ToSeconds(line.age), " s");
     } else {

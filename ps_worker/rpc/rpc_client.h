@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "gradwire/base/clock.h"
+#include "gradwire/ps_worker/rpc/progress.h"
 #include "gradwire/schema/message.h"
 #include "gradwire/transport/address.h"
 #include "gradwire/transport/token.h"
@@ -74,6 +75,8 @@ class RpcClient {
 
   void WakeIdle();
 
+  [[nodiscard]] Progress& progress() { return progress_; }
+
   // For whatever drives them.
   void OnMessage(std::size_t shard, const Frames& frames);
   void OnTick(Millis elapsed);
@@ -89,6 +92,8 @@ class RpcClient {
   [[nodiscard]] const RpcOptions& options() const { return options_; }
   [[nodiscard]] std::size_t shards() const { return lines_.size(); }
   [[nodiscard]] bool calling(std::size_t shard) const { return lines_[shard].calling(); }
+  // The least that a call to it has taken. One must have been answered.
+  [[nodiscard]] Millis round_trip(std::size_t shard) const { return lines_[shard].quickest; }
   [[nodiscard]] Millis now() const { return now_; }
   // Since `since`, or since something large last moved if that is later.
   [[nodiscard]] Millis Waited(Millis since) const { return now_ - std::max(since, moved_at_); }
@@ -127,6 +132,7 @@ class RpcClient {
     Millis blocked{0};  // As `silent`, but for the connection that has the request.
     Millis timer{0};    // Until the next ping or resend, or the end of a pause.
     Millis next_warning{0};
+    Millis quickest = Millis::max();
     std::string waiting_for;
     std::string trouble;
     Cargo cargo = Cargo::kNone;
@@ -157,6 +163,7 @@ class RpcClient {
   RpcOptions options_;
   std::vector<Line> lines_;
   std::vector<Outgoing> outbox_;
+  Progress progress_;
   Status failure_;
   Millis now_{0};
   Millis moved_at_{0};

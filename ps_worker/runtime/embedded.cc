@@ -29,7 +29,7 @@ Result<std::unique_ptr<EmbeddedShard>> EmbeddedShard::Arrange(WorkerConfig& conf
   Address listen;
   GRADWIRE_LET(offer, Offer::Draft(config.world_size, listen));
   GRADWIRE_LET(token, Token::Parse(offer.secret));
-  GRADWIRE_LET(listener, Listener::Bind({listen, token}));
+  GRADWIRE_LET(listener, Listener::Bind(ForShard({listen, token})));
   ShardOptions options;
   options.threads = config.threads;
   options.token = token;

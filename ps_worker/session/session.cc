@@ -21,6 +21,7 @@ Session::Session(const WorkerConfig& config, Model model, const std::vector<Para
   hello_.job->settings = Box(config.settings);
   hello_.founders = Box(founders);
   hello_.lease_ms = static_cast<std::uint32_t>(config.lease.count());
+  hello_.outage_ms = static_cast<std::uint32_t>(config.outage.count());
   for (const Parameter& each : parameters) tensor_of_parameter_.push_back(model_.Find(each.name));
   links_.reserve(rpc_.shards());
 }
@@ -89,7 +90,7 @@ void Session::Attach(const wire::ReportT& report) {
 }
 
 // Shard 0 alone decides who is last.
-Task<> Session::Leave(bool finished, bool interrupted) {
+Task<> Session::LeaveShards(bool finished, bool interrupted) {
   Task<> first = links_[0].Leave(finished, interrupted);
   const auto leave = [=](ShardLink& link) { return link.Leave(finished, interrupted); };
   auto others = std::span(links_).subspan(1);

@@ -25,10 +25,17 @@ Task<Message> ShardLink::Hello(std::uint64_t generation, wire::IfExists if_exist
   hello.job->generation = generation;
   hello.if_exists = if_exists;
   Message response = co_await rpc_.Call(shard_, std::move(hello));
+  const auto* const absent = response.As<wire::AbsentT>();
+  if (absent != nullptr && absent->expected_bytes > 0) {
+    rpc_.progress().Set(shard_, "waiting for another worker's upload", absent->arrived_bytes,
+                        absent->expected_bytes);
+  } else {
+    rpc_.progress().End(shard_, /*whole=*/absent == nullptr);
+  }
   if (const auto* const welcome = response.As<wire::WelcomeT>()) {
     if (!welcome_ || welcome_->epoch != welcome->epoch) answered_until_ = counted_until_ = 0;
     welcome_ = *welcome;
-  } else if (response.As<wire::AbsentT>() == nullptr) {
+  } else if (absent == nullptr) {
     co_await rpc_.Unexpected(shard_, response);
   }
   co_return response;

@@ -22,16 +22,32 @@ Task<> Transfer::Announce(wire::UploadT upload) {
   return Acknowledged(std::move(upload));
 }
 
+// The link is idle for a round trip between pages, so a page should last many.
+void Transfer::FitPages(Millis last_page_took) {
+  constexpr Millis kNearby{20};
+  constexpr int kRoundTripsPerPage = 20;
+  const Millis round_trip = rpc_.round_trip(shard_);
+  if (round_trip < kNearby) return;
+  const Millis flowed = std::max(last_page_took - round_trip, Millis(1));
+  page_bytes_ = std::clamp<std::size_t>(page_bytes_ * kRoundTripsPerPage * round_trip / flowed,
+                                        kPageBytes, kLargestPageBytes);
+}
+
 Task<> Transfer::Stage(wire::UploadT upload) {
   bool accepted = co_await Announce(std::move(upload));
   const std::span slices(replica_.slices());
   for (std::size_t first = 0; accepted && first < slices.size();) {
+    rpc_.progress().Set(shard_, "uploading the model", SliceBytes(slices.first(first)),
+                        SliceBytes(slices));
     const wire::UploadPageT page{.uploader = id_, .first = static_cast<std::uint32_t>(first)};
-    Message request(page, ReadPage(slices.subspan(first)));
+    Message request(page, ReadPage(slices.subspan(first), page_bytes_));
     first += request.payload.size();
     dense_bytes_sent_ += TotalBytes(request.payload);
+    const Millis since = rpc_.now();
     accepted = co_await Acknowledged(std::move(request));
+    FitPages(rpc_.now() - since);
   }
+  rpc_.progress().End(shard_, accepted);
   co_return accepted;
 }
 
@@ -77,6 +93,7 @@ Task<> Transfer::Approach() {
 
 Task<Message> Transfer::PullPage(std::size_t first) {
   pull_.first = static_cast<std::uint32_t>(first);
+  pull_.page_bytes = static_cast<std::uint32_t>(page_bytes_);
   co_return co_await rpc_.Call(shard_, pull_);
 }
 
@@ -85,8 +102,15 @@ Task<> Transfer::Fetch(std::string quantization) {
   pull_.quantization = std::move(quantization);
   const std::span slices(replica_.slices());
   for (std::size_t first = 0; !same_ && first < slices.size();) {
+    rpc_.progress().Set(shard_, "downloading the model", SliceBytes(slices.first(first)),
+                        SliceBytes(slices));
+    const Millis since = rpc_.now();
     Message response = co_await PullPage(first);
-    if (response.As<wire::PageT>() == nullptr) co_return false;
+    if (response.As<wire::PageT>() == nullptr) {
+      rpc_.progress().End(shard_, /*whole=*/false);
+      co_return false;
+    }
+    FitPages(rpc_.now() - since);
     intact_ = false;
     if (first == 0) replica_.NoteAll();
     Status written = exact ? Status() : DequantizePage(slices.subspan(first), response.payload);
@@ -95,6 +119,7 @@ Task<> Transfer::Fetch(std::string quantization) {
     first += response.payload.size();
     dense_bytes_received_ += TotalBytes(response.payload);
   }
+  rpc_.progress().End(shard_, /*whole=*/true);
   if (exact && !same_ && replica_.Hash() != pinned_hash_) {
     co_await rpc_.Fail(Error(StatusCode::kCorrupt, "the weights from ", rpc_.Name(shard_),
                              " have a wrong hash. Does something else write to the model?"));

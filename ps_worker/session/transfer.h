@@ -62,11 +62,13 @@ class Transfer {
  private:
   Task<> Acknowledged(Message request);
   Task<Message> PullPage(std::size_t first);
+  void FitPages(Millis last_page_took);
 
   RpcClient& rpc_;
   std::size_t shard_;
   Replica replica_;
   std::uint64_t id_;
+  std::size_t page_bytes_ = kPageBytes;
   wire::PullT pull_;
   std::uint64_t pinned_hash_ = 0;
   bool same_ = false;

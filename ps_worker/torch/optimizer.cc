@@ -219,8 +219,7 @@ void Optimizer::TakeStep(const Groups& groups, std::optional<float> scale,
   if (next.reads_weights) replicas_->Stage();
   Result<StepOrder> order = BeginStep(groups, scale);
   // With an error, the worker may have put the job's weights back.
-  if (order.ok() ? next.moves_weights && order->source == StepSource::kNothing : next.reads_weights)
-    replicas_->Publish();
+  if (order.ok() ? order->weights_written : next.reads_weights) replicas_->Publish();
   Throw(order.status());
   if (order->source == StepSource::kMeans) StepFromMeans(groups);
   if (order->source != StepSource::kOwnGradients) return;

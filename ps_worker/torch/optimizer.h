@@ -41,7 +41,7 @@ class Optimizer : public torch::optim::Optimizer {
   torch::Tensor step(LossClosure closure = nullptr) override;
 
   // A step from the gradients of a loss that was multiplied by `loss_scale`, for mixed precision.
-  // If they have overflowed, this rank sits the step out, and the result is false.
+  // If they have overflowed, this rank contributes nothing, and the result is false.
   bool step_scaled(double loss_scale);
 
   // This rank's state, with the groups' hyperparameters, for torch::save and torch::load.

@@ -59,15 +59,17 @@ class Step(LocalStep):
         if self._sgd:
             self._sgd.follow()
             scale = self._run_pre_hooks(scale)
-        # What these do to the weights must come after the exchange, which overwrites them.
+        # What these do to the weights must follow a local step's exchange, which overwrites them.
         hooks = self.optimizer._optimizer_step_post_hooks
-        held = [(vars(self.optimizer), "_optimizer_step_post_hooks", OrderedDict())]
+        held: Changes = []
+        if self.stepped is not None:
+            held.append((vars(self.optimizer), "_optimizer_step_post_hooks", OrderedDict()))
         with _changed(held), self.around(scale) as steps:
             if steps and self._from_means:
                 self._step(1, closure and (lambda: self._evaluate(closure)), loss)
             elif steps:
                 self._step(scale or 1, closure, loss)
-        if steps or (self._sgd and scale is not None):
+        if (steps and held) or (self._sgd and scale is not None):
             self._run_hooks(hooks)
 
     @contextlib.contextmanager
@@ -101,7 +103,7 @@ class Step(LocalStep):
             if plan.reads_weights:  # The worker may have put the job's weights back.
                 self.replicas.publish()
             raise
-        if plan.moves_weights and order.source is _core.StepSource.NOTHING:
+        if order.weights_written:
             self.replicas.publish()
         return order
 
@@ -115,7 +117,7 @@ class Step(LocalStep):
                     self.replicas.publish()
 
     def _describe(self, group: dict[str, Any]) -> list[float]:
-        others = (float(group[key]) if self._sgd else 0 for key in _SGD_OPTIONS)
+        others = (float(group[key] or 0) if self._sgd else 0 for key in _SGD_OPTIONS)
         return [float(group.get("lr") or 0), *others]
 
     def _run_pre_hooks(self, scale: float | None) -> float | None:

@@ -250,7 +250,8 @@ class Wrapper(_StandIn):
             return
         if self._own_method is not None and self._replicas.stepped_here:
             self._own_method.enter_context(self._taking_step())
-            self._own_method.enter_context(self._step.around(1))
+            if not self._own_method.enter_context(self._step.around(1)):
+                optimizer.zero_grad(set_to_none=True)  # So that the step does nothing.
             return
         raise InvalidArgumentError(
             f"a plain {type(optimizer).__name__} is about to step "

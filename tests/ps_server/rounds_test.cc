@@ -70,6 +70,36 @@ TEST_F(RoundsTest, EvictsTheSilentAndHandsTheirLatePushBack) {
   EXPECT_EQ(weight(), 4);
 }
 
+TEST_F(RoundsTest, WaitsOutAnOutageButOnlyALeaseAfterAHangUp) {
+  outage_ms = 10'000;
+  Start(3);
+  Pushed(0, 0, 2);
+  const auto members = [&] { return shard->Inspect().jobs.at(0)->members; };
+  for (int i = 0; i < 2; ++i) Outlive(0);
+  EXPECT_THAT(members(), ::testing::ElementsAre(0, 1, 2));
+  for (const char* const route : {"1", "2"})
+    shard->OnMessage({route, true, false, false, true}, {});
+  Tick(Millis(500));
+  Send(2, Ping(2));  // On a new connection.
+  Outlive(0);
+  EXPECT_THAT(members(), ::testing::ElementsAre(0, 2));
+  for (int i = 0; i < 6; ++i) Outlive(0);
+  EXPECT_EQ(Brief(Heard(0)), "counted, round 1, 1 deltas");
+}
+
+TEST_F(RoundsTest, MakesTheFirstBackWaitIfEveryLeaseHasRunOut) {
+  Start(3);
+  for (const std::uint32_t rank : {0, 1, 2}) Pushed(rank, 0, 2);
+  Tick(Millis(60'001));
+  EXPECT_EQ(Pushed(1, 1, 2), "nothing");
+  EXPECT_EQ(Pushed(0, 1, 2), "nothing");
+  EXPECT_EQ(Pushed(2, 1, 2), "counted, round 2, 1 deltas");
+  Tick(Millis(60'001));
+  EXPECT_EQ(Pushed(1, 2, 2), "nothing");
+  Outlive(1);
+  EXPECT_EQ(Brief(Heard(1)), "counted, round 3, 1 deltas") << "the others get only a lease";
+}
+
 TEST_F(RoundsTest, PutsALatePushInTheOpenRoundUnderAQuorum) {
   spec.settings->quorum = 2;
   Start(3);

@@ -281,6 +281,31 @@ TEST_F(SlowLinks, CarryTheFirstWeightsOnceAndThenARound) {
             2 * kElements);
 }
 
+TEST_F(SlowLinks, GoOnWithATransferAfterABreakAndShowItsProgress) {
+  const auto take_a_break = [&](Client& client) {
+    client.dead = true;
+    Pass(seconds(120));
+    client.dead = false;
+  };
+  WorkerOptions patient = Options();
+  patient.timeout = 300;
+  Client& first = Join(0, patient);
+  Client& second = Join(1, patient);
+  Pass(seconds(20));
+  EXPECT_EQ(first.rpc->progress().Text(), "uploading the model: 0% of 0.4 MB");
+  EXPECT_EQ(second.rpc->progress().Text(), "waiting for another worker's upload: 0% of 0.4 MB");
+  take_a_break(first);
+  Finish(&first);
+  Pass(seconds(20));
+  EXPECT_EQ(second.rpc->progress().Text(), "downloading the model: 0% of 0.4 MB");
+  take_a_break(second);
+  Finish();
+  EXPECT_TRUE(first.weights == second.weights);
+  EXPECT_EQ(first.recipe->session().links()[1].transfer().dense_bytes_sent(), 2 * kElements);
+  EXPECT_EQ(second.recipe->session().links()[1].transfer().dense_bytes_received(), 2 * kElements);
+  EXPECT_EQ(second.rpc->progress().Text(), "");
+}
+
 TEST_F(SlowLinks, CarryAnImportThroughAProxyAndAnExport) {
   Client& importer = Visitor();
   importer.behind_proxy = true;

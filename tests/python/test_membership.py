@@ -1,5 +1,6 @@
 """Workers that die, pause, come late, stop early and restart."""
 
+import copy
 import json
 import os
 import signal
@@ -15,6 +16,8 @@ import torch
 import gradwire
 from support import (
     SHORT_SECONDS,
+    adamw,
+    attach,
     digest,
     fit,
     job_status,
@@ -170,6 +173,54 @@ def test_one_restarted_worker_gets_only_its_own_current_residual(start, saved_at
         )
         restarted.sync()
         assert digest(model) == digest(workers[0][1])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_an_old_model_loaded_after_its_state_does_not_set_the_job_back(start, dtype):
+    shards = start()
+
+    def enter(rank):
+        model = new_model().to(dtype)
+        model.register_forward_pre_hook(lambda _, inputs: inputs[0].to(dtype))
+        return attach(shards, adamw(model.parameters()), model, rank, 2), model
+
+    workers = on_ranks(2, enter)
+    on_ranks(2, lambda rank: fit(*workers[rank], 2))
+    state, old_model = (copy.deepcopy(each.state_dict()) for each in workers[1])
+    on_ranks(2, lambda rank: fit(*workers[rank], 6))
+    workers[1][0].close()
+    restarted, model = enter(1)
+    with workers[0][0], ThreadPoolExecutor(1) as pool:
+        loading = pool.submit(restarted.load_state_dict, state)
+        while not loading.done():
+            fit(*workers[0], workers[0][0].steps + 2)
+        loading.result()
+        joined = digest(model)
+        model.load_state_dict(old_model)
+        fit(restarted, model, restarted.steps + 1, rate=0)
+        assert digest(model) == joined
+        restarted.abandon()
+
+
+def test_the_time_that_a_rank_waits_is_counted_and_logged(start, capfd):
+    shards = start()
+
+    def work(rank):
+        def hold_up(step):
+            if rank == 1 and step == 3:
+                wait_until(lambda: job_status(shards[0])["workers"][1]["lag_seconds"] > 0.5)
+
+        optimizer, model = join(shards, rank=rank, world_size=2)
+        with optimizer:
+            fit(optimizer, model, 5, hold_up)
+        return optimizer.stats()
+
+    waiter, laggard = on_ranks(2, work)
+    assert 0 < laggard["waiting_share"] < 1
+    assert 0 < waiter["waiting_share"] < 1
+    reported = job_status(shards[0])["workers"][0]["report"]["wait_seconds"]
+    assert reported == waiter["exchange_seconds"] > 0
+    assert f"waited {waiter['waiting_share']:.0%} of that" in capfd.readouterr().err
 
 
 def test_a_finished_job_is_refused_resumed_or_replaced(start):

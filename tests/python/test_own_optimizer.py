@@ -1,6 +1,7 @@
 """The trainer's optimizer runs as it would without gradwire."""
 
 import copy
+import shutil
 import types
 from functools import partial
 
@@ -187,6 +188,38 @@ def test_a_step_that_comes_in_two_halves_is_exchanged(start):
     work(TwoHalves(expected.parameters()), expected, [0, 1])
     assert_close(Scheme("gradient", start).run(work, exact=True, make=TwoHalves), expected, 1e-5)
     Scheme("delta", lambda count: start(count, "delta")).run(work, make=TwoHalves)
+
+
+def test_the_second_half_of_a_step_whose_mean_was_missed_does_nothing(start):
+    (shard,) = start()
+    model = new_model()
+    with attach([shard], TwoHalves(model.parameters()), model, density=1) as optimizer:
+
+        def moves():
+            before = digest(model)
+            optimizer.first_step()
+            loss_of(model, 0, 0).backward()
+            optimizer.second_step()
+            return digest(model) != before
+
+        assert moves()
+        shard.kill()
+        shutil.rmtree(shard.data_dir)
+        shard.start()
+        assert [moves(), moves()] == [False, True]
+
+
+def test_a_hook_after_a_step_from_means_sees_the_same_on_every_rank(start):
+    def work(optimizer, model):
+        def decay(inner, *_):
+            for parameter in model.parameters():
+                parameter.data.sub_(inner.param_groups[0]["lr"] * parameter.grad)
+
+        optimizer.param_groups[0]["lr"] = 0.01 * (1 + optimizer.rank)
+        optimizer._wrapped.register_step_post_hook(decay)
+        plain_run(optimizer, model, 4)
+
+    Scheme("gradient", start).run(work)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

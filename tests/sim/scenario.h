@@ -28,6 +28,8 @@ struct Faults {
 
   // What befalls the last rank after its third step.
   Millis pause{0};
+  Millis outage{0};                  // Its links are down.
+  bool outage_for_all = false;       // So are everyone's, and they come back one by one.
   bool dies_between_pushes = false;  // Only shard 0 gets its next one.
 };
 

@@ -39,6 +39,19 @@ TEST(Simulator, SurvivesACrashAtEveryWrite) {
   }
 }
 
+TEST(Simulator, EndsWithTheSameBitsAfterAnOutageOfTwoMinutes) {
+  for (const char* const recipe : {"dgc", "delta", "gradient"}) {
+    for (const bool for_all : {false, true}) {
+      Scenario scenario{.shards = 2, .workers = 3, .steps = 10, .has_buffer = true};
+      scenario.options.recipe = recipe;
+      scenario.faults = {.outage = Millis(120'000), .outage_for_all = for_all};
+      const Report report = Simulate(scenario);
+      EXPECT_EQ(report.violation, "") << recipe;
+      EXPECT_EQ(report.evictions, 0) << recipe;
+    }
+  }
+}
+
 Scenario Elastic(std::uint32_t workers, const char* recipe = "dgc") {
   Scenario scenario{.kind = Kind::kElastic, .shards = 2, .workers = workers, .steps = 20};
   scenario.options = {.recipe = recipe, .density = 1, .lease = 3};

@@ -129,14 +129,23 @@ class Simulation {
     if (anchored) Trouble(p);
   }
 
+  void CutLinks(std::size_t first_process) {
+    for (std::size_t p = first_process; p < trainers_.size(); ++p) {
+      for (std::size_t s = 0; s < machines_.size(); ++s)
+        network_.Cut(p, s, now_ + faults_.outage + p * Millis(5000));
+    }
+  }
+
   void StrikeLastRank() {
     const std::size_t p = scenario_.workers - 1;
     Trainer& last = *trainers_[p];
     if (trainers_[0]->steps_taken() > last.steps_taken())
       report_.lead = std::max(report_.lead, trainers_[0]->steps_taken() - last.steps_taken());
     if (last.steps_taken() < 4) return;
-    if (!std::exchange(struck_, true))
+    if (!std::exchange(struck_, true)) {
       last.asleep_until = std::max(last.asleep_until, now_ + faults_.pause);
+      if (faults_.outage > Millis(0)) CutLinks(faults_.outage_for_all ? 0 : p);
+    }
     if (!faults_.dies_between_pushes) return;
     network_.Cut(p, 1, kGiveUp);
     const JobState& first = *machines_[0].shard->FindJob("sim");

@@ -68,6 +68,7 @@ class ShardRig {
     hello.job->generation = 0;
     hello.founders = Box(wire::Founders(rank + 1, 60'000));
     hello.lease_ms = 1000;
+    hello.outage_ms = outage_ms;
     return hello;
   }
 
@@ -133,6 +134,7 @@ class ShardRig {
 
   wire::JobSpecT spec;
   std::uint64_t epoch = 0;
+  std::uint32_t outage_ms = 0;
   std::unique_ptr<Shard> shard;
 
  private:

@@ -93,6 +93,21 @@ class Dealers : public ::testing::TestWithParam<bool> {
   zmq::context_t context_;
 };
 
+TEST_P(Dealers, AreSeenToHangUpAfterTheirLastMessage) {
+  listener_ =
+      *Listener::Bind({.address = {"127.0.0.1", 0}, .token = token_, .tells_hang_ups = true});
+  zmq::socket_t dealer = Dial(listener_->address());
+  dealer.send(zmq::message_t());
+  Peer first;
+  EXPECT_EQ(Await(first).size(), 1);
+  EXPECT_FALSE(first.hung_up);
+  dealer.close();
+  Peer second;
+  EXPECT_TRUE(Await(second).empty());
+  EXPECT_TRUE(second.hung_up);
+  EXPECT_EQ(second.route, first.route);
+}
+
 TEST_P(Dealers, GetFramesOfEverySizeBack) {
   zmq::socket_t dealer = Dial(listener_->address());
   std::vector<std::string> sent;
