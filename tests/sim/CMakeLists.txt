@@ -25,8 +25,8 @@ mutate(ps_server/shard.cc "Commit(outbox_needs_disk_)"
        [[Commit(outbox_needs_disk_ != (mutation == "reply first"))]])
 mutate(ps_worker/sequencer.cc "GRADWIRE_TRY(recipe_->SetStepsAside())"
        [[if (mutation != "sync drops steps") GRADWIRE_TRY(recipe_->SetStepsAside())]])
-mutate(ps_worker/sequencer.cc "GRADWIRE_TRY(state_sync_.Adopt(/*holding=*/false))"
-       [[if (mutation != "no first weights") GRADWIRE_TRY(state_sync_.Adopt(false))]])
+mutate(ps_worker/sequencer.cc "GRADWIRE_TRY(state_sync_.Fetch(/*holding=*/false))"
+       [[if (mutation != "no first weights") GRADWIRE_TRY(state_sync_.Fetch(false))]])
 mutate(ps_worker/sequencer.cc "Status Sequencer::CatchUp() {" [[Status Sequencer::CatchUp() {
        if (mutation == "no catching up") return session_.Align(session_.round()), Status();]])
 
