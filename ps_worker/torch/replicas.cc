@@ -64,9 +64,9 @@ Result<Replicas> Replicas::Of(const torch::nn::Module& model, bool stepped_here,
       continue;
     }
     const auto [position, is_new] =
-        replicas.positions_.emplace(parameter.unsafeGetTensorImpl(), mirror.slots_.size());
+        replicas.positions_.emplace(parameter.unsafeGetTensorImpl(), replicas.slots_.size());
     if (!is_new) {
-      replicas.aliases_[item.key()] = mirror.slots_[position->second].name;
+      replicas.aliases_[item.key()] = replicas.slots_[position->second].name;
       continue;
     }
     if (!IsTrainable(parameter)) {

@@ -78,7 +78,7 @@ class SlowLinks : public ::testing::Test {
 
   static WorkerOptions Options() {
     WorkerOptions options{.servers = "a:1,b:1", .job = "j", .density = 1};
-    options.timeout = options.lease = ToSeconds(kTimeout);
+    options.lease = options.timeout = ToSeconds(kTimeout);
     options.round_timeout = ToSeconds(kRoundTimeout);
     options.threads = 1;
     return options;

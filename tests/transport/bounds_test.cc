@@ -97,7 +97,7 @@ TEST_P(Dealers, AreSeenToHangUpAfterTheirLastMessage) {
   listener_ =
       *Listener::Bind({.address = {"127.0.0.1", 0}, .token = token_, .tells_hang_ups = true});
   zmq::socket_t dealer = Dial(listener_->address());
-  dealer.send(zmq::message_t());
+  dealer.send(zmq::message_t(), zmq::send_flags::none);
   Peer first;
   EXPECT_EQ(Await(first).size(), 1);
   EXPECT_FALSE(first.hung_up);
