@@ -316,7 +316,7 @@ Message Catalog::OnRewind(const std::string& name, const wire::RewindT& rewind) 
   state->Reset(rewind.next, ledger);
   // It becomes the newest pin, since it is the one that the workers' saved states need.
   Install(name, std::move(state), &saved);
-  LogWarning(JobLabel(name), ": rewound from round ", from_round, " to round ", saved.round());
+  LogInfo(JobLabel(name), ": rewound from round ", from_round, " to round ", saved.round());
   return DoneOnceDurable(name);
 }
 

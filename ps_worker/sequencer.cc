@@ -302,10 +302,10 @@ Result<bool> Sequencer::Load(const WorkerState& state) {
   session_.TakeContinuity();
   if (edits_ != nullptr) GRADWIRE_TRY(edits_->Reset());
   if (edits_ != nullptr && restored) {
-    std::vector<std::span<const float>> edited(state.tensors.size());
+    std::vector<TensorState> by_tensor(state.tensors.size());
     for (const TensorState& tensor : state.tensors)
-      edited[session_.model().Find(tensor.name)] = tensor.edited;
-    GRADWIRE_TRY(edits_->Restore(edited));
+      by_tensor[session_.model().Find(tensor.name)] = tensor;
+    GRADWIRE_TRY(edits_->Restore(by_tensor));
   }
   Stand();
   if (restored) return true;

@@ -51,7 +51,7 @@ struct Gradient {
 
 struct MeanGradient {
   std::span<const float> values;  // Empty: no worker had one.
-  float learning_rate = 0;        // The lowest rank's. Using it keeps the workers equal.
+  float learning_rate = 0;        // The leading rank's. Using it keeps the workers equal.
 };
 
 // What the next step does with the trainer's arrays. A trainer whose tensors live elsewhere need
@@ -71,7 +71,7 @@ enum class StepSource {
 
 struct StepOrder {
   StepSource source = StepSource::kNothing;
-  std::vector<double> learning_rates = {};  // The lowest rank's, for each group. Empty: its own.
+  std::vector<double> learning_rates = {};  // The leading rank's, for each group. Empty: its own.
   // For weight decay that does not pass through the gradient. The outer rate multiplies it back.
   double decay_scale = 1;
   bool weights_written = false;  // The worker may have changed the parameters in this call.
@@ -114,10 +114,11 @@ struct TensorState {
   std::span<const float> pending;      // What the next push takes besides that progress.
   std::span<const float> codec_state;  // Unlike the others, of any size.
   std::span<const float> edited;       // The trainer's weights, if it has ever edited this tensor.
+  std::span<const float> edit_marks;   // Two flags: edited since the last step, and never yet due.
 };
 
 // The arrays of a TensorState, with the names that saved states give them.
-inline constexpr std::array<std::pair<std::string_view, std::span<const float> TensorState::*>, 9>
+inline constexpr std::array<std::pair<std::string_view, std::span<const float> TensorState::*>, 10>
     kStateArrays = {{{"weights", &TensorState::weights},
                      {"momentum", &TensorState::momentum},
                      {"residual", &TensorState::residual},
@@ -126,7 +127,8 @@ inline constexpr std::array<std::pair<std::string_view, std::span<const float> T
                      {"anchor", &TensorState::anchor},
                      {"pending", &TensorState::pending},
                      {"codec_state", &TensorState::codec_state},
-                     {"edited", &TensorState::edited}}};
+                     {"edited", &TensorState::edited},
+                     {"edit_marks", &TensorState::edit_marks}}};
 
 // All that one worker needs to go on from a round.
 struct WorkerState {
@@ -139,6 +141,7 @@ struct WorkerState {
   std::uint32_t skipped_steps = 0;  // Those of them that were passed.
   // The recipe, codec and memory, which give the arrays their meaning. Checked unless empty.
   std::string method;
+  std::uint64_t missed_rounds = 0;  // Those that the job has closed without this trainer.
 };
 
 }  // namespace gradwire

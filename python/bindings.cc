@@ -17,7 +17,7 @@ namespace {
 
 using Group = std::array<double, 6>;  // The fields of an SgdGroup.
 using Stamp = std::tuple<std::uint64_t, std::uint64_t, std::uint32_t, std::uint64_t, std::uint32_t,
-                         std::uint32_t, std::string>;
+                         std::uint32_t, std::string, std::uint64_t>;
 using SavedTensor = std::tuple<std::string, Shape, std::map<std::string, Input>>;
 
 using Weights = nb::ndarray<float, nb::c_contig>;
@@ -185,14 +185,14 @@ class BoundWorker {
       tensors.append(nb::make_tuple(tensor.name, tensor.shape, views));
     }
     return {{state.run, state.round, state.rank, state.incarnation, state.local_steps,
-             state.skipped_steps, state.method},
+             state.skipped_steps, state.method, state.missed_rounds},
             tensors};
   }
 
   [[nodiscard]] bool Load(const Stamp& stamp, const std::vector<SavedTensor>& tensors) const {
     WorkerState state;
     std::tie(state.run, state.round, state.rank, state.incarnation, state.local_steps,
-             state.skipped_steps, state.method) = stamp;
+             state.skipped_steps, state.method, state.missed_rounds) = stamp;
     for (const auto& [name, shape, arrays] : tensors) {
       TensorState& tensor = state.tensors.emplace_back(TensorState{name, shape});
       for (const auto& [key, array] : kStateArrays) {

@@ -349,7 +349,8 @@ void Job::CloseRound(Effects& effects) {
   }
   if (disagree && !disagreeing_) {
     LogWarning(label_, ": from round ", delta.next - 1, " the workers' learning rates or other ",
-               "hyperparameters differ. The job goes by the lowest rank's learning rates");
+               "hyperparameters differ. The job goes by the learning rates of the lowest ",
+               "rank among those that have missed the fewest rounds");
   }
   disagreeing_ = disagree;
   effects.journal.push_back(std::move(*record));

@@ -23,11 +23,20 @@ std::vector<float> WeightsBySamples(std::span<const HeldPush> pushes) {
   return weights;
 }
 
-std::vector<float> LeadingRates(std::span<const HeldPush> pushes, bool rates_in_groups) {
+// A trainer that was stopped earlier, or joined late, has a schedule that may lag behind the job.
+// The pushes are elements of one array, whose order breaks ties.
+std::vector<const HeldPush*> LeadersFirst(std::vector<const HeldPush*> pushes) {
+  std::ranges::sort(pushes, {}, [](const HeldPush* each) {
+    return std::tuple(!each->on_time(), each->held.push->missed_rounds, each);
+  });
+  return pushes;
+}
+
+std::vector<float> LeadingRates(std::span<const HeldPush* const> pushes, bool rates_in_groups) {
   std::vector<float> first;
-  for (const HeldPush& each : pushes) {
-    const wire::PushT& push = *each.held.push;
-    if (!push.hyper || !each.on_time()) continue;
+  for (const HeldPush* const each : pushes) {
+    const wire::PushT& push = *each->held.push;
+    if (!each->on_time()) continue;
     const std::vector<float> rates =
         push.rates.empty() && rates_in_groups ? RatesOf(*push.hyper) : push.rates;
     if (first.empty()) first = rates;
@@ -40,30 +49,32 @@ std::vector<float> LeadingRates(std::span<const HeldPush> pushes, bool rates_in_
 
 Aggregator::Aggregator(std::span<const HeldPush> pushes, const Options& options, const Model& model,
                        const Share& share)
-    : method_(options.method),
-      model_(&model),
-      share_(&share),
-      leading_rates_(LeadingRates(pushes, options.rates_in_groups)) {
+    : method_(options.method), model_(&model), share_(&share) {
   // Workers that close together leave the job with the model of the first that keeps its own.
   // While any trains on, those that close do not edit it.
   const bool last =
       std::ranges::all_of(pushes, [](const HeldPush& each) { return each.held.push->closing; });
   const auto keeper =
       std::ranges::find_if(pushes, [](const HeldPush& each) { return each.held.push->keeps; });
-  std::vector<const wire::HyperT*> hypers;
+  std::vector<const HeldPush*> counted;
   for (const HeldPush& each : pushes) {
     if (last && keeper != pushes.end() && &each != &*keeper) continue;
     const wire::PushT& push = *each.held.push;
     if (each.update.has_edits() && (last || !push.closing)) edits_.push_back(each.update);
     if (!push.hyper) continue;
     updates_.push_back(each.update);
-    hypers.push_back(push.hyper.get());
+    counted.push_back(&each);
   }
+  const std::vector<const HeldPush*> leaders = LeadersFirst(counted);
+  leading_rates_ = LeadingRates(leaders, options.rates_in_groups);
+  std::vector<const wire::HyperT*> hypers;
+  hypers.reserve(leaders.size());
+  for (const HeldPush* const each : leaders) hypers.push_back(each->held.push->hyper.get());
   if (options.by_samples) weights_ = WeightsBySamples(pushes);
   hyper_ = MergeHypers(hypers, model.tensors().size(), hypers_differ_);
   hypers_differ_ = hypers_differ_ && pushes.back().on_time();  // A late one's rate is old.
   if (!options.even_rates || !hypers_differ_) return;
-  for (const wire::HyperT* const own : hypers) own_hypers_.push_back(*own);
+  for (const HeldPush* const each : counted) own_hypers_.push_back(*each->held.push->hyper);
 }
 
 std::optional<Aggregate> Aggregator::ReducerOf(std::size_t block) const {

@@ -50,7 +50,8 @@ class Aggregator {
   // Tensors without a group are left alone.
   [[nodiscard]] const wire::HyperT& hyper() const { return hyper_; }
 
-  // The first push's learning rates if another that is on time has others, and else none.
+  // The lowest of the ranks that have missed the fewest rounds leads. These are its learning rates
+  // if another push that is on time has others, and else none.
   [[nodiscard]] const std::vector<float>& leading_rates() const { return leading_rates_; }
   [[nodiscard]] bool disagree() const { return hypers_differ_ || !leading_rates_.empty(); }
   [[nodiscard]] bool evened() const { return !own_hypers_.empty(); }

@@ -90,7 +90,7 @@ UpdateRule::UpdateRule(wire::SettingsT settings)
     traits_.replicas_decay = ReplicasDecay(settings_);
     traits_.rests_at_zero = !traits_.replicas_decay;
     traits_.rates_in_groups = recipe.rate_in_push;
-    // Workers take up the lowest rank's rates a round late. A push with no residual behind it is
+    // Workers take up the leading rank's rates a round late. A push with no residual behind it is
     // this one step times its rate, so it can be put right at once.
     traits_.even_rates = recipe.rate_in_push && settings_.density >= 1;
   }

@@ -1,6 +1,7 @@
 #include "gradwire/ps_worker/edits/edits.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <ranges>
@@ -340,14 +341,23 @@ std::span<const float> Edits::base(std::size_t tensor) const {
   return layers_[tensor] ? layers_[tensor]->base : std::span<const float>();
 }
 
-Status Edits::Restore(std::span<const std::span<const float>> weights_by_tensor) {
+std::span<const float> Edits::marks(std::size_t tensor) const {
+  static constexpr std::array<std::array<float, 2>, 4> kMarks = {{{0, 0}, {0, 1}, {1, 0}, {1, 1}}};
+  if (!layers_[tensor]) return {};
+  return kMarks[(fresh_[tensor] ? 2 : 0) + (layers_[tensor]->first ? 1 : 0)];
+}
+
+Status Edits::Restore(std::span<const TensorState> by_tensor) {
   for (std::size_t t = 0; t < layers_.size(); ++t) {
-    if (!weights_by_tensor[t].empty()) Cover(t, arrays_.weights[t], /*known=*/true);
+    if (by_tensor[t].edited.empty()) continue;
+    Cover(t, arrays_.weights[t], /*known=*/true);
+    fresh_[t] = by_tensor[t].edit_marks[0] != 0;
+    layers_[t]->first = by_tensor[t].edit_marks[1] != 0;
   }
   GRADWIRE_TRY(Fetch(arrays_.weights, edited_));
   for (const std::size_t t : edited_) {
     CopyFloats(arrays_.weights[t], layers_[t]->base);
-    CopyFloats(weights_by_tensor[t], arrays_.weights[t]);
+    CopyFloats(by_tensor[t].edited, arrays_.weights[t]);
   }
   GRADWIRE_TRY(Store(arrays_.weights, edited_));
   return Remember(/*logged=*/false);

@@ -7,6 +7,7 @@
 
 #include "gradwire/compression/format/update.h"
 #include "gradwire/ps_worker/edits/fingerprints.h"
+#include "gradwire/ps_worker/types.h"
 
 namespace gradwire {
 
@@ -86,7 +87,8 @@ class Edits {
 
   // For a saved state. Restore must follow a Reset.
   [[nodiscard]] std::span<const float> base(std::size_t tensor) const;
-  Status Restore(std::span<const std::span<const float>> weights_by_tensor);
+  [[nodiscard]] std::span<const float> marks(std::size_t tensor) const;
+  Status Restore(std::span<const TensorState> by_tensor);
 
  private:
   struct Layer {

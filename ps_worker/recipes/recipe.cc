@@ -122,11 +122,17 @@ Task<> Recipe::PushTo(ShardLink& link) {
   co_return true;
 }
 
+std::uint64_t Recipe::missed_rounds() const {
+  return session_->round() - std::min(own_rounds_, session_->round());
+}
+
 Task<> Recipe::Exchange() {
   prepared_.round = session_->round();
+  prepared_.missed_rounds = missed_rounds();
   BeforeRound();
   const auto push = [this](ShardLink& link) { return PushTo(link); };
   co_await session_->Exchange(push);
+  ++own_rounds_;
   if (prepared_.hyper) {
     const std::uint64_t bytes = prepared_.steps * prepared_elements_ * sizeof(float);
     stats_.dense_bytes_pushed += bytes;

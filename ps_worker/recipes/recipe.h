@@ -155,7 +155,7 @@ class Recipe {
   [[nodiscard]] virtual TensorState StateOf(std::size_t tensor) const;
   virtual void SetLocalSteps(LocalSteps /*steps*/) {}
 
-  // Where ranks' learning rates differ, all go by the lowest rank's.
+  // Where ranks' learning rates differ, all go by the leading rank's: see Aggregator.
   struct Rates {
     // It is called only between exchanges, so with overlap too it does not depend on timing.
     void Follow(const ShardLink& first);
@@ -163,7 +163,7 @@ class Recipe {
 
     std::vector<float> own;      // The trainer's latest.
     std::vector<float> pushed;   // Its own, as of the last push.
-    std::vector<float> adopted;  // The lowest rank's, while they differ.
+    std::vector<float> adopted;  // The leading rank's, while they differ.
     std::uint32_t contributors = 0;
   };
 
@@ -181,6 +181,7 @@ class Recipe {
 
   Task<> PushTo(ShardLink& link);
   [[nodiscard]] std::string MethodName() const;
+  [[nodiscard]] std::uint64_t missed_rounds() const;
   void Restore(const WorkerState& state, Arrays arrays);
   void RestoreUnsent(const WorkerState& state);
   void ClearUnsent();
@@ -190,6 +191,7 @@ class Recipe {
   FloatBuffer replica_buffer_;
   std::vector<Update> prepared_edits_;  // By shard, or empty.
   std::uint64_t prepared_elements_ = 0;
+  std::uint64_t own_rounds_ = 0;  // Those that the trainer took part in, also before a restart.
   WorkerStats stats_;
 };
 

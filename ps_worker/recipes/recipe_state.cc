@@ -11,6 +11,8 @@
 namespace gradwire {
 namespace {
 
+constexpr std::array<float, 2> kAnyMarks{};
+
 // For the views that StateOf gives of the worker's own memory.
 std::span<float> Writable(std::span<const float> values) {
   return {const_cast<float*>(values.data()), values.size()};
@@ -43,12 +45,14 @@ WorkerState Recipe::Save() const {
                     {},
                     local_steps().taken,
                     local_steps().skipped,
-                    MethodName()};
+                    MethodName(),
+                    missed_rounds()};
   for (const std::size_t t : session_->tensors()) {
     TensorState& tensor = state.tensors.emplace_back(StateOf(t));
     if (!edits_ || edits_->base(t).empty()) continue;
     tensor.edited =
         std::exchange(tensor.local.empty() ? tensor.weights : tensor.local, edits_->base(t));
+    tensor.edit_marks = edits_->marks(t);
   }
   return state;
 }
@@ -65,7 +69,8 @@ Status Recipe::CheckState(const WorkerState& state) const {
                  ", but this worker has ", Quote(method),
                  ". Load it with the same, or start a new job from the model's weights");
   }
-  if (state.round > kMaxRound || state.skipped_steps > state.local_steps) {
+  if (state.round > kMaxRound || state.missed_rounds > state.round ||
+      state.skipped_steps > state.local_steps) {
     return Error(StatusCode::kInvalidArgument, "the saved state has an impossible round");
   }
   if (state.round % rounds_per_step() != 0) {
@@ -78,7 +83,10 @@ Status Recipe::CheckState(const WorkerState& state) const {
   }
   for (const TensorState& tensor : state.tensors) {
     TensorState own = StateOf(session_->model().Find(tensor.name));
-    if (edits_ && !tensor.edited.empty()) own.edited = own.weights;
+    if (edits_ && !tensor.edited.empty()) {
+      own.edited = own.weights;
+      own.edit_marks = kAnyMarks;
+    }
     for (const auto& [name, array] : kStateArrays) {
       if ((tensor.*array).size() != (own.*array).size()) {
         return Error(StatusCode::kMismatch, "the saved arrays of ", Quote(tensor.name),
@@ -125,6 +133,7 @@ void Recipe::RestoreUnsent(const WorkerState& state) {
 }
 
 Task<Recipe::Loaded> Recipe::Load(const WorkerState& state) {
+  own_rounds_ = state.round - state.missed_rounds;
   const bool of_this_run = state.run == session_->generation() && session_->GenerationsAgree();
   const bool own = state.incarnation == session_->incarnation();
   // Nothing has restarted, so there is nothing to decide.

@@ -235,6 +235,7 @@ Task<std::uint64_t> RankSession::Rewind(wire::Mark saved) {
   auto others = std::span(links_).subspan(1);
   const bool others_exact = co_await ForAll(others, rewind);
   const bool first_exact = co_await rewind(links_[0]);
+  if (others_exact && first_exact && round_ == saved.round()) co_return generation;
   LogWarning("job ", Quote(config_.job), " goes from round ", round_, " to the saved round ",
              saved.round(),
              others_exact && first_exact

@@ -20,6 +20,7 @@ enum Field {
   kLocalSteps,
   kSkippedSteps,
   kBuffers,
+  kMissedRounds,
   kFields
 };
 
@@ -44,7 +45,8 @@ void WriteArchive(const SavedWorker& saved, torch::serialize::OutputArchive& arc
                                             static_cast<std::int64_t>(saved.groups),
                                             state.local_steps,
                                             state.skipped_steps,
-                                            std::ssize(saved.buffers)};
+                                            std::ssize(saved.buffers),
+                                            static_cast<std::int64_t>(state.missed_rounds)};
   archive.write("gradwire", c10::IValue(header));
   archive.write("method", c10::IValue(state.method));
   for (std::size_t i = 0; i < state.tensors.size(); ++i) {
@@ -80,6 +82,7 @@ Result<SavedWorker> ReadArchive(torch::serialize::InputArchive& archive) {
                     {},
                     static_cast<std::size_t>(header[kGroups])};
   if (archive.try_read("method", value)) saved.state.method = value.toStringRef();
+  saved.state.missed_rounds = static_cast<std::uint64_t>(header[kMissedRounds]);
   for (std::int64_t i = 0; i < header[kTensors]; ++i) {
     archive.read(Cat("tensor", i), value);
     const auto& fields = value.toTupleRef().elements();

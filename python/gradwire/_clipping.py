@@ -12,6 +12,7 @@ from torch.nn import utils
 from torch.utils.hooks import RemovableHandle
 
 from gradwire import _core
+from gradwire._joining import Announcer
 from gradwire._local_step import all_finite
 from gradwire._replicas import Replicas, as_array, copy_floats, plain, real
 
@@ -57,15 +58,25 @@ class Clipping:
     """
 
     def __init__(
-        self, worker: _core.Worker, replicas: Replicas, pass_step: Callable[[], bool]
+        self,
+        worker: _core.Worker,
+        replicas: Replicas,
+        announcer: Announcer,
+        pass_step: Callable[[], bool],
     ) -> None:
         """`pass_step` is a method, and tells whether it could."""
         self.worker = worker
         self.replicas = replicas
+        self._announcer = announcer
         self._pass_step = weakref.WeakMethod(pass_step)
         self._passed: RemovableHandle | None = None
         _intercept()
         _open[id(self)] = self
+
+    def average(self, parameters: list[torch.Tensor]) -> None:
+        if parameters:
+            self._announcer.announce()
+            average_gradients(self.worker, parameters)
 
     def take_pass(self) -> bool:
         """Whether the step of the present gradients has been passed."""
@@ -80,14 +91,8 @@ class Clipping:
         pass_step = self._pass_step()
         if bad is None or pass_step is None or self._passed or self.worker.world_size == 1:
             return
-        for parameter, _ in gradients:  # A pass may put the others' mean there.
-            parameter.grad = None
-        try:
-            if not pass_step():
-                return
-        finally:
-            for parameter, gradient in gradients:
-                parameter.grad = gradient
+        if not pass_step():
+            return
 
         def forget_if_reset(_: torch.Tensor) -> None:
             if _is_finite(bad.grad):
@@ -113,7 +118,7 @@ def _average_for_clipping(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
         ours = [p for p in parameters if each.replicas.find(p) is not None]
         _thread.involved += [each] * bool(ours)
         if each.worker.exact:
-            average_gradients(each.worker, ours)
+            each.average(ours)
     return parameters
 
 
@@ -135,7 +140,7 @@ def _average_for_norm(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
             continue
         whole = len(listed) == len(owner_of)
         lacking = [p for p in parameters if whole and p.grad is None]
-        average_gradients(each.worker, [p for p in parameters if whole or id(p) in listed])
+        each.average([p for p in parameters if whole or id(p) in listed])
         gained = [p for p in lacking if p.grad is not None]
         _thread.gained += map(weakref.ref, gained)
         kept = [t if p is None else p.grad for t, p in zip(tensors, owners, strict=True)]

@@ -15,7 +15,7 @@ def _copies(views: dict[str, memoryview], shape: list[int]) -> dict[str, torch.T
     """Arrays with the same bits, as the three sets of weights often are, become one tensor."""
     copies: dict[str, torch.Tensor] = {}
     for key, view in views.items():
-        array = from_view(view, [-1] if key == "codec_state" else shape)
+        array = from_view(view, [-1] if key in ("codec_state", "edit_marks") else shape)
         bits = array.view(torch.int32)
         twins = (each for each in copies.values() if torch.equal(each.view(torch.int32), bits))
         twin = next(twins, None)
@@ -24,7 +24,8 @@ def _copies(views: dict[str, memoryview], shape: list[int]) -> dict[str, torch.T
 
 
 def save(worker: _core.Worker) -> dict[str, Any]:
-    (run, round_, rank, incarnation, local_steps, skipped_steps, method), tensors = worker.save()
+    stamp, tensors = worker.save()
+    run, round_, rank, incarnation, local_steps, skipped_steps, method, missed_rounds = stamp
     return {
         "version": VERSION,
         "run": f"{run:016x}",
@@ -34,6 +35,7 @@ def save(worker: _core.Worker) -> dict[str, Any]:
         "local_steps": local_steps,
         "skipped_steps": skipped_steps,
         "method": method,
+        "missed_rounds": missed_rounds,
         "tensors": {name: _copies(views, shape) for name, shape, views in tensors},
         "shapes": {name: shape for name, shape, _ in tensors},
     }
@@ -71,5 +73,6 @@ def load(worker: _core.Worker, state: dict[str, Any]) -> bool:
         state.get("local_steps", 0),
         state.get("skipped_steps", 0),
         state.get("method", ""),
+        state.get("missed_rounds", 0),
     )
     return worker.load(stamp, tensors)

@@ -11,6 +11,7 @@ from gradwire import _core, _state, _traits
 from gradwire._clipping import Clipping, average_gradients
 from gradwire._ddp_guard import DdpGuard, refuse_wrapped
 from gradwire._extras import Extras
+from gradwire._joining import Joining
 from gradwire._local_step import Closure
 from gradwire._member import Member
 from gradwire._rendezvous import StoreRendezvous
@@ -22,7 +23,7 @@ from gradwire.errors import Error, InvalidArgumentError
 from gradwire.options import Options, to_native
 
 
-class Optimizer(Member, Wrapper):
+class Optimizer(Member, Wrapper, Joining):
     """Trains `model` together with the other ranks of a job, in place of DDP and `optimizer`.
 
     It shares `optimizer`'s parameter groups and reads them at every step, so schedulers work.
@@ -54,6 +55,7 @@ class Optimizer(Member, Wrapper):
             model, scheme is not _core.Scheme.DGC, native.share_frozen, native
         )
         self._wrap(inner)
+        self._become_joinable()
         self._extras = Extras(model, inner, self._replicas, native.share_buffers)
         rendezvous = StoreRendezvous(native.timeout)
         self._join(native, self._replicas.shapes, self._replicas.tensors, self._extras, rendezvous)
@@ -64,11 +66,14 @@ class Optimizer(Member, Wrapper):
         self._overlaps = native.overlap
         self._view = SharedView(model, self._worker, self._replicas, step.stepped)
         if self.world_size > 1 or self._worker.exact:
-            self._clipping = Clipping(self._worker, self._replicas, self._pass_step)
+            self._clipping = Clipping(
+                self._worker, self._replicas, self._announcer, self._pass_step
+            )
 
     def average_gradients(self) -> None:
         """Makes each `.grad` its mean over the ranks, as DDP does, by a dense exchange."""
         self._check_open()
+        self._announcer.announce()
         average_gradients(self._worker, self._replicas.parameters)
 
     def sync(self) -> None:
@@ -159,7 +164,14 @@ class Optimizer(Member, Wrapper):
         """False within a step, which sees to that itself."""
         if self._stepping or self._own_method is not None:
             return False
-        super()._take_step(None, None, None)
+        gradients = [(p, p.grad) for p in self._replicas.parameters]
+        for parameter, _ in gradients:  # A pass may put the others' mean there.
+            parameter.grad = None
+        try:
+            super()._take_step(None, None, None)
+        finally:
+            for parameter, gradient in gradients:
+                parameter.grad = gradient
         return True
 
     def _own_weights(self, ends_step: bool = False) -> contextlib.AbstractContextManager[None]:
@@ -169,7 +181,9 @@ class Optimizer(Member, Wrapper):
     def _taking_step(self) -> Iterator[None]:
         with super()._taking_step():
             self._ddp_guard.look_once()
+            self._announcer.announce()
             yield
+            self._announcer.announced = False
 
     @contextlib.contextmanager
     def _updating(self) -> Iterator[None]:

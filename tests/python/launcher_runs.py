@@ -8,10 +8,12 @@ import torch
 import torch._dynamo  # Or each forked rank would, for its first optimizer.
 import torch.distributed as dist
 import torch.multiprocessing as mp
+from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
 import gradwire
 from forked_ranks import copy_of
+from schemes import SCHEMES
 from support import loss_of, new_model, new_sgd
 
 TORCHRUN = ("RANK", "NODE_RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR")
@@ -55,6 +57,33 @@ def hooks_in_pairs():
         loss_of(model, 0, rank).backward()
     dist.barrier()  # Rank 0 serves the store.
     return {"weights": {name: each.grad for name, each in model.named_parameters()}}
+
+
+def uneven(scheme, exact, ddp=False):
+    """Each rank is the one with fewer batches once. Every epoch ends with a collective."""
+    dist.init_process_group("gloo")
+    rank = dist.get_rank()
+    make, *options = SCHEMES[scheme]
+    forward = model = new_model()
+    if ddp:
+        forward = joinable = DistributedDataParallel(model)
+        optimizer = make(model.parameters())
+    else:
+        chosen = options[0 if exact else 1]
+        optimizer = joinable = gradwire.Optimizer(make(model.parameters()), model, **chosen)
+    for epoch in range(1 if ddp or exact else 2):
+        with Join([joinable], divide_by_initial_world_size=False):
+            for step in range(4 if rank == epoch else 7):
+                loss_of(forward, step, rank).backward()
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+                optimizer.step()
+                optimizer.zero_grad()
+        dist.barrier()
+    if ddp:
+        return {"weights": copy_of(model)}
+    steps = optimizer.steps
+    optimizer.close()
+    return {"weights": copy_of(model), "steps": steps}
 
 
 def spawn_without_a_group():

@@ -5,7 +5,9 @@ import sys
 import pytest
 
 import launcher_runs
-from forked_ranks import agreed, difference, forked_ranks
+from forked_ranks import agreed, copy_of, difference, forked_ranks
+from schemes import SCHEMES
+from support import new_model
 from tools.processes import ROOT, reaped, spawn
 
 MASTER = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "{port}"}
@@ -37,6 +39,19 @@ def test_ranks_without_torchruns_variables_train_together(run, launch):
 def test_hooks_meet_within_their_own_process_groups(run):
     results = run("hooks_in_pairs", ranks=4)
     assert difference(agreed(results[:2]), agreed(results[2:])) > 0
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_join_carries_a_rank_with_fewer_batches_to_the_next_collective(run, scheme):
+    results = run("uneven", scheme=scheme, exact=False)
+    assert difference(agreed(results), copy_of(new_model())) > 0
+    assert [each["steps"] for each in results] == [14, 14]
+
+
+@pytest.mark.parametrize("scheme", ["dgc", "gradient"])
+def test_join_gives_ddps_weights_with_nothing_compressed(run, scheme):
+    ours = agreed(run("uneven", scheme=scheme, exact=True))
+    assert difference(ours, agreed(run("uneven", scheme=scheme, exact=True, ddp=True))) < 1e-5
 
 
 def test_ranks_that_cannot_meet_all_stop(run):

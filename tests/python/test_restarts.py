@@ -4,6 +4,7 @@ import copy
 import os
 import shutil
 import signal
+from functools import partial
 
 import pytest
 import torch
@@ -59,6 +60,34 @@ def test_sites_that_stop_at_different_steps_go_on_from_the_newest(start, recipe,
     first, second = on_ranks(2, second_life)
     assert first == second
     assert first[0] == (20, saved[1][1])
+
+
+@pytest.mark.parametrize("recipe", ["dgc", "delta", "gradient"])
+def test_the_schedule_of_a_site_that_stopped_early_does_not_lead(start, recipe):
+    shards = start(2)
+
+    def life(rank, saved, until):
+        model = torch.nn.ParameterList([torch.zeros(10)])
+        sgd = torch.optim.SGD(model.parameters(), lr=1)
+        options = {"outer_lr": 1, "local_steps": 1} if recipe == "delta" else {}
+        optimizer = attach(shards, sgd, model, rank, 2, recipe=recipe, density=1, **options)
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.9**step)
+        if saved:
+            optimizer.load_state_dict(saved[rank][0])
+            schedule.load_state_dict(saved[rank][1])
+        while optimizer.steps < until[rank]:
+            before = model[0][0].item()
+            model[0].grad = torch.ones(10)
+            optimizer.step()
+            schedule.step()
+        state = optimizer.state_dict(), schedule.state_dict(), before - model[0][0].item()
+        optimizer.abandon()
+        return state
+
+    saved = None
+    for until in [(4, 14), (20, 20), (26, 26)]:  # The last life shows that the lag is saved.
+        saved = on_ranks(2, partial(life, saved=saved, until=until))
+        assert saved[1][2] == pytest.approx(0.9 ** (until[1] - 1), rel=0.1)
 
 
 def test_states_that_the_shards_have_left_behind_set_nothing_back(start):

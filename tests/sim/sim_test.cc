@@ -24,6 +24,18 @@ TEST_P(SimulatorTest, KeepsEveryInvariant) {
 
 INSTANTIATE_TEST_SUITE_P(Seeds, SimulatorTest, ::testing::Values(0, 150, 300));
 
+TEST(Simulator, ResumesWithTheSameBitsFromAStateSavedJustAfterAnEdit) {
+  for (const int local_steps : {1, 3, 6}) {
+    for (std::uint64_t seed = 0; seed < 12; ++seed) {
+      Scenario scenario{.seed = seed, .kind = Kind::kRestart, .workers = 2, .steps = 8};
+      scenario.clamps = true;
+      scenario.options = {.recipe = "delta", .local_steps = local_steps};
+      scenario.faults.worker_trouble = 200;
+      EXPECT_EQ(Simulate(scenario).violation, "") << local_steps << " steps, seed " << seed;
+    }
+  }
+}
+
 TEST(Simulator, SurvivesACrashAtEveryWrite) {
   Scenario scenario{.shards = 2, .workers = 2, .steps = 12, .weight_decay = 0.01};
   scenario.options.density = 0.05;
