@@ -10,3 +10,6 @@ target_link_libraries(delay_line PRIVATE gradwire::base CLI11::CLI11)
 
 add_executable(load load.cc)
 target_link_libraries(load PRIVATE gradwire::worker CLI11::CLI11 nlohmann_json::nlohmann_json)
+
+add_executable(gpu_speed gpu_speed.cc)
+target_link_libraries(gpu_speed PRIVATE gradwire::cuda)

@@ -1,36 +1,78 @@
-"""Builds the GPU kernels, and tests and times them: python -m bench.gpu
-
-It needs nvcc with compute-sanitizer, CMake and PyTorch, and no network. If gradwire is installed
-too, it then trains a model on the GPU through a real shard.
-"""
+"""Runs every check and benchmark that needs a GPU, and prints their tables."""
 
 import argparse
-import importlib.util
 import json
 import math
 import os
+import re
 import statistics
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import torch
 
 from bench import shapes
 from bench.report import Table
 from bench.torch_dgc import DENSITY, TorchDgc
-from tools.processes import ROOT
+from tools.processes import ROOT, output_of, spawn
 
-BUILD = ROOT / "build/gpu"
+BUILD = ROOT / "build/release"
 SANITIZERS = ("memcheck", "racecheck", "initcheck", "synccheck")
-MODELS = {"ResNet-50": shapes.resnet50, "GPT-2": shapes.gpt2}
+MODELS = {
+    "ResNet-50": shapes.resnet50(),
+    "GPT-2 small": shapes.gpt2(),
+    "A billion parameters": shapes.gpt2(width=2048, layers=18),
+}
 # The step reads three floats for each element and writes two. A copy reads one and writes one.
 COPIES_IN_A_STEP = 2.5
 
 
-def run(*command: object) -> None:
-    print("+", *command, flush=True)
-    subprocess.run([str(word) for word in command], cwd=ROOT, check=True)
+def checks(emulate: bool) -> dict[str, list[object]]:
+    """Each command prints how many tests have passed."""
+    only = f"--gtest_filter=*/{'Emulator' if emulate else 'Gpu'}"
+    kernels: list[object] = [BUILD / "tests/compression_test", only]
+    # LibTorch finds its GPUs only if their library has been loaded.
+    libraries = Path(torch.__file__).with_name("lib")
+    with_cuda = [f"LD_LIBRARY_PATH={libraries}:{os.getenv('LD_LIBRARY_PATH', '')}"]
+    with_cuda += [] if emulate else [f"LD_PRELOAD={libraries / 'libtorch_cuda.so'}"]
+    pytest = [sys.executable, "-m", "pytest", "-q", "--numprocesses", 4, "tests/python/test_gpu.py"]
+    return {
+        "The kernels against the CPU's codecs": kernels,
+        "The C++ worker": [BUILD / "tests/protocol_test", only],
+        "LibTorch": ["env", *with_cuda, BUILD / "tests/torch_test", only],
+        "PyTorch": [*pytest, "-k", "emulated" if emulate else "cuda"],
+        **{
+            f"compute-sanitizer's {tool}": [
+                *("compute-sanitizer", "--tool", tool, "--error-exitcode", 1),
+                *kernels,
+            ]
+            for tool in (() if emulate else SANITIZERS)
+        },
+    }
+
+
+def passed_by(command: list[object]) -> int:
+    """0 if any test has failed or been skipped."""
+    with spawn(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, cwd=ROOT) as process:
+        output = process.communicate()[0]
+    count = re.search(r"PASSED  \] (\d+)|(\d+) passed", output)
+    if process.returncode == 0 and count and "SKIPPED" not in output:
+        return int(count[1] or count[2])
+    print("+", *command, f"\n{output}", flush=True)
+    return 0
+
+
+def check(emulate: bool) -> bool:
+    commands = checks(emulate)
+    with ThreadPoolExecutor(len(commands)) as pool:
+        counts = list(pool.map(passed_by, commands.values()))
+    table = Table("gpu-checks", "Check", "Tests passed")
+    for name, count in zip(commands, counts, strict=True):
+        table.add(name, count or "FAILED")
+    return all(counts)
 
 
 def time_torch(model: list[tuple[int, ...]], device: torch.device, steps: int) -> float:
@@ -48,50 +90,42 @@ def time_torch(model: list[tuple[int, ...]], device: torch.device, steps: int) -
     return statistics.median(seconds[1:])
 
 
-def benchmark(name: str, device: torch.device, models: list[str], steps: int) -> None:
-    columns = ("Step, ms", "Over the copy bandwidth's time", "Speed-up over DGC with torch.topk")
-    table = Table("gpu", "Model", *columns)
-    for title in models:
-        model = MODELS[title]()
-        sizes = [str(math.prod(shape)) for shape in model]
-        command = [str(BUILD / "gpu_check"), name, "time", str(steps), *sizes]
-        ours = json.loads(subprocess.check_output(command))
+def compress(emulate: bool) -> None:
+    name, device, steps = ("emulator", "cpu", 1) if emulate else ("0", "cuda", 30)
+    peers = ("Speed-up over torch.topk by tensor", "On one flat tensor")
+    table = Table("gpu", "Model", "Step, ms", "Over the bandwidth's time", *peers)
+    for title, model in list(MODELS.items())[: 1 if emulate else None]:
+        ours = json.loads(output_of(BUILD / "bench/gpu_speed", name, steps, *map(math.prod, model)))
         if not 1 < ours["bytes"] / (DENSITY * shapes.elements(model)) < 3:
             raise AssertionError(f"the kernels did not do the work: {ours}")
         step, floor = ours["compress_seconds"], COPIES_IN_A_STEP * ours["copy_seconds"]
-        table.add(title, step * 1e3, step / floor, time_torch(model, device, steps) / step)
+        layouts = model, [(shapes.elements(model),)]
+        ratios = [time_torch(each, torch.device(device), steps) / step for each in layouts]
+        table.add(title, step * 1e3, step / floor, *ratios)
+        torch.cuda.empty_cache()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parts = ["test", "bench", "train", "sanitize"]
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="./dev gpu", description=__doc__)
+    parts = ["check", "compress", "speed", "loss"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--steps", type=int, default=50)
-    parser.add_argument("--emulate", action="store_true", help="rehearse it on the CPU")
-    args = parser.parse_args()
+    parser.add_argument("--options", type=json.loads, default={}, help="gradwire's, as JSON")
+    parser.add_argument("--emulate", action="store_true", help="rehearse a small part on the CPU")
+    args = parser.parse_args(argv)
     if not args.emulate and not torch.cuda.is_available():
         sys.exit("PyTorch finds no GPU. To rehearse without one, pass --emulate")
-    name, device = ("emulator", "cpu") if args.emulate else ("0", "cuda")
+    where = "The emulator" if args.emulate else torch.cuda.get_device_name()
+    print(f"{where}, PyTorch {torch.__version__}, {os.cpu_count()} cores", flush=True)
 
-    settings = ["-DCMAKE_BUILD_TYPE=Release", "-DGRADWIRE_CUDA=ON"]
-    run("cmake", "-S", ROOT / "tests/gpu", "-B", BUILD, *settings)
-    run("cmake", "--build", BUILD, "--parallel", os.cpu_count())
-    if "test" in args.parts:
-        run(BUILD / "gpu_check", name, "test")
-    if "bench" in args.parts:
-        benchmark(name, torch.device(device), args.models, args.steps)
-    if "train" in args.parts and importlib.util.find_spec("gradwire"):
-        run(sys.executable, "-m", "tests.gpu.train", name)
-    elif "train" in args.parts:
-        print("NOT RUN: training through a shard, since gradwire is not installed")
-    if "sanitize" in args.parts and args.emulate:
-        print("NOT RUN: compute-sanitizer, which needs a GPU")
-    elif "sanitize" in args.parts:
-        for tool in SANITIZERS:
-            flags = ["--tool", tool, "--error-exitcode", 1]
-            run("compute-sanitizer", *flags, BUILD / "gpu_check", name, "test")
+    passed = "check" not in args.parts or check(args.emulate)
+    if "compress" in args.parts:
+        compress(args.emulate)
+    if {"speed", "loss"} & set(args.parts):
+        from bench import gpu_training  # It needs transformers.
+
+        gpu_training.main(args.parts, args.options, args.emulate)
+    sys.exit(0 if passed else "A check has failed")
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

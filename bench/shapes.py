@@ -27,9 +27,8 @@ def resnet50() -> list[tuple[int, ...]]:
     return [*shapes, (1000, channels), (1000,)]
 
 
-def gpt2() -> list[tuple[int, ...]]:
-    """GPT-2 small: 148 tensors, 124,439,808 elements."""
-    width = 768
+def gpt2(width: int = 768, layers: int = 12) -> list[tuple[int, ...]]:
+    """By default GPT-2 small: 148 tensors, 124,439,808 elements."""
     norm: list[tuple[int, ...]] = [(width,), (width,)]
 
     def linear(inputs: int, outputs: int) -> list[tuple[int, ...]]:
@@ -37,4 +36,4 @@ def gpt2() -> list[tuple[int, ...]]:
 
     attention = [*norm, *linear(width, 3 * width), *linear(width, width)]
     mlp = [*norm, *linear(width, 4 * width), *linear(4 * width, width)]
-    return [(50257, width), (1024, width), *12 * (attention + mlp), *norm]
+    return [(50257, width), (1024, width), *layers * (attention + mlp), *norm]

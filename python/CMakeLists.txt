@@ -4,6 +4,8 @@ find_package(nanobind CONFIG REQUIRED)
 
 if(SKBUILD)
   set(package ${CMAKE_CURRENT_BINARY_DIR})
+elseif(GRADWIRE_MODULE_DIR)
+  set(package ${GRADWIRE_MODULE_DIR})
 else()
   # The module and its stub land beside the package's sources, so that it imports from the checkout.
   set(package ${CMAKE_CURRENT_SOURCE_DIR}/gradwire)

@@ -44,5 +44,4 @@ gradwire_test(collectives_test
 if(GRADWIRE_TORCH)
   gradwire_test(torch_test SOURCES ps_worker/torch_test.cc LIBRARIES gradwire::torch)
 endif()
-add_subdirectory(gpu)
 add_subdirectory(sim)

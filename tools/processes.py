@@ -83,13 +83,14 @@ class ShardProcess:
         env: Mapping[str, object] | None = None,
         host: str = "127.0.0.1",
         prefix: Sequence[object] = (),
-        threads: int = 1,
+        threads: int | None = 1,
         ports: Sequence[int] = (0, 0),
     ) -> None:
         self.data_dir = folder / f"shard{shard}"
         self.log_path = folder / f"shard{shard}.log"
         self.address, self.http = (f"{host}:{port}" for port in ports)
-        self.flags = ["--shard", shard, "--shards", shards, "--threads", threads, *flags]
+        self.flags = ["--shard", shard, "--shards", shards, *flags]
+        self.flags += ["--threads", threads] if threads else []
         self.env = env
         self.prefix = prefix
         folder.mkdir(parents=True, exist_ok=True)

@@ -1,8 +1,8 @@
-# The kernels and their drivers. They link no library but CUDA's own, so that tests/gpu builds them
-# on a bare host.
+# The kernels and their drivers.
 gradwire_component(cuda
   SOURCES bucket_coder.cc emulator.cc encoder.cc local_passes.cc memory.cc patcher.cc self_check.cc
-          top_k.cc)
+          top_k.cc
+  PUBLIC gradwire::compression)
 
 if(GRADWIRE_CUDA)
   target_sources(gradwire_cuda PRIVATE gpu.cu)

@@ -1,5 +1,6 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
+#include <torch/cuda.h>
 #include <torch/nn/modules/batchnorm.h>
 #include <torch/nn/modules/linear.h>
 #include <torch/optim/adamw.h>
@@ -11,6 +12,7 @@
 
 #include "gradwire/ps_worker/torch/decentralized_optimizer.h"
 #include "gradwire/ps_worker/torch/optimizer.h"
+#include "tests/support/devices.h"
 
 namespace gradwire::testing {
 namespace {
@@ -58,25 +60,33 @@ TEST(LibTorch, MatchesSgdWithNothingCompressed) {
   EXPECT_TRUE(model->bias.allclose(reference->bias, 0, 1e-5));
 }
 
-TEST(LibTorch, GivesTheSameBitsThroughTheGpusKernels) {
-  const auto train = [](const WorkerOptions& options, torch::ScalarType type) {
+using LibTorchDevice = OnEachDevice;
+INSTANTIATE_ON_EACH_DEVICE(LibTorchDevice);
+
+TEST_P(LibTorchDevice, GivesTheBitsOfCompressingOnTheHost) {
+  const bool emulated = GetParam() == DeviceOptions::kEmulated;
+  if (!emulated && !torch::cuda::is_available()) GTEST_SKIP() << "libtorch_cuda is not loaded";
+  const torch::Device device(emulated ? torch::kCPU : torch::kCUDA);
+  const auto train = [&](WorkerOptions options, torch::ScalarType type) {
+    if (emulated && options.on_device) options.device = {DeviceOptions::kEmulated};
     torch::nn::Linear model = NewLinear();
-    model->to(type);
+    model->to(device, type);
     Optimizer optimizer(NewSgd(model), *model, options);
     for (int step = 0; step < 6; ++step) {
       optimizer.zero_grad();
-      model(torch::randn({8, 40}, type)).square().mean().backward();
+      model(torch::randn({8, 40}, type).to(device)).square().mean().backward();
       optimizer.step();
     }
     optimizer.close();
-    return model->weight;
+    return model->weight.cpu();
   };
   for (const char* const recipe : {"dgc", "delta", "gradient"}) {
     for (const torch::ScalarType type : {torch::kFloat32, torch::kBFloat16}) {
-      const torch::Tensor emulated =
-          train({.recipe = recipe, .device = {{DeviceOptions::kEmulated}}}, type);
-      EXPECT_TRUE(emulated.equal(train({.recipe = recipe}, type))) << recipe;
-      EXPECT_FALSE(emulated.equal(NewLinear()->weight.to(type)));
+      const torch::Tensor weight = train({.recipe = recipe}, type);
+      WorkerOptions on_host{.recipe = recipe};
+      on_host.on_device = false;
+      EXPECT_TRUE(weight.equal(train(on_host, type))) << recipe;
+      EXPECT_FALSE(weight.equal(NewLinear()->weight.to(type)));
     }
   }
 }

@@ -177,8 +177,6 @@ def test_a_codec_without_a_kernel_goes_through_the_host_and_says_so_once(start, 
 
 @pytest.mark.long
 def test_the_command_for_a_gpu_host_rehearses_on_the_cpu():
-    flags = ["--emulate", "--models", "ResNet-50", "--steps", 1]
-    output = output_of(sys.executable, "-m", "bench.gpu", *flags, cwd=ROOT)
-    assert output.count("same bits on the emulated device") == 4
-    assert "| ResNet-50 |" in output
-    assert output.count("both workers have the same weights") == 3
+    output = output_of(sys.executable, "-m", "bench.gpu", "--emulate", cwd=ROOT)
+    for table in ("Check", "Model", "Tokens in a step", "Step"):
+        assert f"| {table} |" in output

@@ -105,8 +105,9 @@ class Simulation {
   void InjectFaults() {
     const std::size_t s = random_.Below(machines_.size());
     const std::size_t p = random_.Below(trainers_.size());
-    // Rank 0 never dies in an elastic run, and stays to the end, so a replica always exists.
-    const bool anchored = trainers_[0]->joined() && !trainers_[0]->leaving();
+    // Rank 0 is never killed in an elastic run, and stays to the end, so a replica exists unless it
+    // has rightly given up. A disk that is lost after that takes the job with it.
+    const bool anchored = trainers_[0]->joined() && !trainers_[0]->leaving() && !trainers_[0]->dead;
     const bool may_crash = scenario_.journal.every_round || anchored;
     if (Chance(faults_.partition)) network_.Cut(p, s, Pause(elastic() ? 6000 : 2000));
     if (may_crash && Chance(faults_.shard_crash)) {

@@ -1,5 +1,6 @@
 #include "gradwire/compression/cuda/self_check.h"
 
+#include "gradwire/compression/codecs/parts/arithmetic.h"
 #include "tests/support/devices.h"
 #include "tests/support/status_matchers.h"
 
@@ -37,6 +38,24 @@ using SelfCheck = OnEachDevice;
 INSTANTIATE_ON_EACH_DEVICE(SelfCheck);
 
 TEST_P(SelfCheck, Passes) { EXPECT_OK(cuda::CompareWithEmulator(*device_, cuda::FirstUseTrial())); }
+
+// The emulator would only be compared with itself.
+using GpuCheck = OnEachDevice;
+INSTANTIATE_TEST_SUITE_P(, GpuCheck, ::testing::Values(0), [](const auto&) { return "Gpu"; });
+
+TEST_P(GpuCheck, PassesOnAwkwardModels) {
+  using enum cuda::Texture;
+  std::vector<std::uint32_t> small(700);
+  for (std::uint32_t t = 0; t < small.size(); ++t) small[t] = 1 + Dice().At(t) % 300;
+  const std::vector all = {kZero, kMostlyZero, kTied, kTied, kTiny, kSmooth, kHeavyTailed};
+  for (const cuda::Trial& trial : std::vector<cuda::Trial>{
+           {{1, 2, 15, 16, 17, 0, 255, 257, 4095, 4096, 4097, 65'535, 65'536, 65'537}, all},
+           {small, all, 1},
+           {{1'000'003, 77}, {kTied, kZero, kTied}, 2},
+           {{100'001, 5000, 5000}, {kTiny, kTiny}, 3}}) {
+    EXPECT_OK(cuda::CompareWithEmulator(*device_, trial)) << "trial " << trial.seed;
+  }
+}
 
 TEST(FaultyDevices, AreCaughtByTheCheckAtFirstUse) {
   using namespace cuda;

@@ -1,5 +1,4 @@
-// gpu_check DEVICE test: holds the kernels to the emulator's bits.
-// gpu_check DEVICE time STEPS SIZE...: times the compress step on tensors of those sizes, as JSON.
+// gpu_speed DEVICE STEPS SIZE...: times the compress step on tensors of those sizes, as JSON.
 // DEVICE is CUDA's number, or "emulator".
 
 #include <iostream>
@@ -7,47 +6,35 @@
 
 #include "gradwire/base/clock.h"
 #include "gradwire/base/text.h"
+#include "gradwire/base/thread_pool.h"
 #include "gradwire/compression/codecs/parts/arithmetic.h"
 #include "gradwire/compression/cuda/self_check.h"
 #include "gradwire/compression/cuda/top_k.h"
 
-namespace gradwire {
-
-// In place of the library's, which needs spdlog.
-void Panic(const char* file, int line, std::string_view what) {
-  std::cerr << file << ":" << line << ": " << what << "\n";
-  std::abort();
-}
-
-namespace cuda {
+namespace gradwire::cuda {
 namespace {
-
-Status Test(Device& device) {
-  using enum Texture;
-  std::vector<std::uint32_t> small(700);
-  for (std::uint32_t t = 0; t < small.size(); ++t) small[t] = 1 + Dice().At(t) % 300;
-  const std::vector<Texture> all = {kZero, kMostlyZero, kTied, kTied, kTiny, kSmooth, kHeavyTailed};
-  const std::vector<std::pair<std::string_view, Trial>> trials = {
-      {"odd sizes",
-       {{1, 2, 15, 16, 17, 0, 255, 257, 4095, 4096, 4097, 65'535, 65'536, 65'537}, all}},
-      {"hundreds of small tensors", {small, all, 1}},
-      {"ties across many blocks", {{1'000'003, 77}, {kTied, kZero, kTied}, 2}},
-      {"subnormals", {{100'001, 5000, 5000}, {kTiny, kTiny}, 3}},
-  };
-  for (const auto& [name, trial] : trials) {
-    GRADWIRE_TRY(CompareWithEmulator(device, trial));
-    std::cout << "same bits on " << device.name() << ": " << name << '\n' << std::flush;
-  }
-  return {};
-}
 
 double Median(std::vector<double> samples) {
   std::ranges::sort(samples);
   return samples[samples.size() / 2];
 }
 
-// The default recipe after warm-up, from the call until the bytes are on the host. Each step reads
-// its gradients from another place in a pool of nearly normal values. Copies take turns with it.
+FloatBuffer NearlyNormal(std::size_t count) {
+  constexpr std::size_t kPiece = 1 << 20;
+  FloatBuffer buffer(count);
+  const std::span<float> values = buffer.span();
+  ThreadPool pool(std::thread::hardware_concurrency());
+  pool.ForEach(count / kPiece + 1, [&](std::size_t piece, std::size_t /*lane*/) {
+    for (std::size_t i = piece * kPiece; i < std::min(count, (piece + 1) * kPiece); ++i) {
+      for (std::uint64_t key = 1; key <= 4; ++key)
+        values[i] += static_cast<float>(Dice{key << 40 | key}.At(i)) * 0x1p-31F - 1;
+    }
+  });
+  return buffer;
+}
+
+// The recipe dgc after warm-up, from the call until the bytes are on the host. Each step reads its
+// gradients from another place in a pool of values. Copies take turns with it.
 Status Time(Device& device, int steps, const std::vector<std::uint64_t>& sizes) {
   constexpr std::size_t kShifts = 1 << 20;
   constexpr int kSettling = 3;
@@ -56,13 +43,7 @@ Status Time(Device& device, int steps, const std::vector<std::uint64_t>& sizes) 
   plans.reserve(sizes.size());
   for (const std::uint64_t size : sizes) plans.push_back(TensorPlan::Even(2, size));
   const std::uint64_t elements = std::reduce(sizes.begin(), sizes.end());
-  std::vector<float> values(elements + kShifts);
-  for (std::size_t i = 0; i < values.size(); ++i) {
-    for (std::uint64_t key = 1; key <= 4; ++key) {
-      values[i] += static_cast<float>(Dice{key << 40 | key}.At(i)) * 0x1p-31F - 1;
-    }
-  }
-  const float* const pool = Install<float>(device, values);
+  const float* const pool = Install<float>(device, NearlyNormal(elements + kShifts).span());
   auto* const copy = Allocate<float>(device, elements);
   const Tiling tiling(device, plans);
   TopK encoder(
@@ -96,21 +77,18 @@ Status Time(Device& device, int steps, const std::vector<std::uint64_t>& sizes) 
 }
 
 Status Main(const std::vector<std::string>& arguments) {
-  if (arguments.size() < 2 || (arguments[1] == "test") == (arguments.size() > 3)) {
-    return Error(StatusCode::kInvalidArgument, "usage: gpu_check DEVICE test | time STEPS SIZE...");
-  }
-  GRADWIRE_LET(device,
-               arguments[0] == "emulator" ? OpenEmulator() : OpenGpu(std::stoi(arguments[0]), {}));
-  if (arguments[1] == "test") return Test(*device);
+  if (arguments.size() < 3)
+    return Error(StatusCode::kInvalidArgument, "usage: gpu_speed DEVICE STEPS SIZE...");
+  GRADWIRE_LET(device, arguments[0] == "emulator" ? OpenEmulator()
+                                                  : OpenCheckedGpu(std::stoi(arguments[0]), {}));
   std::vector<std::uint64_t> sizes;
-  for (const std::string& size : std::span(arguments).subspan(3))
+  for (const std::string& size : std::span(arguments).subspan(2))
     sizes.push_back(std::stoull(size));
-  return Time(*device, std::stoi(arguments[2]), sizes);
+  return Time(*device, std::stoi(arguments[1]), sizes);
 }
 
 }  // namespace
-}  // namespace cuda
-}  // namespace gradwire
+}  // namespace gradwire::cuda
 
 int main(int argc, char** argv) {
   const gradwire::Status status = gradwire::cuda::Main({argv + 1, argv + argc});
