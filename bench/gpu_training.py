@@ -94,7 +94,9 @@ class Trainer:
         self.optimizer.param_groups[0]["lr"] = rate
         for rows in batches:
             torch.autograd.backward(self.loss(rows) / len(batches))
-        nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        norm = nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        if isinstance(self.optimizer, gradwire.Optimizer) and self.optimizer.world_size == 1:
+            norm.isfinite().item()  # With more ranks gradwire waits here, so that must count.
         self.optimizer.step()
         self.optimizer.zero_grad()
 

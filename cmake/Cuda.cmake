@@ -19,7 +19,8 @@ if(GRADWIRE_CUDA)
     if(DEFINED ENV{CUDAARCHS})
       set(CMAKE_CUDA_ARCHITECTURES $ENV{CUDAARCHS})
     else()
-      set(CMAKE_CUDA_ARCHITECTURES 80-real 90)  # The last also as PTX, for later GPUs.
+      # Each generation that this nvcc knows, and PTX for later ones.
+      set(CMAKE_CUDA_ARCHITECTURES all-major)
     endif()
   endif()
   find_package(CUDAToolkit 12 REQUIRED)

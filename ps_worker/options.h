@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -50,6 +51,9 @@ struct DeviceOptions {
   // Gives the cudaStream_t that the trainer is using there. It is called from within the worker's
   // own calls, on the caller's thread. Unset: the default stream.
   std::function<void*()> stream;
+  // Gives so many bytes there, or null, from the trainer's own allocator. It is called only within
+  // Worker::Connect. Unset: cudaMalloc.
+  std::function<std::shared_ptr<void>(std::size_t)> allocate;
 };
 
 // schema/options.inc lists the fields, such as `std::optional<double> density`, and

@@ -168,7 +168,6 @@ void Sequencer::AttachReport() {
 }
 
 Task<> Sequencer::MeasuredExchange() {
-  if (reporter_.IsDue()) AttachReport();
   if (!recipe_->mid_step()) before_step_ = recipe_->stats();
   co_await recipe_->Exchange();
   const WorkerStats after = recipe_->stats();
@@ -186,18 +185,34 @@ Status Sequencer::Waiting(const Work& work) {
 }
 
 Status Sequencer::Exchange() {
+  if (reporter_.IsDue()) AttachReport();
   return Waiting([this] { return runtime_.Run(MeasuredExchange(), upload_if_asked_).status(); });
 }
 
-void Sequencer::StartExchange() {
+Task<> Sequencer::PreparedExchange(Work prepare) {
+  const Stopwatch stopwatch;
+  const Status prepared = prepare();
+  preparing_seconds_ = stopwatch();
+  if (!prepared.ok()) co_await session_.rpc().Fail(prepared);
+  co_await MeasuredExchange();
+  // Any error shows when the trainer's thread publishes.
+  if (DeviceModel* const device = recipe_->device()) std::ignore = device->Publish();
+  co_return true;
+}
+
+void Sequencer::StartExchange(Work prepare) {
+  if (reporter_.IsDue()) AttachReport();
   before_exchange_ = recipe_->stats();
   before_exchange_.last_compression_ratio = last_ratio_;
   ++before_exchange_.round;
-  runtime_.Start(MeasuredExchange());
+  runtime_.Start([this, prepare = std::move(prepare)] { return PreparedExchange(prepare); });
 }
 
 Status Sequencer::Settle() {
-  return runtime_.exchanging() ? Waiting([this] { return runtime_.Settle(); }) : Status();
+  if (!runtime_.exchanging()) return {};
+  Status settled = Waiting([this] { return runtime_.Settle(); });
+  reporter_.CountEncoding(preparing_seconds_);
+  return settled;
 }
 
 Status Sequencer::CatchUp() {

@@ -58,7 +58,7 @@ class Sequencer final : private Rounds {
   Status Encode(const Work& work, bool ends_step) override;
   Status Guard(const Work& work) override { return runtime_.Guard(work); }
   Status Exchange() override;
-  void StartExchange() override;
+  void StartExchange(Work prepare) override;
   Status Settle() override;
   Status CatchUp() override;
 
@@ -74,6 +74,7 @@ class Sequencer final : private Rounds {
   void AttachReport();
   void LogSummary();
   Task<> MeasuredExchange();
+  Task<> PreparedExchange(Work prepare);
   Status Realign();
   Status Leave(bool pushes, bool interrupted);
 
@@ -85,8 +86,9 @@ class Sequencer final : private Rounds {
   const Stopwatch clock_;
   WaitMeter waits_;
   double last_ratio_ = 0;
-  WorkerStats before_step_;      // The recipe's.
-  WorkerStats before_exchange_;  // Stands in for those while an exchange is in the background.
+  double preparing_seconds_ = 0;  // Of the exchange in the background.
+  WorkerStats before_step_;       // The recipe's.
+  WorkerStats before_exchange_;   // Stands in for those while an exchange is in the background.
   WorkerRuntime runtime_;
   StateSync state_sync_;
   const Work upload_if_asked_ = [this] { return state_sync_.UploadIfAsked(); };

@@ -64,6 +64,18 @@ nb::object ViewOf(std::span<const float> values) {
 }
 
 using StreamOf = std::function<std::uintptr_t(int device)>;
+using Memory = nb::ndarray<std::uint8_t>;
+using Allocate = std::function<Memory(int device, std::size_t bytes)>;
+
+// If it raises, as when the device is full, the worker's call ends with that exception.
+std::shared_ptr<void> Borrow(const Allocate& allocate, int device, std::size_t bytes) {
+  Result<Memory> memory = CallPython([&]() -> Result<Memory> {
+    if (PyErr_Occurred() != nullptr) throw nb::python_error();
+    return allocate(device, bytes);
+  });
+  if (!memory.ok()) return nullptr;
+  return {std::make_shared<Memory>(*memory), memory->data()};
+}
 
 // A worker, with the arrays that it writes to and the functions that it calls.
 class BoundWorker {
@@ -79,7 +91,8 @@ class BoundWorker {
   BoundWorker(WorkerOptions options, const std::vector<std::tuple<std::string, Shape>>& specs,
               std::vector<Weights> arrays, std::optional<Reader> read, std::optional<Writer> write,
               const std::function<void(std::string)>& publish,
-              const std::function<std::string()>& fetch, StreamOf stream_of)
+              const std::function<std::string()>& fetch, StreamOf stream_of,
+ const Allocate& allocate)
       : device_(options.device),
         stream_of_(std::move(stream_of)),
         place_(options.device),
@@ -104,7 +117,10 @@ class BoundWorker {
       };
     }
     options.interrupted = SignalRaised;
-    if (options.device) options.device->stream = [this] { return stream_.load(); };
+    if (options.device) {
+      options.device->stream = [this] { return stream_.load(); };
+      options.device->allocate = std::bind_front(Borrow, allocate, options.device->index);
+    }
     if (publish && fetch) {
       options.rendezvous.publish = [&](const std::string& offer) {
         publish(offer);
@@ -284,9 +300,9 @@ void BindWorker(nb::module_& module) {
       .def(nb::init<WorkerOptions, const std::vector<std::tuple<std::string, Shape>>&,
                     std::vector<Weights>, std::optional<Reader>, std::optional<Writer>,
                     const std::function<void(std::string)>&, const std::function<std::string()>&,
-                    StreamOf>(),
+                    StreamOf, const Allocate&>(),
            "options"_a, "specs"_a, "arrays"_a.noconvert(), "read"_a.none(), "write"_a.none(),
-           "publish"_a.none(), "fetch"_a.none(), "stream_of"_a)
+           "publish"_a.none(), "fetch"_a.none(), "stream_of"_a, "allocate"_a)
       .def_prop_ro("missed", [](W w) { return w->missed(); })
       .def_prop_ro("shares_optimizer", [](W w) { return w->shares_optimizer(); })
       .def_prop_ro("exact", [](W w) { return w->exact(); })

@@ -14,6 +14,13 @@ RoundPlan RoundPlan::For(const wire::SettingsT& settings, std::uint64_t round) {
   return {warmup.DensityAt(step, settings.density), warmup.DensityAt(step, settings.pull_density)};
 }
 
+double DensestPush(const wire::SettingsT& settings) {
+  double densest = std::max(settings.density, RoundPlan::For(settings, 0).density);
+  if (settings.warmup_steps == 0) return densest;
+  for (const double stage : settings.warmup_coeff) densest = std::max(densest, stage);
+  return densest;
+}
+
 std::uint32_t DrawnPerRound(const wire::FederatedT& federated) {
   return std::max<std::uint32_t>(SnappedFloor(federated.frac * federated.num_users), 1);
 }

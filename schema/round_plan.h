@@ -16,6 +16,9 @@ struct RoundPlan {
   double pull_density = 1;
 };
 
+// No round has a higher density than this.
+double DensestPush(const wire::SettingsT& settings);
+
 // How many clients a federated round is for: max(1, floor(frac * num_users)).
 std::uint32_t DrawnPerRound(const wire::FederatedT& federated);
 

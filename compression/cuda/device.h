@@ -14,6 +14,7 @@ namespace gradwire::cuda {
 //
 // Work runs in order, and has ended when Wait returns. Host memory that it reads or writes must be
 // left alone until then. The first error is final: later calls do nothing, and Wait repeats it.
+// Wait or Post must follow any work before the thread goes back to the trainer.
 class Device {
  public:
   // Frees all that was allocated. Nothing is freed earlier, as that would stall the whole device.
@@ -32,20 +33,32 @@ class Device {
   virtual void Run(const Launch& launch, std::size_t teams) = 0;
   virtual Status Wait() = 0;
 
+  // Does not wait. The work so far comes before whatever the trainer queues next, and before all
+  // later work of this queue and of those beside it.
+  virtual Status Post() = 0;
+
+  // A queue for another thread, whose work runs while the trainer's does. Each can use the other's
+  // memory. It must be destroyed first.
+  virtual std::unique_ptr<Device> Beside() = 0;
+
   [[nodiscard]] virtual bool ok() const = 0;
   [[nodiscard]] virtual std::string name() const = 0;
 };
 
-// Gives a cudaStream_t. It is asked for the first work after each Wait.
-using CurrentStream = std::function<void*()>;
+// What a trainer lends to a device.
+struct Loan {
+  // Gives a cudaStream_t, for the first work after each Wait or Post. Unset: the default stream.
+  std::function<void*()> stream;
+  // Gives so many bytes on the device, or null. Unset: the device allocates for itself.
+  std::function<std::shared_ptr<void>(std::size_t)> allocate;
+};
 
 // Whether this build has the kernels for a GPU.
 bool HasCuda();
 
-// Without `stream`, work goes to the default one.
-Result<std::unique_ptr<Device>> OpenGpu(int index, CurrentStream stream);
+Result<std::unique_ptr<Device>> OpenGpu(int index, Loan loan);
 
 // Runs the kernels' source on the calling thread: slowly, and with the bits that a GPU must give.
-std::unique_ptr<Device> OpenEmulator();
+std::unique_ptr<Device> OpenEmulator(Loan loan = {});
 
 }  // namespace gradwire::cuda

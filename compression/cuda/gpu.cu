@@ -12,7 +12,7 @@ namespace gradwire::cuda {
 namespace {
 
 template <typename Arguments>
-__global__ void __launch_bounds__(kLanes) Kernel(const __grid_constant__ Arguments arguments) {
+__global__ void __launch_bounds__(kLanes) Kernel(const Arguments arguments) {
   Team team;
   Run(arguments, team);
 }
@@ -27,27 +27,45 @@ Function* InDriver(const char* name) {
 
 class Gpu final : public Device {
  public:
-  Gpu(int index, CurrentStream stream) : index_(index), current_stream_(std::move(stream)) {
+  // With a `parent` it is the queue beside that.
+  Gpu(int index, Loan loan, const Gpu* parent)
+      : index_(index), loan_(std::move(loan)), parent_(parent) {
     cudaDeviceProp properties{};
     if (!Check(cudaGetDeviceProperties(&properties, index), "be opened")) return;
     name_ = Cat(name_, " (", properties.name, ")");
     get_context_ = InDriver<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
     set_context_ = InDriver<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
-  }
-
-  ~Gpu() override {
-    if (on_device_.empty() && pinned_.empty()) return;
-    if (!begun_) Enter();
-    for (void* const memory : on_device_) cudaFree(memory);
-    for (void* const memory : pinned_) cudaFreeHost(memory);
+    Enter();
+    Check(cudaEventCreateWithFlags(&posted_, cudaEventDisableTiming), "be opened");
+    // The other ranks wait for this work. CUDA takes a priority out of range for the highest.
+    if (parent != nullptr)
+      Check(cudaStreamCreateWithPriority(&stream_, cudaStreamNonBlocking, -100), "be opened");
     Leave();
   }
 
+  ~Gpu() override {
+    if (posted_ == nullptr) return;
+    std::ignore = Wait();
+    Enter();
+    on_device_.clear();
+    for (void* const memory : pinned_) cudaFreeHost(memory);
+    if (parent_ != nullptr) cudaStreamDestroy(stream_);
+    cudaEventDestroy(posted_);
+    Leave();
+  }
+
+  // A trainer's allocator may give memory that work on one of its streams is still using.
   void* Allocate(std::size_t bytes) override {
-    void* memory = nullptr;
-    if (!Begin() || !Check(cudaMalloc(&memory, bytes), Cat("allocate ", bytes, " bytes")))
-      return nullptr;
-    return on_device_.emplace_back(memory);
+    if (!Begin()) return nullptr;
+    std::shared_ptr<void> memory;
+    if (loan_.allocate) {
+      memory = loan_.allocate(bytes);
+    } else if (void* own = nullptr; cudaMalloc(&own, bytes) == cudaSuccess) {
+      memory.reset(own, cudaFree);
+    }
+    const cudaError_t error = memory ? cudaDeviceSynchronize() : cudaErrorMemoryAllocation;
+    if (!Check(error, Cat("allocate ", bytes, " bytes"))) return nullptr;
+    return on_device_.emplace_back(std::move(memory)).get();
   }
 
   // With unified addressing, which all 64-bit Linux has, kernels use the host's pointer.
@@ -79,10 +97,22 @@ class Gpu final : public Device {
   }
 
   Status Wait() override {
+    if (std::exchange(unfinished_, false)) Begin();
     if (!std::exchange(begun_, false)) return status_;
     Check(cudaStreamSynchronize(stream_), "finish its work");
     Leave();
     return status_;
+  }
+
+  Status Post() override {
+    if (!std::exchange(begun_, false)) return status_;
+    unfinished_ = Check(cudaEventRecord(posted_, stream_), "queue its work");
+    Leave();
+    return status_;
+  }
+
+  std::unique_ptr<Device> Beside() override {
+    return std::make_unique<Gpu>(index_, Loan{.allocate = loan_.allocate}, this);
   }
 
   [[nodiscard]] bool ok() const override { return status_.ok(); }
@@ -91,20 +121,26 @@ class Gpu final : public Device {
  private:
   bool Begin() {
     if (ok() && !std::exchange(begun_, true)) {
-      stream_ = current_stream_ ? static_cast<cudaStream_t>(current_stream_()) : nullptr;
+      if (loan_.stream) stream_ = static_cast<cudaStream_t>(loan_.stream());
       Enter();
+      Check(cudaStreamWaitEvent(stream_, (parent_ ? parent_ : this)->posted_), "queue its work");
     }
     return ok();
   }
 
   // The thread's current context is the trainer's too. To go back by cudaSetDevice would make one
-  // on device 0 for a trainer that has never chosen a device.
+  // on device 0 for a trainer that has never chosen a device. Without the relaxed mode, a wait on
+  // this thread would spoil a graph that the trainer is capturing on another.
   void Enter() {
     Check(get_context_(&previous_), "be opened");
     Check(cudaSetDevice(index_), "be opened");
+    Check(cudaThreadExchangeStreamCaptureMode(&capture_mode_), "be opened");
   }
 
-  void Leave() { Check(set_context_(previous_), "be left"); }
+  void Leave() {
+    Check(cudaThreadExchangeStreamCaptureMode(&capture_mode_), "be left");
+    Check(set_context_(previous_), "be left");
+  }
 
   // The runtime's errors have the driver's numbers.
   bool Check(CUresult error, std::string_view action) {
@@ -122,15 +158,19 @@ class Gpu final : public Device {
   }
 
   int index_;
-  CurrentStream current_stream_;
+  Loan loan_;
+  const Gpu* parent_;
   std::string name_ = Cat("CUDA device ", index_);
   cudaStream_t stream_ = nullptr;
   decltype(&cuCtxGetCurrent) get_context_ = nullptr;
   decltype(&cuCtxSetCurrent) set_context_ = nullptr;
   CUcontext previous_ = nullptr;
+  cudaStreamCaptureMode capture_mode_ = cudaStreamCaptureModeRelaxed;
+  cudaEvent_t posted_ = nullptr;
   bool begun_ = false;
+  bool unfinished_ = false;  // Work has been posted since the last Wait.
   Status status_;
-  std::vector<void*> on_device_;
+  std::vector<std::shared_ptr<void>> on_device_;
   std::vector<void*> pinned_;
 };
 
@@ -138,8 +178,8 @@ class Gpu final : public Device {
 
 bool HasCuda() { return true; }
 
-Result<std::unique_ptr<Device>> OpenGpu(int index, CurrentStream stream) {
-  std::unique_ptr<Device> gpu = std::make_unique<Gpu>(index, std::move(stream));
+Result<std::unique_ptr<Device>> OpenGpu(int index, Loan loan) {
+  std::unique_ptr<Device> gpu = std::make_unique<Gpu>(index, std::move(loan), nullptr);
   GRADWIRE_TRY(gpu->Wait());
   return {std::move(gpu)};
 }

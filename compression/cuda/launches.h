@@ -184,12 +184,13 @@ struct LocalTensors {
   Tensors pending;
 };
 
-enum Finding : std::uint32_t { kMoved = 1, kMovedBeyondFinite = 2, kHasPending = 4 };
+enum class Sign : std::uint8_t { kMoved, kMovedOrPending, kMovedBeyondFinite };
 
 // These are for each tile, and do what LocalArrays describes.
 struct Survey {
   LocalTensors local;
-  std::uint32_t* findings;  // By tensor.
+  Sign sign;
+  std::uint32_t* findings;  // By tensor: 1 if any of its elements shows it.
 };
 struct SetAside {
   LocalTensors local;
@@ -204,6 +205,11 @@ struct Rebase {
   Tensors residual;
   float share;
 };
+struct Lead {
+  Rebase rebase;
+  float ahead;
+  Tensors change;
+};
 
 // For each tile: adds FingerprintElement of its elements to its tensor's sum.
 struct Fingerprint {
@@ -214,6 +220,6 @@ struct Fingerprint {
 
 using Launch = std::variant<Inspect, SumSquares, Accumulate, CountDigit, ResolveDigit, CountTies,
                             RationTies, Take, CodeBuckets, ApplyPatches, Survey, SetAside,
-                            TakeChange, Rebase, Fingerprint>;
+                            TakeChange, Rebase, Lead, Fingerprint>;
 
 }  // namespace gradwire::cuda

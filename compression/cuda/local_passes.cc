@@ -2,51 +2,76 @@
 
 namespace gradwire::cuda {
 
-LocalPasses::LocalPasses(const Tiling& tiling, const Twin& weights)
+LocalPasses::LocalPasses(const Tiling& tiling, const Twin& weights, bool leads)
     : tiling_(tiling),
       weights_(weights),
       anchor_(tiling),
       pending_(tiling),
       chosen_(tiling.device(), tiling.tensors().size()),
-      findings_(tiling.device(), tiling.tensors().size()) {}
+      findings_(tiling.device(), tiling.tensors().size()) {
+  if (leads) led_.emplace(tiling);
+}
 
-template <typename Kernel, typename... Rest>
-Status LocalPasses::Run(Chosen tensors, Rest... rest) {
-  Device& device = tiling_.device();
-  if (!device.ok()) return device.Wait();
+// The last pass may not have read its choice yet.
+Result<LocalTensors> LocalPasses::Choose(Chosen tensors) {
+  GRADWIRE_TRY(tiling_.device().Wait());
   std::ranges::fill(chosen_.host(), 0);
   for (const std::size_t t : tensors) chosen_.host()[t] = 1;
   chosen_.Upload();
-  const LocalTensors local{tiling_.tiles_on_device(), chosen_.on_device(), weights_.table(),
-                           anchor_.table(), pending_.table()};
-  device.Run(Kernel{local, rest...}, tiling_.tiles());
-  if (std::is_same_v<Kernel, cuda::Survey>) findings_.Download();
-  return device.Wait();
+  return LocalTensors{tiling_.tiles_on_device(), chosen_.on_device(), weights_.table(),
+                      anchor_.table(), pending_.table()};
 }
 
-Result<std::vector<std::uint32_t>> LocalPasses::Survey(Chosen tensors) {
-  tiling_.device().Clear(findings_.on_device(), tiling_.tensors().size() * sizeof(std::uint32_t));
-  GRADWIRE_TRY(Run<cuda::Survey>(tensors, findings_.on_device()));
-  return std::vector(findings_.host().begin(), findings_.host().end());
+Status LocalPasses::Post(const Launch& launch) {
+  tiling_.device().Run(launch, tiling_.tiles());
+  return tiling_.device().Post();
 }
 
-Status LocalPasses::SetAside(Chosen tensors) { return Run<cuda::SetAside>(tensors); }
+Result<std::vector<std::size_t>> LocalPasses::Survey(Chosen tensors, Sign sign) {
+  Device& device = tiling_.device();
+  GRADWIRE_LET(local, Choose(tensors));
+  device.Clear(findings_.on_device(), findings_.host().size_bytes());
+  device.Run(cuda::Survey{local, sign, findings_.on_device()}, tiling_.tiles());
+  findings_.Download();
+  GRADWIRE_TRY(device.Wait());
+  std::vector<std::size_t> found(tensors.begin(), tensors.end());
+  std::erase_if(found, [this](std::size_t t) { return findings_.host()[t] == 0; });
+  return found;
+}
+
+Status LocalPasses::SetAside(Chosen tensors) {
+  GRADWIRE_LET(local, Choose(tensors));
+  return Post(cuda::SetAside{local});
+}
 
 Status LocalPasses::TakeChange(Chosen tensors, float ahead) {
-  return Run<cuda::TakeChange>(tensors, ahead);
+  GRADWIRE_LET(local, Choose(tensors));
+  return Post(cuda::TakeChange{local, ahead});
 }
 
 Status LocalPasses::Rebase(const Twin& replica, const Twin* residual, Chosen sharing, float share) {
-  return Run<cuda::Rebase>(sharing, replica.table(), residual ? residual->table() : nullptr, share);
+  GRADWIRE_LET(local, Choose(sharing));
+  return Post(cuda::Rebase{local, replica.table(), residual ? residual->table() : nullptr, share});
 }
 
-Result<std::vector<std::uint32_t>> Fingerprinter::Of(const Twin& values) {
+Status LocalPasses::Lead(const Twin& replica, const Twin* residual, Chosen tensors, float ahead,
+                         float share) {
+  GRADWIRE_LET(local, Choose(tensors));
+  const cuda::Rebase rebase{local, replica.table(), residual ? residual->table() : nullptr, share};
+  return Post(cuda::Lead{rebase, ahead, led().table()});
+}
+
+Status Fingerprinter::Start(const Twin& values) {
   Device& device = tiling_.device();
   device.Clear(sums_.on_device(), tiling_.tensors().size() * sizeof(std::uint64_t));
   device.Run(Fingerprint{tiling_.tiles_on_device(), values.table(), sums_.on_device()},
              tiling_.tiles());
   sums_.Download();
-  GRADWIRE_TRY(device.Wait());
+  return device.Post();
+}
+
+Result<std::vector<std::uint32_t>> Fingerprinter::Finish() {
+  GRADWIRE_TRY(tiling_.device().Wait());
   return std::vector<std::uint32_t>(sums_.host().begin(), sums_.host().end());
 }
 

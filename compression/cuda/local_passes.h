@@ -1,35 +1,40 @@
 #pragma once
 
+#include <optional>
+
 #include "gradwire/compression/cuda/memory.h"
 
 namespace gradwire::cuda {
 
 // The anchor and the pending change of the recipe "delta" on a device, and the passes over them.
-// ps_worker/recipes/local_arrays.h says what each does. Each waits for the device.
+// ps_worker/recipes/local_arrays.h says what each does. Only Survey waits for its own work.
 class LocalPasses {
  public:
   using Chosen = std::span<const std::size_t>;  // Tensors.
 
-  LocalPasses(const Tiling& tiling, const Twin& weights);
+  // Lead needs an array of its own, which there is only if it `leads`.
+  LocalPasses(const Tiling& tiling, const Twin& weights, bool leads);
 
   [[nodiscard]] const Twin& anchor() const { return anchor_; }
   [[nodiscard]] const Twin& pending() const { return pending_; }
+  [[nodiscard]] const Twin& led() const { return led_.value(); }
 
-  // The Findings for each of the model's tensors.
-  Result<std::vector<std::uint32_t>> Survey(Chosen tensors);
+  // Those of the tensors that show the sign.
+  Result<std::vector<std::size_t>> Survey(Chosen tensors, Sign sign);
   Status SetAside(Chosen tensors);
   Status TakeChange(Chosen tensors, float ahead);
   Status Rebase(const Twin& replica, const Twin* residual, Chosen sharing, float share);
+  Status Lead(const Twin& replica, const Twin* residual, Chosen tensors, float ahead, float share);
 
  private:
-  // Runs `Kernel{local, rest...}`.
-  template <typename Kernel, typename... Rest>
-  Status Run(Chosen tensors, Rest... rest);
+  Result<LocalTensors> Choose(Chosen tensors);
+  Status Post(const Launch& launch);
 
   const Tiling& tiling_;
   const Twin& weights_;
   Twin anchor_;
   Twin pending_;
+  std::optional<Twin> led_;
   Table<std::uint8_t> chosen_;
   Table<std::uint32_t> findings_;
 };
@@ -40,8 +45,9 @@ class Fingerprinter {
   explicit Fingerprinter(const Tiling& tiling)
       : tiling_(tiling), sums_(tiling.device(), tiling.tensors().size()) {}
 
-  // Waits for the device.
-  Result<std::vector<std::uint32_t>> Of(const Twin& values);
+  // Only the second waits for the device.
+  Status Start(const Twin& values);
+  Result<std::vector<std::uint32_t>> Finish();
 
  private:
   const Tiling& tiling_;

@@ -6,7 +6,7 @@ namespace gradwire::cuda {
 
 bool HasCuda() { return false; }
 
-Result<std::unique_ptr<Device>> OpenGpu(int /*index*/, CurrentStream /*stream*/) {
+Result<std::unique_ptr<Device>> OpenGpu(int /*index*/, Loan /*loan*/) {
   return Status(StatusCode::kUnavailable,
                 "this gradwire was built without CUDA. Build it again with nvcc on PATH");
 }

@@ -5,7 +5,8 @@
 #include <numeric>
 #include <set>
 
-#include "gradwire/base/text.h"
+#include "gradwire/base/clock.h"
+#include "gradwire/base/log.h"
 #include "gradwire/compression/cuda/bucket_coder.h"
 #include "gradwire/compression/cuda/local_passes.h"
 #include "gradwire/compression/cuda/patcher.h"
@@ -116,27 +117,37 @@ class Player {
     std::iota(all.begin(), all.end(), 0);
     const std::span<const std::size_t> most = std::span(all).subspan(1);
     const Twin replica(tiling_);
-    LocalPasses local(tiling_, inputs_);
+    LocalPasses local(tiling_, inputs_, /*leads=*/true);
     Fingerprinter fingerprinter(tiling_);
-    Patcher patcher(tiling_);
+    ThreadPool pool(1);
+    Patcher patcher(tiling_, pool);
     for (const Texture texture : trial_.textures) {
       NextSources(texture, /*narrow=*/false);
-      GRADWIRE_LET(survey, local.Survey(most));
-      Keep("the survey of local steps", AsBytes(survey));
-      GRADWIRE_LET(fingerprints, fingerprinter.Of(inputs_));
+      for (const Sign sign : {Sign::kMoved, Sign::kMovedOrPending, Sign::kMovedBeyondFinite}) {
+        GRADWIRE_LET(survey, local.Survey(most, sign));
+        Keep("the survey of local steps", AsBytes(survey));
+      }
+      GRADWIRE_TRY(fingerprinter.Start(inputs_));
+      GRADWIRE_LET(fingerprints, fingerprinter.Finish());
       Keep("the fingerprints", AsBytes(fingerprints));
       GRADWIRE_TRY(local.SetAside(most));
       NextSources(texture, /*narrow=*/false);
       GRADWIRE_TRY(local.TakeChange(all, 1.5F));
       GRADWIRE_TRY(Keep("the change", &local.anchor()));
-      for (std::size_t b = 0; b < tiling_.blocks().size(); ++b) {
+      std::vector<Entries> additions(tiling_.blocks().size());
+      for (std::size_t b = 0; b < additions.size(); ++b) {
         const auto last = static_cast<std::uint16_t>(tiling_.blocks()[b].size - 1);
-        patcher.Add(replica, b, {{last}, {Draw(Texture::kSmooth, Dice().At(b))}}, 0.3F);
+        additions[b] = {{last}, {Draw(Texture::kSmooth, Dice().At(b))}};
+        patcher.Add(replica, b, additions[b], 0.3F);
         if (b % 2 == 0) patcher.CopyAll(local.anchor(), b);
       }
       GRADWIRE_TRY(patcher.Flush());
       GRADWIRE_TRY(local.Rebase(replica, &local.pending(), most, 0.3F));
       GRADWIRE_TRY(Keep("the rebased weights", &inputs_));
+      NextSources(texture, /*narrow=*/false);
+      GRADWIRE_TRY(local.Lead(replica, &replica, most, 1.5F, 0.3F));
+      GRADWIRE_TRY(Keep("the leading weights", &inputs_));
+      GRADWIRE_TRY(Keep("the change that they lead by", &local.led()));
     }
     return {};
   }
@@ -183,15 +194,17 @@ Trial FirstUseTrial() {
   return {{70'001, 1, 4097, 33, 513}, {Texture::kTied, Texture::kHeavyTailed}};
 }
 
-Result<std::unique_ptr<Device>> OpenCheckedGpu(int index, const CurrentStream& stream) {
+Result<std::unique_ptr<Device>> OpenCheckedGpu(int index, const Loan& loan) {
   static std::mutex mutex;
   static std::set<int> checked;
   if (const std::lock_guard lock(mutex); !checked.contains(index)) {
-    GRADWIRE_LET(gpu, OpenGpu(index, stream));
+    const Stopwatch stopwatch;
+    GRADWIRE_LET(gpu, OpenGpu(index, loan));
     GRADWIRE_TRY(CompareWithEmulator(*gpu, FirstUseTrial()));
     checked.insert(index);
+    LogDebug("the kernels have passed their check on ", gpu->name(), ", in ", stopwatch(), " s");
   }
-  return OpenGpu(index, stream);
+  return OpenGpu(index, loan);
 }
 
 }  // namespace gradwire::cuda

@@ -25,6 +25,6 @@ Status CompareWithEmulator(Device& device, const Trial& trial);
 Trial FirstUseTrial();
 
 // OpenGpu. The first time for each GPU, it compares on that small trial.
-Result<std::unique_ptr<Device>> OpenCheckedGpu(int index, const CurrentStream& stream);
+Result<std::unique_ptr<Device>> OpenCheckedGpu(int index, const Loan& loan);
 
 }  // namespace gradwire::cuda

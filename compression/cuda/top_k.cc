@@ -36,7 +36,7 @@ std::uint64_t MostEntryBits(std::uint64_t k, std::uint64_t elements, int value_b
 
 }  // namespace
 
-TopK::TopK(const Tiling& tiling, const DgcOptions& options)
+TopK::TopK(const Tiling& tiling, const DgcOptions& options, double densest)
     : Encoder(tiling, /*with_accumulator=*/true, options.with_momentum),
       options_(options),
       scopes_(device_, MostScopes(tiling, options)),
@@ -49,10 +49,19 @@ TopK::TopK(const Tiling& tiling, const DgcOptions& options)
                  Allocate<Magnitude>(device_, tiling.tiles() * kLanes),
                  Allocate<std::uint32_t>(device_, tiling.blocks().size()),
                  verdict_.on_device()},
-      extents_(AllocatePinned<Extent>(device_, tiling.blocks().size())) {}
+      extents_(AllocatePinned<Extent>(device_, tiling.blocks().size())) {
+  if (densest == 0 || !device_.ok()) return;
+  for (Order& order : orders_.host()) order = {.source = {.values = this}};
+  PlanScopes(densest);
+}
+
+void TopK::Plan(const Step& step) {
+  PlanScopes(step.density);
+  scopes_.Upload(scope_count_);
+}
 
 // Scope 0 has the tensors that send all they have.
-void TopK::Plan(const Step& step) {
+void TopK::PlanScopes(double density) {
   std::vector<Census> censuses(1);
   std::uint64_t bits = tiling_.blocks().size() * 8 * (kMaxBlockHeaderBytes + sizeof(std::uint32_t));
   for (std::size_t t = 0; t < tiling_.tensors().size(); ++t) {
@@ -60,8 +69,8 @@ void TopK::Plan(const Step& step) {
     Order& order = orders_.host()[t];
     if (order.source.values == nullptr) continue;
     order.value_bits = options_.ValueBits(tensor.dimensions);
-    order.masks = options_.Masks(tensor.dimensions, step.density);
-    if (options_.SendsAll(tensor.dimensions, step.density)) {
+    order.masks = options_.Masks(tensor.dimensions, density);
+    if (options_.SendsAll(tensor.dimensions, density)) {
       bits += MostEntryBits(tensor.size, tensor.size, order.value_bits);
       continue;
     }
@@ -73,16 +82,14 @@ void TopK::Plan(const Step& step) {
   scopes_.host()[0] = {};
   for (std::size_t s = 1; s < scope_count_; ++s) {
     const Census& census = censuses[s];
-    const std::uint64_t k = KeepCount(step.density, census.elements);
+    const std::uint64_t k = KeepCount(density, census.elements);
     scopes_.host()[s] = {k < census.elements ? k : 0, census.first_block, census.end_block,
                          IsNarrow(k, census.runs)};
     bits += MostEntryBits(k, census.elements, options_.value_bits);
   }
-  scopes_.Upload(scope_count_);
   Reserve(bits / 32 + 1);
 }
 
-// A warm-up needs the most in its first step, so this seldom happens again.
 void TopK::Reserve(std::uint64_t words) {
   if (words <= capacity_) return;
   capacity_ = std::max(words, 2 * capacity_);

@@ -8,7 +8,8 @@ namespace gradwire::cuda {
 // What TopKEncoder does, with exact selection.
 class TopK final : public Encoder {
  public:
-  TopK(const Tiling& tiling, const DgcOptions& options);
+  // Steps up to the density `densest` allocate nothing.
+  TopK(const Tiling& tiling, const DgcOptions& options, double densest = 0);
 
  private:
   void Plan(const Step& step) override;
@@ -16,6 +17,7 @@ class TopK final : public Encoder {
   ByteView Collect(std::size_t block) override;
 
   Status Clip();
+  void PlanScopes(double density);
   void Reserve(std::uint64_t words);
 
   DgcOptions options_;

@@ -68,6 +68,13 @@ constexpr void ChangeElement(float weight, float ahead, float& anchor, float& pe
   pending = 0 - extra;
 }
 
+// Where a weight goes on from while `change` and `residual` have yet to reach its `replica`.
+constexpr float LeadElement(float replica, float residual, float change, float share) {
+  AddScaledElement(residual, -share, replica);
+  AddScaledElement(change, -share, replica);
+  return replica;
+}
+
 // A tensor's fingerprint is the sum of this over its elements, modulo 2^32. A change to one element
 // always changes it, and the order of the sum does not matter.
 inline constexpr std::uint32_t kIndexMixer = 0x9e3779b9;

@@ -208,6 +208,29 @@ void TakeChange(std::span<const float> weights, float ahead, float* anchor, floa
   for (; i < weights.size(); ++i) ChangeElement(weights[i], ahead, anchor[i], pending[i]);
 }
 
+void Lead(std::span<float> weights, float ahead, float share, const LeadArrays& arrays) {
+  const auto [replica, residual, anchor, pending, change] = arrays;
+  const Floats d;
+  const auto less = hn::Set(d, -share);
+  std::size_t i = 0;
+  for (; i + hn::Lanes(d) <= weights.size(); i += hn::Lanes(d)) {
+    const auto fall = hn::Sub(hn::LoadU(d, anchor + i), hn::LoadU(d, weights.data() + i));
+    const auto extra = hn::Mul(hn::Set(d, ahead), fall);
+    const auto taken = hn::Add(hn::Add(hn::LoadU(d, pending + i), fall), extra);
+    const auto base = hn::Add(hn::LoadU(d, replica + i), hn::Mul(less, hn::LoadU(d, residual + i)));
+    const auto start = hn::Add(base, hn::Mul(less, taken));
+    hn::StoreU(taken, d, change + i);
+    hn::StoreU(hn::Sub(hn::Zero(d), extra), d, pending + i);
+    hn::StoreU(start, d, anchor + i);
+    hn::StoreU(start, d, weights.data() + i);
+  }
+  for (; i < weights.size(); ++i) {
+    ChangeElement(weights[i], ahead, anchor[i], pending[i]);
+    change[i] = anchor[i];
+    anchor[i] = weights[i] = LeadElement(replica[i], residual[i], change[i], share);
+  }
+}
+
 std::uint32_t Fingerprint(std::span<const float> values, std::uint64_t first) {
   const Words d;
   const auto stride = hn::Set(d, static_cast<std::uint32_t>(hn::Lanes(d)) * kIndexMixer);
@@ -373,6 +396,11 @@ std::uint32_t Fingerprint(std::span<const float> values, std::uint64_t first) {
 HWY_EXPORT(TakeChange);
 void TakeChange(std::span<const float> weights, float ahead, float* anchor, float* pending) {
   HWY_DYNAMIC_DISPATCH(TakeChange)(weights, ahead, anchor, pending);
+}
+
+HWY_EXPORT(Lead);
+void Lead(std::span<float> weights, float ahead, float share, const LeadArrays& arrays) {
+  HWY_DYNAMIC_DISPATCH(Lead)(weights, ahead, share, arrays);
 }
 
 HWY_EXPORT(CountBetween);

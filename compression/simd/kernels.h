@@ -34,6 +34,17 @@ void AddScaledToBoth(std::span<const float> base, const float* values, float sca
 // Applies ChangeElement to each element.
 void TakeChange(std::span<const float> weights, float ahead, float* anchor, float* pending);
 
+struct LeadArrays {
+  const float* replica;
+  const float* residual;
+  float* anchor;
+  float* pending;
+  float* change;
+};
+
+// TakeChange into `change`. Then the weights and anchors become LeadElement.
+void Lead(std::span<float> weights, float ahead, float share, const LeadArrays& arrays);
+
 // Sums FingerprintElement over `values`, the first of which has the index `first`.
 std::uint32_t Fingerprint(std::span<const float> values, std::uint64_t first);
 

@@ -12,8 +12,8 @@ std::optional<BucketCoding> CodingOf(const Codec& codec) {
 }
 
 std::unique_ptr<cuda::Encoder> EncoderFor(const cuda::Tiling& tiling, const DgcOptions& options,
-                                          const Method* method) {
-  if (method == nullptr) return std::make_unique<cuda::TopK>(tiling, options);
+                                          const Method* method, double densest) {
+  if (method == nullptr) return std::make_unique<cuda::TopK>(tiling, options, densest);
   std::optional<Feedback> feedback;
   if (method->memory().feedback != nullptr) {
     feedback = method->memory().feedback(method->spec().knobs);
@@ -41,10 +41,10 @@ std::string DeviceEncoder::Obstacle(const DgcOptions& options, const Method* met
 }
 
 DeviceEncoder::DeviceEncoder(DeviceModel& device, const Model& model, const DgcOptions& options,
-                             const Method* method)
+                             const Method* method, double densest)
     : device_(device),
       model_(model),
-      encoder_(EncoderFor(device.tiling(), options, method)),
+      encoder_(EncoderFor(device.exchange_tiling(), options, method, densest)),
       handed_back_(device.tiling().blocks().size()) {
   device.Keep(encoder_->accumulator());
   device.Keep(encoder_->momentum());
@@ -78,7 +78,7 @@ void DeviceEncoder::HandBack(std::size_t block, Entries& scratch) {
   if (accumulator() != nullptr && !encoded(block).empty()) {
     GRADWIRE_CHECK(
         DecodeBlock(encoded(block), device_.tiling().blocks()[block].size, scratch).ok());
-    device_.AddLater(*accumulator(), block, scratch, 1);
+    device_.AddLater(*accumulator(), block, scratch);
   }
   handed_back_[block] = true;
 }

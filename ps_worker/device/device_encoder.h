@@ -19,7 +19,7 @@ class DeviceEncoder final : public Encoder {
   // no kernel, and is empty if the constructor may be called.
   static std::string Obstacle(const DgcOptions& options, const Method* method);
   DeviceEncoder(DeviceModel& device, const Model& model, const DgcOptions& options,
-                const Method* method);
+                const Method* method, double densest);
 
   Status Compress(std::span<const cuda::Source> sources, double density, const Random& random);
 

@@ -5,33 +5,37 @@
 
 namespace gradwire {
 
-Result<std::unique_ptr<DeviceModel>> DeviceModel::Open(const DeviceOptions& options,
-                                                       const wire::SettingsT& settings,
+Result<std::unique_ptr<DeviceModel>> DeviceModel::Open(const WorkerConfig& config,
                                                        const Model& model,
                                                        const std::vector<Share>& shares,
                                                        Slices parameters) {
+  const DeviceOptions& options = config.device.value();
+  const cuda::Loan loan{options.stream, options.allocate};
   GRADWIRE_LET(device, options.index == DeviceOptions::kEmulated
-                           ? cuda::OpenEmulator()
-                           : cuda::OpenCheckedGpu(options.index, options.stream));
+                           ? cuda::OpenEmulator(loan)
+                           : cuda::OpenCheckedGpu(options.index, loan));
   std::vector<cuda::TensorPlan> plans;
   for (const TensorSpec& spec : model.tensors()) plans.push_back({spec.shape.size(), {}});
   for (const Block& block : AllBlocks(shares))
     plans[block.tensor].block_sizes.push_back(block.size);
   std::unique_ptr<DeviceModel> opened(
-      new DeviceModel(std::move(device), settings, plans, std::move(parameters)));
+      new DeviceModel(std::move(device), config, plans, std::move(parameters)));
   GRADWIRE_TRY(opened->ReadParameters());
   return opened;
 }
 
-DeviceModel::DeviceModel(std::unique_ptr<cuda::Device> device, const wire::SettingsT& settings,
+DeviceModel::DeviceModel(std::unique_ptr<cuda::Device> device, const WorkerConfig& config,
                          std::span<const cuda::TensorPlan> plans, Slices parameters)
     : device_(std::move(device)),
+      beside_(config.settings.overlap ? device_->Beside() : nullptr),
       tiling_(*device_, plans),
-      patcher_(tiling_),
-      holds_means_(!ShardsHoldWeights(settings)),
+      tiling_beside_(beside_ ? std::optional(cuda::Tiling(*beside_, plans)) : std::nullopt),
+      pool_(config.threads),
+      patcher_(exchange_tiling(), pool_),
+      holds_means_(!ShardsHoldWeights(config.settings)),
       changes_(tiling_.blocks().size()) {
   if (!parameters.empty()) parameters_.emplace(tiling_, std::move(parameters));
-  if (!ReplacesSgd(settings)) own_replica_.emplace(tiling_);
+  if (!ReplacesSgd(config.settings)) own_replica_.emplace(tiling_);
   if (own_replica_ && parameters_) Keep(&*parameters_);
   Index(replica());
   if (holds_means_) replica().Lend();
@@ -49,9 +53,8 @@ void DeviceModel::Keep(const cuda::Twin* twin) {
   Index(*twin);
 }
 
-void DeviceModel::AddLater(const cuda::Twin& twin, std::size_t block, Entries entries,
-                           float scale) {
-  additions_.push_back({&twin, block, std::move(entries), scale});
+void DeviceModel::AddLater(const cuda::Twin& twin, std::size_t block, Entries entries) {
+  additions_.push_back({&twin, block, std::move(entries)});
 }
 
 void DeviceModel::ClearMeans() {
@@ -71,18 +74,24 @@ Status DeviceModel::Publish() {
     BlockChanges& changes = changes_[b];
     if (!std::exchange(changes.unseen, false)) continue;
     changes.all ? patcher_.CopyAll(replica(), b) : patcher_.Copy(replica(), b, changes.positions);
-    if (!holds_means_) changes.Reset();
   }
-  for (const Addition& each : std::exchange(additions_, {})) {
-    patcher_.Add(*each.twin, each.block, each.entries, each.scale);
-  }
-  return patcher_.Flush();
+  for (const Addition& each : additions_) patcher_.Add(*each.twin, each.block, each.entries, 1);
+  Status flushed = patcher_.Flush();
+  additions_.clear();
+  if (!holds_means_) std::ranges::for_each(changes_, &BlockChanges::Reset);
+  return flushed;
+}
+
+Status DeviceModel::Wait() {
+  Status own = device_->Wait();
+  const Status other = beside_ ? beside_->Wait() : Status();
+  return own.ok() ? other : own;
 }
 
 Status DeviceModel::ReadParameters() {
   GRADWIRE_TRY(Publish());
   if (parameters_) parameters_->Download();
-  return device_->Wait();
+  return Wait();
 }
 
 Status DeviceModel::WriteParameters() {
@@ -92,8 +101,11 @@ Status DeviceModel::WriteParameters() {
 
 Status DeviceModel::ReadState() {
   GRADWIRE_TRY(Publish());
-  for (const cuda::Twin* const twin : state_) twin->Download();
-  return device_->Wait();
+  for (const cuda::Twin* const twin : state_) {
+    twin->Download();
+    GRADWIRE_TRY(Wait());
+  }
+  return {};
 }
 
 // The Publish that ends the worker's call reports any error.

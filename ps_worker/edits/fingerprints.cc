@@ -11,7 +11,20 @@ Fingerprints::Fingerprints(std::span<const Block> blocks, Slices weights, Device
       device_(device),
       pool_(pool),
       remembered_(device == nullptr ? blocks.size() : weights_.size()) {
-  if (device != nullptr) on_device_.emplace(device->tiling());
+  if (device == nullptr) return;
+  looking_.emplace(device->tiling());
+  remembering_.emplace(device->tiling());
+}
+
+// A step ends without waiting for the device, so that the trainer can queue the next one.
+Status Fingerprints::FinishRemembering() {
+  if (unfinished_.empty()) return {};
+  GRADWIRE_LET(then, remembering_->Finish());
+  for (std::size_t t = 0; t < then.size(); ++t) {
+    if (unfinished_[t]) remembered_[t] = then[t];
+  }
+  unfinished_.clear();
+  return {};
 }
 
 std::uint32_t Fingerprints::Read(const Block& block) const {
@@ -20,8 +33,10 @@ std::uint32_t Fingerprints::Read(const Block& block) const {
 
 Result<std::vector<bool>> Fingerprints::Changed() {
   std::vector<bool> changed(weights_.size());
-  if (on_device_) {
-    GRADWIRE_LET(now, on_device_->Of(*device_->parameters()));
+  if (device_ != nullptr) {
+    GRADWIRE_TRY(looking_->Start(*device_->parameters()));
+    GRADWIRE_LET(now, looking_->Finish());
+    GRADWIRE_TRY(FinishRemembering());
     for (std::size_t t = 0; t < now.size(); ++t) changed[t] = now[t] != remembered_[t];
     return changed;
   }
@@ -36,12 +51,11 @@ Result<std::vector<bool>> Fingerprints::Changed() {
 
 Status Fingerprints::Remember(const std::vector<bool>& skipped, const std::vector<bool>& logged,
                               const EditLog& log) {
-  if (on_device_) {
-    GRADWIRE_LET(now, on_device_->Of(*device_->parameters()));
-    for (std::size_t t = 0; t < now.size(); ++t) {
-      if (!skipped[t]) remembered_[t] = now[t];
-    }
-    return {};
+  if (device_ != nullptr) {
+    GRADWIRE_TRY(FinishRemembering());
+    unfinished_ = skipped;
+    unfinished_.flip();
+    return remembering_->Start(*device_->parameters());
   }
   std::vector<std::size_t> unread;
   for (std::size_t b = 0; b < blocks_.size(); ++b) {

@@ -27,11 +27,14 @@ class Fingerprints {
 
  private:
   [[nodiscard]] std::uint32_t Read(const Block& block) const;
+  Status FinishRemembering();
 
   std::span<const Block> blocks_;
   Slices weights_;
   DeviceModel* device_;
-  std::optional<cuda::Fingerprinter> on_device_;
+  std::optional<cuda::Fingerprinter> looking_;
+  std::optional<cuda::Fingerprinter> remembering_;
+  std::vector<bool> unfinished_;  // By tensor, those that it has been started for.
   ThreadPool& pool_;
   std::vector<std::uint32_t> remembered_;  // By block on the host, and by tensor on a device.
 };

@@ -70,7 +70,7 @@ PushEncoder::PushEncoder(const wire::SettingsT& settings, const Model& model,
   std::optional<Method> method = PushMethodOf(settings);
   if (device != nullptr) {
     on_device_ = std::make_unique<DeviceEncoder>(*device, model, OptionsOf(settings),
-                                                 method ? &*method : nullptr);
+                                                 method ? &*method : nullptr, DensestPush(settings));
     encoder_ = on_device_.get();
   } else if (method) {
     codec_ =

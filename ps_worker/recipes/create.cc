@@ -40,7 +40,7 @@ Result<std::unique_ptr<Recipe>> Recipe::Create(WorkerConfig config,
                    " has no GPU kernel. Give the worker arrays on the host");
     }
     const bool has_values = needs_values || ModelOf(parameters, /*needs_values=*/true).ok();
-    GRADWIRE_LET(device, DeviceModel::Open(*config.device, config.settings, model, parts.shares,
+    GRADWIRE_LET(device, DeviceModel::Open(config, model, parts.shares,
                                            has_values ? parts.parameters : Slices()));
     parts.parameters = has_values ? device->parameters()->host() : Slices(parameters.size());
     parts.device = std::move(device);
@@ -48,7 +48,9 @@ Result<std::unique_ptr<Recipe>> Recipe::Create(WorkerConfig config,
   const wire::Recipe which = config.settings.recipe;
   parts.session = RankSession::Create(std::move(config), std::move(model), parameters, seed);
   std::unique_ptr<Recipe> recipe = NewRecipe(which, std::move(parts));
-  if (recipe->device_) GRADWIRE_TRY(recipe->device_->Publish());
+  if (!recipe->device_) return recipe;
+  GRADWIRE_TRY(recipe->device_->Wait());  // An allocation may have failed.
+  GRADWIRE_TRY(recipe->device_->Publish());
   return recipe;
 }
 

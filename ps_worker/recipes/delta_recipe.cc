@@ -9,7 +9,7 @@ namespace gradwire {
 DeltaRecipe::DeltaRecipe(Parts& parts)
     : Recipe(parts),
       arrays_(device_
-                  ? LocalArraysOnDevice(*device_, encoder_.memory_on_device())
+                  ? LocalArraysOnDevice(*device_, encoder_.memory_on_device(), settings().overlap)
                   : LocalArraysOnHost(session_->model(), AllBlocks(parts.shares), parameters_,
                                       replica_, encoder_.memory(), session_->config().threads)) {
   Slices anchor;
@@ -66,16 +66,41 @@ Status DeltaRecipe::ExchangeChange(Rounds& rounds) {
   GRADWIRE_TRY(rounds.Settle());
   GRADWIRE_TRY(edits_->DropPruned());
   GRADWIRE_TRY(edits_->Cancel(static_cast<float>(outer_rate())));
-  const bool overlap = !AddDueEdits() && settings().overlap;
-  GRADWIRE_TRY(BeneathEdits(Edits::Work::kStep, [&] {
-    const auto compress = [&] { return rounds.Guard([this] { return CompressChange(); }); };
-    GRADWIRE_TRY(rounds.Encode(compress, /*ends_step=*/false));
-    if (!overlap) GRADWIRE_TRY(rounds.Exchange());
-    Rebase(/*exchanged=*/!overlap);
-    return Status();
-  }));
-  if (overlap) rounds.StartExchange();
+  if (AddDueEdits() || !settings().overlap) {
+    return BeneathEdits(Edits::Work::kStep,
+                        [&] { return ExchangeAndWait(rounds, /*as_saved=*/false); });
+  }
+  const auto lead = [&] { return rounds.Guard([this] { return Lead(); }); };
+  GRADWIRE_TRY(
+      BeneathEdits(Edits::Work::kStep, [&] { return rounds.Encode(lead, /*ends_step=*/false); }));
+  rounds.StartExchange([this] { return CompressChange(); });
   return {};
+}
+
+// The next steps start from the replica and a share of what it has yet to get from this worker.
+Status DeltaRecipe::ExchangeAndWait(Rounds& rounds, bool as_saved) {
+  active_.clear();
+  const auto compress = [&] {
+    if (as_saved) return SetStepsAside();
+    GRADWIRE_LET(ahead, ChooseChange());
+    GRADWIRE_TRY(arrays_->TakeChange(active_, ahead));
+    return CompressChange();
+  };
+  GRADWIRE_TRY(rounds.Encode([&] { return rounds.Guard(compress); }, /*ends_step=*/false));
+  GRADWIRE_TRY(rounds.Exchange());
+  rates_.Follow(session_->links()[0]);
+  const auto share = static_cast<float>(settings().residual_share);
+  // The residual of a tensor that has stopped must not hold it apart from the other workers'.
+  arrays_->Rebase(share > 0 ? active_ : LocalArrays::Tensors(), share);
+  steps_ = {};
+  return {};
+}
+
+// The same start, before the exchange. This worker's push stands in for the mean that is to come.
+Status DeltaRecipe::Lead() {
+  GRADWIRE_LET(ahead, ChooseChange());
+  steps_ = {};
+  return arrays_->Lead(active_, ahead, static_cast<float>(settings().residual_share));
 }
 
 Status DeltaRecipe::PushLast(Rounds& rounds, bool pushes, bool as_saved) {
@@ -84,12 +109,8 @@ Status DeltaRecipe::PushLast(Rounds& rounds, bool pushes, bool as_saved) {
                " steps since the last exchange. To keep those, save after closing, or take a ",
                "multiple of local_steps");
   }
-  GRADWIRE_TRY(
-      rounds.Guard([&] { return pushes && !as_saved ? CompressChange() : SetStepsAside(); }));
-  if (!pushes) return {};
-  GRADWIRE_TRY(rounds.Exchange());
-  Rebase(/*exchanged=*/true);
-  return {};
+  return pushes ? ExchangeAndWait(rounds, as_saved)
+                : rounds.Guard([this] { return SetStepsAside(); });
 }
 
 Status DeltaRecipe::CheckFinite() {
@@ -106,19 +127,27 @@ Status DeltaRecipe::SetStepsAside() {
   return arrays_->SetAside(all_);
 }
 
-Status DeltaRecipe::CompressChange() {
+// Sets `active_`, and returns how far ahead their change is to look.
+Result<float> DeltaRecipe::ChooseChange() {
   rates_.Follow(session_->links()[0]);
+  active_.clear();
   prepared_.steps = steps_.taken - steps_.skipped;
-  if (prepared_.steps == 0) return SetStepsAside();
+  if (prepared_.steps == 0) {
+    GRADWIRE_TRY(SetStepsAside());
+    return 0.0F;
+  }
   prepared_.rates = rates_.pushed = rates_.own;
 
   // Fewer steps than usual are the last ones: nothing lies ahead, and nothing can wait.
   const bool whole = steps_.taken == settings().local_steps;
   if (!whole) GRADWIRE_TRY(CheckFinite());
-  const float ahead = whole ? static_cast<float>(settings().lookahead / steps_.taken) : 0;
   GRADWIRE_LET(moved, arrays_->FindMoved(all_, /*or_pending=*/!whole));
   active_ = std::move(moved);
-  GRADWIRE_TRY(arrays_->TakeChange(active_, ahead));
+  return whole ? static_cast<float>(settings().lookahead / steps_.taken) : 0;
+}
+
+Status DeltaRecipe::CompressChange() {
+  if (prepared_.steps == 0) return {};
   std::vector<Gradient> changes(all_.size());
   for (const std::size_t t : active_) {
     // A tensor that the job is to end with just as it was edited must not move besides.
@@ -126,17 +155,6 @@ Status DeltaRecipe::CompressChange() {
   }
   const SgdGroup as_it_is{.learning_rate = 1};
   return Prepare(changes, {&as_it_is, 1}, 1);
-}
-
-void DeltaRecipe::Rebase(bool exchanged) {
-  if (exchanged) rates_.Follow(session_->links()[0]);
-  const auto share = static_cast<float>(settings().residual_share);
-  // The residual of a tensor that has stopped must not hold it apart from the other workers'.
-  arrays_->Rebase(share > 0 ? active_ : LocalArrays::Tensors(), share);
-  steps_ = {};
-  active_.clear();
-  // This worker's push stands in for the mean that has yet to come.
-  if (prepared_.hyper) arrays_->DeductSent(share);
 }
 
 Result<std::vector<std::span<const float>>> DeltaRecipe::SharedWeights() {

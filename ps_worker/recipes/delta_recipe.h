@@ -31,11 +31,10 @@ class DeltaRecipe final : public Recipe {
   Status CheckFinite();
   Status Count(Rounds& rounds, bool skipped);
   Status ExchangeChange(Rounds& rounds);
+  Status ExchangeAndWait(Rounds& rounds, bool as_saved);
+  Status Lead();
+  Result<float> ChooseChange();
   Status CompressChange();
-
-  // Starts the next steps from the replica and a share of what it has yet to get from this worker:
-  // before the exchange, if that is to overlap them.
-  void Rebase(bool exchanged);
 
   std::unique_ptr<LocalArrays> arrays_;
   std::vector<std::size_t> all_;     // Tensors.

@@ -7,11 +7,11 @@ namespace {
 
 class DeviceArrays final : public LocalArrays {
  public:
-  DeviceArrays(DeviceModel& device, const DeviceEncoder& memory)
+  DeviceArrays(DeviceModel& device, const DeviceEncoder& memory, bool leads)
       : device_(device),
         memory_(memory),
         weights_(device.parameters().value()),
-        passes_(device.tiling(), weights_) {
+        passes_(device.tiling(), weights_, leads) {
     device.Keep(&passes_.anchor());
     device.Keep(&passes_.pending());
     for (std::size_t t = 0; t < weights_.host().size(); ++t) {
@@ -21,22 +21,23 @@ class DeviceArrays final : public LocalArrays {
   }
 
   Result<std::optional<std::size_t>> FindNotFinite(Tensors tensors) override {
-    GRADWIRE_LET(found, Find(tensors, cuda::kMovedBeyondFinite));
+    GRADWIRE_LET(found, passes_.Survey(tensors, cuda::Sign::kMovedBeyondFinite));
     return found.empty() ? std::nullopt : std::optional(found[0]);
   }
 
   Result<std::vector<std::size_t>> FindMoved(Tensors tensors, bool or_pending) override {
-    return Find(tensors, or_pending ? cuda::kMoved | cuda::kHasPending : cuda::kMoved);
+    return passes_.Survey(tensors, or_pending ? cuda::Sign::kMovedOrPending : cuda::Sign::kMoved);
   }
 
   Status SetAside(Tensors tensors) override { return passes_.SetAside(tensors); }
 
   Status TakeChange(Tensors tensors, float ahead) override {
+    change_ = &passes_.anchor();
     return passes_.TakeChange(tensors, ahead);
   }
 
   [[nodiscard]] std::span<const float> change(std::size_t tensor) const override {
-    return passes_.anchor().on_device()[tensor];
+    return change_->on_device()[tensor];
   }
 
   void Rebase(Tensors sharing, float share) override {
@@ -44,15 +45,10 @@ class DeviceArrays final : public LocalArrays {
     std::ignore = passes_.Rebase(device_.replica(), memory_.accumulator(), sharing, share);
   }
 
-  void DeductSent(float share) override {
-    Entries sent;
-    for (std::size_t b = 0; b < device_.tiling().blocks().size(); ++b) {
-      if (memory_.encoded(b).empty()) continue;
-      GRADWIRE_CHECK(DecodeBlock(memory_.encoded(b), device_.tiling().blocks()[b].size, sent).ok());
-      device_.AddLater(passes_.anchor(), b, sent, -share);
-      device_.AddLater(weights_, b, sent, -share);
-    }
-    std::ignore = device_.Publish();
+  Status Lead(Tensors tensors, float ahead, float share) override {
+    change_ = &passes_.led();
+    GRADWIRE_TRY(device_.Publish());
+    return passes_.Lead(device_.replica(), memory_.accumulator(), tensors, ahead, share);
   }
 
   [[nodiscard]] std::span<float> anchor(std::size_t tensor) const override {
@@ -64,24 +60,17 @@ class DeviceArrays final : public LocalArrays {
   }
 
  private:
-  Result<std::vector<std::size_t>> Find(Tensors tensors, std::uint32_t any_of) {
-    std::vector<std::size_t> kept(tensors.begin(), tensors.end());
-    if (kept.empty()) return kept;
-    GRADWIRE_LET(findings, passes_.Survey(tensors));
-    std::erase_if(kept, [&](std::size_t t) { return (findings[t] & any_of) == 0; });
-    return kept;
-  }
-
   DeviceModel& device_;
   const DeviceEncoder& memory_;
   const cuda::Twin& weights_;
   cuda::LocalPasses passes_;
+  const cuda::Twin* change_ = nullptr;
 };
 
 }  // namespace
 
-std::unique_ptr<LocalArrays> LocalArraysOnDevice(DeviceModel& device, const DeviceEncoder& memory) {
-  return std::make_unique<DeviceArrays>(device, memory);
+std::unique_ptr<LocalArrays> LocalArraysOnDevice(DeviceModel& device, const DeviceEncoder& memory, bool leads) {
+  return std::make_unique<DeviceArrays>(device, memory, leads);
 }
 
 }  // namespace gradwire

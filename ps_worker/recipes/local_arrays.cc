@@ -22,8 +22,10 @@ class HostArrays final : public LocalArrays {
         memory_(memory),
         anchor_buffer_(model.elements(), /*stagger=*/1),
         pending_buffer_(model.elements(), /*stagger=*/2),
+        led_buffer_(model.elements(), /*stagger=*/3),
         anchor_(model.Split(anchor_buffer_.span())),
         pending_(model.Split(pending_buffer_.span())),
+        led_(model.Split(led_buffer_.span())),
         pool_(threads) {
     for (std::size_t t = 0; t < weights_.size(); ++t) CopyFloats(weights_[t], replica_[t]);
     for (const Block& block : blocks) pieces_.push_back({block.tensor, block.start, block.size});
@@ -54,6 +56,7 @@ class HostArrays final : public LocalArrays {
   }
 
   Status TakeChange(Tensors tensors, float ahead) override {
+    changes_ = anchor_;
     ForEachPiece(tensors, [&](const Piece& piece) {
       simd::TakeChange(piece.Of(weights_), ahead, piece.Of(anchor_).data(),
                        piece.Of(pending_).data());
@@ -61,7 +64,7 @@ class HostArrays final : public LocalArrays {
     return {};
   }
 
-  [[nodiscard]] std::span<const float> change(std::size_t t) const override { return anchor_[t]; }
+  [[nodiscard]] std::span<const float> change(std::size_t t) const override { return changes_[t]; }
 
   void Rebase(Tensors sharing, float share) override {
     pool_.ForEach(pieces_.size(), [&](std::size_t p, std::size_t /*lane*/) {
@@ -72,20 +75,32 @@ class HostArrays final : public LocalArrays {
         simd::AddScaledToBoth(piece.Of(replica_), &memory_.accumulator(piece.tensor)[piece.start],
                               -share, anchor.data(), weights.data());
       } else {
-        CopyFloats(piece.Of(replica_), anchor);
-        CopyFloats(anchor, weights);
+        Restart(piece);
       }
     });
   }
 
-  void DeductSent(float share) override {
-    std::vector<Entries> scratch(pool_.threads());
-    pool_.ForEach(pieces_.size(), [&](std::size_t b, std::size_t lane) {
-      if (memory_.encoded(b).empty()) return;
-      GRADWIRE_CHECK(DecodeBlock(memory_.encoded(b), pieces_[b].size, scratch[lane]).ok());
-      scratch[lane].AddTo(pieces_[b].Of(anchor_), -share);
-      scratch[lane].AddTo(pieces_[b].Of(weights_), -share);
+  Status Lead(Tensors tensors, float ahead, float share) override {
+    changes_ = led_;
+    pool_.ForEach(pieces_.size(), [&](std::size_t p, std::size_t /*lane*/) {
+      const Piece& piece = pieces_[p];
+      const std::span<float> weights = piece.Of(weights_);
+      float* const anchor = piece.Of(anchor_).data();
+      float* const pending = piece.Of(pending_).data();
+      const bool chosen = std::ranges::binary_search(tensors, piece.tensor);
+      if (chosen && share > 0) {
+        const float* const residual = &memory_.accumulator(piece.tensor)[piece.start];
+        return simd::Lead(
+            weights, ahead, share,
+            {piece.Of(replica_).data(), residual, anchor, pending, piece.Of(led_).data()});
+      }
+      if (chosen) {
+        simd::TakeChange(weights, ahead, anchor, pending);
+        CopyFloats(piece.Of(anchor_), piece.Of(led_));
+      }
+      Restart(piece);
     });
+    return {};
   }
 
   [[nodiscard]] std::span<float> anchor(std::size_t t) const override { return anchor_[t]; }
@@ -104,6 +119,11 @@ class HostArrays final : public LocalArrays {
 
   [[nodiscard]] bool HasMoved(const Piece& piece) const {
     return !SameBits(piece.Of(weights_), piece.Of(anchor_));
+  }
+
+  void Restart(const Piece& piece) const {
+    CopyFloats(piece.Of(replica_), piece.Of(anchor_));
+    CopyFloats(piece.Of(anchor_), piece.Of(weights_));
   }
 
   void ForEachPiece(Tensors tensors, const std::function<void(const Piece&)>& task) {
@@ -131,8 +151,11 @@ class HostArrays final : public LocalArrays {
   const Encoder& memory_;
   FloatBuffer anchor_buffer_;
   FloatBuffer pending_buffer_;
+  FloatBuffer led_buffer_;  // Only Lead writes to it, so otherwise it takes no memory.
   Slices anchor_;
   Slices pending_;
+  Slices led_;
+  Slices changes_;             // One of the above.
   std::vector<Piece> pieces_;  // The blocks.
   ThreadPool pool_;            // Its own, since an exchange may be using the worker's.
 };

@@ -33,11 +33,12 @@ class LocalArrays {
   [[nodiscard]] virtual std::span<const float> change(std::size_t tensor) const = 0;
 
   // Makes all weights and anchors the replica, less `share` of the accumulator for `sharing`. An
-  // error of a device shows in a later call, as it does for the next.
+  // error of a device shows in a later call.
   virtual void Rebase(Tensors sharing, float share) = 0;
 
-  // Takes `share` of the last push off all weights and anchors.
-  virtual void DeductSent(float share) = 0;
+  // TakeChange and then Rebase, as if the change had joined the accumulator. So the trainer can go
+  // on before it is compressed.
+  virtual Status Lead(Tensors tensors, float ahead, float share) = 0;
 
   [[nodiscard]] virtual std::span<float> anchor(std::size_t tensor) const = 0;
   [[nodiscard]] virtual std::span<float> pending(std::size_t tensor) const = 0;

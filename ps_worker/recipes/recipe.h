@@ -22,9 +22,9 @@ class Rounds {
   // Runs `work`, after whose error the worker cannot go on.
   virtual Status Guard(const Work& work) = 0;
 
-  // Runs Recipe::Exchange: to its end, or in the background until Settle.
+  // Runs Recipe::Exchange: to its end, or in the background until Settle, after `prepare` there.
   virtual Status Exchange() = 0;
-  virtual void StartExchange() = 0;
+  virtual void StartExchange(Work prepare) = 0;
   virtual Status Settle() = 0;
 
   // Takes another worker's weights and optimizer state, after a missed round.

@@ -39,8 +39,9 @@ class Driver {
   // Blocks. After an error `rpc` must be Reset before it is used again.
   virtual Status RunUntil(RpcClient& rpc, const Wait& wait) = 0;
 
-  // The same in the background. Finish must follow, and nothing else may use `rpc` meanwhile.
-  virtual void Start(RpcClient& rpc, std::function<bool()> done) = 0;
+  // The same in the background, after `begin`. Finish must follow, and nothing else may use `rpc`
+  // meanwhile.
+  virtual void Start(RpcClient& rpc, std::function<void()> begin, std::function<bool()> done) = 0;
   virtual Status Finish(const std::function<bool()>& interrupted) = 0;
 
   // From now on sends `ping` to every shard in the background, often enough to keep a `lease`.

@@ -59,10 +59,12 @@ void SocketDriver::Beat(const std::stop_token& stop, const Frames& ping, Millis 
 
 std::uint64_t SocketDriver::NewSeed() { return FreshSeed(); }
 
-void SocketDriver::Start(RpcClient& rpc, std::function<bool()> done) {
-  background_ = std::async(std::launch::async, [this, &rpc, done = std::move(done)] {
+void SocketDriver::Start(RpcClient& rpc, std::function<void()> begin, std::function<bool()> done) {
+  auto work = [this, &rpc, begin = std::move(begin), done = std::move(done)] {
+    begin();
     return RunUntil(rpc, {done, [this] { return cancelled_.load(); }});
-  });
+  };
+  background_ = std::async(std::launch::async, std::move(work));
 }
 
 Status SocketDriver::Finish(const std::function<bool()>& interrupted) {

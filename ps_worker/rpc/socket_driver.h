@@ -16,7 +16,7 @@ class SocketDriver final : public Driver {
                                                  const std::optional<Token>& token);
 
   Status RunUntil(RpcClient& rpc, const Wait& wait) override;
-  void Start(RpcClient& rpc, std::function<bool()> done) override;
+  void Start(RpcClient& rpc, std::function<void()> begin, std::function<bool()> done) override;
   Status Finish(const std::function<bool()>& interrupted) override;
   Status KeepAlive(Frames ping, Millis lease, Pulse& pulse) override;
   Result<std::unique_ptr<Driver>> Dial() override { return Connect(servers_, token_); }

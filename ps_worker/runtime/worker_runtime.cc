@@ -53,15 +53,18 @@ Status WorkerRuntime::Guard(const Work& work) {
   return status;
 }
 
-void WorkerRuntime::Start(Task<> task) {
-  background_.emplace(std::move(task));
-  driver_->Start(session_.rpc(), [this] { return background_->done(); });
+void WorkerRuntime::Start(std::function<Task<>()> make) {
+  exchanging_ = true;
+  driver_->Start(
+      session_.rpc(), [this, make = std::move(make)] { background_.emplace(make()); },
+      [this] { return background_->done(); });
 }
 
 Status WorkerRuntime::Settle() {
-  if (!exchanging()) return {};
+  if (!exchanging_) return {};
   Status status = Guard([this] { return driver_->Finish(interrupted_); });
   background_.reset();
+  exchanging_ = false;
   return status;
 }
 

@@ -29,7 +29,7 @@ class WorkerRuntime {
   [[nodiscard]] bool hosts_shard() const { return embedded_ != nullptr; }
   [[nodiscard]] bool closed() const { return !driver_; }
   [[nodiscard]] bool busy() const { return busy_; }
-  [[nodiscard]] bool exchanging() const { return background_.has_value(); }
+  [[nodiscard]] bool exchanging() const { return exchanging_; }
   [[nodiscard]] const Status& failure() const { return failure_; }
 
   // A forked child has the sockets but not the threads behind them.
@@ -50,8 +50,8 @@ class WorkerRuntime {
     return task.result();
   }
 
-  // In the background. Settle waits for it, if there is one.
-  void Start(Task<> task);
+  // Makes a task and runs it, both in the background. Settle waits for it, if there is one.
+  void Start(std::function<Task<>()> make);
   Status Settle();
 
   // For requests beside the session's own, on any thread.
@@ -72,6 +72,7 @@ class WorkerRuntime {
   std::optional<Task<>> background_;
   std::unique_ptr<Driver> driver_;  // Null once closed.
   Status failure_;
+  bool exchanging_ = false;
   bool busy_ = false;  // `interrupted_` can call back into the worker.
 };
 

@@ -1,8 +1,10 @@
 """Whether a worker's arrays are on the host or on the model's GPU."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+from torch.utils.dlpack import to_dlpack
 
 from gradwire import _core
 
@@ -15,6 +17,12 @@ def place_of(tensor: torch.Tensor) -> int:
 
 def stream_of(index: int) -> int:
     return 0 if index == _core.EMULATED else int(torch.cuda.current_stream(index).cuda_stream)
+
+
+def allocate(index: int, size: int) -> Any:
+    """Bytes from PyTorch's own allocator, which counts them and can empty its cache for them."""
+    device = CPU if index == _core.EMULATED else torch.device("cuda", index)
+    return to_dlpack(torch.empty(size, dtype=torch.uint8, device=device))
 
 
 def choose_device(

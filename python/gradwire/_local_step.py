@@ -6,17 +6,20 @@ from typing import Any
 
 import torch
 
-from gradwire._replicas import Replicas, real
+from gradwire._replicas import Replicas, real, stacked
 from gradwire.errors import NotFiniteError
 
 Closure = Callable[[], Any]
 
 
 def all_finite(tensors: list[torch.Tensor]) -> bool:
-    """A sum is the cheapest pass that any NaN or infinity shows in, but may itself overflow."""
+    """Any NaN or infinity shows in a sum or a norm, but that may itself overflow."""
     values = [real(each.coalesce().values() if each.is_sparse else each) for each in tensors]
-    sums = [each.sum(dtype=torch.float32).to(values[0].device) for each in values]
-    if not sums or torch.stack(sums).isfinite().all():
+    if values and values[0].is_cuda:  # Where a launch for each tensor would take longer.
+        sums = list(torch._foreach_norm(values))
+    else:
+        sums = [each.sum(dtype=torch.float32) for each in values]
+    if not sums or stacked(sums).isfinite().all():
         return True
     return all(each.isfinite().all() for each in values)
 
@@ -67,7 +70,8 @@ class LocalStep:
                 yield
         finally:
             self.replicas.publish_masters()
-            self.replicas.collect_writes(stage=False)  # Some optimizers assign to `.data`.
+            if self.replicas.away():  # Some optimizers assign to `.data`.
+                self.replicas.collect_writes(stage=False)
 
     def _step(self, scale: float, closure: Closure | None, loss: Any) -> None:
         losses = [loss]

@@ -53,6 +53,7 @@ class Member(Leaving):
             publish,
             fetch,
             _devices.stream_of,
+            _devices.allocate,
         )
         _open_members.add(self)
         if self._worker.hosts_shard and self.world_size > 1:

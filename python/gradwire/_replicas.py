@@ -1,6 +1,7 @@
 """A model's parameters as the float32 arrays that the worker library reads and writes."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -32,6 +33,12 @@ def real(tensor: torch.Tensor) -> torch.Tensor:
 def plain(tensor: torch.Tensor, device: torch.device = CPU) -> torch.Tensor:
     """The tensor as contiguous float32 on `device`: a view if it already is, else a copy."""
     return real(tensor.detach().to_dense()).to(device, torch.float32).contiguous()
+
+
+def stacked(scalars: list[torch.Tensor]) -> torch.Tensor:
+    """In one tensor, so that reading them all waits for their device only once."""
+    device = scalars[0].device
+    return torch.stack([each if each.device == device else each.to(device) for each in scalars])
 
 
 def as_array(tensor: torch.Tensor, device: torch.device | None = None) -> Any:
@@ -181,20 +188,24 @@ class Replicas:
 
     def widen_writes(self) -> None:
         """A master keeps its low bits wherever its home has not been written to."""
-        for i in self._narrow:
-            home, master = self.homes[i], self.masters[i]
-            if not torch.equal(home, rounded := master.to(home)):
-                master.copy_(master.where((home == rounded).to(master.device), home.to(master)))
+        pairs = [(self.homes[i], self.masters[i]) for i in self._narrow]
+        written = [home.ne(master.to(home)).any() for home, master in pairs]
+        for home, master in itertools.compress(pairs, stacked(written).tolist() if pairs else ()):
+            kept = (home == master.to(home)).to(master.device)
+            master.copy_(master.where(kept, home.to(master)))
+
+    def call_back_unchanged(self) -> None:
+        """Those that are away with the values of their homes, as after `flatten_parameters()`."""
+        for i in [] if self.converted() else self.away():
+            if torch.equal(self.parameters[i].data, self.homes[i]):
+                self.parameters[i].data = self.homes[i]
 
     @contextlib.contextmanager
     def visiting(self) -> Iterator[None]:
         """As `collect_writes`, but only meanwhile: a trainer may put the old `.data` back."""
-        pairs = ((i, self.parameters[i].data) for i in ([] if self.converted() else self.away()))
-        visitors = [
-            (i, data, self.homes[i].clone())
-            for i, data in pairs
-            if not torch.equal(data, self.homes[i])
-        ]
+        self.call_back_unchanged()
+        away = [] if self.converted() else self.away()
+        visitors = [(i, self.parameters[i].data, self.homes[i].clone()) for i in away]
         self.collect_writes()
         try:
             yield

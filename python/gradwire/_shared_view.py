@@ -92,6 +92,7 @@ class SharedView:
             return
         swapped, self._swapped = self._swapped, None
         with self._pausing(), _outside_autograd():
+            self.replicas.call_back_unchanged()
             edits = []
             for i, (own, shown) in swapped.items():
                 home = self.replicas.homes[i]

@@ -1,15 +1,20 @@
 """Compressing on the model's device, against the same run staged through the host."""
 
 import copy
+import itertools
 import sys
+from contextlib import suppress
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
+import gradwire
 from gradwire import NotFiniteError, _core, _devices
-from support import adamw, attach, digest, new_sgd, on_ranks
+from support import adamw, attach, digest, new_model, new_sgd, on, on_ranks
 from tools.processes import ROOT, output_of
 
 RECIPES = {
@@ -22,13 +27,16 @@ RECIPES = {
 }
 
 
-@pytest.fixture(params=["emulated", "cuda"])
+needs_gpu = pytest.mark.skipif(
+    not (_core.HAS_CUDA and torch.cuda.is_available()), reason="there is no GPU, or no kernels"
+)
+
+
+@pytest.fixture(params=["emulated", pytest.param("cuda", marks=needs_gpu)])
 def device(request, monkeypatch):
     if request.param == "emulated":
         monkeypatch.setattr(_devices, "place_of", lambda _: _core.EMULATED)
         return torch.device("cpu")
-    if not (_core.HAS_CUDA and torch.cuda.is_available()):
-        pytest.skip("there is no GPU" if _core.HAS_CUDA else "this build has no GPU kernels")
     return torch.device("cuda")
 
 
@@ -162,6 +170,165 @@ def test_the_stream_is_asked_for_once_before_a_step(start, device, monkeypatch):
         advance(optimizer, model, 1)
         assert (asking.call_count, optimizer.steps) == (2, 1)
         asking.side_effect = None
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_all_memory_is_pytorchs_and_is_taken_at_the_start(start, device, recipe, monkeypatch):
+    allocating = mock.Mock(wraps=_devices.allocate)
+    monkeypatch.setattr(_devices, "allocate", allocating)
+    model = awkward_model(device)
+    with join(start(), model, recipe, on_device=True) as optimizer:
+        assert sum(call.args[1] for call in allocating.call_args_list) > 8 * model["wide"].numel()
+        allocating.reset_mock()
+        advance(optimizer, model, 6)
+        optimizer.load_state_dict(optimizer.state_dict())
+        advance(optimizer, model, 8)
+    assert not allocating.called
+
+
+@pytest.mark.parametrize("recipe", ["dgc", "overlap"])
+def test_a_full_device_raises_pytorchs_error_and_can_be_tried_again(start, device, recipe):
+    shards, model, allocate = start(), awkward_model(device), _devices.allocate
+    for allowed in itertools.count():
+        left = iter(range(allowed))
+
+        def scarce(index, size, left=left):
+            if next(left, None) is None:
+                raise torch.OutOfMemoryError("it is full")
+            return allocate(index, size)
+
+        with mock.patch.object(_devices, "allocate", scarce), suppress(torch.OutOfMemoryError):
+            optimizer = join(shards, model, recipe, on_device=True)
+            break
+    assert allowed > 10
+    assert bits_of(model) == bits_of(awkward_model(device))
+    with optimizer:
+        advance(optimizer, model, 3)
+
+
+class Recurrent(nn.Module):
+    def __init__(self, flattens):
+        super().__init__()
+        torch.manual_seed(0)
+        self.lstm, self.flattens = nn.LSTM(8, 16, 2), flattens
+
+    def forward(self, x):
+        if self.flattens and x.is_cuda:
+            self.lstm.flatten_parameters()
+        elif self.flattens:  # What cuDNN does.
+            for parameter in self.parameters():
+                parameter.data = parameter.data.clone()
+        return self.lstm(x)[0]
+
+
+@pytest.mark.filterwarnings("error:RNN module weights")
+@pytest.mark.parametrize("recipe", ["dgc", "delta", "overlap", "gradient"])
+def test_parameters_that_move_in_every_forward_pass_change_no_bit(start, device, recipe):
+    shards = start()
+
+    def train(flattens):
+        model, scores = Recurrent(flattens).to(device), []
+        with join(shards, model, recipe, on_device=True, job=str(flattens)) as optimizer:
+            for step in range(7):
+                x = torch.randn(5, 3, 8, generator=torch.Generator().manual_seed(step)).to(device)
+                optimizer.zero_grad()
+                model.train()(x).square().mean().backward()
+                optimizer.step()
+                with torch.no_grad():
+                    scores.append(model.eval()(x).sum().item())
+        return scores, bits_of(model)
+
+    assert train(flattens=True) == train(flattens=False)
+
+
+@pytest.mark.parametrize("recipe", ["dgc", "delta", "overlap", "gradient"])
+def test_a_usual_loop_gives_the_bits_of_compressing_on_the_host(start, device, recipe):
+    """With mixed precision, a scaler that overflows at first, clipping, buffers and evaluation."""
+    shards = start()
+
+    def train(rank, on_device):
+        model = nn.Sequential(*new_model(), nn.BatchNorm1d(5)).to(device)
+        scaler = torch.amp.GradScaler(device.type, init_scale=2.0**19)
+        generator = torch.Generator().manual_seed(rank)
+        with join(shards, model, recipe, on_device, rank, 2, job=str(on_device)) as optimizer:
+            for step in range(12):
+                x = torch.randn(16, 20, generator=generator).to(device)
+                with torch.autocast(device.type, torch.float16):
+                    loss = (model.train()(x) - x[:, :5].sin()).square().mean()
+                optimizer.zero_grad()
+                scaler.scale(loss).backward()
+                scaler.unscale_(optimizer)
+                nn.utils.clip_grad_norm_(model.parameters(), 1)
+                scaler.step(optimizer)
+                scaler.update()
+                if step % 5 == 4:
+                    model.eval()(x)
+        assert 1 < scaler.get_scale() < 2**19
+        return digest({name: each.cpu() for name, each in model.state_dict().items()})
+
+    results = [on_ranks(2, partial(train, on_device=each)) for each in (True, False)]
+    assert len({*results[0], *results[1]}) == 1
+
+
+@needs_gpu
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_cuda_work_is_ordered_on_a_busy_stream_of_the_trainers_own(start, recipe):
+    shards = start()
+
+    def train(busy):
+        model = awkward_model("cuda")
+        torch.cuda.synchronize()
+        stream = torch.cuda.Stream() if busy else None
+        with torch.cuda.stream(stream), join(shards, model, recipe, busy, job=str(busy)) as optimizer:
+            for step in range(8):
+                torch.cuda._sleep(20_000_000 * busy)  # Cycles, so that the gradient comes late.
+                for parameter in (model["wide"], model["bias"]):
+                    parameter.grad = (parameter.detach() * (1 + step)).sin()
+                optimizer.step()
+        torch.cuda.synchronize()
+        return bits_of(model)
+
+    assert train(busy=True) == train(busy=False)
+
+
+@needs_gpu
+def test_a_cuda_graph_can_be_captured_during_an_exchange(start):
+    """The other rank is on the host, and lets the round close in the middle of the capture."""
+    shards, models = start(), (awkward_model("cuda"), awkward_model("cpu"))
+    ranks = on_ranks(2, lambda rank: join(shards, models[rank], "overlap", rank == 0, rank, 2))
+    advance(ranks[0], models[0], 2)
+    graph, counter = torch.cuda.CUDAGraph(), torch.zeros(1, device="cuda")
+    with torch.cuda.graph(graph):
+        counter += 1
+        advance(ranks[1], models[1], 2)
+        models[1].eval()
+    graph.replay()
+    on_ranks(2, lambda rank: ranks[rank].close())
+    assert counter.item() == 1
+    assert bits_of(models[0]) == bits_of(models[1])
+
+
+@needs_gpu
+def test_the_ddp_hook_under_nccl_on_cuda_gives_the_bits_of_the_host(start, tmp_path):
+    shards = start()
+
+    def train(on_device):
+        model = nn.parallel.DistributedDataParallel(new_model().cuda())
+        optimizer = new_sgd(model)
+        options = on(shards, job=str(on_device), on_device=on_device, warmup_steps=0)
+        with gradwire.HookState(model, **options) as state:
+            model.register_comm_hook(state, gradwire.ddp_hook)
+            for step in range(5):
+                optimizer.zero_grad()
+                model(torch.arange(80.0).view(4, 20).add(step).sin().cuda()).square().sum().backward()
+                optimizer.step()
+        return bits_of(model.module)
+
+    dist.init_process_group("nccl", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        assert train(on_device=True) == train(on_device=False) != bits_of(new_model())
+    finally:
+        dist.destroy_process_group()
 
 
 def test_a_codec_without_a_kernel_goes_through_the_host_and_says_so_once(start, device, capfd):

@@ -30,7 +30,8 @@ class Process::Connection final : public Driver {
     return rpc.failure();
   }
 
-  void Start(RpcClient& rpc, std::function<bool()> done) override {
+  void Start(RpcClient& rpc, std::function<void()> begin, std::function<bool()> done) override {
+    begin();
     rpc_ = &rpc;
     in_background_ = std::move(done);
   }

@@ -18,8 +18,6 @@
 
 #ifdef __CUDACC__
 
-#include <cub/block/block_scan.cuh>
-
 #define GRADWIRE_KERNEL __device__ __forceinline__
 #define GRADWIRE_UNROLL _Pragma("unroll")
 
@@ -53,24 +51,42 @@ class Team {
 
   // Gives each lane the sum of those before it, and returns the total.
   GRADWIRE_KERNEL std::uint64_t SumBefore(Own<std::uint64_t>& own) const {
-    using Scan = cub::BlockScan<std::uint64_t, kLanes, cub::BLOCK_SCAN_WARP_SCANS>;
-    __shared__ typename Scan::TempStorage storage;
-    std::uint64_t total = 0;
-    Scan(storage).ExclusiveSum(own.value, own.value, total);
-    __syncthreads();
-    return total;
+    return Scan(own.value, [](std::uint64_t a, std::uint64_t b) { return a + b; });
   }
 
   // Gives each lane the largest of those before it, or 0.
   GRADWIRE_KERNEL void MaxBefore(Own<std::uint32_t>& own) const {
-    using Scan = cub::BlockScan<std::uint32_t, kLanes, cub::BLOCK_SCAN_WARP_SCANS>;
-    __shared__ typename Scan::TempStorage storage;
-    Scan(storage).ExclusiveScan(own.value, own.value, 0U,
-                                [](std::uint32_t a, std::uint32_t b) { return a < b ? b : a; });
+    Scan(own.value, [](std::uint32_t a, std::uint32_t b) { return a < b ? b : a; });
+  }
+
+ private:
+  // CUB has this too, but its headers take most of the time of compiling for each kind of GPU.
+  template <typename T, typename Join>
+  GRADWIRE_KERNEL static T Scan(T& value, const Join& join) {
+    constexpr std::uint32_t kWarp = 32;
+    __shared__ T by_warp[kLanes / kWarp];
+    const std::uint32_t place = threadIdx.x % kWarp;
+    T through = value;
+    GRADWIRE_UNROLL
+    for (std::uint32_t distance = 1; distance < kWarp; distance *= 2) {
+      const T earlier = __shfl_up_sync(~0U, through, distance);
+      if (place >= distance) through = join(earlier, through);
+    }
+    if (place == kWarp - 1) by_warp[threadIdx.x / kWarp] = through;
+    const T previous = __shfl_up_sync(~0U, through, 1);
     __syncthreads();
+    T total = 0;
+    GRADWIRE_UNROLL
+    for (std::uint32_t warp = 0; warp < kLanes / kWarp; ++warp) {
+      if (warp == threadIdx.x / kWarp) value = place == 0 ? total : join(total, previous);
+      total = join(total, by_warp[warp]);
+    }
+    __syncthreads();
+    return total;
   }
 };
 
+GRADWIRE_KERNEL std::uint32_t AtomicRead(const std::uint32_t& word) { return __ldcg(&word); }
 GRADWIRE_KERNEL void AtomicIncrement(std::uint32_t& word) { atomicAdd(&word, 1U); }
 GRADWIRE_KERNEL void AtomicOr(std::uint32_t& word, std::uint32_t bits) { atomicOr(&word, bits); }
 GRADWIRE_KERNEL void AtomicMax(std::uint32_t& word, std::uint32_t x) { atomicMax(&word, x); }
@@ -137,6 +153,7 @@ class Team {
   alignas(std::max_align_t) std::array<std::byte, kSharedBytes> shared_;
 };
 
+inline std::uint32_t AtomicRead(const std::uint32_t& word) { return word; }
 inline void AtomicIncrement(std::uint32_t& word) { ++word; }
 inline void AtomicOr(std::uint32_t& word, std::uint32_t bits) { word |= bits; }
 inline void AtomicMax(std::uint32_t& word, std::uint32_t x) { word = std::max(word, x); }

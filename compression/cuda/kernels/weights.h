@@ -23,9 +23,9 @@ constexpr bool Differ(float a, float b) {
   return std::bit_cast<std::uint32_t>(a) != std::bit_cast<std::uint32_t>(b);
 }
 
-// Calls `visit` with each of a lane's weights, anchors and pending changes. With kStores, the last
-// two are written back.
-template <bool kStores, typename Visit>
+// Calls `visit` with each of a lane's weights, anchors and pending changes, and writes the last two
+// back.
+template <typename Visit>
 GRADWIRE_KERNEL void ForEachLocal(const LocalTensors& local, const Part& tile, std::uint32_t lane,
                                   const Visit& visit) {
   float* const anchor = local.anchor[tile.tensor] + tile.start;
@@ -38,31 +38,31 @@ GRADWIRE_KERNEL void ForEachLocal(const LocalTensors& local, const Part& tile, s
     const std::uint32_t i = j * kLanes + lane;
     if (i >= tile.size) continue;
     visit(weights[j], anchors[j], pendings[j]);
-    if constexpr (kStores) {
-      anchor[i] = anchors[j];
-      pending[i] = pendings[j];
-    }
+    anchor[i] = anchors[j];
+    pending[i] = pendings[j];
   }
 }
 
+// Nearly every weight has moved, and nearly none beyond the finite. So most tiles read nothing once
+// another has found the first sign, and only the weights in looking for the second.
 GRADWIRE_KERNEL void Run(const Survey& k, Team& team) {
-  std::uint32_t& found = team.Shared<std::uint32_t>();
   const Part tile = k.local.tiles[team.index()];
   if (k.local.chosen[tile.tensor] == 0) return;
+  const float* const anchor = k.local.anchor[tile.tensor] + tile.start;
+  const float* const pending = k.local.pending[tile.tensor] + tile.start;
   team.Each([&](std::uint32_t lane) {
-    if (lane == 0) found = 0;
-  });
-  team.Each([&](std::uint32_t lane) {
-    std::uint32_t own = 0;
-    ForEachLocal<false>(k.local, tile, lane, [&](float weight, float anchor, float pending) {
-      if (MagnitudeOf(pending) != 0) own |= kHasPending;
-      if (!Differ(weight, anchor)) return;
-      own |= MagnitudeOf(weight) < kInfinity ? kMoved : kMoved | kMovedBeyondFinite;
-    });
-    AtomicOr(found, own);
-  });
-  team.Each([&](std::uint32_t lane) {
-    if (lane == 0) AtomicOr(k.findings[tile.tensor], found);
+    if (AtomicRead(k.findings[tile.tensor]) != 0) return;
+    const Column weights = LoadColumn(k.local.weights[tile.tensor] + tile.start, tile.size, lane);
+    bool found = false;
+    GRADWIRE_UNROLL
+    for (std::uint32_t j = 0; j < kCellElements; ++j) {
+      const std::uint32_t i = j * kLanes + lane;
+      const bool counts = k.sign != Sign::kMovedBeyondFinite || MagnitudeOf(weights[j]) >= kInfinity;
+      if (found || i >= tile.size || !counts) continue;
+      found = Differ(weights[j], anchor[i]) ||
+              (k.sign == Sign::kMovedOrPending && MagnitudeOf(pending[i]) != 0);
+    }
+    if (found) AtomicOr(k.findings[tile.tensor], 1);
   });
 }
 
@@ -70,7 +70,7 @@ GRADWIRE_KERNEL void Run(const SetAside& k, Team& team) {
   const Part tile = k.local.tiles[team.index()];
   if (k.local.chosen[tile.tensor] == 0) return;
   team.Each([&](std::uint32_t lane) {
-    ForEachLocal<true>(k.local, tile, lane, [&](float weight, float& anchor, float& pending) {
+    ForEachLocal(k.local, tile, lane, [&](float weight, float& anchor, float& pending) {
       if (!Differ(weight, anchor)) return;
       AddScaledElement(weight, -1, anchor);
       AddScaledElement(anchor, 1, pending);
@@ -83,7 +83,7 @@ GRADWIRE_KERNEL void Run(const TakeChange& k, Team& team) {
   const Part tile = k.local.tiles[team.index()];
   if (k.local.chosen[tile.tensor] == 0) return;
   team.Each([&](std::uint32_t lane) {
-    ForEachLocal<true>(k.local, tile, lane, [&](float weight, float& anchor, float& pending) {
+    ForEachLocal(k.local, tile, lane, [&](float weight, float& anchor, float& pending) {
       ChangeElement(weight, k.ahead, anchor, pending);
     });
   });
@@ -107,12 +107,41 @@ GRADWIRE_KERNEL void Run(const Rebase& k, Team& team) {
   });
 }
 
-GRADWIRE_KERNEL void Run(const Fingerprint& k, Team& team) {
-  std::uint64_t& sum = team.Shared<std::uint64_t>();
-  const Part tile = k.tiles[team.index()];
+GRADWIRE_KERNEL void Run(const Lead& k, Team& team) {
+  const Rebase& rebase = k.rebase;
+  const Part tile = rebase.local.tiles[team.index()];
+  const bool chosen = rebase.local.chosen[tile.tensor] != 0;
+  const bool shares = chosen && rebase.share > 0;
+  const auto at = [&](Tensors tensors) { return tensors[tile.tensor] + tile.start; };
+  float* const weights = at(rebase.local.weights);
+  float* const anchor = at(rebase.local.anchor);
+  float* const pending = at(rebase.local.pending);
+  float* const change = at(k.change);
   team.Each([&](std::uint32_t lane) {
-    if (lane == 0) sum = 0;
+    const std::uint32_t taken = chosen ? tile.size : 0;
+    const Column own = LoadColumn(weights, taken, lane);
+    Column changes = LoadColumn(anchor, taken, lane);
+    Column pendings = LoadColumn(pending, taken, lane);
+    const Column bases = LoadColumn(at(rebase.replica), tile.size, lane);
+    const Column unsent = LoadColumn(shares ? at(rebase.residual) : nullptr, shares ? taken : 0, lane);
+    GRADWIRE_UNROLL
+    for (std::uint32_t j = 0; j < kCellElements; ++j) {
+      const std::uint32_t i = j * kLanes + lane;
+      if (i < taken) {
+        ChangeElement(own[j], k.ahead, changes[j], pendings[j]);
+        change[i] = changes[j];
+        pending[i] = pendings[j];
+      }
+      const float start =
+          shares ? LeadElement(bases[j], unsent[j], changes[j], rebase.share) : bases[j];
+      if (i < tile.size) anchor[i] = weights[i] = start;
+    }
   });
+}
+
+GRADWIRE_KERNEL void Run(const Fingerprint& k, Team& team) {
+  const Part tile = k.tiles[team.index()];
+  Own<std::uint64_t> sums;
   team.Each([&](std::uint32_t lane) {
     const Column values = LoadColumn(k.values[tile.tensor] + tile.start, tile.size, lane);
     std::uint32_t own = 0;
@@ -121,8 +150,9 @@ GRADWIRE_KERNEL void Run(const Fingerprint& k, Team& team) {
       const std::uint32_t i = j * kLanes + lane;
       if (i < tile.size) own += FingerprintElement(values[j], tile.start + i);
     }
-    AtomicAdd(sum, own);
+    sums[lane] = own;
   });
+  const std::uint64_t sum = team.SumBefore(sums);
   team.Each([&](std::uint32_t lane) {
     if (lane == 0) AtomicAdd(k.sums[tile.tensor], sum);
   });

@@ -23,6 +23,8 @@ class FaultyDevice final : public cuda::Device {
     if (launch.index() != broken_) inner_->Run(launch, teams);
   }
   Status Wait() override { return inner_->Wait(); }
+  Status Post() override { return inner_->Post(); }
+  std::unique_ptr<Device> Beside() override { return inner_->Beside(); }
   [[nodiscard]] bool ok() const override { return inner_->ok(); }
   [[nodiscard]] std::string name() const override { return "a faulty device"; }
 
@@ -62,7 +64,7 @@ TEST(FaultyDevices, AreCaughtByTheCheckAtFirstUse) {
   for (const Launch& kernel :
        {Launch(Inspect()), Launch(SumSquares()), Launch(CountDigit()), Launch(RationTies()),
         Launch(CodeBuckets()), Launch(ApplyPatches()), Launch(Survey()), Launch(SetAside()),
-        Launch(TakeChange()), Launch(Rebase()), Launch(Fingerprint())}) {
+        Launch(TakeChange()), Launch(Rebase()), Launch(Lead()), Launch(Fingerprint())}) {
     FaultyDevice device(kernel.index(), INT_MAX);
     const Status status = CompareWithEmulator(device, FirstUseTrial());
     EXPECT_EQ(status.code(), StatusCode::kMismatch) << "kernel " << kernel.index();
