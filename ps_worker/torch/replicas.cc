@@ -20,6 +20,10 @@ constexpr std::array<std::pair<std::string_view, c10::ScalarType>, 9> kBufferTyp
 
 bool Apart(const torch::Tensor& a, const torch::Tensor& b) { return a.data_ptr() != b.data_ptr(); }
 
+bool SameKind(const torch::Tensor& a, const torch::Tensor& b) {
+  return a.dtype() == b.dtype() && a.device() == b.device() && a.is_same_size(b);
+}
+
 bool IsNarrow(const torch::Tensor& tensor) {
   return tensor.dtype() == torch::kFloat16 || tensor.dtype() == torch::kBFloat16;
 }
@@ -107,10 +111,7 @@ Status Replicas::BringHome() {
   std::vector<std::pair<const Slot*, torch::Tensor>> away;
   for (const Slot& slot : slots_) {
     if (!Apart(slot.parameter, slot.home)) continue;
-    if (slot.parameter.dtype() != slot.home.dtype() ||
-        slot.parameter.device() != slot.home.device() || !slot.parameter.is_same_size(slot.home)) {
-      return CheckPlaces();
-    }
+    if (!SameKind(slot.parameter, slot.home)) return CheckPlaces();
     away.emplace_back(&slot, slot.parameter.clone());  // It may have been given another's home.
   }
   for (const auto& [slot, values] : away) slot->parameter.set_data(slot->home.copy_(values));
@@ -120,6 +121,10 @@ Status Replicas::BringHome() {
 Status Replicas::CheckPlaces() const {
   for (const Slot& slot : slots_) {
     if (!Apart(slot.parameter, slot.home)) continue;
+    if (SameKind(slot.parameter, slot.home) && slot.parameter.equal(slot.home)) {
+      slot.parameter.set_data(slot.home);
+      continue;
+    }
     return Error(StatusCode::kInvalidArgument, Quote(slot.name), " has moved to other memory. ",
                  "Move and convert the model before creating the optimizer, and edit it in place");
   }

@@ -47,7 +47,8 @@ class Replicas {
   // fails for one that has another device, type or shape.
   Status BringHome();
 
-  // Fails if a parameter is not in its home.
+  // Fails if a parameter is away with other values than its home has. One with the same, as after
+  // flatten_parameters(), goes back.
   Status CheckPlaces() const;
 
   // Passes whatever the trainer has written to narrow parameters on to their masters.

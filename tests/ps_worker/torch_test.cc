@@ -91,6 +91,21 @@ TEST_P(LibTorchDevice, GivesTheBitsOfCompressingOnTheHost) {
   }
 }
 
+TEST(LibTorch, FollowsParametersThatMoveBeforeEachCall) {
+  const auto train = [](bool moves) {
+    torch::nn::Linear model = NewLinear();
+    Optimizer optimizer(NewSgd(model), *model, {.recipe = "delta"});
+    for (int step = 0; step < 5; ++step) {
+      if (moves) model->weight.set_data(model->weight.detach().clone());
+      Fit(model, optimizer, step, step + 1);
+      if (moves) model->weight.set_data(model->weight.detach().clone());
+      optimizer.sync();
+    }
+    return model->weight;
+  };
+  EXPECT_TRUE(train(/*moves=*/true).equal(train(/*moves=*/false)));
+}
+
 TEST(LibTorch, ResumesFromASavedStateWithTheSameBits) {
   const WorkerOptions options{.recipe = "dgc-paper", .density = 0.05};
   torch::nn::Linear model = NewLinear();

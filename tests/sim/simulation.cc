@@ -52,7 +52,7 @@ class Simulation {
       for (std::size_t s = 0; s < machines_.size(); ++s) RunShard(s);
       for (std::size_t p = 0; p < trainers_.size(); ++p) RunTrainer(p);
     }
-    if (auditor_.violation().empty()) Conclude();
+    if (auditor_.violation().empty() && !IsJobLost()) Conclude();
     report_.violation = auditor_.violation();
     return report_;
   }
@@ -105,9 +105,8 @@ class Simulation {
   void InjectFaults() {
     const std::size_t s = random_.Below(machines_.size());
     const std::size_t p = random_.Below(trainers_.size());
-    // Rank 0 is never killed in an elastic run, and stays to the end, so a replica exists unless it
-    // has rightly given up. A disk that is lost after that takes the job with it.
-    const bool anchored = trainers_[0]->joined() && !trainers_[0]->leaving() && !trainers_[0]->dead;
+    // Rank 0 never dies in an elastic run, and stays to the end, so a replica always exists.
+    const bool anchored = trainers_[0]->joined() && !trainers_[0]->leaving();
     const bool may_crash = scenario_.journal.every_round || anchored;
     if (Chance(faults_.partition)) network_.Cut(p, s, Pause(elastic() ? 6000 : 2000));
     if (may_crash && Chance(faults_.shard_crash)) {
@@ -215,6 +214,14 @@ class Simulation {
     machine.shard->WriteCheckpoints();
   }
 
+  // Rank 0 has given up for lack of weights, and nobody is left who could re-seed a lost disk.
+  [[nodiscard]] bool IsJobLost() const {
+    const auto holds = [](const auto& trainer) { return trainer->active() && trainer->joined(); };
+    const auto lacks = [](const Machine& each) { return each.shard && !each.shard->FindJob("sim"); };
+    return elastic() && lossy_ && trainers_[0]->dead && std::ranges::none_of(trainers_, holds) &&
+           std::ranges::any_of(machines_, lacks);
+  }
+
   void RunTrainer(std::size_t p) {
     Trainer& trainer = *trainers_[p];
     if (!trainer.active() || trainer.asleep_until > now_) return;
@@ -230,8 +237,9 @@ class Simulation {
     const bool weights_lost = says("no running worker has its weights") ||
                               ((trainers_[0]->dead || (report_.restarts > 0 && lossy_)) &&
                                says("no other worker has shared its weights"));
-    trainer.dead =
-        elastic() && (weights_lost || (is_new && (says("has finished") || says("is out of date"))));
+    const bool job_lost = (says("has re-seeded it") || says("has not created job")) && IsJobLost();
+    trainer.dead = elastic() && (weights_lost || job_lost ||
+                                 (is_new && (says("has finished") || says("is out of date"))));
     if (!trainer.dead) auditor_.Violate(Cat("process ", p, ": ", error));
   }
 
