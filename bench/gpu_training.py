@@ -175,7 +175,9 @@ def loss(scale: Scale, data: tuple[torch.Tensor, torch.Tensor], options: dict[st
     dense, ours = losses(scale, data, range(WORKERS)), shared_losses(scale, data, options)
     table = Table("gpu-loss", "Step", "Dense, held-out loss", "gradwire", "Difference, %")
     for quarter, (theirs, own) in enumerate(zip(dense, ours, strict=True), 1):
-        table.add(quarter * (scale.steps // 4), f"{theirs:.3f}", f"{own:.3f}", 100 * (own / theirs - 1))
+        table.add(
+            quarter * (scale.steps // 4), f"{theirs:.3f}", f"{own:.3f}", 100 * (own / theirs - 1)
+        )
 
 
 def main(parts: Sequence[str], options: dict[str, Any], rehearse: bool) -> None:

@@ -113,10 +113,10 @@ Status Sequencer::Begin() {
 
 void Sequencer::EndStep() {
   Stand();
-  const wire::SettingsT& settings = session_.config().settings;
-  const bool warming_up = stats().steps < settings.warmup_steps;
-  if (const auto advice = waits_.EndStep(clock_(), warming_up, settings))
-    LogInfo("rank ", session_.config().rank, ": ", *advice);
+  const WorkerConfig& config = session_.config();
+  const bool warming_up = stats().steps < config.settings.warmup_steps;
+  if (const auto advice = waits_.EndStep(clock_(), warming_up, config.overlap))
+    LogInfo("rank ", config.rank, ": ", *advice);
 }
 
 void Sequencer::Stand() {

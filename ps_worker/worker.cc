@@ -51,7 +51,7 @@ Result<std::optional<int>> Worker::DeviceFor(const WorkerOptions& options,
 Result<std::unique_ptr<Worker>> Worker::Connect(const WorkerOptions& options,
                                                 const std::vector<Parameter>& parameters) {
   GRADWIRE_TRY(ConfigureLogFromEnvironment());
-  GRADWIRE_LET(config, WorkerConfig::From(options));
+  GRADWIRE_LET(config, WorkerConfig::From(options, parameters));
   std::unique_ptr<EmbeddedShard> embedded;
   if (config.servers.empty()) {
     GRADWIRE_LET(arranged, EmbeddedShard::Arrange(config, options.rendezvous));
@@ -76,9 +76,10 @@ bool Worker::missed() const { return impl_->recipe().missed(); }
 WorkerStats Worker::stats() const { return impl_->stats(); }
 
 bool Worker::exact() const {
-  const wire::SettingsT& s = impl_->recipe().session().config().settings;
+  const WorkerConfig& config = impl_->recipe().session().config();
+  const wire::SettingsT& s = config.settings;
   return s.density >= 1 && s.pull_density >= 1 && s.value_bits == kExactBits && !s.codecs &&
-         s.local_steps == 1 && !s.overlap && !RoundsCloseEarly(s) && s.max_staleness == 0;
+         s.local_steps == 1 && !config.overlap && !RoundsCloseEarly(s) && s.max_staleness == 0;
 }
 
 MeanGradient Worker::mean(std::size_t parameter) const {

@@ -92,7 +92,7 @@ class BoundWorker {
               std::vector<Weights> arrays, std::optional<Reader> read, std::optional<Writer> write,
               const std::function<void(std::string)>& publish,
               const std::function<std::string()>& fetch, StreamOf stream_of,
- const Allocate& allocate)
+              const Allocate& allocate)
       : device_(options.device),
         stream_of_(std::move(stream_of)),
         place_(options.device),

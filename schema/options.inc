@@ -96,7 +96,8 @@ GRADWIRE_OPTION(outer_momentum, std::optional<double>, {}, kJob, kDelta, BelowOn
 GRADWIRE_OPTION(outer_beta2, std::optional<double>, 0.99, kJob, kDelta, BelowOne(v), "For Adam.")
 GRADWIRE_OPTION(outer_eps, std::optional<double>, 1e-8, kJob, kDelta, From(v, 1e-30, 1),
     "For Adam.")
-GRADWIRE_OPTION(overlap, bool, false, kJob, kDelta | kTrainers, Any(), "Exchanges while stepping.")
+GRADWIRE_OPTION(overlap, std::optional<bool>, {}, kOwn, kDelta | kTrainers, Any(),
+    "Exchanges while stepping.")
 GRADWIRE_OPTION(share_buffers, bool, true, kOwn, kAll, Any(), "Averages the model's buffers.")
 GRADWIRE_OPTION(share_frozen, bool, true, kOwn, kAll, Any(), "Faces list frozen parameters too.")
 GRADWIRE_FIELD(OptimizerTraits optimizer)

@@ -53,7 +53,9 @@ def add_binary(source: Path, target: Path, libraries: Path) -> None:
     # Unlike a run path, the older kind also holds for the libraries' own needs.
     way = f"$ORIGIN/{os.path.relpath(libraries, target.parent)}"
     output_of("strip", target)
-    output_of(Path(sys.executable).with_name("patchelf"), "--force-rpath", "--set-rpath", way, target)
+    output_of(
+        Path(sys.executable).with_name("patchelf"), "--force-rpath", "--set-rpath", way, target
+    )
 
 
 def lay_out(kit: Path) -> None:

@@ -21,7 +21,8 @@ Patcher::Patcher(const Tiling& tiling, ThreadPool& pool)
 
 void Patcher::Queue(const Twin& twin, std::size_t block, Origin origin,
                     std::optional<float> scale) {
-  const std::size_t count = origin.positions.empty() ? origin.values.size() : origin.positions.size();
+  const std::size_t count =
+      origin.positions.empty() ? origin.values.size() : origin.positions.size();
   if (origins_.size() == tiling_.blocks().size() || value_count_ + count > capacity_) {
     std::ignore = Flush();  // The last one repeats any error.
   }

@@ -61,10 +61,15 @@ Result<Extras> ReadExtras(const ExtrasAccess& access, bool with_buffers, bool wh
   return std::move(extras);
 }
 
-Result<WorkerConfig> WorkerConfig::From(const WorkerOptions& options) {
+Result<WorkerConfig> WorkerConfig::From(const WorkerOptions& options,
+                                        const std::vector<Parameter>& parameters) {
   WorkerConfig config;
   GRADWIRE_LET(settings, SettingsFrom(options));
   config.settings = settings;
+  std::uint64_t elements = 0;
+  for (const Parameter& each : parameters) elements += each.values.size();
+  GRADWIRE_LET(overlap, Overlaps(options, settings, elements));
+  config.overlap = overlap;
   GRADWIRE_TRY(SetJob(options, config));
   GRADWIRE_TRY(SetExtras(options, config));
   GRADWIRE_LET(launch, Launch::Find({.rank = options.rank,

@@ -7,6 +7,7 @@
 
 #include "gradwire/base/clock.h"
 #include "gradwire/ps_worker/options.h"
+#include "gradwire/ps_worker/types.h"
 #include "gradwire/schema/message_generated.h"
 #include "gradwire/transport/address.h"
 #include "gradwire/transport/token.h"
@@ -15,7 +16,8 @@ namespace gradwire {
 
 // A worker's options, complete and valid.
 struct WorkerConfig {
-  static Result<WorkerConfig> From(const WorkerOptions& options);
+  static Result<WorkerConfig> From(const WorkerOptions& options,
+                                   const std::vector<Parameter>& parameters = {});
 
   std::vector<Address> servers;  // Empty: rank 0 hosts one.
   std::optional<Token> token;
@@ -32,6 +34,7 @@ struct WorkerConfig {
   std::uint32_t threads = 1;
   bool embedded = false;
   bool share_buffers = true;
+  bool overlap = false;
   std::optional<DeviceOptions> device;
 };
 

@@ -15,9 +15,13 @@ constexpr double kWarmupCoeff = 0.25;
 constexpr double kResidualShare = 0.5;
 constexpr double kOuterMomentum = 0.9;
 
+bool SetsOuterStep(const WorkerOptions& o) {
+  return o.outer_optimizer || o.outer_lr || o.outer_momentum || o.outer_beta2 || o.outer_eps;
+}
+
 bool AsksForDelta(const WorkerOptions& o) {
-  return o.local_steps.value_or(1) != 1 || o.overlap || o.lookahead || o.residual_share ||
-         o.outer_optimizer || o.outer_lr || o.outer_momentum || o.outer_beta2 || o.outer_eps;
+  return o.local_steps.value_or(1) != 1 || o.overlap.value_or(false) || o.lookahead ||
+         o.residual_share || SetsOuterStep(o);
 }
 
 bool CompressesNothing(const WorkerOptions& o) {
@@ -170,6 +174,21 @@ Result<wire::SettingsT> SettingsFrom(const WorkerOptions& given) {
   GRADWIRE_TRY(SetDelta(options, defaults, s));
   GRADWIRE_TRY(CheckSettings(s));
   return s;
+}
+
+// A large model's round takes as long as its steps, even on loopback. The delay that hides it has
+// been tried with the default local steps and outer step, and could unsettle others.
+Result<bool> Overlaps(const WorkerOptions& options, const wire::SettingsT& settings,
+                      std::uint64_t elements) {
+  constexpr std::uint64_t kLargeModel = 8'000'000;
+  const bool can = TraitsOf(settings).steps_locally;
+  if (options.overlap.value_or(false) && !can) {
+    return Error(StatusCode::kInvalidArgument,
+                 R"(overlap is true, but must be false unless the recipe is "delta")");
+  }
+  const bool as_tried = settings.local_steps == TraitsOf(settings).local_steps &&
+                        !SetsOuterStep(options) && !settings.codecs && !CompressesNothing(options);
+  return options.overlap.value_or(can && as_tried && elements >= kLargeModel);
 }
 
 Status CheckOwnOptions(const WorkerOptions& options, const wire::SettingsT& settings) {

@@ -11,6 +11,10 @@ namespace gradwire {
 // defaults filled in, and all checked.
 Result<wire::SettingsT> SettingsFrom(const WorkerOptions& given);
 
+// Whether a worker with a model of so many elements takes its next steps during an exchange.
+Result<bool> Overlaps(const WorkerOptions& options, const wire::SettingsT& settings,
+                      std::uint64_t elements);
+
 // Checks the ranges of the options on which workers may differ.
 Status CheckOwnOptions(const WorkerOptions& options, const wire::SettingsT& settings);
 

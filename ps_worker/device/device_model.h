@@ -25,8 +25,7 @@ namespace gradwire {
 class DeviceModel {
  public:
   // `parameters` are the trainer's, by tensor, or none at all if the worker only averages.
-  static Result<std::unique_ptr<DeviceModel>> Open(const WorkerConfig& config,
-                                                   const Model& model,
+  static Result<std::unique_ptr<DeviceModel>> Open(const WorkerConfig& config, const Model& model,
                                                    const std::vector<Share>& shares,
                                                    Slices parameters);
 

@@ -69,8 +69,8 @@ PushEncoder::PushEncoder(const wire::SettingsT& settings, const Model& model,
     : settings_(settings), model_(model), shared_(Random(seed).Fork(UINT64_MAX)) {
   std::optional<Method> method = PushMethodOf(settings);
   if (device != nullptr) {
-    on_device_ = std::make_unique<DeviceEncoder>(*device, model, OptionsOf(settings),
-                                                 method ? &*method : nullptr, DensestPush(settings));
+    on_device_ = std::make_unique<DeviceEncoder>(
+        *device, model, OptionsOf(settings), method ? &*method : nullptr, DensestPush(settings));
     encoder_ = on_device_.get();
   } else if (method) {
     codec_ =

@@ -9,7 +9,8 @@ namespace gradwire {
 DeltaRecipe::DeltaRecipe(Parts& parts)
     : Recipe(parts),
       arrays_(device_
-                  ? LocalArraysOnDevice(*device_, encoder_.memory_on_device(), settings().overlap)
+                  ? LocalArraysOnDevice(*device_, encoder_.memory_on_device(),
+                                        session_->config().overlap)
                   : LocalArraysOnHost(session_->model(), AllBlocks(parts.shares), parameters_,
                                       replica_, encoder_.memory(), session_->config().threads)) {
   Slices anchor;
@@ -66,7 +67,7 @@ Status DeltaRecipe::ExchangeChange(Rounds& rounds) {
   GRADWIRE_TRY(rounds.Settle());
   GRADWIRE_TRY(edits_->DropPruned());
   GRADWIRE_TRY(edits_->Cancel(static_cast<float>(outer_rate())));
-  if (AddDueEdits() || !settings().overlap) {
+  if (AddDueEdits() || !session_->config().overlap) {
     return BeneathEdits(Edits::Work::kStep,
                         [&] { return ExchangeAndWait(rounds, /*as_saved=*/false); });
   }

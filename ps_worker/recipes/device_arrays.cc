@@ -69,7 +69,8 @@ class DeviceArrays final : public LocalArrays {
 
 }  // namespace
 
-std::unique_ptr<LocalArrays> LocalArraysOnDevice(DeviceModel& device, const DeviceEncoder& memory, bool leads) {
+std::unique_ptr<LocalArrays> LocalArraysOnDevice(DeviceModel& device, const DeviceEncoder& memory,
+                                                 bool leads) {
   return std::make_unique<DeviceArrays>(device, memory, leads);
 }
 

@@ -6,6 +6,7 @@
 namespace gradwire {
 
 // Makes the replica a copy of the parameters, as `device` has last read them.
-std::unique_ptr<LocalArrays> LocalArraysOnDevice(DeviceModel& device, const DeviceEncoder& memory, bool leads);
+std::unique_ptr<LocalArrays> LocalArraysOnDevice(DeviceModel& device, const DeviceEncoder& memory,
+                                                 bool leads);
 
 }  // namespace gradwire

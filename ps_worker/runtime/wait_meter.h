@@ -3,8 +3,6 @@
 #include <optional>
 #include <string>
 
-#include "gradwire/schema/job_generated.h"
-
 namespace gradwire {
 
 // How much of its time a trainer spends waiting for exchanges. Times are in seconds, on any clock.
@@ -17,7 +15,7 @@ class WaitMeter {
 
   // At the end of a step. Once, if the share has been high for a minute after the warm-up, it
   // returns what would help.
-  std::optional<std::string> EndStep(double now, bool warming_up, const wire::SettingsT& settings);
+  std::optional<std::string> EndStep(double now, bool warming_up, bool overlaps);
 
   [[nodiscard]] double waited() const { return waited_; }
 

@@ -40,8 +40,8 @@ Result<torch::Device> Place(const torch::nn::Module& model, WorkerOptions& optio
   };
   options.device->allocate = [device](std::size_t bytes) -> std::shared_ptr<void> {
     try {
-      const auto tensor = std::make_shared<torch::Tensor>(
-          torch::empty({static_cast<std::int64_t>(bytes)}, torch::dtype(torch::kByte).device(device)));
+      const auto tensor = std::make_shared<torch::Tensor>(torch::empty(
+          {static_cast<std::int64_t>(bytes)}, torch::dtype(torch::kByte).device(device)));
       return {tensor, tensor->data_ptr()};
     } catch (const c10::OutOfMemoryError&) {
       return nullptr;

@@ -86,8 +86,8 @@ class Clipping:
         return passed is not None
 
     def pass_if_spoiled(self) -> None:
-        gradients = [(p, p.grad) for p in self.replicas.parameters]
-        bad = next((p for p, each in gradients if not _is_finite(each) and p.requires_grad), None)
+        trained = (p for p in self.replicas.parameters if p.requires_grad)
+        bad = next((p for p in trained if not _is_finite(p.grad)), None)
         pass_step = self._pass_step()
         if bad is None or pass_step is None or self._passed or self.worker.world_size == 1:
             return

@@ -63,7 +63,6 @@ class Optimizer(Member, Wrapper, Joining):
         self._ddp_guard = DdpGuard(self, self._replicas.parameters, "world_size" in options)
         self._step = step = Step(self._worker, inner, self._replicas)
         self._take_over(optimizer)
-        self._overlaps = native.overlap
         self._view = SharedView(model, self._worker, self._replicas, step.stepped)
         if self.world_size > 1 or self._worker.exact:
             self._clipping = Clipping(
@@ -145,7 +144,7 @@ class Optimizer(Member, Wrapper, Joining):
 
     def __del__(self) -> None:
         """A function that trains and returns the model may never close its optimizer."""
-        if self._view is not None and not self._overlaps:
+        if self._view is not None:
             with contextlib.suppress(Error):
                 self._view.show()
 

@@ -40,26 +40,24 @@ TEST(Progress, WritesALineAfterTwoSecondsAndThenNowAndThen) {
 }
 
 // Steps of a second each, of which `waited` is spent waiting.
-std::vector<std::string> AdviceFor(double waited, int warm_up, const wire::SettingsT& settings) {
+std::vector<std::string> AdviceFor(double waited, int warm_up, bool overlaps) {
   WaitMeter meter;
   std::vector<std::string> advice;
   for (int step = 0; step < 300; ++step) {
     meter.BeginStep(1000 + step);
     meter.AddWait(waited);
-    if (auto given = meter.EndStep(1001 + step, step < warm_up, settings)) advice.push_back(*given);
+    if (auto given = meter.EndStep(1001 + step, step < warm_up, overlaps)) advice.push_back(*given);
   }
   EXPECT_DOUBLE_EQ(meter.share(), waited);
   return advice;
 }
 
 TEST(WaitMeter, AdvisesOnceAndOnlyOnLongWaitsAfterTheWarmUp) {
-  EXPECT_THAT(AdviceFor(0.25, 0, {}), ::testing::IsEmpty());
-  EXPECT_THAT(AdviceFor(0.75, 280, {}), ::testing::IsEmpty());
-  EXPECT_THAT(AdviceFor(0.75, 100, {}),
+  EXPECT_THAT(AdviceFor(0.25, 0, false), ::testing::IsEmpty());
+  EXPECT_THAT(AdviceFor(0.75, 280, false), ::testing::IsEmpty());
+  EXPECT_THAT(AdviceFor(0.75, 100, false),
               ::testing::ElementsAre(AllOf(HasSubstr("75% of the last 60"), HasSubstr("overlap"))));
-  wire::SettingsT overlapping;
-  overlapping.overlap = true;
-  EXPECT_THAT(AdviceFor(0.5, 0, overlapping), ::testing::ElementsAre(Not(HasSubstr("overlap"))));
+  EXPECT_THAT(AdviceFor(0.5, 0, true), ::testing::ElementsAre(Not(HasSubstr("overlap"))));
 }
 
 }  // namespace

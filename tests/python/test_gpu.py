@@ -279,7 +279,10 @@ def test_cuda_work_is_ordered_on_a_busy_stream_of_the_trainers_own(start, recipe
         model = awkward_model("cuda")
         torch.cuda.synchronize()
         stream = torch.cuda.Stream() if busy else None
-        with torch.cuda.stream(stream), join(shards, model, recipe, busy, job=str(busy)) as optimizer:
+        with (
+            torch.cuda.stream(stream),
+            join(shards, model, recipe, busy, job=str(busy)) as optimizer,
+        ):
             for step in range(8):
                 torch.cuda._sleep(20_000_000 * busy)  # Cycles, so that the gradient comes late.
                 for parameter in (model["wide"], model["bias"]):
@@ -320,7 +323,9 @@ def test_the_ddp_hook_under_nccl_on_cuda_gives_the_bits_of_the_host(start, tmp_p
             model.register_comm_hook(state, gradwire.ddp_hook)
             for step in range(5):
                 optimizer.zero_grad()
-                model(torch.arange(80.0).view(4, 20).add(step).sin().cuda()).square().sum().backward()
+                model(
+                    torch.arange(80.0).view(4, 20).add(step).sin().cuda()
+                ).square().sum().backward()
                 optimizer.step()
         return bits_of(model.module)
 

@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch import nn
 
 import gradwire
 from support import adamw, assert_close, attach, digest, fit, loss_of, new_model, on_ranks
@@ -168,6 +169,43 @@ def test_with_overlap_a_step_does_not_wait_for_its_round(start):
         fit(slow, models[1], 8)
         fit(quick, models[0], 8)
     assert digest(models[0]) == digest(models[1])
+
+
+@pytest.mark.parametrize(
+    ("elements", "options", "overlaps"),
+    [
+        (8_000_000, {}, True),
+        (7_999_999, {}, False),
+        (8_000_000, {"overlap": False}, False),
+        (8_000_000, {"outer_optimizer": "nesterov"}, False),
+    ],
+)
+def test_a_large_model_overlaps_by_default(elements, options, overlaps):
+    """Then a round's steps start before the job's weights have moved."""
+
+    def after_a_round(**chosen):
+        model = nn.ParameterList([torch.zeros(elements)])
+        with gradwire.Optimizer(adamw(model.parameters()), model, **chosen) as optimizer:
+            for _ in range(2):
+                model[0].grad = torch.linspace(-1, 1, elements)
+                optimizer.step()
+            return model[0].detach().clone()
+
+    waiting = after_a_round(**{**options, "overlap": False})
+    assert after_a_round(**options).equal(waiting) != overlaps
+
+
+def test_ranks_may_differ_in_overlap(start):
+    shards = start()
+
+    def work(rank):
+        model = new_model()
+        with attach(shards, adamw(model.parameters()), model, rank, 2, overlap=rank == 0) as ours:
+            fit(ours, model, 40, rate=0.02)
+        assert loss_of(model, 0, 0) < 0.5 * loss_of(new_model(), 0, 0)
+        return digest(model.state_dict())
+
+    assert len(set(on_ranks(2, work))) == 1
 
 
 def test_with_overlap_the_bits_do_not_depend_on_timing(start):

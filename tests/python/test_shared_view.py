@@ -141,9 +141,10 @@ def test_the_model_still_compiles_and_is_left_as_it_was():
     assert not {"train", "state_dict", "__getstate__"} & vars(model).keys()
 
 
-def test_a_model_whose_optimizer_is_dropped_has_the_jobs_weights():
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_model_whose_optimizer_is_dropped_has_the_jobs_weights(overlap):
     model = new_model()
-    optimizer = gradwire.Optimizer(adamw(model.parameters()), model)
+    optimizer = gradwire.Optimizer(adamw(model.parameters()), model, overlap=overlap)
     plain_run(optimizer, model, 5)
     shared = optimizer.state_dict()["gradwire"]["tensors"]["0.weight"]["weights"]
     assert not torch.equal(model[0].weight, shared)

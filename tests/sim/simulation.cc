@@ -217,7 +217,9 @@ class Simulation {
   // Rank 0 has given up for lack of weights, and nobody is left who could re-seed a lost disk.
   [[nodiscard]] bool IsJobLost() const {
     const auto holds = [](const auto& trainer) { return trainer->active() && trainer->joined(); };
-    const auto lacks = [](const Machine& each) { return each.shard && !each.shard->FindJob("sim"); };
+    const auto lacks = [](const Machine& each) {
+      return each.shard && !each.shard->FindJob("sim");
+    };
     return elastic() && lossy_ && trainers_[0]->dead && std::ranges::none_of(trainers_, holds) &&
            std::ranges::any_of(machines_, lacks);
   }
@@ -322,9 +324,9 @@ Report Simulate(const Scenario& scenario) {
   const WorkerOptions& o = scenario.options;
   LogInfo("kind ", static_cast<int>(scenario.kind), ", ", scenario.shards, " shards, ",
           scenario.workers, " workers, ", scenario.steps, " steps, recipe ", o.recipe, ", codec ",
-          Quote(o.codec), ", local_steps ", o.local_steps.value_or(1), ", overlap ", o.overlap,
-          ", quorum ", o.quorum, ", max_staleness ", o.max_staleness, ", buffer ",
-          scenario.has_buffer);
+          Quote(o.codec), ", local_steps ", o.local_steps.value_or(1), ", overlap ",
+          o.overlap.value_or(false), ", quorum ", o.quorum, ", max_staleness ", o.max_staleness,
+          ", buffer ", scenario.has_buffer);
   Report report = Simulation(scenario).Run();
   if (scenario.kind == Kind::kElastic || !report.violation.empty()) return report;
   Scenario calm = scenario;

@@ -57,7 +57,8 @@ GRADWIRE_KERNEL void Run(const Survey& k, Team& team) {
     GRADWIRE_UNROLL
     for (std::uint32_t j = 0; j < kCellElements; ++j) {
       const std::uint32_t i = j * kLanes + lane;
-      const bool counts = k.sign != Sign::kMovedBeyondFinite || MagnitudeOf(weights[j]) >= kInfinity;
+      const bool counts =
+          k.sign != Sign::kMovedBeyondFinite || MagnitudeOf(weights[j]) >= kInfinity;
       if (found || i >= tile.size || !counts) continue;
       found = Differ(weights[j], anchor[i]) ||
               (k.sign == Sign::kMovedOrPending && MagnitudeOf(pending[i]) != 0);
@@ -123,7 +124,8 @@ GRADWIRE_KERNEL void Run(const Lead& k, Team& team) {
     Column changes = LoadColumn(anchor, taken, lane);
     Column pendings = LoadColumn(pending, taken, lane);
     const Column bases = LoadColumn(at(rebase.replica), tile.size, lane);
-    const Column unsent = LoadColumn(shares ? at(rebase.residual) : nullptr, shares ? taken : 0, lane);
+    const Column unsent =
+        LoadColumn(shares ? at(rebase.residual) : nullptr, shares ? taken : 0, lane);
     GRADWIRE_UNROLL
     for (std::uint32_t j = 0; j < kCellElements; ++j) {
       const std::uint32_t i = j * kLanes + lane;
