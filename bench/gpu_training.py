@@ -168,7 +168,8 @@ def shared_losses(
             pool.submit(losses, scale, data, [rank], rank=rank, world_size=WORKERS, **job)
             for rank in range(WORKERS)
         ]
-        return [run.result() for run in runs][0]
+        first, *_ = (run.result() for run in runs)
+    return first
 
 
 def loss(scale: Scale, data: tuple[torch.Tensor, torch.Tensor], options: dict[str, Any]) -> None:
