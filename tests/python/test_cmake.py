@@ -44,7 +44,6 @@ def install(build, folder, *flags):
 
 @pytest.fixture(scope="module")
 def prefix(tmp_path_factory):
-    output_of("cmake", "--build", BUILD, "--target", "gradwire_torch")  # ./dev long has not.
     return install(BUILD, tmp_path_factory.mktemp("installed"))
 
 

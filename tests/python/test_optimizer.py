@@ -149,7 +149,9 @@ def test_forked_loaders_disturb_nothing(start):
     "program",
     [
         [ROOT / "examples/train.py", "--epochs", 1],
-        ["--no-python", ROOT / "build/release/examples/train", 1],
+        pytest.param(
+            ["--no-python", ROOT / "build/release/examples/train", 1], marks=pytest.mark.long
+        ),
     ],
     ids=["python", "libtorch"],
 )
