@@ -40,7 +40,7 @@ class Home:
 def contenders(workload: Workload) -> dict[str, Workload]:
     found = {"alone": replace(workload, exchange="alone"), "gradwire": workload}
     if workload.optimizer == "adamw":
-        found["gradwire, overlap"] = replace(workload, options={"overlap": True})
+        found["no overlap"] = replace(workload, options={"overlap": False})
     return found | {
         peers.NAMES[key]: replace(workload, exchange=key) for key in ("powersgd", "ddp")
     }

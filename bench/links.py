@@ -19,7 +19,11 @@ from tools.processes import ROOT
 PLOT = ROOT / "docs/images/links.png"
 WORKLOADS = {
     "resnet50": ("ResNet-50, SGD", Workload("resnet50", "sgd")),
-    "gpt2": ("GPT-2, AdamW", Workload("gpt2", "adamw", weight_decay=0.01)),
+    # An exchange that overlapped would run between the timed steps.
+    "gpt2": (
+        "GPT-2, AdamW",
+        Workload("gpt2", "adamw", weight_decay=0.01, options={"overlap": False}),
+    ),
 }
 MOST_SAMPLES = 200
 

@@ -114,7 +114,7 @@ struct TensorState {
   std::span<const float> pending;      // What the next push takes besides that progress.
   std::span<const float> codec_state;  // Unlike the others, of any size.
   std::span<const float> edited;       // The trainer's weights, if it has ever edited this tensor.
-  std::span<const float> edit_marks;   // Two flags: edited since the last step, and never yet due.
+  std::span<const float> edit_marks;   // The four numbers of Edits::marks.
 };
 
 // The arrays of a TensorState, with the names that saved states give them.

@@ -58,15 +58,6 @@ def add_nanobind_notices(folder: Path) -> list[str]:
     return [f"nanobind {nanobind.version}", "robin-map, as in that nanobind"]
 
 
-def add_cuda_notices(folder: Path) -> list[str]:
-    nvcc = shutil.which("nvcc")
-    if nvcc is None:
-        raise LookupError("the wheel has GPU kernels, so put the nvcc that built them on PATH")
-    header = next(Path(nvcc).resolve().parents[1].rglob("cub/block/block_scan.cuh"))
-    write(folder / "cub/copyright", first_comment(header.read_text()))
-    return ["CUB, from the CUDA Toolkit", CUDA_RUNTIME]
-
-
 def first_comment(source: str) -> str:
     comment, end, _ = source.partition("*/")
     return f"{comment}{end}\n"
@@ -87,5 +78,5 @@ def add_notices(unpacked_wheel: Path) -> None:
     index += add_nanobind_notices(folder)
     (module,) = (unpacked_wheel / "gradwire").glob("_core*.so")
     if b".nv_fatbin" in module.read_bytes():
-        index += add_cuda_notices(folder)
+        index.append(CUDA_RUNTIME)
     (folder / "README").write_text(PREFACE + "\n".join(index) + "\n")

@@ -1,7 +1,6 @@
 #include "gradwire/ps_worker/edits/edits.h"
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <cmath>
 #include <ranges>
@@ -56,7 +55,9 @@ Edits::Edits(const std::vector<Share>& shares, Arrays arrays, DeviceModel* devic
       log_(blocks_.size()),
       layers_(arrays_.weights.size()),
       fresh_(layers_.size()),
-      held_(layers_.size()) {}
+      held_(layers_.size()),
+      quiet_(layers_.size()),
+      marks_(layers_.size()) {}
 
 bool Edits::any_fresh() const { return std::ranges::find(fresh_, true) != fresh_.end(); }
 
@@ -67,6 +68,7 @@ bool Edits::any_unknown() const {
 Status Edits::Reset() {
   for (const std::size_t t : std::exchange(edited_, {})) layers_[t].reset();
   fresh_.assign(fresh_.size(), false);
+  quiet_.assign(quiet_.size(), {});
   log_.assign(log_.size(), {});
   if (device_ != nullptr) GRADWIRE_TRY(device_->Publish());
   return Remember(/*logged=*/false);
@@ -93,6 +95,20 @@ void Edits::Cover(std::size_t tensor, std::span<const float> base, bool known) {
   edited_.push_back(tensor);
 }
 
+void Edits::UncoverQuiet() {
+  std::erase_if(edited_, [this](std::size_t t) {
+    Quiet& quiet = quiet_[t];
+    const bool unsent =
+        !layers_[t]->known ||
+        !std::ranges::equal(arrays_.weights[t], layers_[t]->base, std::not_fn(Differ));
+    quiet.rounds = unsent ? 0 : quiet.rounds + 1;
+    if (quiet.rounds < quiet.needed) return false;
+    quiet = {0, quiet.needed * Quiet::kGrowth};
+    layers_[t].reset();
+    return true;
+  });
+}
+
 Status Edits::Look() {
   GRADWIRE_LET(changed, fingerprints_.Changed());
   fresh_ = std::move(changed);
@@ -105,6 +121,7 @@ Status Edits::Notice() {
   GRADWIRE_TRY(Look());
   std::vector<std::size_t> first;
   for (std::size_t t = 0; t < layers_.size(); ++t) {
+    if (fresh_[t]) quiet_[t].rounds = 0;
     if (fresh_[t] && !layers_[t]) first.push_back(t);
   }
   const Slices& bases = local() ? arrays_.anchor : arrays_.weights;
@@ -334,6 +351,7 @@ Status Edits::Lay(Work work, bool unbroken) {
   GRADWIRE_TRY(Store(arrays_.weights, edited_));
   Status remembered = Remember(/*logged=*/!local());
   std::ranges::fill(log_, BlockHistory());
+  if (work == Work::kStep) UncoverQuiet();
   return remembered;
 }
 
@@ -342,17 +360,20 @@ std::span<const float> Edits::base(std::size_t tensor) const {
 }
 
 std::span<const float> Edits::marks(std::size_t tensor) const {
-  static constexpr std::array<std::array<float, 2>, 4> kMarks = {{{0, 0}, {0, 1}, {1, 0}, {1, 1}}};
-  if (!layers_[tensor]) return {};
-  return kMarks[(fresh_[tensor] ? 2 : 0) + (layers_[tensor]->first ? 1 : 0)];
+  const auto [rounds, needed] = quiet_[tensor];
+  if (!layers_[tensor] && needed == Quiet().needed) return {};
+  const bool first = layers_[tensor] && layers_[tensor]->first;
+  return marks_[tensor] = {fresh_[tensor] ? 1.0F : 0.0F, first ? 1.0F : 0.0F, rounds, needed};
 }
 
 Status Edits::Restore(std::span<const TensorState> by_tensor) {
   for (std::size_t t = 0; t < layers_.size(); ++t) {
+    const std::span<const float> marks = by_tensor[t].edit_marks;
+    if (!marks.empty()) quiet_[t] = {marks[2], marks[3]};
     if (by_tensor[t].edited.empty()) continue;
     Cover(t, arrays_.weights[t], /*known=*/true);
-    fresh_[t] = by_tensor[t].edit_marks[0] != 0;
-    layers_[t]->first = by_tensor[t].edit_marks[1] != 0;
+    fresh_[t] = marks[0] != 0;
+    layers_[t]->first = marks[1] != 0;
   }
   GRADWIRE_TRY(Fetch(arrays_.weights, edited_));
   for (const std::size_t t : edited_) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <optional>
@@ -85,7 +86,8 @@ class Edits {
   Status Lift();
   Status Lay(Work work, bool unbroken);
 
-  // For a saved state. Restore must follow a Reset.
+  // For a saved state. Restore must follow a Reset. A tensor that was never edited has no marks.
+  using Marks = std::array<float, 4>;
   [[nodiscard]] std::span<const float> base(std::size_t tensor) const;
   [[nodiscard]] std::span<const float> marks(std::size_t tensor) const;
   Status Restore(std::span<const TensorState> by_tensor);
@@ -98,8 +100,17 @@ class Edits {
     bool known = true;       // If not, the base is only a copy of the edited weights.
   };
 
+  // A base makes every step pass over its tensor on the host, so it goes once the edits have ended.
+  // To take one again is dear too, so each time the wait is longer.
+  struct Quiet {
+    static constexpr float kGrowth = 16;
+    float rounds = 0;  // With nothing edited or unsent.
+    float needed = kGrowth;
+  };
+
   [[nodiscard]] bool local() const { return !arrays_.anchor.empty(); }
   void Cover(std::size_t tensor, std::span<const float> base, bool known);
+  void UncoverQuiet();
   Status Fetch(const Slices& arrays, std::span<const std::size_t> tensors);
   Status Store(const Slices& arrays, std::span<const std::size_t> tensors);
   Status Remember(bool logged);
@@ -115,9 +126,11 @@ class Edits {
   ThreadPool pool_;  // Its own, since an exchange may be using the worker's.
   Fingerprints fingerprints_;
   EditLog log_;
-  std::vector<std::optional<Layer>> layers_;  // By tensor, as are the next two.
+  std::vector<std::optional<Layer>> layers_;  // By tensor, as are the next four.
   std::vector<bool> fresh_;
   std::vector<bool> held_;
+  std::vector<Quiet> quiet_;
+  mutable std::vector<Marks> marks_;
   std::vector<std::size_t> edited_;  // The tensors with a layer.
 };
 

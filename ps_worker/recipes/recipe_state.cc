@@ -11,7 +11,7 @@
 namespace gradwire {
 namespace {
 
-constexpr std::array<float, 2> kAnyMarks{};
+constexpr Edits::Marks kAnyMarks{};
 
 // For the views that StateOf gives of the worker's own memory.
 std::span<float> Writable(std::span<const float> values) {
@@ -49,10 +49,10 @@ WorkerState Recipe::Save() const {
                     missed_rounds()};
   for (const std::size_t t : session_->tensors()) {
     TensorState& tensor = state.tensors.emplace_back(StateOf(t));
+    if (edits_) tensor.edit_marks = edits_->marks(t);
     if (!edits_ || edits_->base(t).empty()) continue;
     tensor.edited =
         std::exchange(tensor.local.empty() ? tensor.weights : tensor.local, edits_->base(t));
-    tensor.edit_marks = edits_->marks(t);
   }
   return state;
 }
@@ -83,10 +83,8 @@ Status Recipe::CheckState(const WorkerState& state) const {
   }
   for (const TensorState& tensor : state.tensors) {
     TensorState own = StateOf(session_->model().Find(tensor.name));
-    if (edits_ && !tensor.edited.empty()) {
-      own.edited = own.weights;
-      own.edit_marks = kAnyMarks;
-    }
+    if (edits_ && !tensor.edited.empty()) own.edited = own.weights;
+    if (edits_ && !(tensor.edited.empty() && tensor.edit_marks.empty())) own.edit_marks = kAnyMarks;
     for (const auto& [name, array] : kStateArrays) {
       if ((tensor.*array).size() != (own.*array).size()) {
         return Error(StatusCode::kMismatch, "the saved arrays of ", Quote(tensor.name),

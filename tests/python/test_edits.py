@@ -105,6 +105,28 @@ def test_one_ranks_new_weights_reach_the_others_and_the_shards(start, tmp_path, 
     assert (exported(scheme.shards, tmp_path, "run1")["2.weight"] - fresh).abs().max() < 0.1
 
 
+@pytest.mark.parametrize("name", ["dgc", "delta", "overlap"])
+def test_a_tensor_costs_no_more_once_its_edits_have_ended(start, name):
+    scheme = Scheme(name, start)
+
+    def work(optimizer, model, reload):
+        def is_followed():
+            return "edited" in optimizer.state_dict()["gradwire"]["tensors"]["2.weight"]
+
+        seen = []
+        for steps, edits in ((4, True), (10, False), (30, False), (44, True), (2, True)):
+            if edits:
+                model[2].weight.data[0] = 0.25
+            if reload:
+                optimizer.load_state_dict(optimizer.state_dict())
+            plain_run(optimizer, model, steps)
+            seen.append(is_followed())
+        assert seen == [True, True, False, True, True]
+
+    runs = [scheme.run(partial(work, reload=each)) for each in (False, True)]
+    assert digest(runs[0]) == digest(runs[1])
+
+
 @pytest.mark.parametrize("steps", [0, 6, 7])
 def test_weights_that_are_swapped_in_at_the_end_are_the_jobs(scheme, tmp_path, steps):
     averaged = new_model(3)

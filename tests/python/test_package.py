@@ -115,8 +115,6 @@ def test_the_wheel_has_a_notice_for_each_library(wheel):
     owners = output_of("dpkg-query", "--search", *(f"*/{library}" for library in libraries))
     packages = {line.partition(":")[0] for line in owners.splitlines()}
     assert {"libzmq5", "librocksdb7.8", "libkeyutils1"} <= packages
-    if shutil.which("nvcc"):
-        packages.add("cub")
     for package in (*packages, "nanobind", "robin-map", "libcli11-dev"):
         text = (notices / package / "copyright").read_text()
         assert "copyright" in text.lower()
