@@ -27,6 +27,7 @@ struct OptimizerTraits {
   // It works the weights to evaluate out from its state, as a schedule-free one does. That state
   // must then be the same on every rank.
   bool has_modes = false;
+  std::optional<std::uint64_t> elements;  // How many it trains. Unset: all of the parameters'.
 };
 
 // How a worker reaches what its trainer has besides the parameters. Set the first two or neither.
@@ -49,11 +50,13 @@ struct DeviceOptions {
 
   int index = 0;  // CUDA's number for the GPU.
   // Gives the cudaStream_t that the trainer is using there. It is called from within the worker's
-  // own calls, on the caller's thread. Unset: the default stream.
+  // own calls, on the caller's thread. Unset: the default stream. A call may return with writes to
+  // the parameters still queued there, as a torch optimizer's step does.
   std::function<void*()> stream;
   // Gives so many bytes there, or null, from the trainer's own allocator. It is called only within
   // Worker::Connect. Unset: cudaMalloc.
   std::function<std::shared_ptr<void>(std::size_t)> allocate;
+  bool always_waits = false;  // No call returns before its work on the device has ended.
 };
 
 // schema/options.inc lists the fields, such as `std::optional<double> density`, and

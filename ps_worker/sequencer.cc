@@ -336,7 +336,8 @@ Status Sequencer::Close(bool finished) {
   GRADWIRE_TRY(Begin());
   GRADWIRE_TRY(Settle());
   const bool has_steps = recipe_->local_steps().taken > 0;
-  const bool has_edits = edits_ != nullptr && edits_->any();
+  // Where this rank's edits have ended, another's may not have, and come in the last round.
+  const bool has_edits = edits_ != nullptr && edits_->any_ever();
   // A trainer that is to resume from its state needs the job to stay at that round.
   const bool pushes = (has_steps || has_edits) && !(stop_signals_.recent() && state_saved_);
   ended_with_empty_round_ = pushes && !has_steps;

@@ -254,10 +254,11 @@ void BindOptions(nb::module_& module) {
       "places"_a);
   options.def(
       "describe_optimizer",
-      [](WorkerOptions& o, bool sgd, bool adaptive, double momentum, bool has_modes) {
-        o.optimizer = {sgd, adaptive, momentum, has_modes};
+      [](WorkerOptions& o, bool sgd, bool adaptive, double momentum, bool has_modes,
+         std::uint64_t elements) {
+        o.optimizer = {sgd, adaptive, momentum, has_modes, elements};
       },
-      "sgd"_a, "adaptive"_a, "momentum"_a, "has_modes"_a);
+      "sgd"_a, "adaptive"_a, "momentum"_a, "has_modes"_a, "elements"_a);
 }
 
 nb::typed<nb::dict, std::string, double> StatsOf(const BoundWorker& worker) {

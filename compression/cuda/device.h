@@ -51,6 +51,7 @@ struct Loan {
   std::function<void*()> stream;
   // Gives so many bytes on the device, or null. Unset: the device allocates for itself.
   std::function<std::shared_ptr<void>(std::size_t)> allocate;
+  bool always_waits = false;  // The trainer's work is on another stream, so Post must wait too.
 };
 
 // Whether this build has the kernels for a GPU.

@@ -97,14 +97,21 @@ class Gpu final : public Device {
   }
 
   Status Wait() override {
-    if (std::exchange(unfinished_, false)) Begin();
-    if (!std::exchange(begun_, false)) return status_;
-    Check(cudaStreamSynchronize(stream_), "finish its work");
+    const bool unfinished = std::exchange(unfinished_, false);
+    if (std::exchange(begun_, false)) {
+      Check(cudaStreamSynchronize(stream_), "finish its work");
+    } else if (unfinished) {
+      Enter();  // The trainer may have destroyed its stream by now.
+      Check(cudaEventSynchronize(posted_), "finish its work");
+    } else {
+      return status_;
+    }
     Leave();
     return status_;
   }
 
   Status Post() override {
+    if (loan_.always_waits) return Wait();
     if (!std::exchange(begun_, false)) return status_;
     unfinished_ = Check(cudaEventRecord(posted_, stream_), "queue its work");
     Leave();

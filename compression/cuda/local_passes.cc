@@ -61,13 +61,22 @@ Status LocalPasses::Lead(const Twin& replica, const Twin* residual, Chosen tenso
   return Post(cuda::Lead{rebase, ahead, led().table()});
 }
 
-Status Fingerprinter::Start(const Twin& values) {
+void Fingerprinter::Queue(const Twin& values) {
   Device& device = tiling_.device();
   device.Clear(sums_.on_device(), tiling_.tensors().size() * sizeof(std::uint64_t));
   device.Run(Fingerprint{tiling_.tiles_on_device(), values.table(), sums_.on_device()},
              tiling_.tiles());
   sums_.Download();
-  return device.Post();
+}
+
+Result<std::vector<std::uint32_t>> Fingerprinter::Of(const Twin& values) {
+  Queue(values);
+  return Finish();
+}
+
+Status Fingerprinter::Start(const Twin& values) {
+  Queue(values);
+  return tiling_.device().Post();
 }
 
 Result<std::vector<std::uint32_t>> Fingerprinter::Finish() {

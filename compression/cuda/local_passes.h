@@ -45,11 +45,16 @@ class Fingerprinter {
   explicit Fingerprinter(const Tiling& tiling)
       : tiling_(tiling), sums_(tiling.device(), tiling.tensors().size()) {}
 
-  // Only the second waits for the device.
+  // Waits for the device.
+  Result<std::vector<std::uint32_t>> Of(const Twin& values);
+
+  // The same in two halves, of which only the second waits.
   Status Start(const Twin& values);
   Result<std::vector<std::uint32_t>> Finish();
 
  private:
+  void Queue(const Twin& values);
+
   const Tiling& tiling_;
   Table<std::uint64_t> sums_;
 };

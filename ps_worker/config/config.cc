@@ -68,7 +68,7 @@ Result<WorkerConfig> WorkerConfig::From(const WorkerOptions& options,
   config.settings = settings;
   std::uint64_t elements = 0;
   for (const Parameter& each : parameters) elements += each.values.size();
-  GRADWIRE_LET(overlap, Overlaps(options, settings, elements));
+  GRADWIRE_LET(overlap, Overlaps(options, settings, options.optimizer.elements.value_or(elements)));
   config.overlap = overlap;
   GRADWIRE_TRY(SetJob(options, config));
   GRADWIRE_TRY(SetExtras(options, config));

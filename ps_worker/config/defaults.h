@@ -11,7 +11,7 @@ namespace gradwire {
 // defaults filled in, and all checked.
 Result<wire::SettingsT> SettingsFrom(const WorkerOptions& given);
 
-// Whether a worker with a model of so many elements takes its next steps during an exchange.
+// Whether a worker that trains so many elements takes its next steps during an exchange.
 Result<bool> Overlaps(const WorkerOptions& options, const wire::SettingsT& settings,
                       std::uint64_t elements);
 

@@ -10,7 +10,7 @@ Result<std::unique_ptr<DeviceModel>> DeviceModel::Open(const WorkerConfig& confi
                                                        const std::vector<Share>& shares,
                                                        Slices parameters) {
   const DeviceOptions& options = config.device.value();
-  const cuda::Loan loan{options.stream, options.allocate};
+  const cuda::Loan loan{options.stream, options.allocate, options.always_waits};
   GRADWIRE_LET(device, options.index == DeviceOptions::kEmulated
                            ? cuda::OpenEmulator(loan)
                            : cuda::OpenCheckedGpu(options.index, loan));

@@ -65,6 +65,8 @@ bool Edits::any_unknown() const {
   return std::ranges::any_of(edited_, [this](std::size_t t) { return !layers_[t]->known; });
 }
 
+bool Edits::any_ever() const { return any() || std::ranges::any_of(quiet_, &Quiet::has_ended); }
+
 Status Edits::Reset() {
   for (const std::size_t t : std::exchange(edited_, {})) layers_[t].reset();
   fresh_.assign(fresh_.size(), false);
@@ -361,7 +363,7 @@ std::span<const float> Edits::base(std::size_t tensor) const {
 
 std::span<const float> Edits::marks(std::size_t tensor) const {
   const auto [rounds, needed] = quiet_[tensor];
-  if (!layers_[tensor] && needed == Quiet().needed) return {};
+  if (!layers_[tensor] && !quiet_[tensor].has_ended()) return {};
   const bool first = layers_[tensor] && layers_[tensor]->first;
   return marks_[tensor] = {fresh_[tensor] ? 1.0F : 0.0F, first ? 1.0F : 0.0F, rounds, needed};
 }

@@ -49,6 +49,9 @@ class Edits {
   [[nodiscard]] bool any() const { return !edited_.empty(); }
   [[nodiscard]] bool any_unknown() const;
 
+  // Whether any has had one since the last Reset.
+  [[nodiscard]] bool any_ever() const;
+
   // Around a step of the trainer's own optimizer, which moves the bases as it moves the weights.
   // If the step `exchanges`, a Lay must follow.
   void BeforeStep();
@@ -106,6 +109,8 @@ class Edits {
     static constexpr float kGrowth = 16;
     float rounds = 0;  // With nothing edited or unsent.
     float needed = kGrowth;
+
+    [[nodiscard]] bool has_ended() const { return needed != kGrowth; }
   };
 
   [[nodiscard]] bool local() const { return !arrays_.anchor.empty(); }

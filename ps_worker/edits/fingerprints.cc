@@ -34,8 +34,7 @@ std::uint32_t Fingerprints::Read(const Block& block) const {
 Result<std::vector<bool>> Fingerprints::Changed() {
   std::vector<bool> changed(weights_.size());
   if (device_ != nullptr) {
-    GRADWIRE_TRY(looking_->Start(*device_->parameters()));
-    GRADWIRE_LET(now, looking_->Finish());
+    GRADWIRE_LET(now, looking_->Of(*device_->parameters()));
     GRADWIRE_TRY(FinishRemembering());
     for (std::size_t t = 0; t < now.size(); ++t) changed[t] = now[t] != remembered_[t];
     return changed;

@@ -45,6 +45,15 @@ OptimizerTraits OptimizerTraitsOf(const optim::Optimizer& optimizer) {
   return {false, dynamic_cast<const optim::AdagradOptions*>(&options) != nullptr, 0};
 }
 
+std::uint64_t TrainedElements(const optim::Optimizer& optimizer) {
+  std::uint64_t elements = 0;
+  for (const auto& group : optimizer.param_groups()) {
+    for (const torch::Tensor& each : group.params())
+      elements += each.requires_grad() ? each.numel() : 0;
+  }
+  return elements;
+}
+
 std::unique_ptr<optim::SGD> CopyOf(const optim::SGD& sgd) {
   if (typeid(sgd) != typeid(optim::SGD)) {
     Throw(Error(StatusCode::kInvalidArgument, "a class derived from SGD cannot be copied with its ",
@@ -81,6 +90,7 @@ Optimizer::Optimizer(std::unique_ptr<optim::Optimizer> inner, const torch::nn::M
       share_buffers_(options.share_buffers) {
   CopyGroups(*inner_, *this);
   options.optimizer = OptimizerTraitsOf(*inner_);
+  options.optimizer.elements = TrainedElements(*inner_);
   stepped_here_ = Throw(Worker::SchemeOf(options)) != Scheme::kDgc;
   const torch::Device device = Throw(Place(model, options));
   on_device_ = options.device.has_value();

@@ -9,10 +9,15 @@ namespace gradwire {
 namespace {
 
 // Only LibTorch's CPU libraries are linked. Where those do not give a stream's handle, the worker
-// uses the default stream once the trainer's has drained.
+// uses the default stream once the trainer's has drained, and drains that in turn.
+template <typename Stream>
+constexpr bool kHasHandle = requires(const Stream& stream) {
+  stream.native_handle();
+};
+
 template <typename Stream>
 void* HandleOf(const Stream& stream) {
-  if constexpr (requires { stream.native_handle(); }) {
+  if constexpr (kHasHandle<Stream>) {
     return stream.native_handle();
   } else {
     stream.synchronize();
@@ -38,6 +43,7 @@ Result<torch::Device> Place(const torch::nn::Module& model, WorkerOptions& optio
   options.device->stream = [device] {
     return HandleOf(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
   };
+  options.device->always_waits = !kHasHandle<c10::Stream>;
   options.device->allocate = [device](std::size_t bytes) -> std::shared_ptr<void> {
     try {
       const auto tensor = std::make_shared<torch::Tensor>(torch::empty(

@@ -4,6 +4,7 @@ import inspect
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from gradwire import _core
 
@@ -51,9 +52,11 @@ def describe(optimizer: torch.optim.Optimizer, options: _core.Options) -> None:
     momentum = betas[0] if betas else group.get("momentum") or group.get("beta1") or 0
     if "max_momentum" in group:  # A scheduler cycles it.
         momentum = (group["base_momentum"] + group["max_momentum"]) / 2
+    parameters = (each for group in optimizer.param_groups for each in group["params"])
     options.describe_optimizer(
         sgd=is_plain_sgd(optimizer),
         adaptive=betas is not None or "eps" in group,
         momentum=float(momentum),
         has_modes=all(callable(getattr(optimizer, name, None)) for name in ("train", "eval")),
+        elements=sum(p.numel() for p in parameters if p.requires_grad and not is_lazy(p)),
     )

@@ -127,6 +127,17 @@ def test_a_tensor_costs_no_more_once_its_edits_have_ended(start, name):
     assert digest(runs[0]) == digest(runs[1])
 
 
+@pytest.mark.parametrize("name", ["dgc", "delta"])
+def test_a_rank_whose_edits_have_ended_gets_anothers_last_ones(start, name):
+    def work(optimizer, model):
+        model[2].weight.data[0] = 0.25
+        plain_run(optimizer, model, 40)
+        if optimizer.rank == 1:
+            model[2].weight.data[1] = 0.5
+
+    assert Scheme(name, start).run(work)[2].weight[1].eq(0.5).all()
+
+
 @pytest.mark.parametrize("steps", [0, 6, 7])
 def test_weights_that_are_swapped_in_at_the_end_are_the_jobs(scheme, tmp_path, steps):
     averaged = new_model(3)

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import os
 import sys
 from contextlib import suppress
 from functools import partial
@@ -14,7 +15,7 @@ from torch import nn
 
 import gradwire
 from gradwire import NotFiniteError, _core, _devices
-from support import adamw, attach, digest, new_model, new_sgd, on, on_ranks
+from support import adamw, attach, digest, new_model, new_sgd, on, on_ranks, wait_until
 from tools.processes import ROOT, output_of
 
 RECIPES = {
@@ -294,17 +295,23 @@ def test_cuda_work_is_ordered_on_a_busy_stream_of_the_trainers_own(start, recipe
     assert train(busy=True) == train(busy=False)
 
 
+def threads():
+    return set(os.listdir("/proc/self/task"))
+
+
 @needs_gpu
 def test_a_cuda_graph_can_be_captured_during_an_exchange(start):
     """The other rank is on the host, and lets the round close in the middle of the capture."""
     shards, models = start(), (awkward_model("cuda"), awkward_model("cpu"))
     ranks = on_ranks(2, lambda rank: join(shards, models[rank], "overlap", rank == 0, rank, 2))
+    idle = threads()
     advance(ranks[0], models[0], 2)
+    exchanging = threads() - idle
     graph, counter = torch.cuda.CUDAGraph(), torch.zeros(1, device="cuda")
     with torch.cuda.graph(graph):
         counter += 1
-        advance(ranks[1], models[1], 2)
-        models[1].eval()
+        on_ranks(1, lambda _: advance(ranks[1], models[1], 2))  # AdamW refuses this thread.
+        wait_until(lambda: exchanging - threads())
     graph.replay()
     on_ranks(2, lambda rank: ranks[rank].close())
     assert counter.item() == 1

@@ -184,7 +184,8 @@ def test_a_large_model_overlaps_by_default(elements, options, overlaps):
     """Then a round's steps start before the job's weights have moved."""
 
     def after_a_round(**chosen):
-        model = nn.ParameterList([torch.zeros(elements)])
+        model = nn.ParameterList([torch.zeros(elements), torch.zeros(10)])
+        model[1].requires_grad_(False)  # It does not count.
         with gradwire.Optimizer(adamw(model.parameters()), model, **chosen) as optimizer:
             for _ in range(2):
                 model[0].grad = torch.linspace(-1, 1, elements)
