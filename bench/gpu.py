@@ -99,7 +99,7 @@ def compress(emulate: bool) -> None:
         if not 1 < ours["bytes"] / (DENSITY * shapes.elements(model)) < 3:
             raise AssertionError(f"the kernels did not do the work: {ours}")
         step, floor = ours["compress_seconds"], COPIES_IN_A_STEP * ours["copy_seconds"]
-        layouts = model, [(shapes.elements(model),)]
+        layouts: list[list[tuple[int, ...]]] = [model, [(shapes.elements(model),)]]
         ratios = [time_torch(each, torch.device(device), steps) / step for each in layouts]
         table.add(title, step * 1e3, step / floor, *ratios)
         torch.cuda.empty_cache()
