@@ -76,7 +76,7 @@ class Trainer:
         )
         with _seeding, torch.device(scale.device):
             torch.manual_seed(seed)
-            self.model: nn.Module = transformers.GPT2LMHeadModel(config)  # type: ignore[no-untyped-call]
+            self.model: nn.Module = transformers.GPT2LMHeadModel(config)
         self.model.train()
         self.optimizer: torch.optim.Optimizer = torch.optim.AdamW(
             self.model.parameters(), PEAK_RATE, (0.9, 0.95), weight_decay=0.1, fused=True
