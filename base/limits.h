@@ -27,6 +27,7 @@ inline constexpr std::size_t kMaxJobs = 256;
 inline constexpr std::size_t kMaxScalars = 32;
 inline constexpr std::size_t kMaxScalarNameBytes = 64;
 inline constexpr std::uint32_t kMaxLocalSteps = 1'000'000;
+inline constexpr std::uint32_t kMaxFragments = 256;
 inline constexpr std::size_t kMaxBufferBytes = std::size_t{1} << 30;
 inline constexpr std::uint32_t kMaxStaleness = 64;
 inline constexpr std::uint32_t kMaxThreads = 256;

@@ -95,7 +95,7 @@ Result<wire::JobSpecT> Survey(BlockingClient& fleet, std::vector<std::uint64_t>&
 // The round of the weights that it has put into `file`, or nothing if the job moved on.
 Result<std::optional<std::uint64_t>> ReadShards(BlockingClient& fleet, const wire::JobSpecT& spec,
                                                 std::vector<std::uint64_t> epochs,
-                                                const ModelFile& file) {
+                                                ModelFile& file) {
   const Model& model = file.model;
   const bool decays = spec.settings && ReplicasDecay(*spec.settings);
   const FloatBuffer decay(decays ? model.elements() : 0);
@@ -104,6 +104,10 @@ Result<std::optional<std::uint64_t>> ReadShards(BlockingClient& fleet, const wir
                                       decays ? model.Split(decay.span()) : Slices(), pool));
   Snapshot snapshot(fleet.rpc(), transfers, std::move(epochs));
   GRADWIRE_LET(taken, fleet.Run(snapshot.Take()));
+  for (const Transfer& transfer : transfers) {
+    for (const auto& [block, stub] : transfer.left_out())
+      file.left_out.insert(model.tensors()[transfer.replica().share().blocks[block].tensor].name);
+  }
   return taken ? std::optional(snapshot.round()) : std::nullopt;
 }
 
@@ -193,6 +197,11 @@ Result<bool> TryExport(const ClientOptions& options, const std::string& path, bo
   GRADWIRE_TRY(WriteSafetensors(path, file, metadata).Within(Quote(path)));
   std::cout << "wrote round " << *round << " of job " << Quote(options.job) << " to " << Quote(path)
             << '\n';
+  if (file.left_out.empty()) return true;
+  LogWarning(
+      "it lacks ", file.left_out.size(), " frozen parameters that never left the workers, ",
+      "such as ", Quote(*file.left_out.begin()), ". Load it over the model that they began ",
+      "with, using strict=False, or first let a worker with share_frozen=True join and close");
   return true;
 }
 

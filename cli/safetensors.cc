@@ -279,6 +279,7 @@ Result<Contents> ContentsOf(const ModelFile& file) {
   const std::vector<std::span<float>> values = file.model.Split(file.values.span());
   for (std::size_t t = 0; t < values.size(); ++t) {
     TensorSpec spec = file.model.tensors()[t];
+    if (file.left_out.contains(spec.name)) continue;
     const bool complex =
         file.extras.complex.contains(spec.name) && !spec.shape.empty() && spec.shape.back() == 2;
     if (complex) spec.shape.pop_back();
@@ -287,8 +288,9 @@ Result<Contents> ContentsOf(const ModelFile& file) {
   for (const Buffer& buffer : file.extras.buffers) {
     GRADWIRE_TRY(contents.Add(buffer.name, buffer.type, buffer.shape, buffer.bytes));
   }
-  for (const auto& [alias, name] : file.extras.aliases)
-    GRADWIRE_TRY(contents.AddAlias(alias, name));
+  for (const auto& [alias, name] : file.extras.aliases) {
+    if (!file.left_out.contains(name)) GRADWIRE_TRY(contents.AddAlias(alias, name));
+  }
   return contents;
 }
 

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <map>
+#include <set>
 #include <span>
 #include <string>
 
@@ -14,8 +15,9 @@ namespace gradwire::cli {
 
 struct ModelFile {
   Model model;
-  FloatBuffer values;  // In the model's order.
-  Extras extras;       // Without an optimizer's state.
+  FloatBuffer values;                   // In the model's order.
+  Extras extras;                        // Without an optimizer's state.
+  std::set<std::string> left_out = {};  // Parameters that are not written.
 };
 
 // Takes every type that PyTorch has. Parameters become float32, and complex ones pairs of those in

@@ -87,10 +87,7 @@ bool Catalog::IsMoving(const std::string& name) const {
 }
 
 void Catalog::OnPing(const std::string& name, const wire::PingT& ping) {
-  if (Entry* const entry = Find(name); entry != nullptr && ping.moving) {
-    entry->since_moving = {};
-    entry->job->NoteMoving();
-  }
+  if (Entry* const entry = Find(name); entry != nullptr && ping.moving) entry->NoteMoving();
   if (ping.transfer == 0) return;
   for (const std::string& each : {name, DepositOf(name)}) {
     if (Entry* const entry = Find(each)) entry->job->snapshots().Renew(ping.transfer);
@@ -194,8 +191,16 @@ Message Catalog::OnUploadPage(const std::string& name, const wire::UploadPageT& 
   found->second.idle = {};
   found->second.dense_bytes += TotalBytes(payload);
   const Status written =
-      WritePage(payload, slices.subspan(std::min<std::size_t>(page.first, slices.size())));
+      WritePage(payload, slices.subspan(std::min<std::size_t>(page.first, slices.size())),
+                /*may_have_stubs=*/true);
   if (!written.ok()) return FailureMessage(written);
+  for (std::size_t i = 0; i < payload.size(); ++i) {
+    const std::optional<Stub> stub = Stub::From(payload[i].view());
+    if (stub && !stub->frozen && found->second.upload.round > 0)
+      return FailureMessage(Error(StatusCode::kCorrupt, "only a new job can do without weights"));
+    const Status set = found->second.state->SetStub(page.first + i, stub);
+    if (!set.ok()) return FailureMessage(set);
+  }
   std::size_t& filled = found->second.filled;
   if (page.first <= filled) filled = std::max(filled, page.first + payload.size());
   return wire::DoneT();
@@ -212,7 +217,7 @@ Message Catalog::OnCommit(const std::string& name, const wire::CommitT& commit) 
   Staged staged = std::move(staged_.extract(found).mapped());
   const wire::UploadT& upload = staged.upload;
   if (std::optional<Message> refusal = Refusal(name, upload)) return std::move(*refusal);
-  if (HashSlices(staged.slices, pool_) != commit.hash) {
+  if (HashSlices(staged.slices, pool_, staged.state->stubs()) != commit.hash) {
     // A late copy of an Upload may have begun it anew after a restart.
     if (staged.filled < staged.slices.size()) return wire::StaleT();
     return FailureMessage(Error(StatusCode::kCorrupt, "the uploaded weights have a wrong hash, so ",
@@ -283,6 +288,7 @@ Message Catalog::OnPin(const std::string& name, const wire::PinT& pin) {
   const wire::Mark mark(state.spec().generation, pin.round);
   if (journal_->HasPin(name, mark)) return wire::DoneT();
   if (state.round() > pin.round) return decline(Cat("it is at round ", state.round()));
+  if (state.incomplete()) return decline("it has yet to get some of the first weights");
   if (!job.paused()) {
     job.Pause(true);
     journal_->Pin(name, state, mark);
@@ -308,7 +314,7 @@ Message Catalog::OnRewind(const std::string& name, const wire::RewindT& rewind) 
     if (!read.ok()) return FailureMessage(read.Within("the pinned checkpoint cannot be read"));
     state = std::move(*fresh);
   } else if (saved.generation() == rewind.generation && saved.round() == old.round() &&
-             job.failure().ok()) {
+             job.failure().ok() && !old.incomplete()) {
     state = job.Release();
   } else {
     return wire::DeclinedT{.reason = Cat("it has no checkpoint pinned at round ", saved.round())};

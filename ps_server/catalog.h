@@ -18,6 +18,10 @@ class Catalog {
  public:
   struct Entry {
     [[nodiscard]] bool writing() const { return since_writing < kTransferLull; }
+    void NoteMoving() {
+      since_moving = {};
+      job->NoteMoving();
+    }
 
     wire::JobStatusT counters;  // They outlive the job's epochs.
     std::unique_ptr<Job> job;

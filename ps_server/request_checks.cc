@@ -57,6 +57,9 @@ Status CheckRequest(const Message& request, wire::Place place) {
   if (const auto* push = request.As<wire::PushT>()) {
     GRADWIRE_TRY(Require(push->base <= push->round, "a base after its round"));
     GRADWIRE_TRY(Require(push->steps <= kMaxLocalSteps, "too many steps"));
+    GRADWIRE_TRY(Require(
+        push->fitting_steps <= kMaxLocalSteps && (!push->cadence || IsPossible(*push->cadence)),
+        "an impossible plan"));
     return CheckRound(push->round);
   }
   if (const auto* hello = request.As<wire::HelloT>()) {
@@ -95,6 +98,8 @@ Status CheckRequest(const Message& request, wire::Place place) {
   if (const auto* catch_up = request.As<wire::CatchUpT>()) return CheckRound(catch_up->until);
   if (const auto* roll = request.As<wire::RollT>())
     return Require(roll->clients.size() <= kMaxDrawnClients, "too many clients");
+  if (const auto* fill = request.As<wire::FillT>())
+    return Require(fill->blocks.size() == request.payload.size(), "blocks without weights");
   if (const auto* pin = request.As<wire::PinT>()) return CheckRound(pin->round);
   if (const auto* describe = request.As<wire::DescribeT>())
     return CheckPlace(*describe->place, place);

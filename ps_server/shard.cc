@@ -220,6 +220,7 @@ std::optional<Message> Shard::RouteToJob(const Origin& origin, Message& request,
         Error(StatusCode::kLimit, "the pushes of the job's open rounds would take ",
               "more than --max-memory. Add shards or memory, or lower the density"));
   }
+  if (request.As<wire::FillT>() != nullptr && !request.payload.empty()) entry.NoteMoving();
   Effects effects;
   const double since = options_.stopwatch();
   job.OnRequest(origin, request, effects);

@@ -27,7 +27,9 @@ struct OptimizerTraits {
   // It works the weights to evaluate out from its state, as a schedule-free one does. That state
   // must then be the same on every rank.
   bool has_modes = false;
-  std::optional<std::uint64_t> elements;  // How many it trains. Unset: all of the parameters'.
+  // How many it trains, if the trainer can go by whichever Scheme results. Enough make the plan
+  // far.
+  std::uint64_t elements = 0;
 };
 
 // How a worker reaches what its trainer has besides the parameters. Set the first two or neither.

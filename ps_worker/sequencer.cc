@@ -55,6 +55,7 @@ Status Sequencer::Join(const WorkerOptions& options) {
   const bool any_lookahead =
       TraitsOf(session_.config().settings).steps_locally && !options.lookahead;
   GRADWIRE_TRY(runtime_.Run(session_.Join({options.allow_stale, any_lookahead})).status());
+  GRADWIRE_TRY(backfill_.Start());
   GRADWIRE_TRY(state_sync_.Fetch(/*holding=*/false));
   recipe_->Restart();
   session_.TakeContinuity();
@@ -113,9 +114,10 @@ Status Sequencer::Begin() {
 
 void Sequencer::EndStep() {
   Stand();
+  ++own_steps_;
   const WorkerConfig& config = session_.config();
   const bool warming_up = stats().steps < config.settings.warmup_steps;
-  if (const auto advice = waits_.EndStep(clock_(), warming_up, config.overlap))
+  if (const auto advice = waits_.EndStep(clock_(), warming_up, session_.config().fits_link))
     LogInfo("rank ", config.rank, ": ", *advice);
 }
 
@@ -169,7 +171,9 @@ void Sequencer::AttachReport() {
 
 Task<> Sequencer::MeasuredExchange() {
   if (!recipe_->mid_step()) before_step_ = recipe_->stats();
+  const Stopwatch stopwatch;
   co_await recipe_->Exchange();
+  round_seconds_ = stopwatch();
   const WorkerStats after = recipe_->stats();
   last_ratio_ =
       CompressionRatio(Dense(after) - Dense(before_step_), Real(after) - Real(before_step_));
@@ -186,7 +190,16 @@ Status Sequencer::Waiting(const Work& work) {
 
 Status Sequencer::Exchange() {
   if (reporter_.IsDue()) AttachReport();
-  return Waiting([this] { return runtime_.Run(MeasuredExchange(), upload_if_asked_).status(); });
+  GRADWIRE_TRY(
+      Waiting([this] { return runtime_.Run(MeasuredExchange(), upload_if_asked_).status(); }));
+  NoteRound(round_seconds_);
+  return {};
+}
+
+void Sequencer::NoteRound(double seconds) {
+  if (!session_.config().fits_link) return;
+  if (const auto steps = fitter_.AddRound(seconds, own_steps_, waits_.busy_seconds()))
+    recipe_->AskForLocalSteps(*steps);
 }
 
 Task<> Sequencer::PreparedExchange(Work prepare) {
@@ -212,6 +225,7 @@ Status Sequencer::Settle() {
   if (!runtime_.exchanging()) return {};
   Status settled = Waiting([this] { return runtime_.Settle(); });
   reporter_.CountEncoding(preparing_seconds_);
+  NoteRound(preparing_seconds_ + round_seconds_);
   return settled;
 }
 
@@ -289,12 +303,15 @@ Result<WorkerState> Sequencer::State() {
   if (DeviceModel* const device = recipe_->device()) GRADWIRE_TRY(device->ReadState());
   if (edits_ != nullptr && !runtime_.closed() && !runtime_.forked()) GRADWIRE_TRY(edits_->Notice());
   state_saved_ = true;
+  recipe_->FollowCadence();
   return recipe_->Save();
 }
 
-Result<bool> Sequencer::Load(const WorkerState& state) {
+Result<bool> Sequencer::Load(const WorkerState& saved) {
   GRADWIRE_TRY(runtime_.CheckOpen());
   GRADWIRE_TRY(Settle());
+  std::vector<float> zeros;
+  const WorkerState state = recipe_->Migrated(saved, zeros);
   GRADWIRE_TRY(recipe_->CheckState(state));
   // The trainer may have loaded the saved weights into its model first. The state has them too.
   if (joined_.kept()) GRADWIRE_TRY(joined_.PutBack());
@@ -307,6 +324,7 @@ Result<bool> Sequencer::Load(const WorkerState& state) {
   }
   if (overwritten) session_.DistrustWeights();
   GRADWIRE_LET(loaded, runtime_.Run(recipe_->Load(state)));
+  recipe_->AfterLoad();
   const bool restored = loaded == Recipe::Loaded::kRestored;
   if (overwritten) GRADWIRE_TRY(runtime_.Run(session_.Sync()).status());
   if (restored) {
@@ -335,12 +353,12 @@ Result<bool> Sequencer::Load(const WorkerState& state) {
 Status Sequencer::Close(bool finished) {
   GRADWIRE_TRY(Begin());
   GRADWIRE_TRY(Settle());
-  const bool has_steps = recipe_->local_steps().taken > 0;
+  const bool has_steps = recipe_->has_steps_to_push();
   // Where this rank's edits have ended, another's may not have, and come in the last round.
   const bool has_edits = edits_ != nullptr && edits_->any_ever();
   // A trainer that is to resume from its state needs the job to stay at that round.
   const bool pushes = (has_steps || has_edits) && !(stop_signals_.recent() && state_saved_);
-  ended_with_empty_round_ = pushes && !has_steps;
+  ended_with_empty_round_ = pushes && recipe_->local_steps().taken == 0;
   return Leave(pushes, /*interrupted=*/!finished || stop_signals_.any());
 }
 
@@ -352,6 +370,7 @@ Status Sequencer::Leave(bool pushes, bool interrupted) {
     GRADWIRE_TRY(recipe_->PushLast(*this, pushes, model_saved_));
     GRADWIRE_TRY(runtime_.Run(session_.Drain()).status());
     GRADWIRE_TRY(averager_.Close(keeps));
+    GRADWIRE_TRY(runtime_.Run(session_.AwaitWeights()).status());
     AttachReport();
     GRADWIRE_LET(alone, runtime_.Run(session_.Leave(/*finished=*/true, interrupted)));
     last = alone;
@@ -364,6 +383,7 @@ Status Sequencer::Leave(bool pushes, bool interrupted) {
   }
   if (last) GRADWIRE_TRY(state_sync_.UploadOnLeave());
   averager_.Stop();
+  backfill_.Stop();
   LogSummary();
   return runtime_.Close();
 }
@@ -378,7 +398,10 @@ void Sequencer::LogSummary() {
 }
 
 void Sequencer::Abandon() {
-  if (!runtime_.forked() && !runtime_.busy()) averager_.Stop();
+  if (!runtime_.forked() && !runtime_.busy()) {
+    averager_.Stop();
+    backfill_.Stop();
+  }
   runtime_.Abandon([this] {
     AttachReport();
     return session_.Leave(/*finished=*/false);
@@ -390,7 +413,8 @@ WorkerStats Sequencer::stats() {
   if (!runtime_.exchanging()) stats.last_compression_ratio = last_ratio_;
   stats.bytes_pushed += runtime_.pulse().bytes_sent;
   stats.bytes_pulled += runtime_.pulse().bytes_received;
-  for (const WorkerStats& other : {state_sync_.traffic(), averager_.traffic()}) {
+  for (const WorkerStats& other :
+       {state_sync_.traffic(), averager_.traffic(), backfill_.traffic()}) {
     stats.bytes_pushed += other.bytes_pushed;
     stats.bytes_pulled += other.bytes_pulled;
     stats.dense_bytes_pushed += other.dense_bytes_pushed;
@@ -401,7 +425,7 @@ WorkerStats Sequencer::stats() {
   stats.exchange_seconds = waits_.waited();
   stats.waiting_share = waits_.share();
   const std::uint64_t rounds = stats.round - (ended_with_empty_round_ && stats.round > 0 ? 1 : 0);
-  stats.steps = rounds * session_.config().settings.local_steps / recipe_->rounds_per_step() +
+  stats.steps = StepsBefore(recipe_->cadence(), rounds) / recipe_->rounds_per_step() +
                 recipe_->local_steps().taken;
   return stats;
 }

@@ -2,10 +2,12 @@
 
 #include "gradwire/ps_worker/edits/joined_weights.h"
 #include "gradwire/ps_worker/recipes/recipe.h"
+#include "gradwire/ps_worker/runtime/link_fitter.h"
 #include "gradwire/ps_worker/runtime/reporter.h"
 #include "gradwire/ps_worker/runtime/stop_signals.h"
 #include "gradwire/ps_worker/runtime/wait_meter.h"
 #include "gradwire/ps_worker/sharing/averager.h"
+#include "gradwire/ps_worker/sharing/backfill.h"
 #include "gradwire/ps_worker/sharing/state_sync.h"
 
 namespace gradwire {
@@ -36,7 +38,7 @@ class Sequencer final : private Rounds {
   Status Sync();
   Result<bool> Checkpoint();
   Result<WorkerState> State();
-  Result<bool> Load(const WorkerState& state);
+  Result<bool> Load(const WorkerState& saved);
   Status Close(bool finished);
   void Abandon();
   [[nodiscard]] WorkerStats stats();
@@ -72,6 +74,7 @@ class Sequencer final : private Rounds {
 
   Status Waiting(const Work& work);
   void AttachReport();
+  void NoteRound(double seconds);
   void LogSummary();
   Task<> MeasuredExchange();
   Task<> PreparedExchange(Work prepare);
@@ -85,6 +88,9 @@ class Sequencer final : private Rounds {
   Reporter reporter_;
   const Stopwatch clock_;
   WaitMeter waits_;
+  LinkFitter fitter_{session_.config().settings.overlap};
+  std::uint64_t own_steps_ = 0;
+  double round_seconds_ = 0;  // The last exchange's, without preparing it.
   double last_ratio_ = 0;
   double preparing_seconds_ = 0;  // Of the exchange in the background.
   WorkerStats before_step_;       // The recipe's.
@@ -93,6 +99,7 @@ class Sequencer final : private Rounds {
   StateSync state_sync_;
   const Work upload_if_asked_ = [this] { return state_sync_.UploadIfAsked(); };
   Averager averager_;
+  Backfill backfill_{runtime_};
   JoinedWeights joined_;
   StopSignals stop_signals_;
   bool model_saved_ = false;  // Since the last step, as is the next.

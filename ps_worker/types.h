@@ -25,6 +25,7 @@ struct Parameter {
   std::string name;
   std::vector<std::int64_t> shape;
   std::span<float> values;  // The worker updates these in place, for as long as it is open.
+  bool frozen = false;      // It is not expected to change, so it need not be uploaded.
 };
 
 // As in torch.optim.SGD.
@@ -113,7 +114,7 @@ struct TensorState {
   std::span<const float> anchor;       // What its progress is measured from.
   std::span<const float> pending;      // What the next push takes besides that progress.
   std::span<const float> codec_state;  // Unlike the others, of any size.
-  std::span<const float> edited;       // The trainer's weights, if it has ever edited this tensor.
+  std::span<const float> edited;       // The trainer's weights, while it is editing this tensor.
   std::span<const float> edit_marks;   // The four numbers of Edits::marks.
 };
 
@@ -142,6 +143,8 @@ struct WorkerState {
   // The recipe, codec and memory, which give the arrays their meaning. Checked unless empty.
   std::string method;
   std::uint64_t missed_rounds = 0;  // Those that the job has closed without this trainer.
+  // The fields of a Cadence in job.fbs. All are 0 in a state that is older than those.
+  std::array<std::uint64_t, 5> cadence = {};
 };
 
 }  // namespace gradwire

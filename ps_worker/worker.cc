@@ -1,11 +1,11 @@
 #include "gradwire/ps_worker/worker.h"
 
 #include "gradwire/base/log.h"
-#include "gradwire/compression/format/block_form.h"
 #include "gradwire/ps_worker/config/defaults.h"
 #include "gradwire/ps_worker/encoding/placement.h"
 #include "gradwire/ps_worker/rpc/socket_driver.h"
 #include "gradwire/ps_worker/sequencer.h"
+#include "gradwire/ps_worker/session/job_plan.h"
 #include "gradwire/schema/settings.h"
 
 namespace gradwire {
@@ -34,6 +34,11 @@ Worker::Worker(std::unique_ptr<Sequencer> impl) : impl_(std::move(impl)) {}
 Worker::~Worker() {
   Abandon();
   if (impl_->runtime().forked()) std::ignore = impl_.release();
+}
+
+Status Worker::SettlePlan(WorkerOptions& options) {
+  GRADWIRE_TRY(ConfigureLogFromEnvironment());
+  return gradwire::SettlePlan(options);
 }
 
 Result<Scheme> Worker::SchemeOf(const WorkerOptions& options) {
@@ -76,10 +81,8 @@ bool Worker::missed() const { return impl_->recipe().missed(); }
 WorkerStats Worker::stats() const { return impl_->stats(); }
 
 bool Worker::exact() const {
-  const WorkerConfig& config = impl_->recipe().session().config();
-  const wire::SettingsT& s = config.settings;
-  return s.density >= 1 && s.pull_density >= 1 && s.value_bits == kExactBits && !s.codecs &&
-         s.local_steps == 1 && !config.overlap && !RoundsCloseEarly(s) && s.max_staleness == 0;
+  const wire::SettingsT& settings = impl_->recipe().session().config().settings;
+  return IsExact(settings) && !settings.overlap;
 }
 
 MeanGradient Worker::mean(std::size_t parameter) const {

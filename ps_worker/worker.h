@@ -25,6 +25,10 @@ class Sequencer;
 // the edit, and passes it on to the job. Under kGradient it stays on this worker, as under DDP.
 class Worker {
  public:
+  // If the plan is left to the model's size, asks the shards whether the job already has another,
+  // and sets that. It comes before the other calls, for a trainer that gives `optimizer.elements`.
+  static Status SettlePlan(WorkerOptions& options);
+
   // The scheme of the recipe that these options ask for, or what is wrong with its settings.
   static Result<Scheme> SchemeOf(const WorkerOptions& options);
 

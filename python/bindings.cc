@@ -17,7 +17,8 @@ namespace {
 
 using Group = std::array<double, 6>;  // The fields of an SgdGroup.
 using Stamp = std::tuple<std::uint64_t, std::uint64_t, std::uint32_t, std::uint64_t, std::uint32_t,
-                         std::uint32_t, std::string, std::uint64_t>;
+                         std::uint32_t, std::string, std::uint64_t, decltype(WorkerState::cadence)>;
+using Spec = std::tuple<std::string, Shape, bool>;  // A Parameter without its values.
 using SavedTensor = std::tuple<std::string, Shape, std::map<std::string, Input>>;
 
 using Weights = nb::ndarray<float, nb::c_contig>;
@@ -88,8 +89,8 @@ class BoundWorker {
   }
 
   // `arrays` is empty, and there is no `read` or `write`, for a worker that only averages.
-  BoundWorker(WorkerOptions options, const std::vector<std::tuple<std::string, Shape>>& specs,
-              std::vector<Weights> arrays, std::optional<Reader> read, std::optional<Writer> write,
+  BoundWorker(WorkerOptions options, const std::vector<Spec>& specs, std::vector<Weights> arrays,
+              std::optional<Reader> read, std::optional<Writer> write,
               const std::function<void(std::string)>& publish,
               const std::function<std::string()>& fetch, StreamOf stream_of,
               const Allocate& allocate)
@@ -101,11 +102,11 @@ class BoundWorker {
         write_(std::move(write)) {
     std::vector<Parameter> parameters;
     parameters.reserve(specs.size());
-    for (const auto& [name, shape] : specs) {
+    for (const auto& [name, shape, frozen] : specs) {
       parameters.push_back({name, shape,
-                            arrays_.empty()
-                                ? std::span<float>()
-                                : SpanOf(place_.Checked(arrays_.at(parameters.size())))});
+                            arrays_.empty() ? std::span<float>()
+                                            : SpanOf(place_.Checked(arrays_.at(parameters.size()))),
+                            frozen});
     }
     if (read_ && write_) {
       options.extras = AccessThrough(*read_, *write_);
@@ -201,14 +202,14 @@ class BoundWorker {
       tensors.append(nb::make_tuple(tensor.name, tensor.shape, views));
     }
     return {{state.run, state.round, state.rank, state.incarnation, state.local_steps,
-             state.skipped_steps, state.method, state.missed_rounds},
+             state.skipped_steps, state.method, state.missed_rounds, state.cadence},
             tensors};
   }
 
   [[nodiscard]] bool Load(const Stamp& stamp, const std::vector<SavedTensor>& tensors) const {
     WorkerState state;
     std::tie(state.run, state.round, state.rank, state.incarnation, state.local_steps,
-             state.skipped_steps, state.method, state.missed_rounds) = stamp;
+             state.skipped_steps, state.method, state.missed_rounds, state.cadence) = stamp;
     for (const auto& [name, shape, arrays] : tensors) {
       TensorState& tensor = state.tensors.emplace_back(TensorState{name, shape});
       for (const auto& [key, array] : kStateArrays) {
@@ -243,6 +244,10 @@ void BindOptions(nb::module_& module) {
       .value("DGC", Scheme::kDgc)
       .value("DELTA", Scheme::kDelta)
       .value("GRADIENT", Scheme::kGradient);
+  options.def("settle_plan", [](WorkerOptions& o) {
+    o.interrupted = SignalRaised;
+    Raise(WithoutGil([&] { return Worker::SettlePlan(o); }));
+  });
   options.def("scheme", [](const WorkerOptions& o) { return ValueOf(Worker::SchemeOf(o)); });
   options.def(
       "choose_device",
@@ -298,8 +303,8 @@ void BindWorker(nb::module_& module) {
       .def_ro("weights_written", &StepOrder::weights_written);
   using W = const BoundWorker&;
   nb::class_<BoundWorker>(module, "Worker")
-      .def(nb::init<WorkerOptions, const std::vector<std::tuple<std::string, Shape>>&,
-                    std::vector<Weights>, std::optional<Reader>, std::optional<Writer>,
+      .def(nb::init<WorkerOptions, const std::vector<Spec>&, std::vector<Weights>,
+                    std::optional<Reader>, std::optional<Writer>,
                     const std::function<void(std::string)>&, const std::function<std::string()>&,
                     StreamOf, const Allocate&>(),
            "options"_a, "specs"_a, "arrays"_a.noconvert(), "read"_a.none(), "write"_a.none(),

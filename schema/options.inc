@@ -99,7 +99,8 @@ GRADWIRE_OPTION(outer_eps, std::optional<double>, 1e-8, kJob, kDelta, From(v, 1e
 GRADWIRE_OPTION(overlap, std::optional<bool>, {}, kOwn, kDelta | kTrainers, Any(),
     "Exchanges while stepping.")
 GRADWIRE_OPTION(share_buffers, bool, true, kOwn, kAll, Any(), "Averages the model's buffers.")
-GRADWIRE_OPTION(share_frozen, bool, true, kOwn, kAll, Any(), "Faces list frozen parameters too.")
+GRADWIRE_OPTION(share_frozen, std::optional<bool>, {}, kOwn, kAll, Any(),
+    "Whether the shards get frozen parameters. Unset: only when needed.")
 GRADWIRE_FIELD(OptimizerTraits optimizer)
 GRADWIRE_FIELD(ExtrasAccess extras)
 
@@ -115,6 +116,10 @@ GRADWIRE_FIELD(std::optional<DeviceOptions> device)
 GRADWIRE_OPTION(on_device, bool, true, kOwn, kAll, Any(), "Faces compress on the model's GPU.")
 GRADWIRE_OPTION(allow_stale, bool, false, kOwn, kAll, Any(),
     "Goes on from older weights if the latest are lost.")
+GRADWIRE_OPTION(plan, std::string, "auto", kOwn, kTrainers, Any(),
+    "Which defaults apply: near, far, or fit, which is far with local_steps fitted to the link.")
+GRADWIRE_OPTION(fragments, std::optional<std::int64_t>, 1, kJob, kDelta | kTrainers,
+    From(v, 1, kMaxFragments), "The parts of the model, of which each round carries one.")
 
 #undef GRADWIRE_OPTION
 #undef GRADWIRE_FIELD

@@ -30,24 +30,40 @@ std::uint64_t SliceBytes(std::span<const std::span<float>> slices) {
   return bytes;
 }
 
-Frames ReadPage(std::span<const std::span<float>> slices, std::size_t page_bytes) {
-  page_bytes = std::clamp(page_bytes, kPageBytes, kLargestPageBytes);
+Frame FrameOf(std::span<const float> slice) {
+  return IsZero(slice) ? Frame() : Frame::CopyOf(AsBytes(slice));
+}
+
+Frames ReadPage(std::span<const std::span<float>> slices, std::size_t page_bytes, std::size_t first,
+                const Stubs& stubs) {
+  page_bytes = std::clamp(page_bytes, kSmallestPageBytes, kLargestPageBytes);
   Frames page;
   std::size_t bytes = 0;
-  for (const std::span<float> slice : slices) {
+  for (std::size_t i = first; i < slices.size(); ++i) {
     if (bytes >= page_bytes || page.size() == kPageSlices) break;
-    page.push_back(IsZero(slice) ? Frame() : Frame::CopyOf(AsBytes(slice)));
+    const auto stub = stubs.find(i);
+    page.push_back(stub == stubs.end() ? FrameOf(slices[i]) : Frame(stub->second.ToBytes()));
     bytes += page.back().size();
   }
   return page;
 }
 
-Status WritePage(const Frames& page, std::span<const std::span<float>> slices) {
+Stubs StubsIn(const Frames& page, std::size_t first) {
+  Stubs stubs;
+  for (std::size_t i = 0; i < page.size(); ++i) {
+    if (const std::optional<Stub> stub = Stub::From(page[i].view())) stubs[first + i] = *stub;
+  }
+  return stubs;
+}
+
+Status WritePage(const Frames& page, std::span<const std::span<float>> slices,
+                 bool may_have_stubs) {
   if (page.empty() || page.size() > slices.size()) {
     return Error(StatusCode::kCorrupt, "a page has ", page.size(), " blocks where ", slices.size(),
                  " remain");
   }
   for (std::size_t i = 0; i < page.size(); ++i) {
+    if (may_have_stubs && Stub::From(page[i].view())) continue;
     if (page[i].size() != 0 && page[i].size() != slices[i].size_bytes()) {
       return Error(StatusCode::kCorrupt, "a page is truncated: a block has ", page[i].size(),
                    " bytes instead of ", slices[i].size_bytes());
@@ -56,7 +72,7 @@ Status WritePage(const Frames& page, std::span<const std::span<float>> slices) {
   for (std::size_t i = 0; i < page.size(); ++i) {
     if (page[i].size() == 0) {
       ClearFloats(slices[i]);
-    } else {
+    } else if (page[i].size() == slices[i].size_bytes()) {
       std::memcpy(slices[i].data(), page[i].view().data(), page[i].size());
     }
   }
@@ -96,10 +112,12 @@ void CopyFloats(std::span<const float> from, std::span<float> to) {
   std::memmove(to.data(), from.data(), from.size_bytes());
 }
 
-std::uint64_t HashSlices(const Slices& slices, ThreadPool& pool) {
+std::uint64_t HashSlices(const Slices& slices, ThreadPool& pool, const Stubs& stubs) {
   std::vector<std::uint64_t> hashes(slices.size());
-  pool.ForEach(slices.size(),
-               [&](std::size_t i, std::size_t /*lane*/) { hashes[i] = Hash(AsBytes(slices[i])); });
+  pool.ForEach(slices.size(), [&](std::size_t i, std::size_t /*lane*/) {
+    const auto stub = stubs.find(i);
+    hashes[i] = stub == stubs.end() ? Hash(AsBytes(slices[i])) : stub->second.hash;
+  });
   return Hash(AsBytes(hashes)) | 1;
 }
 

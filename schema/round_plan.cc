@@ -1,8 +1,10 @@
 #include "gradwire/schema/round_plan.h"
 
 #include <algorithm>
+#include <numeric>
 #include <set>
 
+#include "gradwire/base/limits.h"
 #include "gradwire/base/random.h"
 #include "gradwire/compression/topk/density.h"
 
@@ -12,6 +14,44 @@ RoundPlan RoundPlan::For(const wire::SettingsT& settings, std::uint64_t round) {
   const Warmup warmup{settings.warmup_steps, settings.warmup_epochs, settings.warmup_coeff};
   const std::uint64_t step = std::min(round, settings.warmup_steps) * settings.local_steps;
   return {warmup.DensityAt(step, settings.density), warmup.DensityAt(step, settings.pull_density)};
+}
+
+wire::Cadence FirstCadence(const wire::SettingsT& settings) {
+  return {0, 0, settings.local_steps, settings.local_steps, false};
+}
+
+std::uint32_t StepsIn(const wire::Cadence& cadence, std::uint64_t round) {
+  return round < cadence.round() ? cadence.former_local_steps() : cadence.local_steps();
+}
+
+std::uint64_t StepsBefore(const wire::Cadence& cadence, std::uint64_t round) {
+  // Unsigned arithmetic wraps, so this also counts back.
+  return cadence.steps() + (round - cadence.round()) * StepsIn(cadence, round);
+}
+
+bool IsPossible(const wire::Cadence& cadence) {
+  const auto [least, most] = std::minmax({cadence.former_local_steps(), cadence.local_steps()});
+  return least >= 1 && most <= kMaxLocalSteps && cadence.round() <= kMaxRound;
+}
+
+bool Supersedes(const wire::Cadence& cadence, const wire::Cadence& other) {
+  return cadence.round() > other.round();
+}
+
+std::vector<std::vector<std::size_t>> Fragments(const Model& model, std::uint32_t count) {
+  std::vector<std::size_t> order(model.tensors().size());
+  std::iota(order.begin(), order.end(), 0);
+  const auto size = [&](std::size_t t) { return model.tensors()[t].elements(); };
+  std::ranges::sort(order, std::greater(), [&](std::size_t t) { return std::pair(size(t), t); });
+  std::vector<std::vector<std::size_t>> fragments(count);
+  std::vector<std::uint64_t> sizes(count);
+  for (const std::size_t t : order) {
+    const auto smallest = std::ranges::min_element(sizes);
+    *smallest += size(t);
+    fragments[smallest - sizes.begin()].push_back(t);
+  }
+  for (std::vector<std::size_t>& fragment : fragments) std::ranges::sort(fragment);
+  return fragments;
 }
 
 double DensestPush(const wire::SettingsT& settings) {

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "gradwire/schema/job_generated.h"
+#include "gradwire/schema/model.h"
 
 namespace gradwire {
 
@@ -15,6 +16,20 @@ struct RoundPlan {
   double density = 1;
   double pull_density = 1;
 };
+
+// What a job with these settings starts with.
+wire::Cadence FirstCadence(const wire::SettingsT& settings);
+
+// How many steps `round` stands for, and how many all earlier ones do.
+std::uint32_t StepsIn(const wire::Cadence& cadence, std::uint64_t round);
+std::uint64_t StepsBefore(const wire::Cadence& cadence, std::uint64_t round);
+
+bool IsPossible(const wire::Cadence& cadence);
+bool Supersedes(const wire::Cadence& cadence, const wire::Cadence& other);
+
+// The tensors of each of the model's fragments, ascending. Round r carries fragment r modulo their
+// number. They are as equal in size as whole tensors allow.
+std::vector<std::vector<std::size_t>> Fragments(const Model& model, std::uint32_t count);
 
 // No round has a higher density than this.
 double DensestPush(const wire::SettingsT& settings);

@@ -7,6 +7,7 @@
 
 #include "gradwire/base/limits.h"
 #include "gradwire/base/text.h"
+#include "gradwire/compression/format/block_form.h"
 #include "gradwire/schema/codec_settings.h"
 #include "gradwire/schema/option_table.h"
 
@@ -125,6 +126,8 @@ std::vector<Setting> List(const wire::SettingsT& s) {
   for (const auto& more : {CodecList(s), OptionList(s, option::kAll), OptionList(s, option::kDelta),
                            OptionList(s, option::kRounds)})
     all.insert(all.end(), more.begin(), more.end());
+  // Clipping then averages the gradients, which all ranks must do or none.
+  all.emplace_back("overlap, with nothing compressed,", s.overlap && IsExact(s));
   all.emplace_back("having shared buffers or tied weights", s.deposits);
   return all;
 }
@@ -154,6 +157,11 @@ Status CheckSameSettings(const wire::SettingsT& worker, const wire::SettingsT& j
                  " in this worker but ", held[i].value, " in the job");
   }
   return {};
+}
+
+bool IsExact(const wire::SettingsT& s) {
+  return s.density >= 1 && s.pull_density >= 1 && s.value_bits == kExactBits && !s.codecs &&
+         s.local_steps == 1 && s.fragments == 1 && !RoundsCloseEarly(s) && s.max_staleness == 0;
 }
 
 double OuterRate(const wire::SettingsT& settings, std::size_t pushes) {

@@ -33,10 +33,19 @@ inline bool ReplicasDecay(const wire::SettingsT& settings) {
   return TraitsOf(settings).as_published && settings.pull_density >= 1;
 }
 
+// Whether shards can close rounds without the weights, and each worker has a replica of its own to
+// send them from later.
+inline bool MayHaveStubs(const wire::SettingsT& settings) {
+  return TraitsOf(settings).steps_locally && !settings.federated;
+}
+
 inline Coding PullCoding(const wire::SettingsT& settings) {
   if (ReplicasDecay(settings)) return {};
   return {static_cast<int>(settings.value_bits), static_cast<float>(settings.pull_overshoot)};
 }
+
+// Whether each step is that of one process on the mean gradient, if it waits for its exchange.
+bool IsExact(const wire::SettingsT& settings);
 
 // Whether a round may close without one of its members.
 inline bool RoundsCloseEarly(const wire::SettingsT& settings) {

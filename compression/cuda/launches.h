@@ -175,10 +175,13 @@ struct ApplyPatches {
   const float* values;
 };
 
-// The arrays of the recipe "delta", and for each tensor whether a launch is about it.
+// Whether a launch is about a tensor, and whether that is also among those of its second list.
+enum class Choice : std::uint8_t { kNo, kYes, kBoth };
+
+// The arrays of the recipe "delta".
 struct LocalTensors {
   const Part* tiles;
-  const std::uint8_t* chosen;
+  const Choice* chosen;
   Tensors weights;
   Tensors anchor;
   Tensors pending;
@@ -204,6 +207,7 @@ struct Rebase {
   Tensors replica;
   Tensors residual;
   float share;
+  bool carries;
 };
 struct Lead {
   Rebase rebase;

@@ -13,10 +13,11 @@ LocalPasses::LocalPasses(const Tiling& tiling, const Twin& weights, bool leads)
 }
 
 // The last pass may not have read its choice yet.
-Result<LocalTensors> LocalPasses::Choose(Chosen tensors) {
+Result<LocalTensors> LocalPasses::Choose(Chosen tensors, Chosen second) {
   GRADWIRE_TRY(tiling_.device().Wait());
-  std::ranges::fill(chosen_.host(), 0);
-  for (const std::size_t t : tensors) chosen_.host()[t] = 1;
+  std::ranges::fill(chosen_.host(), Choice::kNo);
+  for (const std::size_t t : tensors) chosen_.host()[t] = Choice::kYes;
+  for (const std::size_t t : second) chosen_.host()[t] = Choice::kBoth;
   chosen_.Upload();
   return LocalTensors{tiling_.tiles_on_device(), chosen_.on_device(), weights_.table(),
                       anchor_.table(), pending_.table()};
@@ -49,15 +50,18 @@ Status LocalPasses::TakeChange(Chosen tensors, float ahead) {
   return Post(cuda::TakeChange{local, ahead});
 }
 
-Status LocalPasses::Rebase(const Twin& replica, const Twin* residual, Chosen sharing, float share) {
-  GRADWIRE_LET(local, Choose(sharing));
-  return Post(cuda::Rebase{local, replica.table(), residual ? residual->table() : nullptr, share});
+Status LocalPasses::Rebase(const Twin& replica, const Twin* residual, Chosen tensors,
+                           Chosen sharing, float share, bool carries) {
+  GRADWIRE_LET(local, Choose(tensors, sharing));
+  return Post(
+      cuda::Rebase{local, replica.table(), residual ? residual->table() : nullptr, share, carries});
 }
 
-Status LocalPasses::Lead(const Twin& replica, const Twin* residual, Chosen tensors, float ahead,
-                         float share) {
-  GRADWIRE_LET(local, Choose(tensors));
-  const cuda::Rebase rebase{local, replica.table(), residual ? residual->table() : nullptr, share};
+Status LocalPasses::Lead(const Twin& replica, const Twin* residual, Chosen tensors, Chosen moved,
+                         float ahead, float share) {
+  GRADWIRE_LET(local, Choose(tensors, moved));
+  const cuda::Rebase rebase{local, replica.table(), residual ? residual->table() : nullptr, share,
+                            /*carries=*/false};
   return Post(cuda::Lead{rebase, ahead, led().table()});
 }
 

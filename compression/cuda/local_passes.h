@@ -23,11 +23,13 @@ class LocalPasses {
   Result<std::vector<std::size_t>> Survey(Chosen tensors, Sign sign);
   Status SetAside(Chosen tensors);
   Status TakeChange(Chosen tensors, float ahead);
-  Status Rebase(const Twin& replica, const Twin* residual, Chosen sharing, float share);
-  Status Lead(const Twin& replica, const Twin* residual, Chosen tensors, float ahead, float share);
+  Status Rebase(const Twin& replica, const Twin* residual, Chosen tensors, Chosen sharing,
+                float share, bool carries);
+  Status Lead(const Twin& replica, const Twin* residual, Chosen tensors, Chosen moved, float ahead,
+              float share);
 
  private:
-  Result<LocalTensors> Choose(Chosen tensors);
+  Result<LocalTensors> Choose(Chosen tensors, Chosen second = {});
   Status Post(const Launch& launch);
 
   const Tiling& tiling_;
@@ -35,7 +37,7 @@ class LocalPasses {
   Twin anchor_;
   Twin pending_;
   std::optional<Twin> led_;
-  Table<std::uint8_t> chosen_;
+  Table<Choice> chosen_;
   Table<std::uint32_t> findings_;
 };
 

@@ -142,10 +142,12 @@ class Player {
         if (b % 2 == 0) patcher.CopyAll(local.anchor(), b);
       }
       GRADWIRE_TRY(patcher.Flush());
-      GRADWIRE_TRY(local.Rebase(replica, &local.pending(), most, 0.3F));
-      GRADWIRE_TRY(Keep("the rebased weights", &inputs_));
+      for (const bool carries : {true, false}) {
+        GRADWIRE_TRY(local.Rebase(replica, &local.pending(), all, most, 0.3F, carries));
+        GRADWIRE_TRY(Keep("the rebased weights", &inputs_));
+      }
       NextSources(texture, /*narrow=*/false);
-      GRADWIRE_TRY(local.Lead(replica, &replica, most, 1.5F, 0.3F));
+      GRADWIRE_TRY(local.Lead(replica, &replica, all, most, 1.5F, 0.3F));
       GRADWIRE_TRY(Keep("the leading weights", &inputs_));
       GRADWIRE_TRY(Keep("the change that they lead by", &local.led()));
     }

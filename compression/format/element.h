@@ -75,6 +75,12 @@ constexpr float LeadElement(float replica, float residual, float change, float s
   return replica;
 }
 
+// Where a weight goes when its anchor moves to `start`. One that is at its anchor stays there.
+constexpr float CarriedElement(float weight, float anchor, float start) {
+  const bool moved = std::bit_cast<std::uint32_t>(weight) != std::bit_cast<std::uint32_t>(anchor);
+  return moved ? start + (weight - anchor) : start;
+}
+
 // A tensor's fingerprint is the sum of this over its elements, modulo 2^32. A change to one element
 // always changes it, and the order of the sum does not matter.
 inline constexpr std::uint32_t kIndexMixer = 0x9e3779b9;

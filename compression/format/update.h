@@ -54,6 +54,7 @@ class Update {
   // This one, which must have no edits, with the blocks of `edits` as its edits.
   [[nodiscard]] Update WithEdits(const Update& edits) const;
   [[nodiscard]] bool has_edits() const { return !body_->edits.empty(); }
+  [[nodiscard]] bool Edits(std::size_t block) const { return !Find(body_->edits, block).empty(); }
 
   // Chunks of at most kMaxChunkBytes, each a sequence of whole blocks. Those of any edits follow an
   // empty frame, which a release that knows no edits refuses.

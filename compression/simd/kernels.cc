@@ -196,6 +196,29 @@ void AddScaledToBoth(std::span<const float> base, const float* values, float sca
   for (; i < base.size(); ++i) first[i] = second[i] = base[i] + scale * values[i];
 }
 
+void Carry(std::span<const float> base, const float* values, float scale, float* anchor,
+           float* weights) {
+  const Floats d;
+  std::size_t i = 0;
+  for (; i + hn::Lanes(d) <= base.size(); i += hn::Lanes(d)) {
+    auto start = hn::LoadU(d, base.data() + i);
+    if (values != nullptr)
+      start = hn::Add(start, hn::Mul(hn::Set(d, scale), hn::LoadU(d, values + i)));
+    const auto weight = hn::LoadU(d, weights + i);
+    const auto old = hn::LoadU(d, anchor + i);
+    const auto still =
+        hn::RebindMask(d, hn::Eq(hn::BitCast(Words(), weight), hn::BitCast(Words(), old)));
+    hn::StoreU(hn::IfThenElse(still, start, hn::Add(start, hn::Sub(weight, old))), d, weights + i);
+    hn::StoreU(start, d, anchor + i);
+  }
+  for (; i < base.size(); ++i) {
+    float start = base[i];
+    if (values != nullptr) AddScaledElement(values[i], scale, start);
+    weights[i] = CarriedElement(weights[i], anchor[i], start);
+    anchor[i] = start;
+  }
+}
+
 void TakeChange(std::span<const float> weights, float ahead, float* anchor, float* pending) {
   const Floats d;
   std::size_t i = 0;
@@ -391,6 +414,12 @@ void AddScaledToBoth(std::span<const float> base, const float* values, float sca
 HWY_EXPORT(Fingerprint);
 std::uint32_t Fingerprint(std::span<const float> values, std::uint64_t first) {
   return HWY_DYNAMIC_DISPATCH(Fingerprint)(values, first);
+}
+
+HWY_EXPORT(Carry);
+void Carry(std::span<const float> base, const float* values, float scale, float* anchor,
+           float* weights) {
+  HWY_DYNAMIC_DISPATCH(Carry)(base, values, scale, anchor, weights);
 }
 
 HWY_EXPORT(TakeChange);

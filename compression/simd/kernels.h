@@ -31,6 +31,10 @@ void AddScaled(std::span<const float> values, float scale, float* target);
 void AddScaledToBoth(std::span<const float> base, const float* values, float scale, float* first,
                      float* second);
 
+// The same for the anchors, with no `values` if they are null. The weights become CarriedElement.
+void Carry(std::span<const float> base, const float* values, float scale, float* anchor,
+           float* weights);
+
 // Applies ChangeElement to each element.
 void TakeChange(std::span<const float> weights, float ahead, float* anchor, float* pending);
 

@@ -46,23 +46,28 @@ void History::Trim(const JobState& state, std::size_t coming, std::uint64_t comi
   }
 }
 
+std::optional<std::vector<Delta>> History::Since(std::uint64_t base, std::uint64_t round) const {
+  const auto first = std::ranges::lower_bound(deltas_, base, {}, &Delta::base);
+  if ((first == deltas_.end() ? round : first->base) != base) return {};
+  return std::vector(first, deltas_.end());
+}
+
 Message History::Outcome(std::uint64_t base, std::uint64_t round) const {
   wire::OutcomeT outcome;
   outcome.round = round;
-  auto delta = std::partition_point(deltas_.begin(), deltas_.end(),
-                                    [&](const Delta& each) { return each.base < base; });
+  const std::vector<Delta> deltas = Since(base, round).value_or(std::vector<Delta>());
   std::uint64_t hyper_bytes = 0;
-  for (auto each = delta; each != deltas_.end(); ++each) hyper_bytes += HyperBytes(*each);
-  if (delta == deltas_.end() || delta->base != base || hyper_bytes > kMaxHyperBytes) return outcome;
+  for (const Delta& delta : deltas) hyper_bytes += HyperBytes(delta);
+  if (hyper_bytes > kMaxHyperBytes) return outcome;
 
   Frames payload;
-  for (; delta != deltas_.end(); ++delta) {
-    const Frames& frames = delta->update.frames();
+  for (const Delta& delta : deltas) {
+    const Frames& frames = delta.update.frames();
     wire::DeltaT entry;
-    entry.base = delta->base;
-    entry.next = delta->next;
+    entry.base = delta.base;
+    entry.next = delta.next;
     entry.frames = static_cast<std::uint32_t>(frames.size());
-    if (delta->hyper) entry.hyper = Box(*delta->hyper);
+    if (delta.hyper) entry.hyper = Box(*delta.hyper);
     outcome.deltas.push_back(Box(std::move(entry)));
     payload.insert(payload.end(), frames.begin(), frames.end());
   }

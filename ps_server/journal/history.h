@@ -16,6 +16,10 @@ class History {
   // Drops now what a next delta as large as the last would push out, to lower the peak of memory.
   void MakeRoom(const JobState& state);
 
+  // Those from round `base` to the latest, which is `round`. Nothing if some are gone.
+  [[nodiscard]] std::optional<std::vector<Delta>> Since(std::uint64_t base,
+                                                        std::uint64_t round) const;
+
   // The response that takes a replica from `base` to `round`, or says that it must pull.
   [[nodiscard]] Message Outcome(std::uint64_t base, std::uint64_t round) const;
 

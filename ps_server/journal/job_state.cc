@@ -22,6 +22,25 @@ std::uint64_t BytesOf(const HeldPush& push) {
   return TotalBytes(push.update.frames()) + push.held.push->buffers.size();
 }
 
+// A push brings the cadence to a shard that has been re-seeded or rewound. The rank whose push
+// comes last waits for no other, so the fewest fitting steps are those that the links need.
+void FollowCadence(std::span<const HeldPush> pushes, const wire::SettingsT& settings,
+                   wire::LedgerT& ledger) {
+  wire::Cadence cadence = ledger.cadence ? *ledger.cadence : FirstCadence(settings);
+  std::uint32_t fitting = UINT32_MAX;
+  for (const HeldPush& each : pushes) {
+    const wire::PushT& push = *each.held.push;
+    if (push.cadence && Supersedes(*push.cadence, cadence)) cadence = *push.cadence;
+    if (push.fitting_steps > 0) fitting = std::min(fitting, push.fitting_steps);
+  }
+  if (fitting != UINT32_MAX && !cadence.fitted()) {
+    // With overlap, the steps of the round that opens are taken before the workers hear of this.
+    const std::uint64_t from = ledger.round + 1 + settings.max_staleness;
+    cadence = {from, StepsBefore(cadence, from), cadence.local_steps(), fitting, true};
+  }
+  if (cadence.round() > 0) ledger.cadence = Box(cadence);
+}
+
 Status Damaged(std::string_view what) { return Error(StatusCode::kCorrupt, "the journal ", what); }
 
 }  // namespace
@@ -57,6 +76,28 @@ Result<std::unique_ptr<JobState>> JobState::Create(const wire::JobSpecT& spec, w
 
 std::uint64_t JobState::ReservedBytes() const {
   return BytesToReserve(spec_, *rule_, weights_.share().elements);
+}
+
+bool JobState::incomplete() const {
+  return std::ranges::any_of(stubs_, [](const auto& each) { return !each.second.frozen; });
+}
+
+Status JobState::SetStub(std::uint32_t block, std::optional<Stub> stub) {
+  if (stub && !(spec_.settings && MayHaveStubs(*spec_.settings)))
+    return Error(StatusCode::kCorrupt, "this kind of job needs all of its weights");
+  stubs_.erase(block);
+  if (stub) stubs_[block] = *stub;
+  return {};
+}
+
+Result<Record> JobState::Fill(const wire::FilledT& filled, const Frames& page) {
+  if (filled.blocks.size() != page.size()) return Damaged("has blocks without weights");
+  for (std::size_t i = 0; i < page.size(); ++i) {
+    if (!stubs_.contains(filled.blocks[i])) continue;
+    GRADWIRE_TRY(WritePage({page[i]}, std::array{weights_.planes(filled.blocks[i])[0]}));
+    stubs_.erase(filled.blocks[i]);
+  }
+  return Record(filled, page);
 }
 
 bool JobState::HasCounted(const wire::PushT& push) const {
@@ -200,12 +241,13 @@ void JobState::FinishRound(const Delta& delta) {
   } else if (spec_.settings->outer_growth > 0) {
     ledger_.contributors = static_cast<std::uint32_t>(pushes.size());
   }
+  ledger_.round = delta.next;
+  FollowCadence(pushes, *spec_.settings, ledger_);
   for (const HeldPush& push : pushes) held_bytes_ -= BytesOf(push);
   held_.erase(held_.begin());
-  ledger_.round = delta.next;
   ledger_.trained = true;
   ledger_.behind = false;
-  const bool irreplaceable = !rule_->traits().holds_weights || delta.update.has_edits();
+  const bool irreplaceable = !rule_->traits().holds_weights || delta.update.has_edits() || incomplete();
   relayed_ = irreplaceable ? std::optional(delta) : std::nullopt;
 }
 
@@ -264,6 +306,8 @@ Status JobState::Replay(const Record& record, std::optional<LoggedRound>& ended)
     Skip(skipped->next, ended.emplace().delta);
   } else if (const auto* const gathered = record.As<wire::GatheredT>()) {
     PutMergeResult(*gathered, record.payload);
+  } else if (const auto* const filled = record.As<wire::FilledT>()) {
+    return Fill(*filled, record.payload).status();
   } else if (record.As<wire::FinishedT>() != nullptr) {
     Finish();
   } else if (const auto* const held = record.As<wire::HeldT>()) {

@@ -38,6 +38,13 @@ class JobState {
   [[nodiscard]] const Weights& weights() const { return weights_; }
   [[nodiscard]] Slices ReplicaSlices() const { return weights_.ReplicaSlices(*rule_); }
 
+  // The blocks whose published weights the shard lacks, and whether it is owed any of those.
+  [[nodiscard]] const Stubs& stubs() const { return stubs_; }
+  [[nodiscard]] bool incomplete() const;
+
+  // For an upload or a checkpoint, so it is not journaled. Checks that the job may have the stub.
+  Status SetStub(std::uint32_t block, std::optional<Stub> stub);
+
   // An imported job has that of the default settings, until it is claimed.
   [[nodiscard]] const UpdateRule& rule() const { return *rule_; }
 
@@ -59,7 +66,7 @@ class JobState {
   }
   [[nodiscard]] std::uint64_t held_bytes() const { return held_bytes_; }
 
-  // The last round's delta, if the shard's weights could not stand in for it: there are none, or
+  // The last round's delta, if the shard's weights could not stand in for it: some or all are missing, or
   // they do not show which elements were edited.
   [[nodiscard]] const std::optional<Delta>& relayed() const { return relayed_; }
 
@@ -84,6 +91,10 @@ class JobState {
   Record PutSeat(const wire::SeatT& seat);
   Record PutMergeResult(const wire::GatheredT& gathered, const Frames& frames);
   [[nodiscard]] std::vector<Record> SaveMergeResults() const;
+
+  // Replaces the stubs of these blocks with their published weights, or leaves those that have
+  // none.
+  Result<Record> Fill(const wire::FilledT& filled, const Frames& page);
 
   // Checks an untrusted push against the model.
   Result<HeldPush> ParsePush(const wire::PushT& push, std::uint64_t into, Frames payload) const;
@@ -117,6 +128,7 @@ class JobState {
   Model model_;
   ThreadPool& pool_;
   Weights weights_;
+  Stubs stubs_;
   std::shared_ptr<const UpdateRule> rule_;
   wire::LedgerT ledger_;
   std::map<std::uint32_t, wire::SeatT> seats_;

@@ -109,8 +109,9 @@ void Journal::Append(const std::string& job, const Record& record, const JobStat
   needs_sync_ = true;
   if (!options_.every_round) return;
 
-  log.replay_seconds +=
-      kSecondsPerRecord + kSecondsPerJournalByte * static_cast<double>(TotalBytes(record.payload));
+  // Weights take no longer to read from the log than from a checkpoint.
+  const std::size_t bytes = record.As<wire::FilledT>() ? 0 : TotalBytes(record.payload);
+  log.replay_seconds += kSecondsPerRecord + kSecondsPerJournalByte * static_cast<double>(bytes);
   if (record.As<wire::ClosedT>() == nullptr) return;
   if (state.ledger().decaying) {
     log.replay_seconds +=
@@ -209,10 +210,12 @@ bool Journal::WriteSlice(const std::string& job) {
   Draft& draft = *log.draft;
   const Weights& weights = draft.state->weights();
   const std::vector<std::uint32_t>& sizes = weights.share().block_sizes;
-  const wire::BlockT block{.round = draft.state->round()};
   for (std::size_t bytes = 0;
        draft.next_block < sizes.size() && bytes < options_.checkpoint_slice_bytes;
        ++draft.next_block) {
+    wire::BlockT block{.round = draft.state->round()};
+    const auto stub = draft.state->stubs().find(draft.next_block);
+    if (stub != draft.state->stubs().end()) block.stub = stub->second.ToBytes();
     Frames page = ReadPage(weights.planes(draft.next_block));
     if (page.back().size() == 0) page.pop_back();
     bytes += sizes[draft.next_block] * sizeof(float) * page.size();
@@ -257,7 +260,7 @@ bool Journal::HasPin(const std::string& job, wire::Mark mark) const {
   return log.head && FindPin(*log.head, mark);
 }
 
-Status Journal::ReadPin(const std::string& job, wire::Mark mark, const JobState& into) {
+Status Journal::ReadPin(const std::string& job, wire::Mark mark, JobState& into) {
   GRADWIRE_TRY(records_.Commit(/*sync=*/false));
   return ReadCheckpoint(records_, FindPin(*logs_.at(job).head, mark).value(), into).status();
 }

@@ -75,7 +75,7 @@ std::optional<std::uint64_t> FindPin(const wire::HeadT& head, wire::Mark mark) {
 }
 
 Result<std::vector<std::uint64_t>> ReadCheckpoint(RecordStore& records, std::uint64_t checkpoint,
-                                                  const JobState& state) {
+                                                  JobState& state) {
   std::vector<std::uint64_t> block_rounds(state.weights().share().blocks.size());
   for (std::size_t b = 0; b < block_rounds.size(); ++b) {
     GRADWIRE_LET(record, Require<wire::BlockT>(records, StreamKey(checkpoint, b),
@@ -85,6 +85,7 @@ Result<std::vector<std::uint64_t>> ReadCheckpoint(RecordStore& records, std::uin
       return Error(StatusCode::kCorrupt, "a block of the checkpoint is incomplete");
     }
     GRADWIRE_TRY(WritePage(record.payload, state.weights().planes(b)));
+    GRADWIRE_TRY(state.SetStub(b, Stub::From(record.As<wire::BlockT>()->stub)));
     block_rounds[b] = record.As<wire::BlockT>()->round;
   }
   return block_rounds;
@@ -121,6 +122,10 @@ Result<RecoveredJob> RecoverJob(RecordStore& records, const wire::HeadT& head, w
     if (!record) break;
     job.lost = job.lost || record->As<wire::GapT>() != nullptr;
     if (job.lost) continue;
+    if (record->As<wire::FilledT>() != nullptr) {  // Its weights have had the earlier rounds.
+      GRADWIRE_TRY(ReplayRounds(std::exchange(batch, {}), block_rounds, weights, pool));
+      batch_bytes = 0;
+    }
     std::optional<LoggedRound> ended;
     GRADWIRE_TRY(state.Replay(*record, ended));
     if (ended) job.history.Add(ended->delta, state);

@@ -20,7 +20,7 @@ std::optional<std::uint64_t> FindPin(const wire::HeadT& head, wire::Mark mark);
 
 // Fills the arrays of `state`, and returns the round at which each block was saved.
 Result<std::vector<std::uint64_t>> ReadCheckpoint(RecordStore& records, std::uint64_t checkpoint,
-                                                  const JobState& state);
+                                                  JobState& state);
 
 struct RecoveredJob {
   std::unique_ptr<JobState> state;

@@ -4,8 +4,8 @@
 #include <cstring>
 #include <set>
 
+#include "gradwire/base/log.h"
 #include "gradwire/base/random.h"
-#include "gradwire/base/text.h"
 #include "gradwire/ps_server/journal/job_name.h"
 
 namespace gradwire {
@@ -21,6 +21,14 @@ bool OfOneGeneration(const std::vector<wire::HeadT>& heads) {
   return std::ranges::all_of(heads, [&](const wire::HeadT& head) {
     return head.job->generation == heads[0].job->generation;
   });
+}
+
+// A stub's hash cannot be divided among other blocks.
+Status CheckWhole(const std::string& job, const JobState& state) {
+  if (state.stubs().empty()) return {};
+  return Error(StatusCode::kMismatch, "only the workers have some weights of job ", Quote(job),
+               ". Start the shards, let a worker with share_frozen=True join and close, and stop ",
+               "them again");
 }
 
 // Calls `visit(from, to)` on matching pieces of each plane of `sources` and of `target`, until it
@@ -164,6 +172,7 @@ Result<States> Resharder::Load(const std::string& job, const std::vector<wire::H
                    " is at round ", states[0]->round(),
                    ". Start the shards, let a worker step and close, and stop them again");
     }
+    GRADWIRE_TRY(CheckWhole(job, state));
   }
   return states;
 }
@@ -207,11 +216,18 @@ Result<std::uint64_t> Resharder::CopyJob(const std::string& job,
   if (!pins.empty()) {
     GRADWIRE_LET(states, Load(job, heads));
     for (const wire::Mark& pin : pins) {
+      bool whole = true;
       for (std::size_t s = 0; s < sources_.size(); ++s) {
         RecordStore records(*sources_[s].store);
         GRADWIRE_TRY(ReadCheckpoint(records, FindPin(heads[s], pin).value(), *states[s]).status());
+        whole = whole && states[s]->stubs().empty();
       }
-      GRADWIRE_TRY(copy_to_all(states, &pin));
+      if (whole) {
+        GRADWIRE_TRY(copy_to_all(states, &pin));
+      } else {
+        LogWarning("the pin at round ", pin.round(), " of job ", Quote(job),
+                   " is not copied, since it lacks the frozen weights");
+      }
     }
   }
   // A deposit that was cut short, or that a shard has lost, is of no use to anyone.

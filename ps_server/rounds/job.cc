@@ -39,6 +39,7 @@ Job::Job(std::string_view name, std::unique_ptr<JobState> state, History history
       meter_(label_, *state_, counters),
       roster_(label_, *state_),
       snapshots_(*state_, pool),
+      stub_filler_(*state_, history_, roster_),
       buffers_(*state_),
       gradients_(*state_),
       deposit_requests_(*state_, roster_),
@@ -61,6 +62,7 @@ bool Job::IsOrphaned(const wire::HelloT& hello) {
 void Job::OnTick(Millis elapsed, Effects& effects) {
   if (lost_) orphaned_for_ += elapsed;
   snapshots_.Tick(elapsed);
+  stub_filler_.Tick(elapsed);
   deposit_requests_.Tick(elapsed);
   buffers_.Tick(elapsed);
   round_age_ = roster_.AnyLive() ? round_age_ + elapsed : Millis(0);
@@ -104,9 +106,10 @@ Job::Response Job::Dispatch(const Origin& origin, Message& request, Effects& eff
     buffers_.Excuse(collect->worker->rank());
     return gradients_.Collect(*collect, effects);
   }
-  if (const auto* pull = request.As<wire::PullT>()) {
-    if (pull->epoch != state_->ledger().epoch) return wire::StaleT();
-    return snapshots_.Serve(*pull, counters_.dense_bytes_pulled);
+  if (const auto* pull = request.As<wire::PullT>()) return OnPull(*pull);
+  if (const auto* fill = request.As<wire::FillT>()) {
+    counters_.dense_bytes_pushed += TotalBytes(request.payload);
+    return stub_filler_.OnFill(*fill, request.payload, effects);
   }
   return FailureMessage(Error(StatusCode::kInvalidArgument, "a message is not a request"));
 }
@@ -141,7 +144,9 @@ Job::Response Job::OnHello(const wire::HelloT& hello, Effects& effects) {
                                 ". Run the same model and settings on every worker, choose another "
                                 R"(job name, or set if_exists to "replace")"));
   }
-  if (Response refusal = seated ? roster_.Admit(hello, effects) : Response()) return refusal;
+  const bool has_first = state_->incomplete() && snapshots_.Matches(hello.hash);
+  if (Response refusal = seated ? roster_.Admit(hello, has_first, effects) : Response())
+    return refusal;
   if (!spec.settings) {
     Result<Record> claimed =
         state_->Claim(*hello.job->settings, seated ? std::vector<float>() : hello.job->extras);
@@ -151,16 +156,31 @@ Job::Response Job::OnHello(const wire::HelloT& hello, Effects& effects) {
     policy_ = RoundPolicy::For(*state_, roster_);
   }
 
-  wire::WelcomeT welcome{.run = spec.run,
-                         .generation = spec.generation,
-                         .epoch = state_->ledger().epoch,
-                         .round = state_->round(),
-                         .untrained = !state_->ledger().trained,
-                         .behind = state_->ledger().behind};
+  wire::WelcomeT welcome;
+  welcome.run = spec.run;
+  welcome.generation = spec.generation;
+  welcome.epoch = state_->ledger().epoch;
+  welcome.round = state_->round();
+  welcome.untrained = !state_->ledger().trained;
+  welcome.behind = state_->ledger().behind;
   if (hello.any_lookahead) welcome.lookahead = asked.lookahead;
   if (seated)
     welcome.rank_pushed_until = state_->seats().at(hello.worker->rank()).rank_pushed_until;
+  if (state_->ledger().cadence) welcome.cadence = Box(*state_->ledger().cadence);
+  welcome.waits = state_->incomplete() && !has_first && hello.job->generation == 0;
+  if (welcome.waits) stub_filler_.Demand(/*whole=*/false);
+  if (!state_->stubs().empty()) welcome.lack = Box(stub_filler_.Describe());
   return welcome;
+}
+
+Job::Response Job::OnPull(const wire::PullT& pull) {
+  if (pull.epoch != state_->ledger().epoch) return wire::StaleT();
+  const bool lacks = pull.whole ? !state_->stubs().empty() : state_->incomplete();
+  if (pull.opening && lacks && !snapshots_.Matches(pull.hash)) {
+    stub_filler_.Demand(pull.whole);
+    return stub_filler_.Describe();
+  }
+  return snapshots_.Serve(pull, counters_.dense_bytes_pulled);
 }
 
 Job::Response Job::CheckReplica(std::uint64_t epoch, std::uint64_t base,
@@ -301,7 +321,9 @@ Job::Response Job::OnVote(const wire::VoteT& vote) {
 }
 
 void Job::Advance(Effects& effects) {
-  const auto can_end = [this] { return !paused_ && !lost_ && failure_.ok() && policy_->IsOver(); };
+  const auto can_end = [this] {
+    return !paused_ && !lost_ && failure_.ok() && policy_->IsOver() && !stub_filler_.HoldsRounds();
+  };
   if (!can_end()) return;
   do {
     if (const std::optional<std::string> reason = policy_->ReasonToSkip()) {
@@ -330,6 +352,7 @@ Message Job::OutcomeFor(const Waiter& waiter, bool handed_back) {
   outcome.handed_back = handed_back;
   outcome.contributors = state_->ledger().contributors;
   outcome.rates = state_->ledger().rates;
+  if (state_->ledger().cadence) outcome.cadence = Box(*state_->ledger().cadence);
   outcome.outdated = deposit_requests_.IsOutdated(waiter.incarnation);
   if (policy_->has_seats()) return response;
   if (!outcome.deltas.empty()) meter_.CountDownload();

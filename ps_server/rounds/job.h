@@ -15,6 +15,7 @@
 #include "gradwire/ps_server/rounds/rewind_vote.h"
 #include "gradwire/ps_server/rounds/round_policy.h"
 #include "gradwire/ps_server/rounds/snapshots.h"
+#include "gradwire/ps_server/rounds/stub_filler.h"
 
 namespace gradwire {
 
@@ -80,6 +81,7 @@ class Job {
   Response OnHello(const wire::HelloT& hello, Effects& effects);
   Response OnPush(const Origin& origin, const wire::PushT& push, Frames payload, Effects& effects);
   Response OnCatchUp(const Origin& origin, const wire::CatchUpT& catch_up, Effects& effects);
+  Response OnPull(const wire::PullT& pull);
   Response OnPing(const Origin& origin, const wire::PingT& ping);
   Response OnLeave(const wire::LeaveT& leave, Effects& effects);
   Response OnVote(const wire::VoteT& vote);
@@ -104,6 +106,7 @@ class Job {
   Meter meter_;
   Roster roster_;
   Snapshots snapshots_;
+  StubFiller stub_filler_;
   RewindVote rewind_vote_;
   BufferAverager buffers_;
   BufferAverager gradients_;

@@ -40,7 +40,13 @@ bool Roster::IsLive(const wire::SeatT& seat) const {
          presence_.at(seat.rank).silent <= Millis(seat.lease_ms);
 }
 
-std::optional<Message> Roster::Admit(const wire::HelloT& hello, Effects& effects) {
+bool Roster::MayReturn(const wire::SeatT& seat) const {
+  return seat.incarnation != 0 && !seat.left &&
+         presence_.at(seat.rank).silent <= SilenceAllowed(seat);
+}
+
+std::optional<Message> Roster::Admit(const wire::HelloT& hello, bool has_first_weights,
+                                     Effects& effects) {
   const wire::Identity& worker = *hello.worker;
   if (Renew(worker) != nullptr) return {};
   wire::SeatT seat = SeatOf(worker.rank());
@@ -70,6 +76,7 @@ std::optional<Message> Roster::Admit(const wire::HelloT& hello, Effects& effects
   seat.incarnation = worker.incarnation();
   seat.lease_ms = hello.lease_ms;
   seat.outage_ms = hello.outage_ms;
+  seat.has_first_weights = has_first_weights;
   seat.patience_ms = 0;
   seat.pushed_until = 0;
   seat.left = seat.finished = seat.interrupted = false;

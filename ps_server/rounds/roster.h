@@ -23,7 +23,7 @@ class Roster {
   Roster(std::string label, JobState& state);
 
   // Gives the greeting process its seat, or returns the response that tells it why not.
-  std::optional<Message> Admit(const wire::HelloT& hello, Effects& effects);
+  std::optional<Message> Admit(const wire::HelloT& hello, bool has_first_weights, Effects& effects);
 
   // The seat of a process that holds one and has not left, whose lease is renewed. Else null.
   const wire::SeatT* Renew(const wire::Identity& worker);
@@ -55,6 +55,9 @@ class Roster {
   // Whether a process holds the seat and a lease, and whether any does.
   [[nodiscard]] bool IsLive(const wire::SeatT& seat) const;
   [[nodiscard]] bool AnyLive() const;
+
+  // Whether its process is live, or may only be behind a link that is down.
+  [[nodiscard]] bool MayReturn(const wire::SeatT& seat) const;
 
  private:
   struct Presence {

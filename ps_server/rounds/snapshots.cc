@@ -26,17 +26,25 @@ void Snapshots::Renew(std::uint64_t reader) {
   }
 }
 
+// The stub of a block that trains holds only until the first round.
+bool Snapshots::Matches(std::uint64_t hash) {
+  if (state_.round() > 0 && state_.incomplete()) return false;
+  if (current_hash_ == 0) current_hash_ = HashSlices(state_.ReplicaSlices(), pool_, state_.stubs());
+  return hash == current_hash_;
+}
+
 Message Snapshots::Open(const wire::PullT& pull) {
   Release(pull.reader);
   const Slices slices = state_.ReplicaSlices();
-  if (current_hash_ == 0) current_hash_ = HashSlices(slices, pool_);
+  const bool same = Matches(pull.hash);
   const wire::PageT header{.round = state_.round(), .hash = current_hash_};
-  if (pull.hash == current_hash_ || slices.empty()) return header;
+  if (same || slices.empty()) return header;
   if (!by_round_.contains(state_.round())) {
     if (by_round_.size() == kMaxSnapshots) DropSilent(kTransferTimeout);
     if (by_round_.size() == kMaxSnapshots) return Busy();
-    by_round_[state_.round()] = {current_hash_, slices, {}, {}};
+    by_round_[state_.round()] = {current_hash_, slices, {}, {}, {}};
   }
+  if (!by_round_[state_.round()].copy) by_round_[state_.round()].stubs = state_.stubs();
   auto& readers = by_round_[state_.round()].idle_readers;
   if (readers.size() >= kMaxWorkers) return Busy();
   readers[pull.reader] = {};
@@ -58,9 +66,10 @@ Message Snapshots::Serve(const wire::PullT& pull, std::uint64_t& dense_bytes) {
   }
   snapshot.idle_readers[pull.reader] = {};
   const auto slices = std::span(snapshot.slices).subspan(pull.first);
-  Frames page = ReadPage(slices, pull.page_bytes);
+  Frames page = ReadPage(snapshot.slices, std::max<std::size_t>(pull.page_bytes, kPageBytes),
+                         pull.first, snapshot.stubs);
   dense_bytes += TotalBytes(page);
-  if (pull.quantization.empty()) return {header, std::move(page)};
+  if (pull.quantization.empty() || !snapshot.stubs.empty()) return {header, std::move(page)};
   const Status quantized = QuantizePage(pull.quantization, slices, pool_, page);
   if (!quantized.ok()) return FailureMessage(quantized);
   return {header, std::move(page)};

@@ -25,6 +25,9 @@ class Snapshots {
   // Adds the float32 size of what it sends to `dense_bytes`.
   Message Serve(const wire::PullT& pull, std::uint64_t& dense_bytes);
 
+  // Whether weights with this hash are the published ones.
+  bool Matches(std::uint64_t hash);
+
   // The reader, if it is one, is still at work.
   void Renew(std::uint64_t reader);
 
@@ -37,6 +40,7 @@ class Snapshots {
   struct Snapshot {
     std::uint64_t hash = 0;
     Slices slices;
+    Stubs stubs;
     std::optional<FloatBuffer> copy;
     std::map<std::uint64_t, Millis> idle_readers;
   };

@@ -14,6 +14,21 @@ namespace gradwire {
 namespace {
 
 constexpr Millis kDefaultLease{30'000};
+constexpr Millis kLongestUpload{3000};
+
+// Fewer are soon uploaded, and exports are then whole.
+constexpr std::uint64_t kLeastFrozenKept = 8'000'000;
+
+void SetUploads(const WorkerOptions& options, const std::vector<Parameter>& parameters,
+                WorkerConfig& config) {
+  if (config.embedded || !MayHaveStubs(config.settings)) return;
+  std::uint64_t frozen = 0;
+  for (const Parameter& each : parameters) frozen += each.frozen ? each.values.size() : 0;
+  // Until the upload ends, a worker can catch up only by deltas, and a checkpoint keeps just one.
+  if (config.settings.max_staleness == 0) config.longest_upload = kLongestUpload;
+  config.uploads_frozen = options.share_frozen.value_or(false);
+  config.keeps_frozen = !config.uploads_frozen && frozen >= kLeastFrozenKept;
+}
 
 Status SetJob(const WorkerOptions& options, WorkerConfig& config) {
   GRADWIRE_LET(servers, ParseServers(options.servers.value_or(Environment("GRADWIRE_SERVERS"))));
@@ -66,12 +81,11 @@ Result<WorkerConfig> WorkerConfig::From(const WorkerOptions& options,
   WorkerConfig config;
   GRADWIRE_LET(settings, SettingsFrom(options));
   config.settings = settings;
-  std::uint64_t elements = 0;
-  for (const Parameter& each : parameters) elements += each.values.size();
-  GRADWIRE_LET(overlap, Overlaps(options, settings, options.optimizer.elements.value_or(elements)));
-  config.overlap = overlap;
+  config.fits_link = *PlanOf(options) == Plan::kFit;
+  config.former_settings = FormerSettings(options);
   GRADWIRE_TRY(SetJob(options, config));
   GRADWIRE_TRY(SetExtras(options, config));
+  SetUploads(options, parameters, config);
   GRADWIRE_LET(launch, Launch::Find({.rank = options.rank,
                                      .world_size = options.world_size,
                                      .rank_0_unless_told = !config.embedded}));

@@ -34,7 +34,12 @@ struct WorkerConfig {
   std::uint32_t threads = 1;
   bool embedded = false;
   bool share_buffers = true;
-  bool overlap = false;
+  bool fits_link = false;
+  std::optional<wire::SettingsT> former_settings;  // As defaults.h has them.
+  // A new job's upload goes on during training if it would take longer than this.
+  std::optional<Millis> longest_upload;
+  bool keeps_frozen = false;    // The shards get frozen parameters only if someone needs them.
+  bool uploads_frozen = false;  // They get them, even if the job was created without.
   std::optional<DeviceOptions> device;
 };
 

@@ -21,7 +21,7 @@ bool SetsOuterStep(const WorkerOptions& o) {
 
 bool AsksForDelta(const WorkerOptions& o) {
   return o.local_steps.value_or(1) != 1 || o.overlap.value_or(false) || o.lookahead ||
-         o.residual_share || SetsOuterStep(o);
+         o.residual_share || o.fragments.value_or(1) != 1 || SetsOuterStep(o);
 }
 
 bool CompressesNothing(const WorkerOptions& o) {
@@ -105,7 +105,7 @@ constexpr double kTunedLocalSteps = 2;
 constexpr double kTunedDensity = 0.05;
 
 double ShareForLocalSteps(const wire::SettingsT& s) {
-  return kTunedLocalSteps / std::max<double>(s.local_steps, kTunedLocalSteps);
+  return kTunedLocalSteps / std::max(1.0 * s.local_steps * s.fragments, kTunedLocalSteps);
 }
 
 // Momentum m will repeat a step m / (1 - m) more times. Part of that can be sent early.
@@ -153,9 +153,66 @@ WorkerOptions BesideCodecs(WorkerOptions o, const Method& method) {
   return o;
 }
 
+// Whether the trainer has said how to compress or step, and not just when to exchange.
+bool IsTuned(WorkerOptions o) {
+  const WorkerOptions plain;
+  o.recipe = plain.recipe;
+  o.local_steps = o.fragments = std::nullopt;
+  o.quorum = o.max_staleness = 0;
+  o.round_deadline = 0;
+  bool tuned = !o.knobs.empty() || o.overlap == false;
+  option::ForEach<option::kJob | option::kCodec>(
+      [&](const auto&, auto field, auto) { tuned = tuned || field(o) != field(plain); });
+  return tuned;
+}
+
+// The defaults of the plans far and fit. A push of 25 million elements then takes 0.6 MB, and a
+// round on a home connection half a second. docs/reference/recipes.md gives the reasons.
+WorkerOptions ForFarLinks(WorkerOptions o) {
+  constexpr std::int64_t kLocalSteps = 4;
+  constexpr double kDensity = 0.02;
+  constexpr double kPullsPerPush = 2;
+  constexpr double kResidualDecay = 0.9;
+  o.recipe = "delta";
+  o.overlap = o.overlap.value_or(true);
+  o.local_steps = o.local_steps.value_or(kLocalSteps);
+  if (NamesPushCodec(o) || !o.pull_codec.empty()) return o;
+  o.density = o.density.value_or(kDensity);
+  o.pull_density = o.pull_density.value_or(std::min(kPullsPerPush * *o.density, 1.0));
+  if (o.optimizer.adaptive) o.residual_decay = o.residual_decay.value_or(kResidualDecay);
+  if (!o.optimizer.adaptive) o.lookahead = o.lookahead.value_or(0);
+  return o;
+}
+
 }  // namespace
 
-Result<wire::SettingsT> SettingsFrom(const WorkerOptions& given) {
+// A large model's round takes as long as its steps, even in one rack.
+Result<Plan> PlanOf(const WorkerOptions& options) {
+  constexpr std::uint64_t kLargeModel = 8'000'000;
+  GRADWIRE_LET(chosen, Choose("plan", options.plan, {"near", "far", "fit", "auto"}));
+  const bool delta = Choose("recipe", options.recipe, {"auto", "delta"}).ok();
+  if (chosen > static_cast<std::size_t>(Plan::kFit)) {
+    const bool far = options.optimizer.elements >= kLargeModel && delta &&
+                     !options.optimizer.has_modes && !IsTuned(options);
+    return far ? Plan::kFar : Plan::kNear;
+  }
+  if (delta || static_cast<Plan>(chosen) == Plan::kNear) return static_cast<Plan>(chosen);
+  return Error(StatusCode::kInvalidArgument, "the plan ", Quote(options.plan),
+               R"( is for the recipe "delta", but recipe is )", Quote(options.recipe));
+}
+
+std::optional<wire::SettingsT> FormerSettings(const WorkerOptions& options) {
+  Result<Plan> plan = PlanOf(options);
+  if (!Choose("plan", options.plan, {"auto"}).ok() || !plan.ok() || *plan == Plan::kNear) return {};
+  WorkerOptions near = options;
+  near.plan = "near";
+  Result<wire::SettingsT> settings = SettingsFrom(near);
+  return settings.ok() ? std::optional(std::move(*settings)) : std::nullopt;
+}
+
+Result<wire::SettingsT> SettingsFrom(const WorkerOptions& asked) {
+  GRADWIRE_LET(plan, PlanOf(asked));
+  const WorkerOptions given = plan == Plan::kNear ? asked : ForFarLinks(asked);
   wire::SettingsT s;
   GRADWIRE_LET(method, ChooseMethod(given));
   if (method) s.codecs = std::make_unique<wire::CodecsT>(CodecsOf(*method));
@@ -172,23 +229,13 @@ Result<wire::SettingsT> SettingsFrom(const WorkerOptions& given) {
   GRADWIRE_TRY(SetRecipeDefaults(options, defaults, s));
   GRADWIRE_TRY(CopyOptions(options, s));
   GRADWIRE_TRY(SetDelta(options, defaults, s));
-  GRADWIRE_TRY(CheckSettings(s));
-  return s;
-}
-
-// A large model's round takes as long as its steps, even on loopback. The delay that hides it has
-// been tried with the default local steps and outer step, and could unsettle others.
-Result<bool> Overlaps(const WorkerOptions& options, const wire::SettingsT& settings,
-                      std::uint64_t elements) {
-  constexpr std::uint64_t kLargeModel = 8'000'000;
-  const bool can = TraitsOf(settings).steps_locally;
-  if (options.overlap.value_or(false) && !can) {
+  s.overlap = options.overlap.value_or(false);
+  if (s.overlap && !defaults.steps_locally) {
     return Error(StatusCode::kInvalidArgument,
                  R"(overlap is true, but must be false unless the recipe is "delta")");
   }
-  const bool as_tried = settings.local_steps == TraitsOf(settings).local_steps &&
-                        !SetsOuterStep(options) && !settings.codecs && !CompressesNothing(options);
-  return options.overlap.value_or(can && as_tried && elements >= kLargeModel);
+  GRADWIRE_TRY(CheckSettings(s));
+  return s;
 }
 
 Status CheckOwnOptions(const WorkerOptions& options, const wire::SettingsT& settings) {

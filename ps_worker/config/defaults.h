@@ -9,11 +9,15 @@ namespace gradwire {
 
 // The job's settings as a worker with these options wants them: its recipe chosen, the recipe's
 // defaults filled in, and all checked.
-Result<wire::SettingsT> SettingsFrom(const WorkerOptions& given);
+Result<wire::SettingsT> SettingsFrom(const WorkerOptions& asked);
 
-// Whether a worker that trains so many elements takes its next steps during an exchange.
-Result<bool> Overlaps(const WorkerOptions& options, const wire::SettingsT& settings,
-                      std::uint64_t elements);
+// Which defaults apply. docs/reference/recipes.md explains them.
+enum class Plan { kNear, kFar, kFit };
+Result<Plan> PlanOf(const WorkerOptions& options);
+
+// If the plan is far only by default: the settings with the plan near. Jobs and states from before
+// there were plans have those.
+std::optional<wire::SettingsT> FormerSettings(const WorkerOptions& options);
 
 // Checks the ranges of the options on which workers may differ.
 Status CheckOwnOptions(const WorkerOptions& options, const wire::SettingsT& settings);

@@ -27,7 +27,7 @@ Result<std::unique_ptr<DeviceModel>> DeviceModel::Open(const WorkerConfig& confi
 DeviceModel::DeviceModel(std::unique_ptr<cuda::Device> device, const WorkerConfig& config,
                          std::span<const cuda::TensorPlan> plans, Slices parameters)
     : device_(std::move(device)),
-      beside_(config.overlap ? device_->Beside() : nullptr),
+      beside_(config.settings.overlap ? device_->Beside() : nullptr),
       tiling_(*device_, plans),
       tiling_beside_(beside_ ? std::optional(cuda::Tiling(*beside_, plans)) : std::nullopt),
       pool_(config.threads),

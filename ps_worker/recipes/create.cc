@@ -45,6 +45,9 @@ Result<std::unique_ptr<Recipe>> Recipe::Create(WorkerConfig config,
     parts.parameters = has_values ? device->parameters()->host() : Slices(parameters.size());
     parts.device = std::move(device);
   }
+  parts.frozen.resize(parameters.size());
+  for (const Parameter& each : parameters)
+    parts.frozen[model.Find(each.name)] = each.frozen && config.keeps_frozen;
   const wire::Recipe which = config.settings.recipe;
   parts.session = RankSession::Create(std::move(config), std::move(model), parameters, seed);
   std::unique_ptr<Recipe> recipe = NewRecipe(which, std::move(parts));

@@ -1,5 +1,6 @@
 #include "gradwire/ps_worker/recipes/delta_recipe.h"
 
+#include "gradwire/base/limits.h"
 #include "gradwire/base/log.h"
 #include "gradwire/ps_worker/recipes/device_arrays.h"
 #include "gradwire/schema/settings.h"
@@ -9,10 +10,11 @@ namespace gradwire {
 DeltaRecipe::DeltaRecipe(Parts& parts)
     : Recipe(parts),
       arrays_(device_
-                  ? LocalArraysOnDevice(*device_, encoder_.memory_on_device(),
-                                        session_->config().overlap)
+                  ? LocalArraysOnDevice(*device_, encoder_.memory_on_device(), settings().overlap)
                   : LocalArraysOnHost(session_->model(), AllBlocks(parts.shares), parameters_,
-                                      replica_, encoder_.memory(), session_->config().threads)) {
+                                      replica_, encoder_.memory(), session_->config().threads)),
+      fragments_(Fragments(session_->model(), settings().fragments)),
+      steps_due_(settings().local_steps) {
   Slices anchor;
   Slices pending;
   for (std::size_t t = 0; t < parameters_.size(); ++t) {
@@ -28,6 +30,39 @@ DeltaRecipe::DeltaRecipe(Parts& parts)
 double DeltaRecipe::outer_rate() const {
   return OuterRate(settings(),
                    rates_.contributors > 0 ? rates_.contributors : session_->config().world_size);
+}
+
+// The steps from now on are for `round`.
+void DeltaRecipe::Schedule(std::uint64_t round) {
+  FollowCadence();
+  steps_due_ = StepsIn(cadence_, round);
+}
+
+void DeltaRecipe::Restart() {
+  arrays_->Rebase(all_, {}, 0, /*carries=*/false);
+  Schedule(session_->round());
+}
+
+LocalArrays::Tensors DeltaRecipe::Fragment(std::uint64_t round) const {
+  return fragments_[round % fragments_.size()];
+}
+
+bool DeltaRecipe::has_steps_to_push() const {
+  return steps_.taken > 0 || (fragments_.size() > 1 && has_stepped_);
+}
+
+// Tensors outside the current fragment take what has arrived for them, and keep their own progress.
+// An edit may arrive for any.
+Status DeltaRecipe::CarryOthers(LocalArrays::Tensors current, LocalArrays::Tensors arrived) {
+  std::vector<std::size_t> others;
+  std::ranges::set_difference(edits_->any() ? LocalArrays::Tensors(all_) : arrived, current,
+                              std::back_inserter(others));
+  if (others.empty()) return {};
+  const auto share = static_cast<float>(settings().residual_share);
+  GRADWIRE_LET(
+      moved, arrays_->FindMoved(share > 0 ? others : LocalArrays::Tensors(), /*or_pending=*/false));
+  arrays_->Rebase(others, moved, share, /*carries=*/true);
+  return {};
 }
 
 Result<StepOrder> DeltaRecipe::BeginStep(Rounds& rounds, const StepInput& input) {
@@ -58,6 +93,7 @@ Status DeltaRecipe::Count(Rounds& rounds, bool skipped) {
     return due ? CheckFinite() : Status();
   };
   GRADWIRE_TRY(rounds.Encode(look, /*ends_step=*/true));
+  has_stepped_ = true;
   steps_ = {steps_.taken + 1, steps_.skipped + (skipped ? 1 : 0)};
   return due ? ExchangeChange(rounds) : Status();
 }
@@ -67,7 +103,7 @@ Status DeltaRecipe::ExchangeChange(Rounds& rounds) {
   GRADWIRE_TRY(rounds.Settle());
   GRADWIRE_TRY(edits_->DropPruned());
   GRADWIRE_TRY(edits_->Cancel(static_cast<float>(outer_rate())));
-  if (AddDueEdits() || !session_->config().overlap) {
+  if (AddDueEdits() || !settings().overlap) {
     return BeneathEdits(Edits::Work::kStep,
                         [&] { return ExchangeAndWait(rounds, /*as_saved=*/false); });
   }
@@ -81,9 +117,11 @@ Status DeltaRecipe::ExchangeChange(Rounds& rounds) {
 // The next steps start from the replica and a share of what it has yet to get from this worker.
 Status DeltaRecipe::ExchangeAndWait(Rounds& rounds, bool as_saved) {
   active_.clear();
+  const std::uint64_t round = session_->round();
+  const LocalArrays::Tensors tensors = prepared_.closing ? all_ : Fragment(round);
   const auto compress = [&] {
     if (as_saved) return SetStepsAside();
-    GRADWIRE_LET(ahead, ChooseChange());
+    GRADWIRE_LET(ahead, ChooseChange(tensors));
     GRADWIRE_TRY(arrays_->TakeChange(active_, ahead));
     return CompressChange();
   };
@@ -92,16 +130,21 @@ Status DeltaRecipe::ExchangeAndWait(Rounds& rounds, bool as_saved) {
   rates_.Follow(session_->links()[0]);
   const auto share = static_cast<float>(settings().residual_share);
   // The residual of a tensor that has stopped must not hold it apart from the other workers'.
-  arrays_->Rebase(share > 0 ? active_ : LocalArrays::Tensors(), share);
+  arrays_->Rebase(tensors, share > 0 ? active_ : LocalArrays::Tensors(), share, /*carries=*/false);
   steps_ = {};
-  return {};
+  Schedule(session_->round());
+  return rounds.Guard([&] { return CarryOthers(tensors, {}); });
 }
 
 // The same start, before the exchange. This worker's push stands in for the mean that is to come.
 Status DeltaRecipe::Lead() {
-  GRADWIRE_LET(ahead, ChooseChange());
+  const std::uint64_t round = session_->round();
+  const LocalArrays::Tensors tensors = Fragment(round);
+  GRADWIRE_TRY(CarryOthers(tensors, Fragment(round + fragments_.size() - 1)));
+  GRADWIRE_LET(ahead, ChooseChange(tensors));
   steps_ = {};
-  return arrays_->Lead(active_, ahead, static_cast<float>(settings().residual_share));
+  Schedule(round + 1);
+  return arrays_->Lead(tensors, active_, ahead, static_cast<float>(settings().residual_share));
 }
 
 Status DeltaRecipe::PushLast(Rounds& rounds, bool pushes, bool as_saved) {
@@ -129,22 +172,29 @@ Status DeltaRecipe::SetStepsAside() {
 }
 
 // Sets `active_`, and returns how far ahead their change is to look.
-Result<float> DeltaRecipe::ChooseChange() {
+Result<float> DeltaRecipe::ChooseChange(LocalArrays::Tensors tensors) {
   rates_.Follow(session_->links()[0]);
   active_.clear();
-  prepared_.steps = steps_.taken - steps_.skipped;
+  // A fragment's change is that of all steps since its last turn.
+  const std::uint64_t earlier =
+      steps_due_ * std::min<std::uint64_t>(fragments_.size() - 1, session_->round());
+  const std::uint64_t counted = prepared_.closing ? (earlier + 1) / 2 : earlier;
+  prepared_.steps =
+      std::min<std::uint64_t>(steps_.taken - steps_.skipped + counted, kMaxLocalSteps);
   if (prepared_.steps == 0) {
     GRADWIRE_TRY(SetStepsAside());
     return 0.0F;
   }
   prepared_.rates = rates_.pushed = rates_.own;
 
-  // Fewer steps than usual are the last ones: nothing lies ahead, and nothing can wait.
-  const bool whole = steps_.taken == settings().local_steps;
+  // After the last steps nothing lies ahead, and nothing can wait.
+  const bool whole = !prepared_.closing;
   if (!whole) GRADWIRE_TRY(CheckFinite());
-  GRADWIRE_LET(moved, arrays_->FindMoved(all_, /*or_pending=*/!whole));
+  GRADWIRE_LET(moved, arrays_->FindMoved(tensors, /*or_pending=*/!whole));
   active_ = std::move(moved);
-  return whole ? static_cast<float>(settings().lookahead / steps_.taken) : 0;
+  return whole ? static_cast<float>(settings().lookahead /
+                                    static_cast<double>(steps_.taken + earlier))
+               : 0;
 }
 
 Status DeltaRecipe::CompressChange() {

@@ -7,7 +7,8 @@ namespace gradwire {
 
 // The trainer's optimizer moves its weights away from an anchor. How far they have fallen is pushed
 // like a gradient, and they start again from the replica. A step that does not exchange may run
-// while the last exchange still does.
+// while the last exchange still does. With fragments, each exchange is about one, and the other
+// tensors go on.
 class DeltaRecipe final : public Recipe {
  public:
   explicit DeltaRecipe(Parts& parts);
@@ -18,28 +19,39 @@ class DeltaRecipe final : public Recipe {
   Result<std::vector<std::span<const float>>> SharedWeights() override;
 
   [[nodiscard]] LocalSteps local_steps() const override { return steps_; }
+  [[nodiscard]] bool has_steps_to_push() const override;
   Status SetStepsAside() override;
-  void Restart() override { arrays_->Rebase({}, 0); }
+  void Restart() override;
+  void AfterLoad() override { Schedule(session_->round()); }
   Status PushLast(Rounds& rounds, bool pushes, bool as_saved) override;
 
  private:
   [[nodiscard]] TensorState StateOf(std::size_t tensor) const override;
-  void SetLocalSteps(LocalSteps steps) override { steps_ = steps; }
+  void SetLocalSteps(LocalSteps steps) override {
+ steps_ = steps;
+ has_stepped_ = true;
+ }
 
-  [[nodiscard]] bool exchanges_next() const { return steps_.taken + 1 == settings().local_steps; }
+  [[nodiscard]] bool exchanges_next() const { return steps_.taken + 1 >= steps_due_; }
+  void Schedule(std::uint64_t round);
+  [[nodiscard]] LocalArrays::Tensors Fragment(std::uint64_t round) const;
+  Status CarryOthers(LocalArrays::Tensors current, LocalArrays::Tensors arrived);
   [[nodiscard]] double outer_rate() const;
   Status CheckFinite();
   Status Count(Rounds& rounds, bool skipped);
   Status ExchangeChange(Rounds& rounds);
   Status ExchangeAndWait(Rounds& rounds, bool as_saved);
   Status Lead();
-  Result<float> ChooseChange();
+  Result<float> ChooseChange(LocalArrays::Tensors tensors);
   Status CompressChange();
 
   std::unique_ptr<LocalArrays> arrays_;
   std::vector<std::size_t> all_;     // Tensors.
   std::vector<std::size_t> active_;  // Those in the last push.
+  std::vector<std::vector<std::size_t>> fragments_;
   LocalSteps steps_;
+  std::uint32_t steps_due_;  // For the next exchange.
+  bool has_stepped_ = false;  // Or has loaded a state.
   Rates rates_;
 };
 

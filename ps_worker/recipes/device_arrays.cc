@@ -40,15 +40,16 @@ class DeviceArrays final : public LocalArrays {
     return change_->on_device()[tensor];
   }
 
-  void Rebase(Tensors sharing, float share) override {
+  void Rebase(Tensors tensors, Tensors sharing, float share, bool carries) override {
     std::ignore = device_.Publish();
-    std::ignore = passes_.Rebase(device_.replica(), memory_.accumulator(), sharing, share);
+    std::ignore =
+        passes_.Rebase(device_.replica(), memory_.accumulator(), tensors, sharing, share, carries);
   }
 
-  Status Lead(Tensors tensors, float ahead, float share) override {
+  Status Lead(Tensors tensors, Tensors moved, float ahead, float share) override {
     change_ = &passes_.led();
     GRADWIRE_TRY(device_.Publish());
-    return passes_.Lead(device_.replica(), memory_.accumulator(), tensors, ahead, share);
+    return passes_.Lead(device_.replica(), memory_.accumulator(), tensors, moved, ahead, share);
   }
 
   [[nodiscard]] std::span<float> anchor(std::size_t tensor) const override {

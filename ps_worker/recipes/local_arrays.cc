@@ -66,28 +66,30 @@ class HostArrays final : public LocalArrays {
 
   [[nodiscard]] std::span<const float> change(std::size_t t) const override { return changes_[t]; }
 
-  void Rebase(Tensors sharing, float share) override {
-    pool_.ForEach(pieces_.size(), [&](std::size_t p, std::size_t /*lane*/) {
-      const Piece& piece = pieces_[p];
+  void Rebase(Tensors tensors, Tensors sharing, float share, bool carries) override {
+    ForEachPiece(tensors, [&](const Piece& piece) {
       const std::span<float> anchor = piece.Of(anchor_);
       const std::span<float> weights = piece.Of(weights_);
-      if (std::ranges::binary_search(sharing, piece.tensor)) {
-        simd::AddScaledToBoth(piece.Of(replica_), &memory_.accumulator(piece.tensor)[piece.start],
-                              -share, anchor.data(), weights.data());
+      const bool shares = std::ranges::binary_search(sharing, piece.tensor);
+      const float* const residual =
+          shares ? &memory_.accumulator(piece.tensor)[piece.start] : nullptr;
+      if (carries) {
+        simd::Carry(piece.Of(replica_), residual, -share, anchor.data(), weights.data());
+      } else if (shares) {
+        simd::AddScaledToBoth(piece.Of(replica_), residual, -share, anchor.data(), weights.data());
       } else {
         Restart(piece);
       }
     });
   }
 
-  Status Lead(Tensors tensors, float ahead, float share) override {
+  Status Lead(Tensors tensors, Tensors moved, float ahead, float share) override {
     changes_ = led_;
-    pool_.ForEach(pieces_.size(), [&](std::size_t p, std::size_t /*lane*/) {
-      const Piece& piece = pieces_[p];
+    ForEachPiece(tensors, [&](const Piece& piece) {
       const std::span<float> weights = piece.Of(weights_);
       float* const anchor = piece.Of(anchor_).data();
       float* const pending = piece.Of(pending_).data();
-      const bool chosen = std::ranges::binary_search(tensors, piece.tensor);
+      const bool chosen = std::ranges::binary_search(moved, piece.tensor);
       if (chosen && share > 0) {
         const float* const residual = &memory_.accumulator(piece.tensor)[piece.start];
         return simd::Lead(

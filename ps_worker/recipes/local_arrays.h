@@ -32,13 +32,14 @@ class LocalArrays {
   virtual Status TakeChange(Tensors tensors, float ahead) = 0;
   [[nodiscard]] virtual std::span<const float> change(std::size_t tensor) const = 0;
 
-  // Makes all weights and anchors the replica, less `share` of the accumulator for `sharing`. An
-  // error of a device shows in a later call.
-  virtual void Rebase(Tensors sharing, float share) = 0;
+  // Makes their anchors the replica, less `share` of the accumulator for those that are `sharing`.
+  // The weights become the anchors or, if it `carries` them, move as far. An error of a device
+  // shows in a later call.
+  virtual void Rebase(Tensors tensors, Tensors sharing, float share, bool carries) = 0;
 
-  // TakeChange and then Rebase, as if the change had joined the accumulator. So the trainer can go
-  // on before it is compressed.
-  virtual Status Lead(Tensors tensors, float ahead, float share) = 0;
+  // TakeChange for those that have `moved` and then Rebase, as if the change had joined the
+  // accumulator. So the trainer can go on before it is compressed.
+  virtual Status Lead(Tensors tensors, Tensors moved, float ahead, float share) = 0;
 
   [[nodiscard]] virtual std::span<float> anchor(std::size_t tensor) const = 0;
   [[nodiscard]] virtual std::span<float> pending(std::size_t tensor) const = 0;

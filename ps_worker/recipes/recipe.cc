@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "gradwire/base/log.h"
 #include "gradwire/compression/format/block_form.h"
 #include "gradwire/schema/hyper.h"
 #include "gradwire/schema/settings.h"
@@ -20,6 +21,7 @@ Recipe::Recipe(Parts& parts)
       parameters_(parts.parameters),
       encoder_(settings(), session_->model(), parts.shares, session_->config().seed,
                session_->pool(), device_.get()),
+      cadence_(FirstCadence(settings())),
       replica_buffer_(TraitsOf(settings()).replaces_sgd || device_ ? 0
                                                                    : session_->model().elements()) {
   if (device_) {
@@ -41,6 +43,7 @@ void Recipe::WatchEdits(const Parts& parts, Slices anchor, Slices pending) {
 void Recipe::Link(Parts& parts, const std::function<Replica(Share)>& replica_of) {
   for (Share& share : parts.shares) {
     Replica replica = replica_of(std::move(share));
+    replica.Freeze(parts.frozen);
     if (device_) replica.LogTo(device_->changes());
     if (edits_) replica.LogTo(edits_->log());
     session_->Link(std::move(replica));
@@ -122,6 +125,16 @@ Task<> Recipe::PushTo(ShardLink& link) {
   co_return true;
 }
 
+void Recipe::FollowCadence() {
+  const wire::Cadence* const heard = session_->links()[0].cadence();
+  if (heard == nullptr || !Supersedes(*heard, cadence_)) return;
+  cadence_ = *heard;
+  if (!cadence_.fitted()) return;
+  LogInfo("rank ", session_->config().rank, ": to fit the links, the job exchanges every ",
+          cadence_.local_steps(), " steps from step ", cadence_.steps(),
+          R"(. To pin that for another job, set plan="far", local_steps=)", cadence_.local_steps());
+}
+
 std::uint64_t Recipe::missed_rounds() const {
   return session_->round() - std::min(own_rounds_, session_->round());
 }
@@ -129,6 +142,8 @@ std::uint64_t Recipe::missed_rounds() const {
 Task<> Recipe::Exchange() {
   prepared_.round = session_->round();
   prepared_.missed_rounds = missed_rounds();
+  if (cadence_.round() > 0) prepared_.cadence = Box(cadence_);
+  prepared_.fitting_steps = cadence_.fitted() ? 0 : fitting_steps_;
   BeforeRound();
   const auto push = [this](ShardLink& link) { return PushTo(link); };
   co_await session_->Exchange(push);

@@ -50,6 +50,7 @@ class Recipe {
     std::unique_ptr<RankSession> session;
     std::vector<Share> shares;
     Slices parameters;
+    std::vector<bool> frozen;  // By tensor: the shards need not have it.
     std::unique_ptr<DeviceModel> device;
   };
 
@@ -106,9 +107,24 @@ class Recipe {
   };
   [[nodiscard]] virtual LocalSteps local_steps() const { return {}; }
 
+  // Whether some of them, or of earlier ones, have been in no push.
+  [[nodiscard]] virtual bool has_steps_to_push() const { return false; }
+
+  // Only the trainer's thread changes it, so it does not depend on when an exchange ends.
+  [[nodiscard]] const wire::Cadence& cadence() const { return cadence_; }
+
+  // Between exchanges: takes up any later one that shard 0 has told of.
+  void FollowCadence();
+
+  // Every push from now on asks for so many local steps, until the job's have been fitted.
+  void AskForLocalSteps(std::uint32_t steps) { fitting_steps_ = steps; }
+
   // Keeps what those have done for the next push; and makes the parameters the replica.
   virtual Status SetStepsAside() { return {}; }
   virtual void Restart() {}
+
+  // Must follow a Load.
+  virtual void AfterLoad() {}
 
   // Runs `work`, which may apply deltas, so that no edit is lost.
   virtual Status WhileDeltasArrive(const Rounds::Work& work) { return work(); }
@@ -128,6 +144,10 @@ class Recipe {
     kJoined,    // The others train on, or the shards are further than any state.
     kFollowed,  // The job has been rewound to another rank's newer state.
   };
+
+  // Takes a state that the plan near saved, for a worker whose plan is far only by default, and
+  // makes it fit. `zeros` gets memory that the result needs.
+  [[nodiscard]] WorkerState Migrated(WorkerState state, std::vector<float>& zeros) const;
 
   // Load needs a state that has passed the check, and that lives until it is done. It leaves the
   // edits alone.
@@ -175,6 +195,7 @@ class Recipe {
   PushEncoder encoder_;
   std::optional<Edits> edits_;
   wire::PushT prepared_;
+  wire::Cadence cadence_;
 
  private:
   using Arrays = std::initializer_list<std::span<const float> TensorState::*>;
@@ -185,6 +206,7 @@ class Recipe {
   void Restore(const WorkerState& state, Arrays arrays);
   void RestoreUnsent(const WorkerState& state);
   void ClearUnsent();
+  [[nodiscard]] wire::Cadence CadenceOf(const WorkerState& state) const;
   void CarryOver(const WorkerState& state, bool unsent);
   Task<> Rewind(const WorkerState& state, std::uint64_t generation);
 
@@ -192,6 +214,7 @@ class Recipe {
   std::vector<Update> prepared_edits_;  // By shard, or empty.
   std::uint64_t prepared_elements_ = 0;
   std::uint64_t own_rounds_ = 0;  // Those that the trainer took part in, also before a restart.
+  std::uint32_t fitting_steps_ = 0;
   WorkerStats stats_;
 };
 

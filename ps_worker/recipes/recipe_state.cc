@@ -46,13 +46,46 @@ WorkerState Recipe::Save() const {
                     local_steps().taken,
                     local_steps().skipped,
                     MethodName(),
-                    missed_rounds()};
+                    missed_rounds(),
+                    {cadence_.round(), cadence_.steps(), cadence_.former_local_steps(),
+                     cadence_.local_steps(), cadence_.fitted() ? 1U : 0U}};
   for (const std::size_t t : session_->tensors()) {
     TensorState& tensor = state.tensors.emplace_back(StateOf(t));
     if (edits_) tensor.edit_marks = edits_->marks(t);
     if (!edits_ || edits_->base(t).empty()) continue;
     tensor.edited =
         std::exchange(tensor.local.empty() ? tensor.weights : tensor.local, edits_->base(t));
+  }
+  return state;
+}
+
+// One with no change of cadence goes by this job's settings.
+wire::Cadence Recipe::CadenceOf(const WorkerState& state) const {
+  const auto [round, steps, former, local, fitted] = state.cadence;
+  if (round == 0) return FirstCadence(settings());
+  return {round, steps, static_cast<std::uint32_t>(former), static_cast<std::uint32_t>(local),
+          fitted != 0};
+}
+
+WorkerState Recipe::Migrated(WorkerState state, std::vector<float>& zeros) const {
+  const std::optional<wire::SettingsT>& former = session_->config().former_settings;
+  if (!former) return state;
+  const auto is_dgc = [](const TensorState& tensor) { return !tensor.momentum.empty(); };
+  const bool was_dgc = state.method.empty() ? std::ranges::any_of(state.tensors, is_dgc)
+                                            : state.method == "recipe=dgc";
+  const bool converts = was_dgc && ReplacesSgd(*former);
+  if (state.cadence[3] == 0 || converts) {
+    state.cadence = {state.round, state.round * former->local_steps, former->local_steps,
+                     settings().local_steps, 0};
+  }
+  if (!converts) return state;
+  state.method = MethodName();
+  for (const TensorState& tensor : state.tensors)
+    zeros.resize(std::max(zeros.size(), tensor.weights.size()));
+  for (TensorState& tensor : state.tensors) {
+    tensor.local = tensor.anchor = tensor.weights;
+    tensor.pending = std::span(zeros).first(tensor.weights.size());
+    tensor.momentum = {};  // The trainer's optimizer takes it.
   }
   return state;
 }
@@ -70,14 +103,14 @@ Status Recipe::CheckState(const WorkerState& state) const {
                  ". Load it with the same, or start a new job from the model's weights");
   }
   if (state.round > kMaxRound || state.missed_rounds > state.round ||
-      state.skipped_steps > state.local_steps) {
+      state.skipped_steps > state.local_steps || !IsPossible(CadenceOf(state))) {
     return Error(StatusCode::kInvalidArgument, "the saved state has an impossible round");
   }
   if (state.round % rounds_per_step() != 0) {
     return Error(StatusCode::kMismatch, "the state was saved at round ", state.round, ", which is ",
                  "in the middle of a step of this codec. Load it with the codec that saved it");
   }
-  if (state.local_steps >= settings().local_steps) {
+  if (state.local_steps >= StepsIn(CadenceOf(state), state.round)) {
     return Error(StatusCode::kMismatch, "the state was saved ", state.local_steps, " steps after ",
                  "an exchange. Load it with the recipe and local_steps that saved it");
   }
@@ -153,6 +186,8 @@ Task<Recipe::Loaded> Recipe::Load(const WorkerState& state) {
     co_return Loaded::kRestored;
   }
   if (ruling.rewind) co_await session_->Enter(ruling.generation, ruling.round);
+  // A job that was rewound has no cadence until its workers push.
+  if (ruling.rewind) cadence_ = CadenceOf(state);
   CarryOver(state, unsent);
   co_return ruling.rewind ? Loaded::kFollowed : Loaded::kJoined;
 }
@@ -177,6 +212,7 @@ void Recipe::CarryOver(const WorkerState& state, bool unsent) {
 
 // With `generation` 0 this worker leads: it rewinds the shards before anyone enters.
 Task<> Recipe::Rewind(const WorkerState& state, std::uint64_t generation) {
+  session_->DistrustWeights();
   Restore(state, {&TensorState::weights, &TensorState::decay_momentum});
   if (state.rank == session_->config().rank) {
     RestoreUnsent(state);
@@ -189,7 +225,9 @@ Task<> Recipe::Rewind(const WorkerState& state, std::uint64_t generation) {
   }
   const wire::Mark saved(state.run, state.round);
   if (generation == 0) generation = co_await session_->Rewind(saved);
-  co_return co_await session_->Enter(generation, state.round);
+  co_await session_->Enter(generation, state.round);
+  cadence_ = CadenceOf(state);
+  co_return true;
 }
 
 }  // namespace gradwire

@@ -76,7 +76,8 @@ void RpcClient::Weigh(const Message& request, Line& line) {
   line.cargo = Cargo::kNone;
   if (kind == Body::Push || kind == Body::CatchUp || kind == Body::Collect) {
     line.cargo = Cargo::kUpdate;
-  } else if (kind == Body::UploadPage || (pull != nullptr && !pull->opening)) {
+  } else if (kind == Body::UploadPage || (kind == Body::Fill && !request.payload.empty()) ||
+             (pull != nullptr && !pull->opening)) {
     line.cargo = Cargo::kPage;
     line.loop.paged = true;
   }

@@ -12,7 +12,7 @@ constexpr double kHighShare = 0.3;
 
 }  // namespace
 
-std::optional<std::string> WaitMeter::EndStep(double now, bool warming_up, bool overlaps) {
+std::optional<std::string> WaitMeter::EndStep(double now, bool warming_up, bool fits_link) {
   latest_ = {now, waited_};
   if (warming_up || !window_start_) window_start_ = latest_;
   if (advised_ || now - window_start_->time < kWindowSeconds) return {};
@@ -23,7 +23,7 @@ std::optional<std::string> WaitMeter::EndStep(double now, bool warming_up, bool 
   return Cat("waiting took ", std::lround(100 * share), "% of the last ",
              std::lround(now - start.time), " s. If a rank is slow, `gradwire status --job` ",
              "names it. If the link is, take more samples in a step, or start a job with ",
-             overlaps ? "" : "overlap=True or ", "more local_steps");
+             fits_link ? "more local_steps" : R"(plan="fit")");
 }
 
 }  // namespace gradwire

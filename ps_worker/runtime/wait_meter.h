@@ -15,12 +15,13 @@ class WaitMeter {
 
   // At the end of a step. Once, if the share has been high for a minute after the warm-up, it
   // returns what would help.
-  std::optional<std::string> EndStep(double now, bool warming_up, bool overlaps);
+  std::optional<std::string> EndStep(double now, bool warming_up, bool fits_link);
 
   [[nodiscard]] double waited() const { return waited_; }
 
   // From the start of the first step to the end of the last.
   [[nodiscard]] double seconds() const { return latest_.time - first_step_.value_or(latest_.time); }
+  [[nodiscard]] double busy_seconds() const { return seconds() - latest_.waited; }
   [[nodiscard]] double share() const { return seconds() > 0 ? latest_.waited / seconds() : 0; }
 
  private:

@@ -134,7 +134,9 @@ Task<> RankSession::Exchange(std::function<Task<>(ShardLink&)> push) {
                              R"(if_exists="resume" and load their saved states again)"));
   }
   has_pushed_ = true;
+  in_round_ = true;
   co_await AwaitRounds(std::move(push));
+  in_round_ = false;
   for (auto& [epoch, deltas] : applied_) ++deltas;
   const bool stays = in_step() && applied_ == DeltasApplied() && !links_[0].outdated();
   in_step_at_ = stays ? std::optional(round_ + 1) : std::nullopt;
@@ -163,10 +165,21 @@ Task<> RankSession::Drain() {
 
 Task<> RankSession::Sync() {
   co_await Drain();
-  const auto download = [](ShardLink& link) { return link.Download(); };
+  // A shard with stubs may be unable to confirm the replica, which only deltas have written to.
+  const auto download = [](ShardLink& link) {
+    return link.has_stubs() && link.transfer().intact() ? link.Probe() : link.Download();
+  };
   const bool untouched = co_await ForAll(links_, download);
   FollowShards();
   co_return untouched;
+}
+
+Task<> RankSession::AwaitWeights() {
+  if (std::ranges::none_of(links_, &ShardLink::has_stubs)) co_return true;
+  const auto await = [this](ShardLink& link) { return link.AwaitWeights(config_.uploads_frozen); };
+  co_await ForAll(links_, await);
+  FollowShards();
+  co_return true;
 }
 
 Task<> RankSession::Pin(ShardLink& link) {
@@ -180,6 +193,7 @@ Task<> RankSession::Pin(ShardLink& link) {
 
 Task<> RankSession::Checkpoint() {
   co_await Drain();
+  co_await AwaitWeights();
   const auto pin = [this](ShardLink& link) { return Pin(link); };
   const bool pinned = co_await ForAll(links_, pin);
   FollowShards();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <memory>
 #include <optional>
 
@@ -45,6 +46,12 @@ class RankSession : public Session {
 
   // One round. `push` is called for each shard, to exchange with it.
   Task<> Exchange(std::function<Task<>(ShardLink&)> push);
+
+  // Whether one is under way. Any thread may ask.
+  [[nodiscard]] bool in_round() const { return in_round_; }
+
+  // Waits until the job no longer depends on weights that only its workers have.
+  Task<> AwaitWeights();
 
   // Where replicas hold no weights: whether this worker has had each round's mean since Align,
   // which it is given once its weights are those of the others in `round`.
@@ -101,6 +108,7 @@ class RankSession : public Session {
   Counts continuity_;  // The rounds.
   Status laggard_;
   std::uint64_t contributions_ = 0;
+  std::atomic<bool> in_round_ = false;
   bool allow_stale_ = false;
   bool has_pushed_ = false;
   bool warned_of_pins_ = false;  // The embedded shard never can.

@@ -1,5 +1,6 @@
 #include "gradwire/ps_worker/session/replica.h"
 
+#include "gradwire/base/hash.h"
 #include "gradwire/base/text.h"
 
 namespace gradwire {
@@ -19,7 +20,10 @@ std::uint32_t FingerprintAt(const Entries& entries, const Block& block,
 }  // namespace
 
 Replica::Replica(Share share, const Slices& weights, const Slices& decay_momentum, ThreadPool& pool)
-    : share_(std::move(share)), tensors_(weights.size()), pool_(pool) {
+    : share_(std::move(share)),
+      tensors_(weights.size()),
+      pool_(pool),
+      frozen_(share_.blocks.size()) {
   for (const Slices* const tensors : {&weights, &decay_momentum}) {
     if (tensors->empty()) continue;
     for (const Block& block : share_.blocks) {
@@ -33,6 +37,39 @@ Replica Replica::OfGradients(Share share, const Slices& inbox, ThreadPool& pool)
   Replica replica(std::move(share), inbox, {}, pool);
   replica.slices_.clear();
   return replica;
+}
+
+void Replica::set_round(std::uint64_t round) {
+  const std::lock_guard lock(*mutex_);
+  round_ = round;
+}
+
+void Replica::SetEpoch(std::uint64_t epoch) {
+  const std::lock_guard lock(*mutex_);
+  epoch_ = epoch;
+}
+
+void Replica::Freeze(const std::vector<bool>& tensors) {
+  for (std::size_t b = 0; b < frozen_.size(); ++b)
+    frozen_[b] = tensors[share_.blocks[b].tensor] ? 1 : 0;
+}
+
+Stubs Replica::MakeStubs(std::size_t first, bool all) const {
+  Stubs stubs;
+  for (std::size_t b = first; b < frozen_.size(); ++b) {
+    if (all || frozen_[b] != 0) stubs[b] = {gradwire::Hash(AsBytes(slices_[b])), frozen_[b] != 0};
+  }
+  return stubs;
+}
+
+std::optional<Frames> Replica::Read(wire::FillT& fill) const {
+  const std::lock_guard lock(*mutex_);
+  if (epoch_ == 0) return {};
+  fill.epoch = epoch_;
+  fill.round = round_;
+  Frames page;
+  for (const std::uint32_t b : fill.blocks) page.push_back(FrameOf(slices_[b]));
+  return page;
 }
 
 void Replica::NoteAll() {
@@ -52,6 +89,7 @@ void Replica::ApplyToBlock(const Delta& delta, std::size_t b, Entries& entries) 
   BlockHistory unlogged{.rewritten = true};
   BlockHistory& history = edit_log_ == nullptr ? unlogged : (*edit_log_)[block.index];
 
+  if (delta.update.Edits(b) || !delta.update.encoded(b).empty()) Thaw(b);
   delta.update.ReadEdits(b, block.size, entries);
   entries.AssignTo(weights);
   if (log_ != nullptr) (*log_)[block.index].Note(entries, block.size);
@@ -91,6 +129,7 @@ Status Replica::Apply(const Message& outcome, std::uint64_t until) {
   }
   if (deltas.empty()) return {};
 
+  const std::lock_guard lock(*mutex_);
   std::vector<Entries> scratch(pool_.threads());
   pool_.ForEach(share_.blocks.size(), [&](std::size_t b, std::size_t lane) {
     for (const Delta& delta : deltas) ApplyToBlock(delta, b, scratch[lane]);

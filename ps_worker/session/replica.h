@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
+#include <mutex>
 #include <optional>
 
 #include "gradwire/ps_worker/session/replica_logs.h"
@@ -23,11 +25,27 @@ class Replica {
 
   [[nodiscard]] const Share& share() const { return share_; }
   [[nodiscard]] const Slices& slices() const { return slices_; }
-  [[nodiscard]] std::uint64_t Hash() const { return HashSlices(slices_, pool_); }
+  [[nodiscard]] std::uint64_t Hash(const Stubs& stubs = {}) const {
+    return HashSlices(slices_, pool_, stubs);
+  }
 
   // The round whose weights it holds.
   [[nodiscard]] std::uint64_t round() const { return round_; }
-  void set_round(std::uint64_t round) { round_ = round; }
+  void set_round(std::uint64_t round);
+
+  // The blocks of these tensors count as frozen, each until the shard sends something for it.
+  void Freeze(const std::vector<bool>& tensors);
+  void Thaw(std::size_t block) { frozen_[block] = 0; }
+
+  // What can stand for the frozen blocks, and with `all` for every block, from `first` on.
+  [[nodiscard]] Stubs MakeStubs(std::size_t first, bool all) const;
+
+  // Says whose published weights it holds. While that is not 0, only Apply may write to them.
+  void SetEpoch(std::uint64_t epoch);
+
+  // The one call that any thread may make: it copies `fill.blocks`, and fills in the epoch and the
+  // round. Nothing while it has no epoch.
+  [[nodiscard]] std::optional<Frames> Read(wire::FillT& fill) const;
 
   // Applies those deltas of an Outcome that lead no further than round `until`. If any of them is
   // invalid, applies none.
@@ -52,6 +70,9 @@ class Replica {
   ThreadPool& pool_;
   ChangeLog* log_ = nullptr;
   EditLog* edit_log_ = nullptr;
+  std::vector<std::uint8_t> frozen_;                                    // By block.
+  std::unique_ptr<std::mutex> mutex_ = std::make_unique<std::mutex>();  // For Read.
+  std::uint64_t epoch_ = 0;
   std::uint64_t round_ = 0;
   std::uint64_t applied_ = 0;
   std::optional<wire::HyperT> hyper_;

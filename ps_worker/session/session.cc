@@ -14,7 +14,10 @@ Slices ByTensor(const std::vector<Parameter>& parameters, const Model& model) {
 
 Session::Session(const WorkerConfig& config, Model model, const std::vector<Parameter>& parameters,
                  RpcClient& rpc, wire::Founders founders)
-    : model_(std::move(model)), rpc_(rpc), pool_(config.threads) {
+    : model_(std::move(model)),
+      rpc_(rpc),
+      pool_(config.threads),
+      longest_upload_(config.longest_upload) {
   hello_.worker = Box(rpc_.options().worker);
   hello_.job = Box(wire::JobSpecT());
   hello_.job->model = Box(model_.ToWire());
@@ -40,7 +43,8 @@ Task<> Session::Seed(wire::Purpose purpose, std::uint64_t run,
                      std::vector<std::uint64_t> replaces) {
   const auto stage = [&](ShardLink& link) {
     if (replaces[link.shard()] == run) return Succeeded();  // An earlier attempt got this far.
-    return link.transfer().Stage(link.NewUpload(purpose, run, run, replaces[link.shard()]));
+    return link.transfer().Stage(link.NewUpload(purpose, run, run, replaces[link.shard()]),
+                                 longest_upload_);
   };
   const auto commit = [&](ShardLink& link) { return link.transfer().Commit(run); };
   const bool staged = co_await ForAll(links_, stage);
@@ -70,7 +74,26 @@ Task<> Session::Find(wire::IfExists if_exists, const Search& search) {
     const auto odd = std::ranges::find_if(links_, [&](const ShardLink& link) {
       return !link.welcome() || link.welcome()->run != links_[0].welcome()->run;
     });
-    if (odd == links_.end()) co_return true;
+    const auto waits = [](const ShardLink& link) {
+      return link.has_stubs() && link.welcome()->waits;
+    };
+    const auto orphaned = [&](const ShardLink& link) {
+      return waits(link) && link.welcome()->lack->orphaned;
+    };
+    if (std::ranges::any_of(links_, orphaned) && search.may_create()) {
+      LogWarning("the workers of job ", Quote(rpc_.options().job), " stopped before its first ",
+                 "weights had reached the shards, so it starts anew from this model's");
+      std::vector<std::uint64_t> replaces;
+      for (const ShardLink& link : links_) replaces.push_back(link.generation());
+      co_await Seed(wire::Purpose::Replace, search.run(), std::move(replaces));
+    }
+    if (odd == links_.end() && std::ranges::none_of(links_, waits)) co_return true;
+    if (odd == links_.end() || std::ranges::any_of(links_, orphaned)) {
+      co_await rpc_.Retry(0, since,
+                          "no worker has sent the shards the rest of the job's first weights. If "
+                          "all have stopped, restart rank 0");
+      continue;
+    }
     const bool trained = std::ranges::any_of(
         links_, [](const ShardLink& link) { return link.welcome() && !link.welcome()->untrained; });
     if (!trained && search.may_create()) {

@@ -55,7 +55,8 @@ class Session {
 
   // Says hello until all shards have one run of the job. Until then, `may_create` is asked whenever
   // none has trained it, and `create` tries to make it. `obstacle` says why a shard differs. If the
-  // job is to be replaced, a process that may create it does so first.
+  // job is to be replaced, a process that may create it does so first. So it does if the job's
+  // first weights never arrived.
   struct Search {
     bool first_alone = false;  // Shard 0 is asked before the others.
     std::function<bool()> may_create;
@@ -75,6 +76,7 @@ class Session {
   Model model_;
   RpcClient& rpc_;
   ThreadPool pool_;
+  const std::optional<Millis> longest_upload_;
   wire::HelloT hello_;
   std::vector<std::size_t> tensor_of_parameter_;
   std::vector<ShardLink> links_;

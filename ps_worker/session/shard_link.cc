@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "gradwire/base/log.h"
+#include "gradwire/schema/settings.h"
 
 namespace gradwire {
 namespace {
@@ -19,22 +20,31 @@ ShardLink::ShardLink(RpcClient& rpc, std::size_t shard, Replica replica, const w
       transfer_(rpc, shard, std::move(replica), hello.worker->incarnation()),
       hello_(hello) {}
 
+void ShardLink::Hear(const wire::Cadence* cadence) {
+  if (cadence != nullptr && IsPossible(*cadence)) cadence_ = *cadence;
+}
+
 Task<Message> ShardLink::Hello(std::uint64_t generation, wire::IfExists if_exists) {
   wire::HelloT hello = hello_;
   hello.place = Box(wire::Place(shard_, rpc_.shards()));
   hello.job->generation = generation;
   hello.if_exists = if_exists;
+  hello.hash = first_hash_;
   Message response = co_await rpc_.Call(shard_, std::move(hello));
   const auto* const absent = response.As<wire::AbsentT>();
+  const auto* const welcome = response.As<wire::WelcomeT>();
   if (absent != nullptr && absent->expected_bytes > 0) {
     rpc_.progress().Set(shard_, "waiting for another worker's upload", absent->arrived_bytes,
                         absent->expected_bytes);
+  } else if (welcome != nullptr && welcome->waits && welcome->lack) {
+    ShowArrival(rpc_, shard_, *welcome->lack);
   } else {
     rpc_.progress().End(shard_, /*whole=*/absent == nullptr);
   }
-  if (const auto* const welcome = response.As<wire::WelcomeT>()) {
+  if (welcome != nullptr) {
     if (!welcome_ || welcome_->epoch != welcome->epoch) answered_until_ = counted_until_ = 0;
     welcome_ = *welcome;
+    Hear(welcome->cadence.get());
   } else if (absent == nullptr) {
     co_await rpc_.Unexpected(shard_, response);
   }
@@ -43,8 +53,29 @@ Task<Message> ShardLink::Hello(std::uint64_t generation, wire::IfExists if_exist
 
 Task<> ShardLink::Introduce(wire::IfExists if_exists) {
   welcome_.reset();
+  cadence_.reset();
+  if (first_hash_ == 0 && MayHaveStubs(*hello_.job->settings)) first_hash_ = replica().Hash();
   co_await Hello(0, if_exists);
   co_return welcome_.has_value();
+}
+
+Task<> ShardLink::AwaitWeights(bool whole) {
+  for (const Millis since = rpc_.now(); has_stubs();) {
+    Message request = wire::FillT{.epoch = welcome_->epoch, .whole = whole, .awaited = true};
+    Message response = co_await rpc_.Call(shard_, std::move(request));
+    const auto* const lack = response.As<wire::LackT>();
+    if (lack == nullptr) {
+      co_await Absorb(std::move(response));
+      continue;
+    }
+    if (lack->owed_bytes == 0) break;
+    ShowArrival(rpc_, shard_, *lack);
+    co_await Probe();  // The shard takes only recent weights.
+    const std::string reason = Cat("the model's weights are not reaching ", rpc_.Name(shard_));
+    co_await rpc_.Retry(shard_, since, reason);
+  }
+  rpc_.progress().End(shard_, /*whole=*/true);
+  co_return true;
 }
 
 wire::UploadT ShardLink::NewUpload(wire::Purpose purpose, std::uint64_t run,
@@ -137,6 +168,7 @@ Task<> ShardLink::Absorb(Message response) {
       co_await Recover(std::move(response));
     } else {
       if (response.As<wire::OutcomeT>() == nullptr) co_await rpc_.Unexpected(shard_, response);
+      Hear(response.As<wire::OutcomeT>()->cadence.get());
       const Status applied = transfer_.replica().Apply(response);
       if (!applied.ok()) co_await rpc_.Fail(applied.Within(rpc_.Name(shard_)));
       if (replica().round() != response.As<wire::OutcomeT>()->round) co_await Download();
@@ -260,6 +292,7 @@ Task<> ShardLink::Enter(std::uint64_t generation) {
   sent_until_ = 0;
   contributors_ = 0;
   leading_rates_.clear();
+  cadence_.reset();
   transfer_.Disown();
   return Recover(wire::StaleT());
 }

@@ -31,12 +31,21 @@ class ShardLink {
   [[nodiscard]] std::uint32_t contributors() const { return contributors_; }
   [[nodiscard]] bool outdated() const { return outdated_; }
 
+  // The latest that the shard has told of in this generation, or null.
+  [[nodiscard]] const wire::Cadence* cadence() const { return cadence_ ? &*cadence_ : nullptr; }
+
   // It goes with the next push or leave.
   void Attach(const wire::ReportT& report) { report_ = Box(report); }
   std::unique_ptr<wire::ReportT> TakeReport() { return std::move(report_); }
 
   // Asks for this rank's seat as a new process.
   Task<> Introduce(wire::IfExists if_exists);
+
+  // Whether the shard had stubs when it last welcomed this worker.
+  [[nodiscard]] bool has_stubs() const { return welcome_ && welcome_->lack; }
+
+  // Waits until workers have sent what the shard is owed, and with `whole` the frozen weights too.
+  Task<> AwaitWeights(bool whole);
 
   // Makes the replica the shard's current weights. True if it already was, or only lagged.
   Task<> Download();
@@ -84,6 +93,7 @@ class ShardLink {
   Task<> Absorb(Message response);
 
  private:
+  void Hear(const wire::Cadence* cadence);
   Task<Message> Hello(std::uint64_t generation, wire::IfExists if_exists);
   Task<> Recover(Message cause);
   Task<> Reseed(std::uint64_t boot_nonce);
@@ -104,6 +114,8 @@ class ShardLink {
   std::uint64_t counted_until_ = 0;
   std::vector<float> leading_rates_;
   std::uint32_t contributors_ = 0;
+  std::optional<wire::Cadence> cadence_;
+  std::uint64_t first_hash_ = 0;  // Of the weights that it came with, if they may replace stubs.
   bool outdated_ = false;
   bool was_current_ = false;
   bool leaving_ = false;

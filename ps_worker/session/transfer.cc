@@ -1,7 +1,8 @@
 #include "gradwire/ps_worker/session/transfer.h"
 
+#include "gradwire/base/hash.h"
+#include "gradwire/base/log.h"
 #include "gradwire/base/random.h"
-#include "gradwire/base/text.h"
 
 namespace gradwire {
 
@@ -14,6 +15,11 @@ Task<Message> Describe(RpcClient& rpc, std::size_t shard) {
   wire::DescribeT describe;
   describe.place = Box(wire::Place(shard, rpc.shards()));
   co_return co_await rpc.Call(shard, std::move(describe));
+}
+
+void ShowArrival(RpcClient& rpc, std::size_t shard, const wire::LackT& lack) {
+  rpc.progress().Set(shard, "waiting for the model to reach the shards",
+                     lack.total_bytes - lack.owed_bytes, lack.total_bytes);
 }
 
 Task<> Transfer::Announce(wire::UploadT upload) {
@@ -33,19 +39,34 @@ void Transfer::FitPages(Millis last_page_took) {
                                         kPageBytes, kLargestPageBytes);
 }
 
-Task<> Transfer::Stage(wire::UploadT upload) {
+Task<> Transfer::Stage(wire::UploadT upload, std::optional<Millis> longest) {
   bool accepted = co_await Announce(std::move(upload));
   const std::span slices(replica_.slices());
+  Stubs stubs = replica_.MakeStubs(0, /*all=*/false);
+  std::uint64_t due = SliceBytes(slices);
+  for (const auto& [block, stub] : stubs) due -= slices[block].size_bytes();
+  const Millis start = rpc_.now();
+  std::uint64_t sent = 0;
   for (std::size_t first = 0; accepted && first < slices.size();) {
     rpc_.progress().Set(shard_, "uploading the model", SliceBytes(slices.first(first)),
                         SliceBytes(slices));
+    // The first few pages tell little, since TCP starts slowly.
+    const Millis spent = rpc_.now() - start;
+    if (longest && spent >= *longest / 4 && spent * due >= *longest * sent) {
+      stubs.merge(replica_.MakeStubs(first, /*all=*/true));
+      longest.reset();
+    }
     const wire::UploadPageT page{.uploader = id_, .first = static_cast<std::uint32_t>(first)};
-    Message request(page, ReadPage(slices.subspan(first), page_bytes_));
+    Message request(
+        page, ReadPage(slices, longest ? std::min<std::size_t>(sent, page_bytes_) : page_bytes_,
+                       first, stubs));
     first += request.payload.size();
-    dense_bytes_sent_ += TotalBytes(request.payload);
+    const std::size_t bytes = TotalBytes(request.payload);
+    sent += bytes;
+    dense_bytes_sent_ += bytes;
     const Millis since = rpc_.now();
     accepted = co_await Acknowledged(std::move(request));
-    FitPages(rpc_.now() - since);
+    if (bytes >= page_bytes_) FitPages(rpc_.now() - since);
   }
   rpc_.progress().End(shard_, accepted);
   co_return accepted;
@@ -61,8 +82,28 @@ Task<> Transfer::Open(std::uint64_t epoch, bool observer) {
                       .epoch = epoch,
                       .observer = observer,
                       .opening = true,
-                      .hash = replica_.Hash()};
-  const Message response = co_await rpc_.Call(shard_, pull_);
+                      .hash = replica_.Hash(),
+                      .whole = needs_frozen_};
+  Message response = co_await rpc_.Call(shard_, pull_);
+  for (const Millis since = rpc_.now(); response.As<wire::LackT>() != nullptr;) {
+    const wire::LackT lack = *response.As<wire::LackT>();
+    if (lack.orphaned) {
+      co_await rpc_.Fail(Error(StatusCode::kNotFound, "the workers of job ",
+                               Quote(rpc_.options().job),
+                               " stopped before its first weights had reached ", rpc_.Name(shard_),
+                               ". Restart all of them, which starts it anew"));
+    }
+    ShowArrival(rpc_, shard_, lack);
+    const std::string reason =
+        needs_frozen_
+            ? Cat("this model's frozen parameters are not those of job ", Quote(rpc_.options().job),
+                  ", and no running worker has sent the job's. Load the ones that it was created "
+                  "with")
+            : Cat("no worker has sent ", rpc_.Name(shard_), " the rest of the first weights");
+    co_await rpc_.Retry(shard_, since, reason);
+    response = co_await rpc_.Call(shard_, pull_);
+    if (response.As<wire::LackT>() == nullptr) rpc_.progress().End(shard_, /*whole=*/true);
+  }
   const auto* const page = response.As<wire::PageT>();
   if (page == nullptr) co_return false;
   pinned_hash_ = page->hash;
@@ -97,7 +138,25 @@ Task<Message> Transfer::PullPage(std::size_t first) {
   co_return co_await rpc_.Call(shard_, pull_);
 }
 
+bool Transfer::TakeStubs(const Frames& page, std::size_t first) {
+  for (std::size_t b = first; b < first + page.size(); ++b) {
+    const std::optional<Stub> stub = Stub::From(page[b - first].view());
+    if (!stub) {
+      if (b < replica_.share().blocks.size()) replica_.Thaw(b);
+    } else if (pull_.observer) {
+      left_out_[b] = *stub;
+    } else if (stub->hash != Hash(AsBytes(replica_.slices()[b]))) {
+      LogInfo("this model's frozen parameters differ from the job's, so another worker must ",
+              "upload those. To save that, give every rank the same");
+      needs_frozen_ = true;
+      return false;
+    }
+  }
+  return true;
+}
+
 Task<> Transfer::Fetch(std::string quantization) {
+  left_out_.clear();
   const bool exact = same_ || quantization.empty();
   pull_.quantization = std::move(quantization);
   const std::span slices(replica_.slices());
@@ -111,21 +170,27 @@ Task<> Transfer::Fetch(std::string quantization) {
       co_return false;
     }
     FitPages(rpc_.now() - since);
-    intact_ = false;
+    Disown();
     if (first == 0) replica_.NoteAll();
     Status written = exact ? Status() : DequantizePage(slices.subspan(first), response.payload);
-    if (written.ok()) written = WritePage(response.payload, slices.subspan(first));
+    if (written.ok())
+      written = WritePage(response.payload, slices.subspan(first), /*may_have_stubs=*/true);
     if (!written.ok()) co_await rpc_.Fail(written.Within(rpc_.Name(shard_)));
+    if (!TakeStubs(response.payload, first)) {
+      rpc_.progress().End(shard_, /*whole=*/false);
+      co_return false;
+    }
     first += response.payload.size();
     dense_bytes_received_ += TotalBytes(response.payload);
   }
   rpc_.progress().End(shard_, /*whole=*/true);
-  if (exact && !same_ && replica_.Hash() != pinned_hash_) {
+  if (exact && !same_ && replica_.Hash(left_out_) != pinned_hash_) {
     co_await rpc_.Fail(Error(StatusCode::kCorrupt, "the weights from ", rpc_.Name(shard_),
                              " have a wrong hash. Does something else write to the model?"));
   }
   replica_.set_round(pinned_round());
   intact_ = exact;
+  if (exact) replica_.SetEpoch(pull_.epoch);
   if (pinned_) co_await PullPage(slices.size());
   co_return true;
 }

@@ -13,6 +13,9 @@ namespace gradwire {
 // The job's Description, or Absent.
 Task<Message> Describe(RpcClient& rpc, std::size_t shard);
 
+// Shows how much of what it is owed the shard has got.
+void ShowArrival(RpcClient& rpc, std::size_t shard, const wire::LackT& lack);
+
 class Transfer {
  public:
   // `id` tells this client from others that upload or download.
@@ -24,12 +27,14 @@ class Transfer {
   [[nodiscard]] std::size_t shard() const { return shard_; }
 
   // Copies the replica to the shard, where it has no effect until Commit. Fills in the uploader
-  // and the place.
-  Task<> Stage(wire::UploadT upload);
+  // and the place. Stubs go in place of frozen blocks, and of all that are left once it shows that
+  // they would take more than `longest`.
+  Task<> Stage(wire::UploadT upload, std::optional<Millis> longest = {});
   Task<> Announce(wire::UploadT upload);  // Just its first request, which may be repeated.
   Task<> Commit(std::uint64_t generation);
 
-  // Pins the shard's current round, unless the replica already holds just those weights.
+  // Pins the shard's current round, unless the replica already holds just those weights. It waits
+  // for any that the shard is owed.
   Task<> Open(std::uint64_t epoch, bool observer);
   [[nodiscard]] std::uint64_t pinned_round() const { return pull_.round; }
   [[nodiscard]] bool same() const { return same_; }
@@ -38,13 +43,18 @@ class Transfer {
   Task<> Approach();
 
   // Makes the replica the pinned round or, with the name of a quantization, nearly so, and
-  // then not intact.
+  // then not intact. If the shard has a stub for a block that the replica lacks too, it returns
+  // false, and the next Open has workers upload it. An observer does without, and lists those.
   Task<> Fetch(std::string quantization = {});
+  [[nodiscard]] const Stubs& left_out() const { return left_out_; }
 
   // Whether the replica is weights that the shard published: a Fetch has ended, and no later one
   // has stopped halfway.
   [[nodiscard]] bool intact() const { return intact_; }
-  void Disown() { intact_ = false; }
+  void Disown() {
+    intact_ = false;
+    replica_.SetEpoch(0);
+  }
 
   // Says that the replica has been filled from elsewhere.
   void Assume(std::uint64_t round, bool intact) {
@@ -62,6 +72,7 @@ class Transfer {
  private:
   Task<> Acknowledged(Message request);
   Task<Message> PullPage(std::size_t first);
+  bool TakeStubs(const Frames& page, std::size_t first);
   void FitPages(Millis last_page_took);
 
   RpcClient& rpc_;
@@ -71,6 +82,8 @@ class Transfer {
   std::size_t page_bytes_ = kPageBytes;
   wire::PullT pull_;
   std::uint64_t pinned_hash_ = 0;
+  Stubs left_out_;
+  bool needs_frozen_ = false;
   bool same_ = false;
   bool pinned_ = false;
   bool intact_ = false;

@@ -21,7 +21,8 @@ enum Field {
   kSkippedSteps,
   kBuffers,
   kMissedRounds,
-  kFields
+  kCadence,
+  kFields = kCadence + std::tuple_size_v<decltype(WorkerState::cadence)>
 };
 
 template <typename Number>
@@ -36,17 +37,18 @@ torch::Tensor TensorOf(std::span<const Number> values) {
 
 void WriteArchive(const SavedWorker& saved, torch::serialize::OutputArchive& archive) {
   const WorkerState& state = saved.state;
-  const std::vector<std::int64_t> header = {kStateVersion,
-                                            std::bit_cast<std::int64_t>(state.run),
-                                            static_cast<std::int64_t>(state.round),
-                                            state.rank,
-                                            std::bit_cast<std::int64_t>(state.incarnation),
-                                            std::ssize(state.tensors),
-                                            static_cast<std::int64_t>(saved.groups),
-                                            state.local_steps,
-                                            state.skipped_steps,
-                                            std::ssize(saved.buffers),
-                                            static_cast<std::int64_t>(state.missed_rounds)};
+  std::vector<std::int64_t> header = {kStateVersion,
+                                      std::bit_cast<std::int64_t>(state.run),
+                                      static_cast<std::int64_t>(state.round),
+                                      state.rank,
+                                      std::bit_cast<std::int64_t>(state.incarnation),
+                                      std::ssize(state.tensors),
+                                      static_cast<std::int64_t>(saved.groups),
+                                      state.local_steps,
+                                      state.skipped_steps,
+                                      std::ssize(saved.buffers),
+                                      static_cast<std::int64_t>(state.missed_rounds)};
+  header.insert(header.end(), state.cadence.begin(), state.cadence.end());
   archive.write("gradwire", c10::IValue(header));
   archive.write("method", c10::IValue(state.method));
   for (std::size_t i = 0; i < state.tensors.size(); ++i) {
@@ -83,6 +85,7 @@ Result<SavedWorker> ReadArchive(torch::serialize::InputArchive& archive) {
                     static_cast<std::size_t>(header[kGroups])};
   if (archive.try_read("method", value)) saved.state.method = value.toStringRef();
   saved.state.missed_rounds = static_cast<std::uint64_t>(header[kMissedRounds]);
+  std::copy(header.begin() + kCadence, header.end(), saved.state.cadence.begin());
   for (std::int64_t i = 0; i < header[kTensors]; ++i) {
     archive.read(Cat("tensor", i), value);
     const auto& fields = value.toTupleRef().elements();

@@ -97,11 +97,12 @@ void SaveInner(const torch::optim::Optimizer& inner, torch::serialize::OutputArc
   archive.write("inner", part);
 }
 
-void LoadInner(torch::optim::Optimizer& inner, torch::serialize::InputArchive& archive) {
+bool LoadInner(torch::optim::Optimizer& inner, torch::serialize::InputArchive& archive) {
   torch::serialize::InputArchive part;
-  archive.read("inner", part);
   inner.state().clear();
+  if (!archive.try_read("inner", part)) return false;
   inner.load(part);
+  return true;
 }
 
 }  // namespace gradwire

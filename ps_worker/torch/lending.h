@@ -43,6 +43,7 @@ void LoadGroups(torch::optim::Optimizer& outer, torch::serialize::InputArchive& 
 
 // The state of an optimizer that has been lent its groups.
 void SaveInner(const torch::optim::Optimizer& inner, torch::serialize::OutputArchive& archive);
-void LoadInner(torch::optim::Optimizer& inner, torch::serialize::InputArchive& archive);
+// False if the archive has none, which leaves it without state.
+bool LoadInner(torch::optim::Optimizer& inner, torch::serialize::InputArchive& archive);
 
 }  // namespace gradwire

@@ -91,11 +91,12 @@ Optimizer::Optimizer(std::unique_ptr<optim::Optimizer> inner, const torch::nn::M
   CopyGroups(*inner_, *this);
   options.optimizer = OptimizerTraitsOf(*inner_);
   options.optimizer.elements = TrainedElements(*inner_);
+  Throw(Worker::SettlePlan(options));
   stepped_here_ = Throw(Worker::SchemeOf(options)) != Scheme::kDgc;
   const torch::Device device = Throw(Place(model, options));
   on_device_ = options.device.has_value();
   replicas_ = std::make_unique<Replicas>(
-      Throw(Replicas::Of(model, stepped_here_, options.share_frozen, device)));
+      Throw(Replicas::Of(model, stepped_here_, options.share_frozen.value_or(true), device)));
   for (const Replicas::Slot& slot : replicas_->slots()) {
     if (!stepped_here_ || slot.master.is_same(slot.parameter) ||
         inner_->state().count(slot.parameter.unsafeGetTensorImpl()) == 0)
@@ -323,7 +324,22 @@ void Optimizer::load(torch::serialize::InputArchive& archive) {
   const bool restored = Update([&] { return worker_->Load(saved.state); });
   if (restored && share_buffers_) Throw(replicas_->WriteBuffers(saved.buffers));
   LoadGroups(*this, archive);
-  if (stepped_here_ && (restored || !worker_->shares_optimizer())) LoadInner(*inner_, archive);
+  if (!stepped_here_ || (!restored && worker_->shares_optimizer())) return;
+  if (!LoadInner(*inner_, archive)) TakeMomentum(saved.state);
+}
+
+// Under the recipe "dgc" the worker had it, and the inner optimizer had no state.
+void Optimizer::TakeMomentum(const WorkerState& state) {
+  for (const TensorState& tensor : state.tensors) {
+    if (tensor.momentum.empty() || state.rank != worker_->rank()) continue;
+    const Replicas::Slot& slot =
+        *std::ranges::find(replicas_->slots(), tensor.name, &Replicas::Slot::name);
+    auto own = std::make_unique<optim::SGDParamState>();
+    own->momentum_buffer(torch::empty_like(slot.master));
+    Real(own->momentum_buffer())
+        .copy_(torch::from_blob(const_cast<float*>(tensor.momentum.data()), tensor.shape));
+    inner_->state()[slot.master.unsafeGetTensorImpl()] = std::move(own);
+  }
 }
 
 }  // namespace gradwire

@@ -76,6 +76,7 @@ class Optimizer : public torch::optim::Optimizer {
   void AdjustRates(const StepOrder& order);
   void StepFromMeans(const std::vector<std::vector<std::size_t>>& groups);
   void HandOverMomentum();
+  void TakeMomentum(const WorkerState& state);
   ExtrasAccess Access();
 
   std::unique_ptr<torch::optim::Optimizer> inner_;

@@ -31,7 +31,8 @@ Result<torch::Device> Place(const torch::nn::Module& model, WorkerOptions& optio
   const bool emulated = options.device && options.device->index == DeviceOptions::kEmulated;
   std::vector<int> places;
   for (const torch::Tensor& parameter : model.parameters()) {
-    if (!parameter.defined() || !(options.share_frozen || parameter.requires_grad())) continue;
+    if (!parameter.defined() || !(options.share_frozen.value_or(true) || parameter.requires_grad()))
+      continue;
     const int on_cpu = emulated ? DeviceOptions::kEmulated : DeviceOptions::kHost;
     places.push_back(parameter.is_cuda() ? static_cast<int>(parameter.get_device()) : on_cpu);
   }

@@ -91,7 +91,8 @@ std::vector<Parameter> Replicas::parameters() const {
   std::vector<Parameter> parameters;
   parameters.reserve(slots_.size());
   for (const Slot& slot : slots_)
-    parameters.push_back({slot.name, slot.replica.sizes().vec(), SpanOf(slot.replica)});
+    parameters.push_back({slot.name, slot.replica.sizes().vec(), SpanOf(slot.replica),
+                          !slot.parameter.requires_grad()});
   return parameters;
 }
 

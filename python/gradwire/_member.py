@@ -13,6 +13,7 @@ from gradwire import _core, _devices
 from gradwire._extras import Extras
 from gradwire._leaving import Leaving
 from gradwire._rendezvous import StoreRendezvous
+from gradwire._replicas import Replicas
 
 Scalar = float | torch.Tensor
 
@@ -37,17 +38,18 @@ class Member(Leaving):
         self,
         options: _core.Options,
         shapes: Mapping[str, torch.Size],
-        replicas: list[torch.Tensor],
+        replicas: Replicas | None,
         extras: Extras | None,
         rendezvous: StoreRendezvous,
     ) -> None:
         choose_threads(options)
         self._rendezvous = rendezvous  # Rank 0's may serve the others.
         publish, fetch = rendezvous.calls(options.world_size, self._group)
+        frozen = replicas.frozen if replicas else set()
         self._worker = _core.Worker(
             options,
-            [(name, list(shape)) for name, shape in shapes.items()],
-            [to_dlpack(replica) for replica in replicas],
+            [(name, list(shape), name in frozen) for name, shape in shapes.items()],
+            [to_dlpack(replica) for replica in replicas.tensors] if replicas else [],
             extras.read if extras else None,
             extras.write if extras else None,
             publish,

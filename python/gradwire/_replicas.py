@@ -140,6 +140,10 @@ class Replicas:
         """Of the replicas."""
         return {name: each.shape for name, each in zip(self.names, self.tensors, strict=True)}
 
+    @property
+    def frozen(self) -> set[str]:
+        return {n for n, p in zip(self.names, self.parameters, strict=True) if not p.requires_grad}
+
     def find(self, parameter: torch.Tensor) -> int | None:
         return self._position.get(id(parameter))
 

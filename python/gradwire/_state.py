@@ -25,7 +25,7 @@ def _copies(views: dict[str, memoryview], shape: list[int]) -> dict[str, torch.T
 
 def save(worker: _core.Worker) -> dict[str, Any]:
     stamp, tensors = worker.save()
-    run, round_, rank, incarnation, local_steps, skipped_steps, method, missed_rounds = stamp
+    run, round_, rank, incarnation, local_steps, skipped_steps, method, missed, cadence = stamp
     return {
         "version": VERSION,
         "run": f"{run:016x}",
@@ -35,7 +35,8 @@ def save(worker: _core.Worker) -> dict[str, Any]:
         "local_steps": local_steps,
         "skipped_steps": skipped_steps,
         "method": method,
-        "missed_rounds": missed_rounds,
+        "missed_rounds": missed,
+        "cadence": cadence,
         "tensors": {name: _copies(views, shape) for name, shape, views in tensors},
         "shapes": {name: shape for name, shape, _ in tensors},
     }
@@ -53,6 +54,13 @@ def check(state: dict[str, Any] | None) -> dict[str, Any]:
             f"{VERSION}. Use the release that made it, or a later one"
         )
     return state
+
+
+def momenta(state: dict[str, Any], rank: int) -> dict[str, torch.Tensor]:
+    """By name, SGD's momentum if this rank saved the state under the recipe "dgc"."""
+    if state["rank"] != rank or state.get("method", "recipe=dgc") != "recipe=dgc":
+        return {}
+    return {name: each["momentum"] for name, each in state["tensors"].items() if "momentum" in each}
 
 
 def load(worker: _core.Worker, state: dict[str, Any]) -> bool:
@@ -74,5 +82,6 @@ def load(worker: _core.Worker, state: dict[str, Any]) -> bool:
         state.get("skipped_steps", 0),
         state.get("method", ""),
         state.get("missed_rounds", 0),
+        state.get("cadence", [0] * 5),
     )
     return worker.load(stamp, tensors)

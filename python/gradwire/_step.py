@@ -46,10 +46,16 @@ class Step(LocalStep):
         self._copies = WeightCopies(optimizer, replicas) if local else None
         self._sgd = None if replicas.stepped_here else ReplacedSgd(worker, optimizer, replicas)
 
-    def note_loaded(self) -> None:
-        """The optimizer has been given a state that gradwire saved."""
+    def note_loaded(self, momenta: dict[str, torch.Tensor]) -> None:
+        """The optimizer has been given a state that gradwire saved, with SGD's momenta apart."""
         if self._sgd:
             self._sgd.watch_state()
+            return
+        for group in self.optimizer.param_groups:
+            for i in self.replicas.positions(group):
+                if (momentum := momenta.get(self.replicas.names[i])) is not None:
+                    buffer = copy_floats(momentum, torch.empty_like(self.replicas.masters[i]))
+                    self.optimizer.state[self.replicas.parameters[i]]["momentum_buffer"] = buffer
 
     def moving_weights(self, moves: bool = True) -> contextlib.AbstractContextManager[None]:
         """For a call in which the worker may change the weights."""

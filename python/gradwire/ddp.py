@@ -63,7 +63,7 @@ class HookState(Member):
         self._device = choose_device(native, list(trained.values()))
         self._waiting: list[_Bucket] = []
         shapes = {name: real(parameter).shape for name, parameter in trained.items()}
-        self._join(native, shapes, [], None, StoreRendezvous(native.timeout))
+        self._join(native, shapes, None, None, StoreRendezvous(native.timeout))
 
     def close(self) -> None:
         if not self.closed and not self._waiting:

@@ -70,7 +70,9 @@ class Federation:
             state_dir=None if state_dir is None else os.path.expanduser(state_dir),
             first_download=first_download,
         )
-        self._replicas = Replicas(model, stepped_here=False, with_frozen=common.share_frozen)
+        self._replicas = Replicas(
+            model, stepped_here=False, with_frozen=common.share_frozen is not False
+        )
         buffers = Buffers(model, self._replicas, common.share_buffers)
         self._host = _core.Federation(
             native,

@@ -46,19 +46,20 @@ class Optimizer(Member, Wrapper, Joining):
         refuse_wrapped(model)
         native = to_native(options)
         _traits.describe(inner, native)
+        native.settle_plan()
         scheme = native.scheme()
         if scheme is _core.Scheme.GRADIENT and isinstance(inner, torch.optim.LBFGS):
             raise InvalidArgumentError(
                 'LBFGS needs many gradients for a step, so use it with recipe="delta"'
             )
         self._replicas = Replicas(
-            model, scheme is not _core.Scheme.DGC, native.share_frozen, native
+            model, scheme is not _core.Scheme.DGC, native.share_frozen is not False, native
         )
         self._wrap(inner)
         self._become_joinable()
         self._extras = Extras(model, inner, self._replicas, native.share_buffers)
         rendezvous = StoreRendezvous(native.timeout)
-        self._join(native, self._replicas.shapes, self._replicas.tensors, self._extras, rendezvous)
+        self._join(native, self._replicas.shapes, self._replicas, self._extras, rendezvous)
         self._replicas.publish()
         self._ddp_guard = DdpGuard(self, self._replicas.parameters, "world_size" in options)
         self._step = step = Step(self._worker, inner, self._replicas)
@@ -116,7 +117,7 @@ class Optimizer(Member, Wrapper, Joining):
                 self._extras.load_only_rates(theirs)
             else:
                 self._extras.load_optimizer_state(theirs)
-            self._step.note_loaded()
+            self._step.note_loaded(_state.momenta(ours, self.rank))
         if self._view is not None and restored:
             # A trainer that goes on to load its model's state then changes nothing.
             self._view.show(every=True)

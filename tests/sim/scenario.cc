@@ -55,6 +55,16 @@ void ChooseMembership(Scenario& s, Random& random) {
   s.faults.worker_trouble = OneOf(random, {2, 10});
 }
 
+void ChooseTransfers(Scenario& s, Random& random) {
+  s.defers = OneOf(random, {false, true, true}) && s.options.max_staleness == 0;
+  s.same_weights = OneOf(random, {false, true, true});
+  if (s.kind == Kind::kElastic) return;
+  s.freezes = OneOf(random, {false, true});
+  s.thaws_at = OneOf<std::uint64_t>(random, {5, UINT64_MAX});
+  s.options.fragments = OneOf(random, {1, 1, 2, 3});
+  s.fitting_steps = OneOf(random, {0, 0, 2, 4});
+}
+
 }  // namespace
 
 Scenario Scenario::FromSeed(std::uint64_t seed) {
@@ -79,6 +89,7 @@ Scenario Scenario::FromSeed(std::uint64_t seed) {
   } else {
     ChooseNumerics(s, random);
   }
+  if (s.options.recipe == "delta") ChooseTransfers(s, random);
   return s;
 }
 

@@ -44,6 +44,11 @@ struct Scenario {
   double weight_decay = 0;
   bool has_buffer = false;
   bool clamps = false;  // The trainers edit their weights after every step.
+  bool same_weights = false;  // The trainers all start with rank 0's.
+  bool defers = false;        // The first weights reach the shards during training.
+  bool freezes = false;       // A tensor is frozen, and stays with the workers until...
+  std::uint64_t thaws_at = UINT64_MAX;  // ...this step.
+  std::uint32_t fitting_steps = 0;      // If not 0, the job changes to so many local steps.
   WorkerOptions options;
   JournalOptions journal;
   Faults faults;
@@ -61,6 +66,7 @@ struct Report {
   std::uint64_t handed_back = 0;
   std::uint64_t restarts = 0;
   std::uint64_t missed_means = 0;
+  std::uint64_t rounds_before_weights = 0;  // Those closed while shard 0 was still owed some.
   std::uint64_t lead = 0;  // The most steps that rank 0 was ahead of the last rank.
 
   void operator+=(const Report& other) {
@@ -70,6 +76,7 @@ struct Report {
     handed_back += other.handed_back;
     restarts += other.restarts;
     missed_means += other.missed_means;
+    rounds_before_weights += other.rounds_before_weights;
   }
 };
 

@@ -20,6 +20,7 @@ TEST_P(SimulatorTest, KeepsEveryInvariant) {
   EXPECT_GT(total.handed_back, 0);
   EXPECT_GT(total.restarts, 0);
   EXPECT_GT(total.missed_means, 0);
+  EXPECT_GT(total.rounds_before_weights, 0);
 }
 
 INSTANTIATE_TEST_SUITE_P(Seeds, SimulatorTest, ::testing::Values(0, 150, 300));

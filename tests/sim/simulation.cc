@@ -212,6 +212,8 @@ class Simulation {
       network_.Send(packet, now_);
     }
     machine.shard->WriteCheckpoints();
+    const JobState* const job = machine.shard->FindJob("sim");
+    if (s == 0 && job != nullptr && job->incomplete()) report_.rounds_before_weights = job->round();
   }
 
   // Rank 0 has given up for lack of weights, and nobody is left who could re-seed a lost disk.
@@ -282,7 +284,10 @@ class Simulation {
       const JobState* const state = states.emplace_back(machines_[s].shard->FindJob("sim"));
       if (state == nullptr) return auditor_.Violate(Cat("shard ", s, " ends without the job"));
       auditor_.SeeWeights(s, state->ledger().epoch, state->round(),
-                          HashSlices(state->ReplicaSlices(), pool));
+                          HashSlices(state->ReplicaSlices(), pool, state->stubs()));
+      if (state->incomplete()) return auditor_.Violate(Cat("shard ", s, " never got the weights"));
+      if (scenario_.freezes && scenario_.same_weights && scenario_.thaws_at == UINT64_MAX && s == 0 && state->stubs().empty() && report_.restarts == 0)
+        auditor_.Violate("frozen weights that every rank had were uploaded");
     }
     for (const auto& trainer : trainers_) {
       report_.handed_back += trainer->worker().stats().pushes_handed_back;
@@ -332,6 +337,7 @@ Report Simulate(const Scenario& scenario) {
   Scenario calm = scenario;
   calm.kind = Kind::kFixed;
   calm.faults = {};
+  calm.defers = false;
   if (Simulation(calm).Run().weights_hash != report.weights_hash) {
     report.violation = "the weights differ from those of an undisturbed run";
   }

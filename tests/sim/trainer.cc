@@ -11,6 +11,7 @@ namespace gradwire::sim {
 namespace {
 
 constexpr std::uint64_t kStepsPerCheckpoint = 4;
+constexpr std::size_t kFrozen = 4;
 
 // Sorted by name, and kMostProcesses * kTokensPerProcess elements in all.
 std::vector<TensorSpec> Tensors() {
@@ -44,14 +45,16 @@ Trainer::Trainer(const Scenario& scenario, std::size_t process, std::uint32_t ra
       options_(scenario.options),
       process_(std::make_unique<Process>(process, scenario.shards,
                                          Random(scenario.seed).Fork(process))) {
-  if (scenario.kind != Kind::kElastic || rank != 0) {
-    weights = testing::RandomValues(weights.size(), process);
+  const bool like_rank_0 = rank == 0 || scenario.same_weights;
+  if (scenario.kind != Kind::kElastic || !like_rank_0) {
+    weights = testing::RandomValues(weights.size(), like_rank_0 ? 0 : process);
   }
   std::span<float> rest = weights;
   for (const TensorSpec& spec : Tensors()) {
     parameters_.push_back({spec.name, spec.shape, rest.first(spec.elements())});
     rest = rest.subspan(spec.elements());
   }
+  parameters_[kFrozen].frozen = scenario.freezes;
   options_.servers = "";
   for (std::uint32_t s = 0; s < scenario.shards; ++s) *options_.servers += Cat("shard", s, ":1,");
   options_.job = "sim";
@@ -61,8 +64,11 @@ Trainer::Trainer(const Scenario& scenario, std::size_t process, std::uint32_t ra
   options_.timeout = scenario.kind == Kind::kElastic ? 90 : 300;
   options_.round_timeout = 300;
   options_.extras = Access();
-  worker_ =
-      *Sequencer::Open(*WorkerConfig::From(options_), options_, parameters_, process_->Dial());
+  WorkerConfig config = *WorkerConfig::From(options_);
+  config.longest_upload = scenario.defers ? std::optional(Millis(0)) : std::nullopt;
+  config.keeps_frozen = scenario.freezes;
+  worker_ = *Sequencer::Open(config, options_, parameters_, process_->Dial());
+  worker_->recipe().AskForLocalSteps(scenario.fitting_steps);
   process_->Launch([this] {
     outcome_ = Train();
     worker_->Abandon();
@@ -153,6 +159,7 @@ Status Trainer::Step(std::uint64_t step) {
     gradients.push_back({std::span(gradient).subspan(offset, parameter.values.size())});
   }
   if (!elastic && (step + rank) % 3 == 0) gradients[2] = {};
+  if (scenario_.freezes && step < scenario_.thaws_at) gradients[kFrozen] = {};
   statistic += static_cast<float>(rank);
   if (worker_->next_step().takes_gradients) ++steps_taken_;
   GRADWIRE_LET(order, worker_->BeginStep({gradients, {&group, 1}, 1}));

@@ -47,7 +47,7 @@ GRADWIRE_KERNEL void ForEachLocal(const LocalTensors& local, const Part& tile, s
 // another has found the first sign, and only the weights in looking for the second.
 GRADWIRE_KERNEL void Run(const Survey& k, Team& team) {
   const Part tile = k.local.tiles[team.index()];
-  if (k.local.chosen[tile.tensor] == 0) return;
+  if (k.local.chosen[tile.tensor] == Choice::kNo) return;
   const float* const anchor = k.local.anchor[tile.tensor] + tile.start;
   const float* const pending = k.local.pending[tile.tensor] + tile.start;
   team.Each([&](std::uint32_t lane) {
@@ -69,7 +69,7 @@ GRADWIRE_KERNEL void Run(const Survey& k, Team& team) {
 
 GRADWIRE_KERNEL void Run(const SetAside& k, Team& team) {
   const Part tile = k.local.tiles[team.index()];
-  if (k.local.chosen[tile.tensor] == 0) return;
+  if (k.local.chosen[tile.tensor] == Choice::kNo) return;
   team.Each([&](std::uint32_t lane) {
     ForEachLocal(k.local, tile, lane, [&](float weight, float& anchor, float& pending) {
       if (!Differ(weight, anchor)) return;
@@ -82,7 +82,7 @@ GRADWIRE_KERNEL void Run(const SetAside& k, Team& team) {
 
 GRADWIRE_KERNEL void Run(const TakeChange& k, Team& team) {
   const Part tile = k.local.tiles[team.index()];
-  if (k.local.chosen[tile.tensor] == 0) return;
+  if (k.local.chosen[tile.tensor] == Choice::kNo) return;
   team.Each([&](std::uint32_t lane) {
     ForEachLocal(k.local, tile, lane, [&](float weight, float& anchor, float& pending) {
       ChangeElement(weight, k.ahead, anchor, pending);
@@ -92,18 +92,23 @@ GRADWIRE_KERNEL void Run(const TakeChange& k, Team& team) {
 
 GRADWIRE_KERNEL void Run(const Rebase& k, Team& team) {
   const Part tile = k.local.tiles[team.index()];
-  const bool shares = k.local.chosen[tile.tensor] != 0;
+  if (k.local.chosen[tile.tensor] == Choice::kNo) return;
+  const bool shares = k.local.chosen[tile.tensor] == Choice::kBoth;
   float* const anchor = k.local.anchor[tile.tensor] + tile.start;
   float* const weights = k.local.weights[tile.tensor] + tile.start;
   const float* const residual = shares ? k.residual[tile.tensor] + tile.start : nullptr;
   team.Each([&](std::uint32_t lane) {
     Column bases = LoadColumn(k.replica[tile.tensor] + tile.start, tile.size, lane);
     const Column unsent = LoadColumn(residual, shares ? tile.size : 0, lane);
+    const Column own = LoadColumn(weights, k.carries ? tile.size : 0, lane);
+    const Column anchors = LoadColumn(anchor, k.carries ? tile.size : 0, lane);
     GRADWIRE_UNROLL
     for (std::uint32_t j = 0; j < kCellElements; ++j) {
       const std::uint32_t i = j * kLanes + lane;
       if (shares) AddScaledElement(unsent[j], -k.share, bases[j]);
-      if (i < tile.size) anchor[i] = weights[i] = bases[j];
+      if (i >= tile.size) continue;
+      weights[i] = k.carries ? CarriedElement(own[j], anchors[j], bases[j]) : bases[j];
+      anchor[i] = bases[j];
     }
   });
 }
@@ -111,7 +116,8 @@ GRADWIRE_KERNEL void Run(const Rebase& k, Team& team) {
 GRADWIRE_KERNEL void Run(const Lead& k, Team& team) {
   const Rebase& rebase = k.rebase;
   const Part tile = rebase.local.tiles[team.index()];
-  const bool chosen = rebase.local.chosen[tile.tensor] != 0;
+  if (rebase.local.chosen[tile.tensor] == Choice::kNo) return;
+  const bool chosen = rebase.local.chosen[tile.tensor] == Choice::kBoth;
   const bool shares = chosen && rebase.share > 0;
   const auto at = [&](Tensors tensors) { return tensors[tile.tensor] + tile.start; };
   float* const weights = at(rebase.local.weights);
