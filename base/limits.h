@@ -28,6 +28,7 @@ inline constexpr std::size_t kMaxScalars = 32;
 inline constexpr std::size_t kMaxScalarNameBytes = 64;
 inline constexpr std::uint32_t kMaxLocalSteps = 1'000'000;
 inline constexpr std::uint32_t kMaxFragments = 256;
+inline constexpr std::uint32_t kMostFittedSteps = 16;
 inline constexpr std::size_t kMaxBufferBytes = std::size_t{1} << 30;
 inline constexpr std::uint32_t kMaxStaleness = 64;
 inline constexpr std::uint32_t kMaxThreads = 256;

@@ -6,6 +6,7 @@ NAMES = [
     "speed",
     "links",
     "home",
+    "home_race",
     "fill",
     "race",
     "scale",

@@ -25,10 +25,13 @@ class Cluster:
         for host in self.hosts:
             host.shape(bits_per_second)
 
-    def ask(self, *request: object) -> list[Any]:
-        """Sends each rank a line of JSON, and returns the line that each prints."""
+    def tell(self, *request: object) -> None:
         for rank in self.ranks:
             print(json.dumps(request), file=rank.stdin, flush=True)
+
+    def ask(self, *request: object) -> list[Any]:
+        """Sends each rank a line of JSON, and returns the line that each prints."""
+        self.tell(*request)
         lines = [rank.stdout.readline() for rank in self.ranks if rank.stdout]
         if not all(lines):
             raise ChildProcessError("a rank has failed")

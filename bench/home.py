@@ -4,32 +4,36 @@ A sleep stands for a GPU's forward and backward pass.
 """
 
 import argparse
+import json
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 from bench import peers, shapes
 from bench.cluster import Cluster, cluster
 from bench.report import Table
-from bench.stepping import GBIT, MBIT, WARMUP_STEPS, check
+from bench.stepping import GBIT, MBIT, check
 from bench.synthetic import SHAPES, Workload
 from tools.network import Distance
+
+WHOLE_RUN_STEPS = 600
+# A fitted plan takes effect within this many steps.
+SETTLING_STEPS = 64
 
 
 @dataclass(frozen=True)
 class Home:
-    up: float
-    down: float
-    distance: Distance
+    up: float = 20 * MBIT
+    down: float = 100 * MBIT
+    distance: Distance = field(default=Distance(25))
 
     @contextmanager
-    def ranks(self, workload: Workload) -> Iterator[Cluster]:
-        """Two that have yet to join, at this distance but on fast links."""
-        shards = int(workload.exchange == "gradwire")
-        argument = asdict(workload)
-        with cluster("bench.synthetic", argument, 2, shards, (), GBIT, self.distance) as made:
-            made.ask("watch")
+    def ranks(self, module: str, argument: Any, count: int = 2) -> Iterator[Cluster]:
+        """At this distance, but on fast links until `slow_down`."""
+        shards = int(argument.exchange == "gradwire")
+        with cluster(module, asdict(argument), count, shards, (), GBIT, self.distance) as made:
             yield made
 
     def slow_down(self, ranks: Cluster) -> None:
@@ -37,67 +41,143 @@ class Home:
             host.shape(self.up, self.down)
 
 
-def contenders(workload: Workload) -> dict[str, Workload]:
-    found = {"alone": replace(workload, exchange="alone"), "gradwire": workload}
-    if workload.optimizer == "adamw":
-        found["no overlap"] = replace(workload, options={"overlap": False})
-    return found | {
-        peers.NAMES[key]: replace(workload, exchange=key) for key in ("powersgd", "ddp")
-    }
+@dataclass(frozen=True)
+class Case:
+    workload: Workload
+    home: Home = field(default=Home())
+    workers: int = 2
+    compute: float = 0.15
+    steps: int = 96
+
+    @contextmanager
+    def ranks(self) -> Iterator[Cluster]:
+        with self.home.ranks("bench.synthetic", self.workload, self.workers) as made:
+            made.ask("watch")
+            yield made
+
+    def by(self, exchange: str) -> "Case":
+        steps = {"ddp": 1, "powersgd": 10}.get(exchange, min(self.steps, 96))
+        return replace(self, workload=replace(self.workload, exchange=exchange), steps=steps)
+
+    def given(self, **options: Any) -> "Case":
+        merged = {**self.workload.options, **options}
+        return replace(self, workload=replace(self.workload, options=merged))
 
 
-def steady_step(workload: Workload, home: Home, compute: float, steps: int) -> float:
-    """The slower rank's mean step, in seconds, after a start and a warm-up on fast links."""
-    warms_up = workload.exchange == "gradwire" and workload.optimizer == "sgd"
-    with home.ranks(workload) as ranks:
+ADAMW = Case(Workload("resnet50", "adamw"))
+SGD = Case(Workload("resnet50", "sgd"))
+LOSSY = replace(ADAMW, home=Home(distance=Distance(100, loss=0.01)))
+# The cores cannot step eight whole models in time, so the tensors and the links are an eighth.
+THIN = Case(Workload("thin", "adamw", options={"plan": "far"}), Home(2.5 * MBIT, 12.5 * MBIT))
+CASES = {
+    "lossy": LOSSY,
+    "lossy-fit": LOSSY.given(plan="fit"),
+    "gpt2": Case(Workload("gpt2", "adamw"), compute=1, steps=24),
+    "thin-2": THIN,
+    "thin-8": replace(THIN, workers=8),
+    "near": replace(ADAMW.given(plan="near"), steps=32),
+    "powersgd": ADAMW.by("powersgd"),
+    "ddp": ADAMW.by("ddp"),
+}
+
+
+def mean_step(times: Sequence[Sequence[float]], steps: int) -> float:
+    """Of the slowest rank, over its last `steps`."""
+    return max(each[-1] - each[-1 - steps] for each in times) / steps
+
+
+def steady_step(case: Case) -> float:
+    """The seconds in a step, after a start on fast links."""
+    with case.ranks() as ranks:
         ranks.ask("join")
-        ranks.ask("train", WARMUP_STEPS + 4 if warms_up else 4, 0)
-        home.slow_down(ranks)
+        if case.workload.exchange == "gradwire":
+            ranks.ask("checkpoint")  # This waits for the upload.
+        elif case.workload.exchange in peers.NAMES:
+            ranks.ask("train", 4, 0)
+        case.home.slow_down(ranks)
+        fits = case.workload.options.get("plan") == "fit"
+        untimed = 0 if case.workload.exchange in peers.NAMES else SETTLING_STEPS if fits else 8
         ranks.ask("watch")
-        seconds: float = max(ranks.ask("train", steps, compute))
-        if workload.exchange != "alone":
+        times = ranks.ask("train", untimed + case.steps, case.compute)
+        if case.workload.exchange != "alone":
             check(ranks)
-    return seconds / steps
+    return mean_step(times, case.steps)
 
 
-def measure_start(model: str, home: Home) -> None:
+def whole_run(case: Case) -> tuple[float, float, float]:
+    """Seconds until the first step, in a step of the second half, and from joining to closed."""
+    with case.ranks() as ranks:
+        case.home.slow_down(ranks)
+        start = time.monotonic()
+        ranks.ask("join")
+        times = ranks.ask("train", WHOLE_RUN_STEPS, case.compute)
+        ranks.ask("close")
+        seconds = time.monotonic() - start
+        check(ranks)
+    return max(each[0] for each in times) - start, mean_step(times, WHOLE_RUN_STEPS // 2), seconds
+
+
+def measure_whole(cases: dict[str, Case]) -> None:
+    columns = ("First step, s", "Alone, ms", "Step, ms", "Steady, %", "Run, s", "Whole run, %")
+    table = Table("home-whole", "Optimizer", *columns)
+    for name, case in cases.items():
+        alone = steady_step(case.by("alone"))
+        first, step, seconds = whole_run(case)
+        shares = 100 * alone / step, 100 * alone * WHOLE_RUN_STEPS / seconds
+        table.add(name, first, 1e3 * alone, 1e3 * step, shares[0], seconds, shares[1])
+
+
+def measure_steady(cases: dict[str, Case]) -> None:
+    table = Table("home", "Case", "Alone, ms", "Step, ms", "Of the speed alone, %")
+    for name, case in cases.items():
+        alone = steady_step(replace(case.by("alone"), steps=max(8, round(5 / case.compute))))
+        step = steady_step(case)
+        table.add(name, 1e3 * alone, 1e3 * step, 100 * alone / step)
+
+
+def measure_transfers(case: Case) -> None:
     """Rank 0 uploads its weights, and then rank 1, which has others, downloads them."""
-    bits = 32 * shapes.elements(SHAPES[model]())
-    table = Table("home-start", "Joining", "Seconds", "Link filled, %")
-    with home.ranks(Workload(model, "sgd")) as ranks:
-        home.slow_down(ranks)
-        for rank, name, rate in zip(
-            ranks.ranks, ("First", "Later"), (home.up, home.down), strict=True
-        ):
-            start = time.monotonic()
-            replace(ranks, ranks=[rank]).ask("join")
-            seconds = time.monotonic() - start
-            table.add(name, seconds, 100 * bits / rate / seconds)
+    bits = 32 * shapes.elements(SHAPES[case.workload.model]())
+    table = Table("home-transfers", "Transfer", "Seconds", "Link filled, %")
+    with replace(case, workload=replace(case.workload, same_weights=False)).ranks() as ranks:
+        case.home.slow_down(ranks)
+        first, later = (replace(ranks, ranks=[rank]) for rank in ranks.ranks)
+        start = time.monotonic()
+        first.ask("join")
+        first.ask("checkpoint")
+        uploaded = time.monotonic()
+        table.add("Upload", uploaded - start, 100 * bits / case.home.up / (uploaded - start))
+        later.ask("join")
+        seconds = time.monotonic() - uploaded
+        table.add("Download", seconds, 100 * bits / case.home.down / seconds)
 
 
 def main(arguments: Sequence[str]) -> None:
+    whole = {"sgd": SGD, "adamw": ADAMW}
+    names = ["transfers", *whole, *CASES]
     parser = argparse.ArgumentParser(prog="./dev bench home", description=__doc__)
-    parser.add_argument("--model", choices=SHAPES, default="resnet50")
-    parser.add_argument("--optimizers", nargs="*", choices=["sgd", "adamw"])
-    parser.add_argument("--methods", nargs="+", help="names from the table; by default all")
-    parser.add_argument("--up", type=float, default=20, help="Mbit/s")
-    parser.add_argument("--down", type=float, default=100, help="Mbit/s")
-    parser.add_argument("--round-trip", type=float, default=50, help="ms from a home to the shard")
-    parser.add_argument("--jitter", type=float, default=0, help="ms, in each direction")
-    parser.add_argument("--loss", type=float, default=0, help="the share, in each direction")
-    parser.add_argument("--compute", type=float, default=0.15, help="seconds in a step")
-    parser.add_argument("--steps", type=int, default=30, help="timed; DDP takes just one")
+    parser.add_argument("--cases", nargs="+", choices=names, default=names)
+    parser.add_argument("--options", type=json.loads, default={}, help="JSON keywords for gradwire")
+    parser.add_argument(
+        "--link",
+        nargs=5,
+        type=float,
+        metavar=("UP", "DOWN", "ROUND_TRIP", "JITTER", "LOSS"),
+        help="in place of each case's: Mbit/s, Mbit/s, ms, ms and a share",
+    )
     args = parser.parse_args(arguments)
-    distance = Distance(args.round_trip / 2, args.jitter, args.loss)
-    home = Home(args.up * MBIT, args.down * MBIT, distance)
 
-    measure_start(args.model, home)
-    table = Table("home", "Optimizer", "Method", "Step, ms", "Of the speed alone, %")
-    for optimizer in ["sgd", "adamw"] if args.optimizers is None else args.optimizers:
-        seconds: dict[str, float] = {}
-        for name, workload in contenders(Workload(args.model, optimizer)).items():
-            if name != "alone" and args.methods and name not in args.methods:
-                continue
-            steps = 1 if workload.exchange == "ddp" else args.steps
-            seconds[name] = steady_step(workload, home, args.compute, steps)
-            table.add(optimizer, name, 1e3 * seconds[name], 100 * seconds["alone"] / seconds[name])
+    def chosen(cases: dict[str, Case]) -> dict[str, Case]:
+        found = {name: c.given(**args.options) for name, c in cases.items() if name in args.cases}
+        if not args.link:
+            return found
+        up, down, round_trip, jitter, loss = args.link
+        home = Home(up * MBIT, down * MBIT, Distance(round_trip / 2, jitter, loss))
+        return {name: replace(case, home=home) for name, case in found.items()}
+
+    for case in chosen({"transfers": SGD}).values():
+        measure_transfers(case)
+    if cases := chosen(whole):
+        measure_whole(cases)
+    if cases := chosen(CASES):
+        measure_steady(cases)

@@ -17,12 +17,12 @@ from bench.synthetic import Workload
 from tools.processes import ROOT
 
 PLOT = ROOT / "docs/images/links.png"
+# Under the plan "far", an exchange would run between the timed steps.
 WORKLOADS = {
-    "resnet50": ("ResNet-50, SGD", Workload("resnet50", "sgd")),
-    # An exchange that overlapped would run between the timed steps.
+    "resnet50": ("ResNet-50, SGD", Workload("resnet50", "sgd", options={"plan": "near"})),
     "gpt2": (
         "GPT-2, AdamW",
-        Workload("gpt2", "adamw", weight_decay=0.01, options={"overlap": False}),
+        Workload("gpt2", "adamw", weight_decay=0.01, options={"plan": "near"}),
     ),
 }
 MOST_SAMPLES = 200

@@ -42,7 +42,8 @@ def main(arguments: Sequence[str]) -> None:
     table = Table("memory", *columns)
     flags = ["--checkpoint-interval", 1, "--log-level", "debug"]
     for decay in (0, 1e-4):
-        with started(Workload("resnet50", "sgd", weight_decay=decay), flags=flags) as ranks:
+        workload = Workload("resnet50", "sgd", weight_decay=decay, options={"plan": "near"})
+        with started(workload, flags=flags) as ranks:
             # What the trainer needs anyway, such as torch's code for a backward pass.
             ranks.ask("prepare")
             ranks.ask("backward")

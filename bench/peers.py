@@ -10,14 +10,16 @@ NAMES = {"ddp": "DDP", "fp16": "fp16 hook", "powersgd": "PowerSGD"}
 POWER_SGD_RANK = 4
 
 
-def in_ddp(stack: ExitStack, model: nn.Module, exchange: str, dense_steps: int) -> nn.Module:
-    """PowerSGD starts after `dense_steps`."""
+def in_ddp(
+    stack: ExitStack, model: nn.Module, exchange: str, dense_steps: int, same: bool = False
+) -> nn.Module:
+    """PowerSGD starts after `dense_steps`. Weights that are the `same` are not broadcast."""
     dist.init_process_group("gloo")
     stack.callback(dist.destroy_process_group)
     # PowerSGD needs one bucket, since its collectives on Gloo interleave across buckets.
     bucket_mb = 1024 if exchange == "powersgd" else None
     wrapped = nn.parallel.DistributedDataParallel(
-        model, bucket_cap_mb=bucket_mb, gradient_as_bucket_view=True
+        model, bucket_cap_mb=bucket_mb, gradient_as_bucket_view=True, init_sync=not same
     )
     if exchange == "fp16":
         wrapped.register_comm_hook(None, default_hooks.fp16_compress_hook)

@@ -45,6 +45,21 @@ def draw_lines(
     figure.savefig(path, dpi=110)
 
 
+def draw_race(lines: Mapping[str, Sequence[tuple[float, ...]]], goal: float, path: Path) -> None:
+    """Each line has pairs of seconds and loss."""
+    figure = Figure(figsize=(7, 4.2), layout="constrained")
+    axes = figure.add_subplot()
+    for marker, (name, points) in zip(MARKERS, lines.items(), strict=False):
+        color = OURS if name == "gradwire" else THEIRS
+        axes.plot(*zip(*points, strict=True), color=color, marker=marker, markersize=4, label=name)
+    axes.axhline(goal, color=THEIRS, linestyle=":")
+    axes.set(xlabel="seconds since launch", ylabel="held-out loss", xlim=(0, None), yscale="log")
+    axes.yaxis.set_minor_formatter("{x:g}")
+    axes.grid(alpha=0.3, which="both")
+    axes.legend(fontsize=9)
+    figure.savefig(path, dpi=110)
+
+
 def draw(points: dict[str, list[Point]], path: Path) -> None:
     """Quality against bytes, with a panel for each task."""
     figure = Figure(figsize=(5.5 * len(points), 4.2), layout="constrained")

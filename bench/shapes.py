@@ -27,6 +27,11 @@ def resnet50() -> list[tuple[int, ...]]:
     return [*shapes, (1000, channels), (1000,)]
 
 
+def thin_resnet50() -> list[tuple[int, ...]]:
+    """An eighth of each tensor."""
+    return [(first // 8, *rest) for first, *rest in resnet50()]
+
+
 def gpt2(width: int = 768, layers: int = 12) -> list[tuple[int, ...]]:
     """By default GPT-2 small: 148 tensors, 124,439,808 elements."""
     norm: list[tuple[int, ...]] = [(width,), (width,)]

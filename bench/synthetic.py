@@ -15,7 +15,7 @@ from bench import shapes
 from bench.cluster import serve
 from bench.peers import in_ddp
 
-SHAPES = {"resnet50": shapes.resnet50, "gpt2": shapes.gpt2}
+SHAPES = {"resnet50": shapes.resnet50, "thin": shapes.thin_resnet50, "gpt2": shapes.gpt2}
 POOL_ELEMENTS = 1 << 26
 PROBE_ELEMENTS = 1 << 20
 
@@ -27,6 +27,7 @@ class Workload:
     exchange: str = "gradwire"  # Or "alone", or one of peers.NAMES.
     weight_decay: float = 0
     options: dict[str, Any] = field(default_factory=dict)
+    same_weights: bool = True
 
 
 class Handover(torch.autograd.Function):
@@ -57,11 +58,13 @@ class Rank:
 
     def __init__(self, stack: ExitStack, **fields: Any) -> None:
         workload = Workload(**fields)
-        torch.manual_seed(int(os.environ["RANK"]))
+        rank = int(os.environ["RANK"])
+        torch.manual_seed(0 if workload.same_weights else rank)
         self._workload, self._stack = workload, stack
         self._model = Model(workload.model)
         self._forward: nn.Module = self._model
         weights = list(self._model.weights)
+        torch.manual_seed(rank + 1000)
         self._pool = torch.randn(POOL_ELEMENTS).mul_(0.01)
         self._probed = max(range(len(weights)), key=lambda i: weights[i].numel())
         decay = workload.weight_decay
@@ -98,14 +101,21 @@ class Rank:
         self._optimizer.step()
         return time.monotonic()
 
-    def train(self, steps: int, compute: float) -> float:
-        """Takes steps whose gradients need `compute` seconds, and returns the time of all."""
-        start = time.monotonic()
+    def train(self, steps: int, compute: float) -> list[float]:
+        """Takes steps whose gradients need `compute` seconds. Returns when each began and ended."""
+        times = [time.monotonic()]
         for _ in range(steps):
             computed = time.monotonic() + compute
             self.prepare()
-            self.step(computed)
-        return time.monotonic() - start
+            times.append(self.step(computed))
+        return times
+
+    def checkpoint(self) -> None:
+        assert isinstance(self._optimizer, gradwire.Optimizer)
+        self._optimizer.checkpoint()
+
+    def close(self) -> None:
+        self._stack.close()
 
     def watch(self) -> None:
         self._watched = self._probe(self._model.weights[self._probed]).clone()
@@ -113,7 +123,7 @@ class Rank:
 
     def verdict(self) -> tuple[str, float]:
         """The weights' digest, and the cosine of their fall and the gradients since `watch`."""
-        if isinstance(self._optimizer, gradwire.Optimizer):
+        if isinstance(self._optimizer, gradwire.Optimizer) and not self._optimizer.closed:
             self._optimizer.sync()
         digest = hashlib.sha1()
         for weight in self._model.weights:

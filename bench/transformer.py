@@ -8,26 +8,25 @@ from torch import nn
 
 VOCABULARY = 128  # Bytes above 127 are clamped.
 CONTEXT = 48
-WIDTH = 96
-HEAD_WIDTH = 24
 LIBRARY = Path("/usr/lib/python3.11")  # Debian 12's.
 
 
 class Block(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, width: int, heads: int) -> None:
         super().__init__()
-        self.before_attention = nn.LayerNorm(WIDTH)
-        self.qkv = nn.Linear(WIDTH, 3 * WIDTH)
-        self.out = nn.Linear(WIDTH, WIDTH)
+        self.heads = heads
+        self.before_attention = nn.LayerNorm(width)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.out = nn.Linear(width, width)
         self.mlp = nn.Sequential(
-            nn.LayerNorm(WIDTH),
-            nn.Linear(WIDTH, 4 * WIDTH),
+            nn.LayerNorm(width),
+            nn.Linear(width, 4 * width),
             nn.GELU("tanh"),
-            nn.Linear(4 * WIDTH, WIDTH),
+            nn.Linear(4 * width, width),
         )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        heads = self.qkv(self.before_attention(x)).unflatten(-1, (3, -1, HEAD_WIDTH))
+        heads = self.qkv(self.before_attention(x)).unflatten(-1, (3, self.heads, -1))
         q, k, v = heads.permute(2, 0, 3, 1, 4)
         mixed = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.out(mixed.transpose(1, 2).flatten(2))
@@ -36,13 +35,19 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
-    def __init__(self) -> None:
+    def __init__(
+        self,
+        vocabulary: int = VOCABULARY,
+        context: int = CONTEXT,
+        width: int = 96,
+        heads: int = 4,
+        depth: int = 2,
+    ) -> None:
         super().__init__()
-        self.tokens = nn.Embedding(VOCABULARY, WIDTH)
-        self.positions = nn.Embedding(CONTEXT, WIDTH)
-        self.layers = nn.Sequential(
-            Block(), Block(), nn.LayerNorm(WIDTH), nn.Linear(WIDTH, VOCABULARY)
-        )
+        self.tokens = nn.Embedding(vocabulary, width)
+        self.positions = nn.Embedding(context, width)
+        blocks = [Block(width, heads) for _ in range(depth)]
+        self.layers = nn.Sequential(*blocks, nn.LayerNorm(width), nn.Linear(width, vocabulary))
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         logits: torch.Tensor = self.layers(self.tokens(tokens) + self.positions.weight)

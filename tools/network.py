@@ -1,13 +1,15 @@
 """Hosts in network namespaces of their own, on one bridge. Needs root."""
 
+import json
 import os
+import signal
 import subprocess
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from tools.processes import ROOT, reaped, spawn
+from tools.processes import ROOT, output_of, reaped, spawn
 
 BURST_SECONDS = 0.0006
 LEAST_BURST_BYTES = 4500
@@ -51,6 +53,14 @@ def ip(command: str) -> None:
     subprocess.run(["ip", *command.split()], check=True)
 
 
+def remove(namespace: str) -> None:
+    """Also ends what its processes have left running there."""
+    for pid in output_of("ip", "netns", "pids", namespace).split():
+        with suppress(ProcessLookupError):
+            os.kill(int(pid), signal.SIGKILL)
+    ip(f"netns del {namespace}")
+
+
 @contextmanager
 def distant_link(host: Host, distance: Distance) -> Iterator[None]:
     path = ["--delay", distance.delay_ms, "--jitter", distance.jitter_ms, "--loss", distance.loss]
@@ -77,7 +87,7 @@ def hosts(
         def add_namespace(name: str) -> str:
             namespace = f"gradwire-{os.getpid()}-{name}"
             ip(f"netns add {namespace}")
-            stack.callback(ip, f"netns del {namespace}")
+            stack.callback(remove, namespace)
             return namespace
 
         switch = add_namespace("switch")
@@ -96,6 +106,12 @@ def hosts(
             ip(f"-n {host.namespace} link set eth0 {'' if offload else 'gso_max_segs 1'} up")
             ip(f"-n {host.namespace} link set lo up")
         yield made
+
+
+def own_address() -> str:
+    """That of the host that this process runs on."""
+    (device,) = json.loads(output_of("ip", "-json", "-4", "address", "show", "eth0"))
+    return str(device["addr_info"][0]["local"])
 
 
 def interface_bytes() -> int:

@@ -1,5 +1,5 @@
 gradwire_component(transport
-  SOURCES address.cc connections.cc curve_server.cc dialer.cc fork_shield.cc greeting.cc
+  SOURCES address.cc congestion.cc connections.cc curve_server.cc dialer.cc fork_shield.cc greeting.cc
           listener.cc offer.cc socket_io.cc tcp_watch.cc token.cc zmtp_session.cc
   PUBLIC gradwire::base
   PRIVATE PkgConfig::zmq PkgConfig::sodium)

@@ -7,6 +7,7 @@
 
 #include "gradwire/base/limits.h"
 #include "gradwire/base/text.h"
+#include "gradwire/transport/congestion.h"
 #include "gradwire/transport/fork_shield.h"
 #include "gradwire/transport/greeting.h"
 #include "gradwire/transport/socket_io.h"
@@ -135,6 +136,7 @@ struct Dialer::State {
         std::int32_t descriptor = 0;
         std::memcpy(&descriptor, &frames[0].view()[sizeof event], sizeof descriptor);
         connection.watch.emplace(descriptor);
+        if (!IsLoopback(connection.numeric)) AskForBbr(descriptor);
       } else if (event == ZMQ_EVENT_HANDSHAKE_SUCCEEDED) {
         connection.established = connection.ever_established = true;
         connection.connect_timeout_ms = kFirstConnectTimeoutMs;

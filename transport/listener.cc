@@ -12,6 +12,7 @@
 #include "gradwire/base/limits.h"
 #include "gradwire/base/machine.h"
 #include "gradwire/base/text.h"
+#include "gradwire/transport/congestion.h"
 #include "gradwire/transport/connections.h"
 #include "gradwire/transport/fork_shield.h"
 
@@ -46,6 +47,7 @@ int OpenDoor(Address& address, Descriptor& door) {
   constexpr int kOn = 1;
   constexpr int kOff = 0;
   setsockopt(door.number(), SOL_SOCKET, SO_REUSEADDR, &kOn, sizeof kOn);
+  if (!IsLoopback(address)) AskForBbr(door.number());
   if (address.IsIpv6()) setsockopt(door.number(), IPPROTO_IPV6, IPV6_V6ONLY, &kOff, sizeof kOff);
   if (bind(door.number(), place->ai_addr, place->ai_addrlen) != 0 ||
       listen(door.number(), kBacklog) != 0 ||

@@ -247,7 +247,8 @@ void JobState::FinishRound(const Delta& delta) {
   held_.erase(held_.begin());
   ledger_.trained = true;
   ledger_.behind = false;
-  const bool irreplaceable = !rule_->traits().holds_weights || delta.update.has_edits() || incomplete();
+  const bool irreplaceable =
+      !rule_->traits().holds_weights || delta.update.has_edits() || incomplete();
   relayed_ = irreplaceable ? std::optional(delta) : std::nullopt;
 }
 

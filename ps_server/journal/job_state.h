@@ -66,8 +66,8 @@ class JobState {
   }
   [[nodiscard]] std::uint64_t held_bytes() const { return held_bytes_; }
 
-  // The last round's delta, if the shard's weights could not stand in for it: some or all are missing, or
-  // they do not show which elements were edited.
+  // The last round's delta, if the shard's weights could not stand in for it: some or all are
+  // missing, or they do not show which elements were edited.
   [[nodiscard]] const std::optional<Delta>& relayed() const { return relayed_; }
 
   // Each rank's latest.

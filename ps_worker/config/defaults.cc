@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "gradwire/base/limits.h"
 #include "gradwire/ps_worker/config/codec_options.h"
 #include "gradwire/schema/codec_settings.h"
 #include "gradwire/schema/settings.h"
@@ -104,35 +105,38 @@ Status SetRecipeDefaults(const WorkerOptions& options, const RecipeTraits& defau
 constexpr double kTunedLocalSteps = 2;
 constexpr double kTunedDensity = 0.05;
 
-double ShareForLocalSteps(const wire::SettingsT& s) {
-  return kTunedLocalSteps / std::max(1.0 * s.local_steps * s.fragments, kTunedLocalSteps);
+// The other plans' sparser pushes and decaying residual keep any fitted number of steps stable.
+double ShareForLocalSteps(const wire::SettingsT& s, Plan plan) {
+  const double tuned = plan == Plan::kNear ? kTunedLocalSteps : kMostFittedSteps;
+  return tuned / std::max(1.0 * s.local_steps * s.fragments, tuned);
 }
 
 // Momentum m will repeat a step m / (1 - m) more times. Part of that can be sent early.
-double DefaultLookahead(const OptimizerTraits& optimizer, const wire::SettingsT& s) {
-  constexpr double kPart = 0.45;
+double DefaultLookahead(const OptimizerTraits& optimizer, const wire::SettingsT& s, Plan plan) {
+  const double part = plan == Plan::kNear ? 0.45 : 0.225;
   const double momentum = std::clamp(optimizer.momentum, 0.0, 0.99);
   // Rounded, so that workers agree on it though a scheduler has nudged their momentum.
-  const double steps = std::round(kPart * momentum / (1 - momentum));
-  return steps * ShareForLocalSteps(s) * std::min(1.0, (1 - s.density) / (1 - kTunedDensity));
+  const double steps = std::round(part * momentum / (1 - momentum));
+  return steps * ShareForLocalSteps(s, plan) * std::min(1.0, (1 - s.density) / (1 - kTunedDensity));
 }
 
-double DefaultOuterGrowth(const wire::SettingsT& s) {
-  return ShareForLocalSteps(s) *
+double DefaultOuterGrowth(const wire::SettingsT& s, Plan plan) {
+  return ShareForLocalSteps(s, plan) *
          std::min(1.0, std::abs(std::log(s.density) / std::log(kTunedDensity)));
 }
 
 // The defaults that depend on other settings.
-Status SetDelta(const WorkerOptions& options, const RecipeTraits& defaults, wire::SettingsT& s) {
-  const bool delta = defaults.steps_locally;
-  if (delta && !options.lookahead) s.lookahead = DefaultLookahead(options.optimizer, s);
+Status SetDelta(const WorkerOptions& options, Plan plan, wire::SettingsT& s) {
+  const bool delta = TraitsOf(s).steps_locally;
+  if (delta && !options.lookahead) s.lookahead = DefaultLookahead(options.optimizer, s, plan);
   if (s.outer_optimizer == wire::OuterOptimizer::Adam && !options.outer_lr) {
     return Error(StatusCode::kInvalidArgument,
                  R"(with outer_optimizer "adam", outer_lr is how far )",
                  "a weight moves in a round, so it has no default. Set it");
   }
   const bool outer_given = options.outer_lr || options.outer_optimizer || options.outer_momentum;
-  if (delta && options.optimizer.adaptive && !outer_given) s.outer_growth = DefaultOuterGrowth(s);
+  if (delta && options.optimizer.adaptive && !outer_given)
+    s.outer_growth = DefaultOuterGrowth(s, plan);
   s.outer_momentum = options.outer_momentum.value_or(
       s.outer_optimizer == wire::OuterOptimizer::Sgd ? 0 : kOuterMomentum);
   return {};
@@ -228,7 +232,7 @@ Result<wire::SettingsT> SettingsFrom(const WorkerOptions& asked) {
   options.recipe = defaults.name;
   GRADWIRE_TRY(SetRecipeDefaults(options, defaults, s));
   GRADWIRE_TRY(CopyOptions(options, s));
-  GRADWIRE_TRY(SetDelta(options, defaults, s));
+  GRADWIRE_TRY(SetDelta(options, plan, s));
   s.overlap = options.overlap.value_or(false);
   if (s.overlap && !defaults.steps_locally) {
     return Error(StatusCode::kInvalidArgument,

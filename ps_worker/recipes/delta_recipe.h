@@ -28,9 +28,9 @@ class DeltaRecipe final : public Recipe {
  private:
   [[nodiscard]] TensorState StateOf(std::size_t tensor) const override;
   void SetLocalSteps(LocalSteps steps) override {
- steps_ = steps;
- has_stepped_ = true;
- }
+    steps_ = steps;
+    has_stepped_ = true;
+  }
 
   [[nodiscard]] bool exchanges_next() const { return steps_.taken + 1 >= steps_due_; }
   void Schedule(std::uint64_t round);
@@ -50,7 +50,7 @@ class DeltaRecipe final : public Recipe {
   std::vector<std::size_t> active_;  // Those in the last push.
   std::vector<std::vector<std::size_t>> fragments_;
   LocalSteps steps_;
-  std::uint32_t steps_due_;  // For the next exchange.
+  std::uint32_t steps_due_;   // For the next exchange.
   bool has_stepped_ = false;  // Or has loaded a state.
   Rates rates_;
 };

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "gradwire/base/limits.h"
+
 namespace gradwire {
 namespace {
 
@@ -13,9 +15,7 @@ constexpr std::size_t kRoundsMeasured = 8;
 // Without overlap, so many times a round's length leaves a tenth of the time for waiting.
 constexpr double kRoundsBetween = 9;
 
-// Quality has been measured up to the second.
 constexpr double kFewestSteps = 2;
-constexpr double kMostSteps = 32;
 
 }  // namespace
 
@@ -35,7 +35,7 @@ std::optional<std::uint32_t> LinkFitter::AddRound(double seconds, std::uint64_t 
   const double round = rounds_[kRoundsMeasured - 2] * (overlaps_ ? 1 : kRoundsBetween);
   const double stepping = std::max(step_seconds - first_step_seconds_, 1e-9);
   const double needed = std::ceil(round * static_cast<double>(steps - first_steps_) / stepping);
-  return static_cast<std::uint32_t>(std::clamp(needed, kFewestSteps, kMostSteps));
+  return static_cast<std::uint32_t>(std::clamp<double>(needed, kFewestSteps, kMostFittedSteps));
 }
 
 }  // namespace gradwire

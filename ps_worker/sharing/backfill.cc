@@ -81,7 +81,8 @@ Task<> Backfill::Feed(const ShardLink& link) {
   Pace pace;
   wire::LackT lack;
   std::deque<std::uint32_t> asked;
-  std::pair<std::uint64_t, std::uint64_t> sent_from;  // The replica's epoch and round, as is the next.
+  std::pair<std::uint64_t, std::uint64_t>
+      sent_from;  // The replica's epoch and round, as is the next.
   std::pair<std::uint64_t, std::uint64_t> too_old;
   for (Millis next_poll{0};;) {
     pace.Watch(rpc.now(), session_.in_round());

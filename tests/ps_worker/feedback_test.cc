@@ -47,7 +47,8 @@ std::vector<std::string> AdviceFor(double waited, int warm_up, bool fits_link) {
   for (int step = 0; step < 300; ++step) {
     meter.BeginStep(1000 + step);
     meter.AddWait(waited);
-    if (auto given = meter.EndStep(1001 + step, step < warm_up, fits_link)) advice.push_back(*given);
+    if (auto given = meter.EndStep(1001 + step, step < warm_up, fits_link))
+      advice.push_back(*given);
   }
   EXPECT_DOUBLE_EQ(meter.share(), waited);
   return advice;

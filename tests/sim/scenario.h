@@ -43,10 +43,10 @@ struct Scenario {
   std::uint64_t steps = 0;
   double weight_decay = 0;
   bool has_buffer = false;
-  bool clamps = false;  // The trainers edit their weights after every step.
-  bool same_weights = false;  // The trainers all start with rank 0's.
-  bool defers = false;        // The first weights reach the shards during training.
-  bool freezes = false;       // A tensor is frozen, and stays with the workers until...
+  bool clamps = false;                  // The trainers edit their weights after every step.
+  bool same_weights = false;            // The trainers all start with rank 0's.
+  bool defers = false;                  // The first weights reach the shards during training.
+  bool freezes = false;                 // A tensor is frozen, and stays with the workers until...
   std::uint64_t thaws_at = UINT64_MAX;  // ...this step.
   std::uint32_t fitting_steps = 0;      // If not 0, the job changes to so many local steps.
   WorkerOptions options;

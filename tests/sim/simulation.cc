@@ -286,7 +286,8 @@ class Simulation {
       auditor_.SeeWeights(s, state->ledger().epoch, state->round(),
                           HashSlices(state->ReplicaSlices(), pool, state->stubs()));
       if (state->incomplete()) return auditor_.Violate(Cat("shard ", s, " never got the weights"));
-      if (scenario_.freezes && scenario_.same_weights && scenario_.thaws_at == UINT64_MAX && s == 0 && state->stubs().empty() && report_.restarts == 0)
+      if (scenario_.freezes && scenario_.same_weights && scenario_.thaws_at == UINT64_MAX &&
+          s == 0 && state->stubs().empty() && report_.restarts == 0)
         auditor_.Violate("frozen weights that every rank had were uploaded");
     }
     for (const auto& trainer : trainers_) {
