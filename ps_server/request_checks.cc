@@ -106,4 +106,14 @@ Status CheckRequest(const Message& request, wire::Place place) {
   return {};
 }
 
+std::size_t PayloadFramesOf(const Frame& header) {
+  using wire::Body;
+  Message request;
+  static_cast<void>(Decode({header}, request));  // Which misses the payload.
+  const Body kind = request.header.body.type;
+  const bool has_payload = kind == Body::Push || kind == Body::UploadPage ||
+                           kind == Body::Contribute || kind == Body::Fill;
+  return has_payload ? request.header.frames : 0;
+}
+
 }  // namespace gradwire

@@ -8,4 +8,7 @@ namespace gradwire {
 // sender takes this shard for the one it is.
 Status CheckRequest(const Message& request, wire::Place place);
 
+// How many frames may follow a request's first, which may be any bytes.
+std::size_t PayloadFramesOf(const Frame& header);
+
 }  // namespace gradwire

@@ -1,5 +1,7 @@
 #include "gradwire/ps_server/server.h"
 
+#include "gradwire/ps_server/request_checks.h"
+
 namespace gradwire {
 namespace {
 
@@ -7,16 +9,6 @@ constexpr Millis kIdleWait{10};
 
 // Messages that arrive together share one sync, but must not keep the first one's reply waiting.
 constexpr int kMessagesPerTurn = 64;
-
-// How many frames may follow a request's first, which may be any bytes.
-std::size_t PayloadFramesOf(const Frame& header) {
-  Message request;
-  static_cast<void>(Decode({header}, request));  // Which misses the payload.
-  const wire::Body kind = request.header.body.type;
-  const bool has_payload =
-      kind == wire::Body::Push || kind == wire::Body::UploadPage || kind == wire::Body::Contribute;
-  return has_payload ? request.header.frames : 0;
-}
 
 }  // namespace
 

@@ -104,6 +104,7 @@ Status Sequencer::CheckJoined() {
 
 Status Sequencer::Begin() {
   GRADWIRE_TRY(runtime_.CheckOpen());
+  GRADWIRE_TRY(backfill_.Check());
   StopSignals::Watch();  // The trainer may have set a handler by now.
   // Weights that are out of date are refused whatever has been loaded over them.
   Status joined = CheckJoined();

@@ -69,15 +69,15 @@ wire::Cadence Recipe::CadenceOf(const WorkerState& state) const {
 
 WorkerState Recipe::Migrated(WorkerState state, std::vector<float>& zeros) const {
   const std::optional<wire::SettingsT>& former = session_->config().former_settings;
-  if (!former) return state;
   const auto is_dgc = [](const TensorState& tensor) { return !tensor.momentum.empty(); };
   const bool was_dgc = state.method.empty() ? std::ranges::any_of(state.tensors, is_dgc)
                                             : state.method == "recipe=dgc";
-  const bool converts = was_dgc && ReplacesSgd(*former);
-  if (state.cadence[3] == 0 || converts) {
-    state.cadence = {state.round, state.round * former->local_steps, former->local_steps,
-                     settings().local_steps, 0};
-  }
+  const bool converts = was_dgc && former && ReplacesSgd(*former);
+  // Format 1 does not say how many steps a round stood for.
+  const auto [changed_at, steps, earlier, saved, fitted] = state.cadence;
+  const std::uint64_t before = saved > 0 ? saved : (former ? *former : settings()).local_steps;
+  if (changed_at == 0 && before != settings().local_steps)
+    state.cadence = {state.round, state.round * before, before, settings().local_steps, 0};
   if (!converts) return state;
   state.method = MethodName();
   for (const TensorState& tensor : state.tensors)

@@ -43,6 +43,7 @@ class Driver {
   // meanwhile.
   virtual void Start(RpcClient& rpc, std::function<void()> begin, std::function<bool()> done) = 0;
   virtual Status Finish(const std::function<bool()>& interrupted) = 0;
+  [[nodiscard]] virtual bool CanFinishAtOnce() const = 0;
 
   // From now on sends `ping` to every shard in the background, often enough to keep a `lease`.
   virtual Status KeepAlive(Frames ping, Millis lease, Pulse& pulse) = 0;

@@ -195,8 +195,13 @@ void RpcClient::OnPong(std::size_t shard, std::uint64_t id, const wire::PongT& p
   }
   line.laden = false;
   line.out_of_room = !pong.shortage.empty();
-  line.waiting_for = line.out_of_room ? Cat("room to write: ", pong.shortage)
-                                      : Cat(options_.peers, " [", Join(pong.missing), "] to push");
+  if (line.out_of_room) {
+    line.waiting_for = Cat("room to write: ", pong.shortage);
+  } else if (pong.missing.empty()) {
+    line.waiting_for = "its round to close";
+  } else {
+    line.waiting_for = Cat(options_.peers, " [", Join(pong.missing), "] to push");
+  }
 }
 
 void RpcClient::OnWait(std::size_t shard, std::uint64_t id, const wire::WaitT& wait) {

@@ -75,6 +75,10 @@ Status SocketDriver::Finish(const std::function<bool()>& interrupted) {
   return cancelled_ ? Error(StatusCode::kCancelled, "a wait was interrupted") : Status();
 }
 
+bool SocketDriver::CanFinishAtOnce() const {
+  return background_.wait_for(Millis(0)) == std::future_status::ready;
+}
+
 Status SocketDriver::RunUntil(RpcClient& rpc, const Wait& wait) {
   const auto& [done, interrupted, chores] = wait;
   Dialer& dialer = *dialer_;

@@ -18,6 +18,7 @@ class SocketDriver final : public Driver {
   Status RunUntil(RpcClient& rpc, const Wait& wait) override;
   void Start(RpcClient& rpc, std::function<void()> begin, std::function<bool()> done) override;
   Status Finish(const std::function<bool()>& interrupted) override;
+  [[nodiscard]] bool CanFinishAtOnce() const override;
   Status KeepAlive(Frames ping, Millis lease, Pulse& pulse) override;
   Result<std::unique_ptr<Driver>> Dial() override { return Connect(servers_, token_); }
   std::uint64_t NewSeed() override;

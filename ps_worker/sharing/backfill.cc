@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "gradwire/base/log.h"
-
 namespace gradwire {
 namespace {
 
@@ -68,10 +66,14 @@ Status Backfill::Start() {
 void Backfill::Stop() {
   if (!client_) return;
   stopping_ = true;
-  if (const Status ended = client_->driver().Finish({}); !ended.ok())
-    LogWarning("this worker stopped uploading the model: ", ended.message());
+  failure_ = client_->driver().Finish({}).Within("the model cannot be uploaded");
   task_.reset();
   client_.reset();
+}
+
+Status Backfill::Check() {
+  if (client_ && client_->driver().CanFinishAtOnce()) Stop();
+  return failure_;
 }
 
 Task<> Backfill::Feed(const ShardLink& link) {

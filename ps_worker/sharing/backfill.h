@@ -21,6 +21,9 @@ class Backfill {
   Status Start();
   void Stop();
 
+  // Fails once the upload has: a job must not train on for good without being durable.
+  Status Check();
+
   // Only the bytes.
   [[nodiscard]] WorkerStats traffic() const;
 
@@ -46,6 +49,7 @@ class Backfill {
   const RankSession& session_;
   std::unique_ptr<BlockingClient> client_;
   std::optional<Task<>> task_;
+  Status failure_;
   std::atomic<bool> stopping_ = false;
   std::atomic<std::uint64_t> bytes_sent_ = 0;
   std::atomic<std::uint64_t> bytes_received_ = 0;

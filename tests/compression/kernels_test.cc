@@ -147,6 +147,26 @@ TEST_P(KernelTest, AddScaled) {
   });
 }
 
+TEST_P(KernelTest, Carry) {
+  ForEachInput([](std::span<const float> values) {
+    const std::vector<float> base = RandomValues(values.size(), 3);
+    for (const bool adds : {false, true}) {
+      std::vector<float> anchor = RandomValues(values.size(), 4);
+      std::vector<float> weights = anchor;
+      for (std::size_t i = 0; i < weights.size(); i += 2) weights[i] += 1;
+      std::vector<float> want_anchor = base;
+      std::vector<float> want(values.size());
+      for (std::size_t i = 0; i < values.size(); ++i) {
+        if (adds) want_anchor[i] += 0.3F * values[i];
+        want[i] = CarriedElement(weights[i], anchor[i], want_anchor[i]);
+      }
+      simd::Carry(base, adds ? values.data() : nullptr, 0.3F, anchor.data(), weights.data());
+      EXPECT_EQ(Bits(anchor), Bits(want_anchor));
+      EXPECT_EQ(Bits(weights), Bits(want));
+    }
+  });
+}
+
 TEST_P(KernelTest, CountsAndFinds) {
   ForEachInput([](std::span<const float> values) {
     std::vector<std::uint16_t> want;

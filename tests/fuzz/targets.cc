@@ -121,6 +121,7 @@ Bytes RequestsSeed() {
   for (Message request :
        {Message(contribute, {Frame(Bytes(16))}), Message(from_worker(wire::CollectT())),
         Message(from_worker(wire::WantT())), Message(upload),
+        Message(wire::FillT{.blocks = {0}, .wish_bytes = 1}, {Frame(Bytes(16))}),
         Message(from_worker(wire::LeaveT()))}) {
     request.header.job = hello.header.job;
     request.header.deposit = true;

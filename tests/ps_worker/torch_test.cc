@@ -124,6 +124,28 @@ TEST(LibTorch, ResumesFromASavedStateWithTheSameBits) {
   EXPECT_TRUE(resumed->weight.equal(model->weight));
 }
 
+TEST(LibTorch, TakesTheMomentumOfALargeModelsStateWithThePlanNear) {
+  const auto step = [](torch::nn::Linear& model, Optimizer& optimizer, float gradient) {
+    for (torch::Tensor& each : model->parameters())
+      each.mutable_grad() = torch::full_like(each, gradient);
+    optimizer.step();
+  };
+  const auto options = torch::optim::SGDOptions(1).momentum(0.5);
+  torch::nn::Linear model(4000, 2000);
+  std::stringstream file;
+  {
+    Optimizer near(torch::optim::SGD(model->parameters(), options), *model, {.plan = "near"});
+    step(model, near, 1);
+    torch::save(near, file);
+  }
+  torch::nn::Linear resumed(4000, 2000);
+  Optimizer far(torch::optim::SGD(resumed->parameters(), options), *resumed, {});
+  torch::load(far, file);
+  EXPECT_TRUE(resumed->weight.equal(model->weight));
+  step(resumed, far, 0);
+  EXPECT_TRUE(resumed->weight.allclose(model->weight - 0.5, 0, 1e-6));
+}
+
 TEST(LibTorch, RefusesAStateOfAnotherCodec) {
   torch::nn::Linear model = NewLinear();
   const auto with = [&](const char* codec) {

@@ -10,6 +10,7 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import safetensors.torch
 import torch
 from torch import nn
 
@@ -157,3 +158,14 @@ def wait_until(condition, seconds=60):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.02)
     return result
+
+
+def admin(command, shards, *arguments):
+    return cli(command, "--servers", servers(shards), "--job", "j", *arguments)
+
+
+def export(shards, path):
+    status, output = admin("export", shards, path)
+    assert status == 0, output
+    with safetensors.safe_open(path, "pt") as file:
+        return int(file.metadata()["gradwire.round"]), safetensors.torch.load_file(path)

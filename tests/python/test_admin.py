@@ -10,21 +10,22 @@ import torch
 
 import gradwire
 import make_fixture
-from support import SHORT_SECONDS, cli, digest, fit, job_status, join, new_model, on_ranks, train
+from support import (
+    SHORT_SECONDS,
+    admin,
+    cli,
+    digest,
+    export,
+    fit,
+    job_status,
+    join,
+    new_model,
+    on_ranks,
+    train,
+)
 from tools.processes import servers
 
 FIXTURE = Path(__file__).parent.parent / "fixtures/v1"
-
-
-def admin(command, shards, *arguments):
-    return cli(command, "--servers", servers(shards), "--job", "j", *arguments)
-
-
-def export(shards, path):
-    status, output = admin("export", shards, path)
-    assert status == 0, output
-    with safetensors.safe_open(path, "pt") as file:
-        return int(file.metadata()["gradwire.round"]), safetensors.torch.load_file(path)
 
 
 @pytest.mark.parametrize("recipe", ["dgc", "dgc-paper"])

@@ -5,10 +5,7 @@ tests/ps_worker/slow_link_test.cc has the rules for deadlines, on a fake clock.
 
 import contextlib
 import os
-import queue
 import socket
-import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,76 +14,12 @@ import safetensors.torch
 import torch
 
 import gradwire
+from proxy import Proxy, endpoint
 from support import SHORT_SECONDS, cli, digest, fit, join, new_model, on_ranks, train, wait_until
 from tools.ports import free_addresses
 from tools.processes import new_token
 
 SLOW_SECONDS = 1.5 * SHORT_SECONDS
-
-
-class Proxy:
-    """Takes bytes as fast as they come, and passes on `rate` a second of each connection.
-
-    It closes a connection at once if nothing listens at `target`.
-    """
-
-    def __init__(self, target, rate=1e9):
-        self.connections = 0
-        self._target, self._rate = endpoint(target), rate
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self._sockets = [self._listener]
-        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
-        self._start(self._accept)
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        for each in self._sockets:
-            with contextlib.suppress(OSError), each:
-                each.shutdown(socket.SHUT_RDWR)
-
-    @staticmethod
-    def _start(work, *arguments):
-        def run():
-            with contextlib.suppress(OSError):
-                work(*arguments)
-
-        threading.Thread(target=run, daemon=True).start()
-
-    def _accept(self):
-        while True:
-            near = self._listener.accept()[0]
-            self.connections += 1
-            try:
-                far = socket.create_connection(self._target)
-            except ConnectionRefusedError:
-                near.close()
-                continue
-            self._sockets += [near, far]
-            for source, sink in ((near, far), (far, near)):
-                chunks = queue.SimpleQueue()
-                self._start(self._take, source, chunks)
-                self._start(self._give, sink, chunks)
-
-    @staticmethod
-    def _take(source, chunks):
-        try:
-            while chunk := source.recv(4096):
-                chunks.put(chunk)
-        finally:
-            chunks.put(b"")
-
-    def _give(self, sink, chunks):
-        while chunk := chunks.get():
-            time.sleep(len(chunk) / self._rate)
-            sink.sendall(chunk)
-        sink.shutdown(socket.SHUT_RDWR)
-
-
-def endpoint(address):
-    host, port = address.rsplit(":", 1)
-    return host, int(port)
 
 
 def test_an_import_and_an_export_may_outlast_the_timeout(start, tmp_path):

@@ -12,7 +12,7 @@ import pytest
 
 from support import train
 from tools import network
-from tools.processes import ShardProcess, new_token, reaped, spawn
+from tools.processes import ShardProcess, new_token, output_of, reaped, spawn
 
 pytestmark = pytest.mark.long
 
@@ -59,3 +59,24 @@ def test_a_killed_worker_is_waited_for_only_as_long_as_its_lease(run):
     ranks[1].kill()
     assert f"{STEPS - 1}\n" in ranks[0].stdout
     assert "rank 1 has been silent for 3" in shard.log()
+
+
+def test_both_ends_use_bbr_whatever_their_hosts_default(tmp_path):
+    secret = {"GRADWIRE_TOKEN": new_token()}
+    with ExitStack() as stack:
+        near, far = hosts = stack.enter_context(network.hosts(2))
+        for host in hosts:
+            output_of(*host.prefix, "sysctl", "net.ipv4.tcp_congestion_control=reno")
+        shard = ShardProcess(tmp_path, env=secret, host=far.address, prefix=far.prefix)
+        stack.callback(shard.kill)
+        program = [sys.executable, Path(__file__).with_name("worker_process.py"), 10**9]
+        command = [*near.prefix, *program, json.dumps({"servers": shard.address})]
+        env = {**secret, "PYTHONPATH": os.pathsep.join(sys.path)}
+        rank = spawn(command, env, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        stack.enter_context(reaped([rank]))
+        print(file=rank.stdin, flush=True)
+        assert "20\n" in rank.stdout
+        for host in hosts:
+            sockets = output_of(*host.prefix, "ss", "-tiOH", "state", "established").splitlines()
+            assert sockets
+            assert all(" bbr " in line for line in sockets)

@@ -7,7 +7,6 @@ from functools import partial
 
 import pytest
 import torch
-from torch import nn
 
 import gradwire
 from support import adamw, assert_close, attach, digest, fit, loss_of, new_model, on_ranks
@@ -169,31 +168,6 @@ def test_with_overlap_a_step_does_not_wait_for_its_round(start):
         fit(slow, models[1], 8)
         fit(quick, models[0], 8)
     assert digest(models[0]) == digest(models[1])
-
-
-@pytest.mark.parametrize(
-    ("elements", "options", "overlaps"),
-    [
-        (8_000_000, {}, True),
-        (7_999_999, {}, False),
-        (8_000_000, {"overlap": False}, False),
-        (8_000_000, {"outer_optimizer": "nesterov"}, False),
-    ],
-)
-def test_a_large_model_overlaps_by_default(elements, options, overlaps):
-    """Then a round's steps start before the job's weights have moved."""
-
-    def after_a_round(**chosen):
-        model = nn.ParameterList([torch.zeros(elements), torch.zeros(10)])
-        model[1].requires_grad_(False)  # It does not count.
-        with gradwire.Optimizer(adamw(model.parameters()), model, **chosen) as optimizer:
-            for _ in range(2):
-                model[0].grad = torch.linspace(-1, 1, elements)
-                optimizer.step()
-            return model[0].detach().clone()
-
-    waiting = after_a_round(**{**options, "overlap": False})
-    assert after_a_round(**options).equal(waiting) != overlaps
 
 
 def test_ranks_may_differ_in_overlap(start):

@@ -40,6 +40,10 @@ class Process::Connection final : public Driver {
     return RunUntil(*rpc_, {std::exchange(in_background_, nullptr)});
   }
 
+  [[nodiscard]] bool CanFinishAtOnce() const override {
+    return !rpc_->failure().ok() || in_background_();
+  }
+
   Status KeepAlive(Frames ping, Millis lease, Pulse& pulse) override {
     ping_ = std::move(ping);
     beat_interval_ = lease / Pulse::kBeatsPerLease;

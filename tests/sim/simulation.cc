@@ -2,6 +2,7 @@
 #include <sstream>
 
 #include "gradwire/base/log.h"
+#include "gradwire/ps_server/request_checks.h"
 #include "gradwire/ps_server/shard.h"
 #include "gradwire/schema/settings.h"
 #include "tests/sim/auditor.h"
@@ -185,6 +186,7 @@ class Simulation {
       Trainer& trainer = *trainers_[packet->process];
       Shard* const shard = machines_[packet->shard].shard.get();
       if (packet->to_shard && shard != nullptr) {
+        GRADWIRE_CHECK(packet->frames.size() <= 1 + PayloadFramesOf(packet->frames[0]));
         shard->OnMessage({Cat(packet->process, " ", packet->connection)}, packet->frames);
       } else if (!packet->to_shard && trainer.active() && trainer.asleep_until <= now_) {
         trainer.process().Receive(*packet);

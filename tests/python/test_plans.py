@@ -1,0 +1,168 @@
+"""The plans near, far and fit, and exchanges in fragments."""
+
+import copy
+import re
+import time
+
+import pytest
+import torch
+from torch import nn
+
+import gradwire
+from proxy import Proxy
+from support import adamw, attach, digest, export, fit, loss_of, new_model, new_sgd, on_ranks
+
+LARGE = 8_000_000
+
+
+def flat_model(elements=LARGE):
+    model = nn.ParameterList([torch.zeros(elements), torch.zeros(10)])
+    model[1].requires_grad_(False)  # It does not count.
+    return model
+
+
+def sgd(parameters):
+    return torch.optim.SGD(parameters, 0.1, momentum=0.9)
+
+
+def take_steps(optimizer, model, steps):
+    for _ in range(steps):
+        model[0].grad = torch.linspace(-1, 1, len(model[0]))
+        optimizer.step()
+
+
+@pytest.mark.parametrize(
+    ("elements", "make", "options", "rounds"),
+    [
+        (LARGE, adamw, {}, 1),
+        (LARGE, sgd, {}, 1),
+        (LARGE, sgd, {"quorum": 1}, 1),
+        (LARGE - 1, adamw, {}, 2),
+        (100, sgd, {}, 4),
+        (100, sgd, {"plan": " Far"}, 1),
+        (LARGE, adamw, {"plan": "near"}, 2),
+        (LARGE, adamw, {"overlap": False}, 2),
+        (LARGE, adamw, {"outer_optimizer": "nesterov"}, 2),
+        (LARGE, sgd, {"density": 1}, 4),
+    ],
+)
+def test_a_large_model_with_no_tuning_gets_the_plan_far(elements, make, options, rounds):
+    model = flat_model(elements)
+    with gradwire.Optimizer(make(model.parameters()), model, **options) as optimizer:
+        take_steps(optimizer, model, 4)
+        assert optimizer.stats()["round"] == rounds
+
+
+def test_a_plan_that_cannot_be_followed_is_refused():
+    model = new_model()
+    with pytest.raises(ValueError, match=r"plan.*near"):
+        gradwire.Optimizer(new_sgd(model), model, plan="fast")
+    with pytest.raises(ValueError, match='is for the recipe "delta"'):
+        gradwire.Optimizer(new_sgd(model), model, plan="far", recipe="dgc")
+
+
+@pytest.mark.parametrize("make", [sgd, adamw])
+def test_a_job_with_the_plan_near_keeps_it(start, make):
+    shards = start()
+    model = flat_model()
+    with attach(shards, make(model.parameters()), model, plan="near") as optimizer:
+        take_steps(optimizer, model, 2)
+        state, rounds = copy.deepcopy(optimizer.state_dict()), optimizer.round
+    with attach(shards, make(model.parameters()), model, if_exists="resume") as optimizer:
+        optimizer.load_state_dict(state)
+        take_steps(optimizer, model, 2)
+        assert (optimizer.steps, optimizer.round) == (4, 2 * rounds)
+
+
+@pytest.mark.parametrize("make", [sgd, adamw])
+def test_a_state_with_the_plan_near_loads_whole_into_a_new_job(make):
+    model = flat_model()
+    with gradwire.Optimizer(make(model.parameters()), model, plan="near") as optimizer:
+        take_steps(optimizer, model, 2)
+        state, weights = copy.deepcopy(optimizer.state_dict()), digest(model.state_dict())
+    model = flat_model()
+    inner = make(model.parameters())
+    with gradwire.Optimizer(inner, model) as optimizer:
+        optimizer.load_state_dict(state)
+        assert (optimizer.steps, digest(model.state_dict())) == (2, weights)
+        before, after = (
+            each["gradwire"]["tensors"]["0"] for each in (state, optimizer.state_dict())
+        )
+        assert after["residual"].equal(before["residual"])
+        if make is sgd:
+            assert inner.state[model[0]]["momentum_buffer"].equal(before["momentum"])
+        rounds = optimizer.round
+        take_steps(optimizer, model, 8)
+        assert (optimizer.steps, optimizer.round) == (10, rounds + 2)
+
+
+def test_a_fitted_plan_suits_a_slow_link_and_outlives_the_shard(start, capfd):
+    """A round takes 20 times as long as a step, or longer on a busy machine."""
+    (shard,) = start()
+
+    def work(rank):
+        model = new_model(width=512)
+        with attach([proxy], adamw(model.parameters()), model, rank, 2, plan="fit") as optimizer:
+            fit(optimizer, model, 96, rate=0.02)
+            if rank == 0:
+                shard.kill()
+                shard.start()
+            before = optimizer.round
+            fit(optimizer, model, 96 + 64, rate=0.02)
+            rounds = optimizer.round - before
+        return digest(model), rounds
+
+    with Proxy(shard.address, delay=0.05) as proxy:
+        ((_, rounds),) = set(on_ranks(2, work))
+    (steps,) = set(re.findall(r'set plan="far", local_steps=(\d+)', capfd.readouterr().err))
+    assert int(steps) > 4
+    assert abs(rounds - 64 / int(steps)) < 1
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_fragments_learn_and_repeat_whatever_the_timing(start, overlap):
+    def run(slow_rank):
+        shards = start(2, name=f"fleet{slow_rank}")
+        options = {"fragments": 3, "local_steps": 1, "overlap": overlap, "density": 0.2}
+
+        def work(rank):
+            model = new_model()
+            with attach(shards, adamw(model.parameters()), model, rank, 2, **options) as optimizer:
+                pause = (lambda _: time.sleep(0.002)) if rank == slow_rank else None
+                fit(optimizer, model, 61, pause, rate=0.02)
+            assert loss_of(model, 0, 0) < 0.5 * loss_of(new_model(), 0, 0)
+            return digest(model)
+
+        return on_ranks(2, work)
+
+    assert len({*run(0), *run(1)}) == 1
+
+
+def test_a_round_carries_one_fragment_and_closing_carries_the_rest(start, tmp_path):
+    shards = start()
+    model, alone = new_model(), new_model()
+    options = {"fragments": 2, "local_steps": 1, "density": 1}
+    with attach(shards, adamw(model.parameters()), model, **options) as optimizer:
+        fit(optimizer, model, 1)
+        shared = export(shards, tmp_path / "out")[1]
+        moved = {name for name, each in alone.named_parameters() if not shared[name].equal(each)}
+        assert moved == {"0.weight"}
+        fit(optimizer, model, 7)
+    plain = adamw(alone.parameters())
+    for step in range(7):
+        plain.param_groups[0]["lr"] = 0.05 / (1 + step) ** 0.5
+        plain.zero_grad()
+        loss_of(alone, step, 0).backward()
+        plain.step()
+    torch.testing.assert_close(model.state_dict(), alone.state_dict())
+
+
+def test_ranks_that_compress_nothing_must_agree_on_overlap(start):
+    shards = start()
+    options = {"recipe": "delta", "local_steps": 1, "density": 1}
+    first, second = new_model(), new_model()
+    with (
+        attach(shards, adamw(first.parameters()), first, 0, 1, overlap=True, **options),
+        pytest.raises(gradwire.MismatchError, match="overlap"),
+    ):
+        attach(shards, adamw(second.parameters()), second, 1, 2, **options)
