@@ -20,7 +20,7 @@ from tools.network import Distance
 
 WHOLE_RUN_STEPS = 600
 # A fitted plan takes effect within this many steps.
-SETTLING_STEPS = 64
+SETTLING_STEPS = 128
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ THIN = Case(Workload("thin", "adamw", options={"plan": "far"}), Home(2.5 * MBIT,
 CASES = {
     "lossy": LOSSY,
     "lossy-fit": LOSSY.given(plan="fit"),
-    "gpt2": Case(Workload("gpt2", "adamw"), compute=1, steps=24),
+    "gpt2": Case(Workload("gpt2", "adamw"), compute=1, steps=32),
     "thin-2": THIN,
     "thin-8": replace(THIN, workers=8),
     "near": replace(ADAMW.given(plan="near"), steps=32),
@@ -96,7 +96,7 @@ def steady_step(case: Case) -> float:
             ranks.ask("train", 4, 0)
         case.home.slow_down(ranks)
         fits = case.workload.options.get("plan") == "fit"
-        untimed = 0 if case.workload.exchange in peers.NAMES else SETTLING_STEPS if fits else 8
+        untimed = 0 if case.workload.exchange in peers.NAMES else SETTLING_STEPS if fits else 16
         ranks.ask("watch")
         times = ranks.ask("train", untimed + case.steps, case.compute)
         if case.workload.exchange != "alone":

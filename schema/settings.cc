@@ -46,8 +46,11 @@ std::vector<Setting> OptionList(const wire::SettingsT& s, unsigned recipes) {
     if ((row.applies & (option::kDelta | option::kRounds)) == recipes)
       add(row.name, field(s), range(field(s), s));
   });
-  if (recipes == option::kDelta)
+  if (recipes == option::kDelta) {
     add("the growth of the default outer_lr", s.outer_growth, option::From(s.outer_growth, 0, 1));
+    add("the most growth of the default outer_lr", s.most_outer_growth,
+        option::From(s.most_outer_growth, 0, 100));
+  }
   std::vector<Setting> list;
   list.reserve(by_place.size());
   for (auto& [place, setting] : by_place) list.push_back(std::move(setting));
@@ -165,7 +168,9 @@ bool IsExact(const wire::SettingsT& s) {
 }
 
 double OuterRate(const wire::SettingsT& settings, std::size_t pushes) {
-  return settings.outer_lr + settings.outer_growth * (std::sqrt(static_cast<double>(pushes)) - 1);
+  const double growth = settings.outer_growth * (std::sqrt(static_cast<double>(pushes)) - 1);
+  const double most = settings.most_outer_growth;
+  return settings.outer_lr + (most > 0 ? std::min(growth, most) : growth);
 }
 
 }  // namespace gradwire

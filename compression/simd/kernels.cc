@@ -254,21 +254,29 @@ void Lead(std::span<float> weights, float ahead, float share, const LeadArrays& 
   }
 }
 
+// In four streams, as MaxMagnitude is.
 std::uint32_t Fingerprint(std::span<const float> values, std::uint64_t first) {
   const Words d;
+  const std::size_t quarter = values.size() / (4 * kSumLanes) * kSumLanes;
+  const auto leap = hn::Set(d, static_cast<std::uint32_t>(quarter) * kIndexMixer);
   const auto stride = hn::Set(d, static_cast<std::uint32_t>(hn::Lanes(d)) * kIndexMixer);
   auto indices = hn::Mul(hn::Add(hn::Iota(d, 0), hn::Set(d, static_cast<std::uint32_t>(first))),
                          hn::Set(d, kIndexMixer));
   auto sums = hn::Zero(d);
-  std::size_t i = 0;
-  for (; i + hn::Lanes(d) <= values.size(); i += hn::Lanes(d)) {
-    auto x = hn::Add(hn::BitCast(d, hn::LoadU(Floats(), values.data() + i)), indices);
-    x = hn::Mul(hn::Xor(x, hn::ShiftRight<16>(x)), hn::Set(d, kBitMixer));
-    sums = hn::Add(sums, hn::Xor(x, hn::ShiftRight<15>(x)));
+  for (std::size_t i = 0; i < quarter; i += hn::Lanes(d)) {
+    auto mixed = indices;
+#pragma GCC unroll 4
+    for (std::size_t stream = 0; stream < 4; ++stream) {
+      auto x = hn::Add(hn::BitCast(d, hn::LoadU(Floats(), &values[stream * quarter + i])), mixed);
+      x = hn::Mul(hn::Xor(x, hn::ShiftRight<16>(x)), hn::Set(d, kBitMixer));
+      sums = hn::Add(sums, hn::Xor(x, hn::ShiftRight<15>(x)));
+      mixed = hn::Add(mixed, leap);
+    }
     indices = hn::Add(indices, stride);
   }
   std::uint32_t sum = hn::GetLane(hn::SumOfLanes(d, sums));
-  for (; i < values.size(); ++i) sum += FingerprintElement(values[i], first + i);
+  for (std::size_t i = 4 * quarter; i < values.size(); ++i)
+    sum += FingerprintElement(values[i], first + i);
   return sum;
 }
 

@@ -105,7 +105,11 @@ Status SetRecipeDefaults(const WorkerOptions& options, const RecipeTraits& defau
 constexpr double kTunedLocalSteps = 2;
 constexpr double kTunedDensity = 0.05;
 
-// The other plans' sparser pushes and decaying residual keep any fitted number of steps stable.
+// Where the workers agree, their own steps go the whole way, and an outer rate above 2 would then
+// overshoot by more than it corrects. Few local steps do not get that far.
+constexpr double kMostFarOuterGrowth = 1;
+
+// With that limit, the other plans are stable at any fitted number of steps.
 double ShareForLocalSteps(const wire::SettingsT& s, Plan plan) {
   const double tuned = plan == Plan::kNear ? kTunedLocalSteps : kMostFittedSteps;
   return tuned / std::max(1.0 * s.local_steps * s.fragments, tuned);
@@ -113,10 +117,10 @@ double ShareForLocalSteps(const wire::SettingsT& s, Plan plan) {
 
 // Momentum m will repeat a step m / (1 - m) more times. Part of that can be sent early.
 double DefaultLookahead(const OptimizerTraits& optimizer, const wire::SettingsT& s, Plan plan) {
-  const double part = plan == Plan::kNear ? 0.45 : 0.225;
+  constexpr double kPart = 0.45;
   const double momentum = std::clamp(optimizer.momentum, 0.0, 0.99);
   // Rounded, so that workers agree on it though a scheduler has nudged their momentum.
-  const double steps = std::round(part * momentum / (1 - momentum));
+  const double steps = std::round(kPart * momentum / (1 - momentum));
   return steps * ShareForLocalSteps(s, plan) * std::min(1.0, (1 - s.density) / (1 - kTunedDensity));
 }
 
@@ -135,8 +139,10 @@ Status SetDelta(const WorkerOptions& options, Plan plan, wire::SettingsT& s) {
                  "a weight moves in a round, so it has no default. Set it");
   }
   const bool outer_given = options.outer_lr || options.outer_optimizer || options.outer_momentum;
-  if (delta && options.optimizer.adaptive && !outer_given)
+  if (delta && options.optimizer.adaptive && !outer_given) {
     s.outer_growth = DefaultOuterGrowth(s, plan);
+    if (plan != Plan::kNear) s.most_outer_growth = kMostFarOuterGrowth;
+  }
   s.outer_momentum = options.outer_momentum.value_or(
       s.outer_optimizer == wire::OuterOptimizer::Sgd ? 0 : kOuterMomentum);
   return {};
@@ -170,20 +176,18 @@ bool IsTuned(WorkerOptions o) {
   return tuned;
 }
 
-// The defaults of the plans far and fit. A push of 25 million elements then takes 0.6 MB, and a
-// round on a home connection half a second. docs/reference/recipes.md gives the reasons.
+// The defaults of the plans far and fit. A push of 25 million elements then takes 0.8 MB, and a
+// round on a home connection under a second. docs/reference/recipes.md gives the reasons.
 WorkerOptions ForFarLinks(WorkerOptions o) {
-  constexpr std::int64_t kLocalSteps = 4;
-  constexpr double kDensity = 0.02;
+  constexpr std::int64_t kLocalSteps = 8;
+  constexpr double kDensity = 0.03;
   constexpr double kPullsPerPush = 2;
-  constexpr double kResidualDecay = 0.9;
   o.recipe = "delta";
   o.overlap = o.overlap.value_or(true);
   o.local_steps = o.local_steps.value_or(kLocalSteps);
   if (NamesPushCodec(o) || !o.pull_codec.empty()) return o;
   o.density = o.density.value_or(kDensity);
   o.pull_density = o.pull_density.value_or(std::min(kPullsPerPush * *o.density, 1.0));
-  if (o.optimizer.adaptive) o.residual_decay = o.residual_decay.value_or(kResidualDecay);
   if (!o.optimizer.adaptive) o.lookahead = o.lookahead.value_or(0);
   return o;
 }

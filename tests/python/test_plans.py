@@ -37,19 +37,19 @@ def take_steps(optimizer, model, steps):
         (LARGE, adamw, {}, 1),
         (LARGE, sgd, {}, 1),
         (LARGE, sgd, {"quorum": 1}, 1),
-        (LARGE - 1, adamw, {}, 2),
-        (100, sgd, {}, 4),
+        (LARGE - 1, adamw, {}, 4),
+        (100, sgd, {}, 8),
         (100, sgd, {"plan": " Far"}, 1),
-        (LARGE, adamw, {"plan": "near"}, 2),
-        (LARGE, adamw, {"overlap": False}, 2),
-        (LARGE, adamw, {"outer_optimizer": "nesterov"}, 2),
-        (LARGE, sgd, {"density": 1}, 4),
+        (LARGE, adamw, {"plan": "near"}, 4),
+        (LARGE, adamw, {"overlap": False}, 4),
+        (LARGE, adamw, {"outer_optimizer": "nesterov"}, 4),
+        (LARGE, sgd, {"density": 1}, 8),
     ],
 )
 def test_a_large_model_with_no_tuning_gets_the_plan_far(elements, make, options, rounds):
     model = flat_model(elements)
     with gradwire.Optimizer(make(model.parameters()), model, **options) as optimizer:
-        take_steps(optimizer, model, 4)
+        take_steps(optimizer, model, 8)
         assert optimizer.stats()["round"] == rounds
 
 
@@ -93,7 +93,7 @@ def test_a_state_with_the_plan_near_loads_whole_into_a_new_job(make):
             assert inner.state[model[0]]["momentum_buffer"].equal(before["momentum"])
         rounds = optimizer.round
         take_steps(optimizer, model, 8)
-        assert (optimizer.steps, optimizer.round) == (10, rounds + 2)
+        assert (optimizer.steps, optimizer.round) == (10, rounds + 1)
 
 
 def test_a_fitted_plan_suits_a_slow_link_and_outlives_the_shard(start, capfd):
@@ -103,19 +103,19 @@ def test_a_fitted_plan_suits_a_slow_link_and_outlives_the_shard(start, capfd):
     def work(rank):
         model = new_model(width=512)
         with attach([proxy], adamw(model.parameters()), model, rank, 2, plan="fit") as optimizer:
-            fit(optimizer, model, 96, rate=0.02)
+            fit(optimizer, model, 160, rate=0.02)
             if rank == 0:
                 shard.kill()
                 shard.start()
             before = optimizer.round
-            fit(optimizer, model, 96 + 64, rate=0.02)
+            fit(optimizer, model, 160 + 64, rate=0.02)
             rounds = optimizer.round - before
         return digest(model), rounds
 
     with Proxy(shard.address, delay=0.05) as proxy:
         ((_, rounds),) = set(on_ranks(2, work))
     (steps,) = set(re.findall(r'set plan="far", local_steps=(\d+)', capfd.readouterr().err))
-    assert int(steps) > 4
+    assert int(steps) > 8
     assert abs(rounds - 64 / int(steps)) < 1
 
 
