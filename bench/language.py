@@ -48,8 +48,8 @@ def new_optimizer(model: nn.Module, rate: float) -> torch.optim.Optimizer:
 
 def batches(workers: int) -> Iterator[torch.Tensor]:
     """Each is for all workers, and no row comes twice."""
-    rows = torch.load(TOKENS)[HELD_OUT_ROWS:].long()
-    return iter(rows.split(workers * ROWS_IN_BATCH))
+    rows: torch.Tensor = torch.load(TOKENS)[HELD_OUT_ROWS:].long()
+    return iter(torch.split(rows, workers * ROWS_IN_BATCH))
 
 
 def loss_of(model: nn.Module, rows: torch.Tensor) -> torch.Tensor:

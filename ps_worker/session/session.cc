@@ -84,6 +84,7 @@ Task<> Session::Find(wire::IfExists if_exists, const Search& search) {
       LogWarning("the workers of job ", Quote(rpc_.options().job), " stopped before its first ",
                  "weights had reached the shards, so it starts anew from this model's");
       std::vector<std::uint64_t> replaces;
+      replaces.reserve(links_.size());
       for (const ShardLink& link : links_) replaces.push_back(link.generation());
       co_await Seed(wire::Purpose::Replace, search.run(), std::move(replaces));
     }

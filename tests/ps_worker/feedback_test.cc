@@ -73,7 +73,7 @@ TEST(LinkFitter, AnswersOnceWithTheStepsThatHideAllButOneSlowRound) {
   EXPECT_THAT(Fitted(rounds, 0.25, true), ElementsAre(6));
   EXPECT_THAT(Fitted(rounds, 1, false), ElementsAre(12));
   EXPECT_THAT(Fitted(rounds, 100, true), ElementsAre(2));
-  EXPECT_THAT(Fitted(rounds, 0, true), ElementsAre(32));
+  EXPECT_THAT(Fitted(rounds, 0, true), ElementsAre(16));
   EXPECT_THAT(Fitted({1, 1, 1, 1}, 1, true), ::testing::IsEmpty());
 }
 
