@@ -24,10 +24,11 @@ def streaming_diloco(
     model: Transformer,
     inner: torch.optim.Optimizer,
     sync_every: int = 100,
-    outer_rate: float = 0.7,
-    outer_momentum: float = 0.9,
+    outer_rate: float = 1,
+    outer_momentum: float = 0.3,
 ) -> None:
     """Hooks itself into `inner`. A fragment travels during all but one step of its turn."""
+    os.environ["RUST_LOG"] = "warn"
     import torchft
     from torchft.coordination import LighthouseServer
     from torchft.local_sgd import DiLoCo

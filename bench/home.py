@@ -19,8 +19,8 @@ from bench.synthetic import SHAPES, Workload
 from tools.network import Distance
 
 WHOLE_RUN_STEPS = 600
-# A fitted plan takes effect within this many steps.
-SETTLING_STEPS = 128
+# TCP takes several rounds to learn that the link has slowed, and a fitted plan to take effect.
+SETTLING_SECONDS = 20
 
 
 @dataclass(frozen=True)
@@ -95,8 +95,8 @@ def steady_step(case: Case) -> float:
         elif case.workload.exchange in peers.NAMES:
             ranks.ask("train", 4, 0)
         case.home.slow_down(ranks)
-        fits = case.workload.options.get("plan") == "fit"
-        untimed = 0 if case.workload.exchange in peers.NAMES else SETTLING_STEPS if fits else 16
+        settling = {"gradwire": round(SETTLING_SECONDS / case.compute), "alone": 8}
+        untimed = settling.get(case.workload.exchange, 0)
         ranks.ask("watch")
         times = ranks.ask("train", untimed + case.steps, case.compute)
         if case.workload.exchange != "alone":

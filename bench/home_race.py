@@ -104,9 +104,9 @@ def report(curves: dict[str, list[Point]], loss: float) -> None:
 def main(arguments: Sequence[str]) -> None:
     methods = ["dense", *(entry.exchange for entry in ENTRIES)]
     parser = argparse.ArgumentParser(prog="./dev bench home_race", description=__doc__)
-    parser.add_argument("--loss", type=float, default=4.0, help="the one to reach")
-    parser.add_argument("--seconds", type=float, default=180, help="for each method")
-    parser.add_argument("--dense-steps", type=int, default=800)
+    parser.add_argument("--loss", type=float, default=4.4, help="the one to reach")
+    parser.add_argument("--seconds", type=float, default=150, help="for each method")
+    parser.add_argument("--dense-steps", type=int, default=480)
     parser.add_argument(
         "--methods", nargs="*", choices=methods, help="the others keep their last curves"
     )

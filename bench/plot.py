@@ -56,7 +56,7 @@ def draw_race(lines: Mapping[str, Sequence[tuple[float, ...]]], goal: float, pat
     axes.set(xlabel="seconds since launch", ylabel="held-out loss", xlim=(0, None), yscale="log")
     axes.yaxis.set_minor_formatter("{x:g}")
     axes.grid(alpha=0.3, which="both")
-    axes.legend(fontsize=9)
+    axes.legend(fontsize=9, loc="upper right", bbox_to_anchor=(1, 0.9))
     figure.savefig(path, dpi=110)
 
 

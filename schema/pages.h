@@ -20,6 +20,9 @@ using Slices = std::vector<std::span<float>>;
 inline constexpr std::size_t kSmallestPageBytes = std::size_t{256} << 10;
 inline constexpr std::size_t kPageBytes = std::size_t{4} << 20;
 inline constexpr std::size_t kLargestPageBytes = std::size_t{32} << 20;
+
+// The link is idle for a round trip between pages, so a page should last many.
+inline constexpr int kRoundTripsPerPage = 60;
 inline constexpr std::size_t kPageSlices = 1024;
 
 Frame FrameOf(std::span<const float> slice);

@@ -109,7 +109,7 @@ constexpr double kTunedDensity = 0.05;
 // overshoot by more than it corrects. Few local steps do not get that far.
 constexpr double kMostFarOuterGrowth = 1;
 
-// With that limit, the other plans are stable at any fitted number of steps.
+// The plan fit changes the number of steps and no other setting.
 double ShareForLocalSteps(const wire::SettingsT& s, Plan plan) {
   const double tuned = plan == Plan::kNear ? kTunedLocalSteps : kMostFittedSteps;
   return tuned / std::max(1.0 * s.local_steps * s.fragments, tuned);

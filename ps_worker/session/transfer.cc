@@ -28,10 +28,8 @@ Task<> Transfer::Announce(wire::UploadT upload) {
   return Acknowledged(std::move(upload));
 }
 
-// The link is idle for a round trip between pages, so a page should last many.
 void Transfer::FitPages(Millis last_page_took) {
   constexpr Millis kNearby{20};
-  constexpr int kRoundTripsPerPage = 20;
   const Millis round_trip = rpc_.round_trip(shard_);
   if (round_trip < kNearby) return;
   const Millis flowed = std::max(last_page_took - round_trip, Millis(1));

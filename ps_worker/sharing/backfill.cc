@@ -13,8 +13,6 @@ constexpr Millis kLongestWait = std::chrono::hours(24 * 365);
 // A trainer that is this late with its next round is busy with something else.
 constexpr Millis kOverdue{1000};
 
-// The link is idle for a round trip between pages, so one that is in a hurry lasts many.
-constexpr int kRoundTripsPerPage = 20;
 constexpr Millis kShortestPage{250};
 constexpr std::size_t kGrowth = 4;
 
