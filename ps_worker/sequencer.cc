@@ -351,6 +351,21 @@ Result<bool> Sequencer::Load(const WorkerState& saved) {
   return false;
 }
 
+// A last round settles edits for good, so with any it is left to Close.
+Status Sequencer::Flush() {
+  GRADWIRE_TRY(Begin());
+  if (session_.config().settings.last_density == 0) return {};
+  GRADWIRE_TRY(Settle());
+  GRADWIRE_TRY(edits_->Notice());
+  if (!recipe_->has_steps_to_push() || edits_->any_ever()) return {};
+  GRADWIRE_TRY(recipe_->PrepareLast(/*keeps=*/false));
+  GRADWIRE_TRY(recipe_->BeneathEdits(Edits::Work::kStep, [this] {
+    return recipe_->PushLast(*this, /*pushes=*/true, /*as_saved=*/false);
+  }));
+  Stand();
+  return {};
+}
+
 Status Sequencer::Close(bool finished) {
   GRADWIRE_TRY(Begin());
   GRADWIRE_TRY(Settle());
@@ -359,7 +374,7 @@ Status Sequencer::Close(bool finished) {
   const bool has_edits = edits_ != nullptr && edits_->any_ever();
   // A trainer that is to resume from its state needs the job to stay at that round.
   const bool pushes = (has_steps || has_edits) && !(stop_signals_.recent() && state_saved_);
-  ended_with_empty_round_ = pushes && recipe_->local_steps().taken == 0;
+  last_step_ = stats().steps;
   return Leave(pushes, /*interrupted=*/!finished || stop_signals_.any());
 }
 
@@ -371,7 +386,9 @@ Status Sequencer::Leave(bool pushes, bool interrupted) {
     GRADWIRE_TRY(recipe_->PushLast(*this, pushes, model_saved_));
     GRADWIRE_TRY(runtime_.Run(session_.Drain()).status());
     GRADWIRE_TRY(averager_.Close(keeps));
-    GRADWIRE_TRY(runtime_.Run(session_.AwaitWeights()).status());
+    // A preempted trainer has no time for the upload, and its state has the weights.
+    if (!(stop_signals_.recent() && state_saved_))
+      GRADWIRE_TRY(runtime_.Run(session_.AwaitWeights()).status());
     AttachReport();
     GRADWIRE_LET(alone, runtime_.Run(session_.Leave(/*finished=*/true, interrupted)));
     last = alone;
@@ -425,9 +442,9 @@ WorkerStats Sequencer::stats() {
   stats.compress_seconds = reporter_.encode_seconds();
   stats.exchange_seconds = waits_.waited();
   stats.waiting_share = waits_.share();
-  const std::uint64_t rounds = stats.round - (ended_with_empty_round_ && stats.round > 0 ? 1 : 0);
-  stats.steps = StepsBefore(recipe_->cadence(), rounds) / recipe_->rounds_per_step() +
-                recipe_->local_steps().taken;
+  stats.steps = last_step_.value_or(StepsBefore(recipe_->cadence(), stats.round) /
+                                        recipe_->rounds_per_step() +
+                                    recipe_->local_steps().taken);
   return stats;
 }
 

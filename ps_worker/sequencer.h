@@ -36,6 +36,7 @@ class Sequencer final : private Rounds {
   Status TakeShared(bool from_shards);
   void NoteSaved() { model_saved_ = true; }
   Status Sync();
+  Status Flush();
   Result<bool> Checkpoint();
   Result<WorkerState> State();
   Result<bool> Load(const WorkerState& saved);
@@ -104,7 +105,7 @@ class Sequencer final : private Rounds {
   StopSignals stop_signals_;
   bool model_saved_ = false;  // Since the last step, as is the next.
   bool state_saved_ = false;
-  bool ended_with_empty_round_ = false;
+  std::optional<std::uint64_t> last_step_;  // Once it closes.
 };
 
 }  // namespace gradwire

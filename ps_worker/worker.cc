@@ -138,6 +138,7 @@ Status Worker::Report(std::string_view name, double value) {
 }
 
 Status Worker::Sync() { return impl_->Published(impl_->Sync()); }
+Status Worker::Flush() { return impl_->Published(impl_->Flush()); }
 Result<bool> Worker::Checkpoint() { return impl_->Published(impl_->Checkpoint()); }
 Result<WorkerState> Worker::State() { return impl_->State(); }
 Result<bool> Worker::Load(const WorkerState& state) { return impl_->Published(impl_->Load(state)); }

@@ -113,6 +113,10 @@ class Worker {
   // buffers, it averages them with those of the other ranks that have taken as many steps.
   Status Sync();
 
+  // Under the plans far and fit, exchanges at once what Close would, so that the job's weights no
+  // longer lag. All ranks call it at the same step.
+  Status Flush();
+
   // Has the shards keep their state of this round. All ranks call it at the same step and then
   // save their State. False, with a warning, if some shard cannot.
   Result<bool> Checkpoint();

@@ -334,6 +334,7 @@ void BindWorker(nb::module_& module) {
       .def("take_shared_weights", [](W w) { w.Call(&Worker::TakeSharedWeights); })
       .def("note_saved", [](W w) { w->NoteSaved(); })
       .def("sync", [](W w) { w.Call(&Worker::Sync); })
+      .def("flush", [](W w) { w.Call(&Worker::Flush); })
       .def("end_local_step",
            [](W w, const std::vector<std::size_t>& untrained) {
              Raise(w.OnStream([&] { return w->EndLocalStep(untrained); }));

@@ -16,6 +16,14 @@ RoundPlan RoundPlan::For(const wire::SettingsT& settings, std::uint64_t round) {
   return {warmup.DensityAt(step, settings.density), warmup.DensityAt(step, settings.pull_density)};
 }
 
+RoundPlan RoundPlan::Last(const wire::SettingsT& settings, std::uint64_t round) {
+  const RoundPlan usual = For(settings, round);
+  const double turns = static_cast<double>(round) * settings.density / settings.fragments;
+  const double density = settings.last_density * (1 - turns / 2);
+  return {std::max(usual.density, density),
+          std::max(usual.pull_density, std::min(2 * density, 1.0))};
+}
+
 wire::Cadence FirstCadence(const wire::SettingsT& settings) {
   return {0, 0, settings.local_steps, settings.local_steps, false};
 }
@@ -55,7 +63,7 @@ std::vector<std::vector<std::size_t>> Fragments(const Model& model, std::uint32_
 }
 
 double DensestPush(const wire::SettingsT& settings) {
-  double densest = std::max(settings.density, RoundPlan::For(settings, 0).density);
+  double densest = std::max(settings.density, RoundPlan::Last(settings, 0).density);
   if (settings.warmup_steps == 0) return densest;
   for (const double stage : settings.warmup_coeff) densest = std::max(densest, stage);
   return densest;

@@ -13,6 +13,11 @@ namespace gradwire {
 struct RoundPlan {
   static RoundPlan For(const wire::SettingsT& settings, std::uint64_t round);
 
+  // That of a push from Close or Flush, and of a round with no other. In a short run much of the
+  // change is still in the residuals then. So this one is denser, by less and less until every
+  // element has had two turns on average.
+  static RoundPlan Last(const wire::SettingsT& settings, std::uint64_t round);
+
   double density = 1;
   double pull_density = 1;
 };

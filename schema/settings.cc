@@ -50,6 +50,7 @@ std::vector<Setting> OptionList(const wire::SettingsT& s, unsigned recipes) {
     add("the growth of the default outer_lr", s.outer_growth, option::From(s.outer_growth, 0, 1));
     add("the most growth of the default outer_lr", s.most_outer_growth,
         option::From(s.most_outer_growth, 0, 100));
+    add("the last round's density", s.last_density, option::From(s.last_density, 0, 1));
   }
   std::vector<Setting> list;
   list.reserve(by_place.size());
@@ -152,6 +153,10 @@ Status CheckSettings(const wire::SettingsT& settings) {
 }
 
 Status CheckSameSettings(const wire::SettingsT& worker, const wire::SettingsT& job) {
+  if ((worker.last_density > 0) != (job.last_density > 0)) {
+    const char* const plan = job.last_density > 0 ? R"(plan="far")" : R"(plan="near")";
+    return Error(StatusCode::kMismatch, "it has ", plan, " and this worker does not, so set that");
+  }
   const std::vector<Setting> asked = List(worker);
   const std::vector<Setting> held = List(job);
   for (std::size_t i = 0; i < asked.size(); ++i) {

@@ -38,6 +38,15 @@ void FollowCadence(std::span<const HeldPush> pushes, const wire::SettingsT& sett
     const std::uint64_t from = ledger.round + 1 + settings.max_staleness;
     cadence = {from, StepsBefore(cadence, from), cadence.local_steps(), fitting, true};
   }
+  // A round that ends a run stands for only the steps that were left.
+  std::uint32_t steps = 0;
+  for (const HeldPush& each : pushes)
+    steps = std::max(steps, each.held.push->closing ? each.held.push->steps : UINT32_MAX);
+  const std::uint64_t closed = ledger.round - 1;
+  if (settings.last_density > 0 && steps < StepsIn(cadence, closed)) {
+    cadence = {ledger.round, StepsBefore(cadence, closed) + steps, cadence.local_steps(),
+               cadence.local_steps(), cadence.fitted()};
+  }
   if (cadence.round() > 0) ledger.cadence = Box(cadence);
 }
 

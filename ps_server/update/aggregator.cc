@@ -49,18 +49,19 @@ std::vector<float> LeadingRates(std::span<const HeldPush* const> pushes, bool ra
 
 Aggregator::Aggregator(std::span<const HeldPush> pushes, const Options& options, const Model& model,
                        const Share& share)
-    : method_(options.method), model_(&model), share_(&share) {
+    : method_(options.method),
+      model_(&model),
+      share_(&share),
+      last_(std::ranges::all_of(pushes, [](const auto& each) { return each.held.push->closing; })) {
   // Workers that close together leave the job with the model of the first that keeps its own.
   // While any trains on, those that close do not edit it.
-  const bool last =
-      std::ranges::all_of(pushes, [](const HeldPush& each) { return each.held.push->closing; });
   const auto keeper =
       std::ranges::find_if(pushes, [](const HeldPush& each) { return each.held.push->keeps; });
   std::vector<const HeldPush*> counted;
   for (const HeldPush& each : pushes) {
-    if (last && keeper != pushes.end() && &each != &*keeper) continue;
+    if (last_ && keeper != pushes.end() && &each != &*keeper) continue;
     const wire::PushT& push = *each.held.push;
-    if (each.update.has_edits() && (last || !push.closing)) edits_.push_back(each.update);
+    if (each.update.has_edits() && (last_ || !push.closing)) edits_.push_back(each.update);
     if (!push.hyper) continue;
     updates_.push_back(each.update);
     counted.push_back(&each);

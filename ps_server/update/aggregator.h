@@ -47,6 +47,9 @@ class Aggregator {
   // The updates that count. Passes have none.
   [[nodiscard]] const std::vector<Update>& updates() const { return updates_; }
 
+  // Whether all pushes are closing.
+  [[nodiscard]] bool last() const { return last_; }
+
   // Tensors without a group are left alone.
   [[nodiscard]] const wire::HyperT& hyper() const { return hyper_; }
 
@@ -78,6 +81,7 @@ class Aggregator {
   const Method* method_;
   const Model* model_;
   const Share* share_;
+  bool last_;
   std::vector<Update> updates_;
   std::vector<float> weights_;            // Of each update, adding up to 1. Empty if all are equal.
   std::vector<wire::HyperT> own_hypers_;  // Of each update, if they are evened.

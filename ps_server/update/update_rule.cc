@@ -96,8 +96,9 @@ UpdateRule::UpdateRule(wire::SettingsT settings)
   }
 }
 
-double UpdateRule::PullDensity(std::uint64_t round) const {
-  return RoundPlan::For(settings_, round).pull_density;
+double UpdateRule::PullDensity(const RoundInput& round) const {
+  const auto plan = round.pushes.last() ? RoundPlan::Last : RoundPlan::For;
+  return plan(settings_, round.number).pull_density;
 }
 
 }  // namespace gradwire

@@ -42,7 +42,7 @@ class UpdateRule {
   explicit UpdateRule(wire::SettingsT settings);
 
   [[nodiscard]] const Traits& traits() const { return traits_; }
-  [[nodiscard]] double PullDensity(std::uint64_t round) const;
+  [[nodiscard]] double PullDensity(const RoundInput& round) const;
 
   // Null unless the settings name codecs.
   [[nodiscard]] const Method* method() const { return method_ ? &*method_ : nullptr; }

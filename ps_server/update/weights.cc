@@ -109,7 +109,7 @@ Result<std::uint64_t> Weights::Descend(const RoundInput& input, Delta& delta) {
       publish(active[i], scratch_[lane].entries);
     });
   } else {
-    const double density = input.rule->PullDensity(input.number);
+    const double density = input.rule->PullDensity(input);
     residual_.Select(active, KeepCount(density, elements), pool_);
     const auto take = [&](std::size_t i, std::size_t lane, Bytes& out) {
       residual_.Take(active[i], input.rule->traits().pull_coding, scratch_[lane].entries, out);

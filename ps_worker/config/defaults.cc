@@ -15,6 +15,10 @@ constexpr std::int64_t kWarmupEpochs = 5;
 constexpr double kWarmupCoeff = 0.25;
 constexpr double kResidualShare = 0.5;
 constexpr double kOuterMomentum = 0.9;
+constexpr double kLastDensity = 0.5;
+
+// Such a model's round takes as long as its steps, even in one rack.
+constexpr std::uint64_t kLargeModel = 8'000'000;
 
 bool SetsOuterStep(const WorkerOptions& o) {
   return o.outer_optimizer || o.outer_lr || o.outer_momentum || o.outer_beta2 || o.outer_eps;
@@ -23,6 +27,10 @@ bool SetsOuterStep(const WorkerOptions& o) {
 bool AsksForDelta(const WorkerOptions& o) {
   return o.local_steps.value_or(1) != 1 || o.overlap.value_or(false) || o.lookahead ||
          o.residual_share || o.fragments.value_or(1) != 1 || SetsOuterStep(o);
+}
+
+bool AllowsDelta(const WorkerOptions& o) {
+  return Choose("recipe", o.recipe, {"auto", "delta"}).ok();
 }
 
 bool CompressesNothing(const WorkerOptions& o) {
@@ -194,24 +202,24 @@ WorkerOptions ForFarLinks(WorkerOptions o) {
 
 }  // namespace
 
-// A large model's round takes as long as its steps, even in one rack.
 Result<Plan> PlanOf(const WorkerOptions& options) {
-  constexpr std::uint64_t kLargeModel = 8'000'000;
   GRADWIRE_LET(chosen, Choose("plan", options.plan, {"near", "far", "fit", "auto"}));
-  const bool delta = Choose("recipe", options.recipe, {"auto", "delta"}).ok();
-  if (chosen > static_cast<std::size_t>(Plan::kFit)) {
-    const bool far = options.optimizer.elements >= kLargeModel && delta &&
-                     !options.optimizer.has_modes && !IsTuned(options);
-    return far ? Plan::kFar : Plan::kNear;
-  }
-  if (delta || static_cast<Plan>(chosen) == Plan::kNear) return static_cast<Plan>(chosen);
+  if (chosen > static_cast<std::size_t>(Plan::kFit))
+    return LeavesPlanOpen(options) && !IsTuned(options) ? Plan::kFar : Plan::kNear;
+  if (AllowsDelta(options) || static_cast<Plan>(chosen) == Plan::kNear)
+    return static_cast<Plan>(chosen);
   return Error(StatusCode::kInvalidArgument, "the plan ", Quote(options.plan),
                R"( is for the recipe "delta", but recipe is )", Quote(options.recipe));
 }
 
+bool LeavesPlanOpen(const WorkerOptions& options) {
+  return Choose("plan", options.plan, {"auto"}).ok() && options.optimizer.elements >= kLargeModel &&
+         AllowsDelta(options) && !options.optimizer.has_modes;
+}
+
 std::optional<wire::SettingsT> FormerSettings(const WorkerOptions& options) {
   Result<Plan> plan = PlanOf(options);
-  if (!Choose("plan", options.plan, {"auto"}).ok() || !plan.ok() || *plan == Plan::kNear) return {};
+  if (!plan.ok() || *plan == Plan::kNear) return {};
   WorkerOptions near = options;
   near.plan = "near";
   Result<wire::SettingsT> settings = SettingsFrom(near);
@@ -237,6 +245,7 @@ Result<wire::SettingsT> SettingsFrom(const WorkerOptions& asked) {
   GRADWIRE_TRY(SetRecipeDefaults(options, defaults, s));
   GRADWIRE_TRY(CopyOptions(options, s));
   GRADWIRE_TRY(SetDelta(options, plan, s));
+  if (plan != Plan::kNear && !method) s.last_density = kLastDensity;
   s.overlap = options.overlap.value_or(false);
   if (s.overlap && !defaults.steps_locally) {
     return Error(StatusCode::kInvalidArgument,

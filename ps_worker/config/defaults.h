@@ -15,8 +15,10 @@ Result<wire::SettingsT> SettingsFrom(const WorkerOptions& asked);
 enum class Plan { kNear, kFar, kFit };
 Result<Plan> PlanOf(const WorkerOptions& options);
 
-// If the plan is far only by default: the settings with the plan near. Jobs and states from before
-// there were plans have those.
+// Whether the model and the optimizer suit the plan far, and the trainer has named no plan.
+bool LeavesPlanOpen(const WorkerOptions& options);
+
+// Under another plan, the settings with the plan near. Jobs and states of format 1 have those.
 std::optional<wire::SettingsT> FormerSettings(const WorkerOptions& options);
 
 // Checks the ranges of the options on which workers may differ.

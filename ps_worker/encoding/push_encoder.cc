@@ -84,7 +84,8 @@ PushEncoder::PushEncoder(const wire::SettingsT& settings, const Model& model,
 
 Result<wire::HyperT> PushEncoder::Compress(std::span<const Gradient> gradients,
                                            std::span<const SgdGroup> groups, float scale,
-                                           std::uint64_t round, const Random& random) {
+                                           std::uint64_t round, double density,
+                                           const Random& random) {
   if (!std::isfinite(scale)) {
     return Error(StatusCode::kInvalidArgument, "the gradients' scale is ", scale);
   }
@@ -125,13 +126,12 @@ Result<wire::HyperT> PushEncoder::Compress(std::span<const Gradient> gradients,
                 TraitsOf(settings_).rate_in_push ? group.learning_rate() : 1, group.nesterov()};
   }
   Abbreviate(hyper);
-  GRADWIRE_TRY(Send(gradients, steps, round, random));
+  GRADWIRE_TRY(Send(gradients, steps, round, density, random));
   return hyper;
 }
 
 Status PushEncoder::Send(std::span<const Gradient> gradients, std::span<const MomentumStep> steps,
-                         std::uint64_t round, const Random& random) {
-  const double density = RoundPlan::For(settings_, round).density;
+                         std::uint64_t round, double density, const Random& random) {
   const auto inputs = [&](auto make) {
     std::vector<decltype(make(gradients[0], steps[0]))> made(gradients.size());
     std::ranges::transform(gradients, steps, made.begin(), make);

@@ -236,7 +236,8 @@ Status Host::Prepare(std::int64_t client, const Contribution& contribution, cons
   const SgdGroup group{.learning_rate = contribution.lr_factor};
   const Random random = Random(config_.seed).Fork(prepared_.id).Fork(round_);
   Result<wire::HyperT> hyper =
-      encoder_.Compress(input, {&group, 1}, static_cast<float>(scale), round_, random);
+      encoder_.Compress(input, {&group, 1}, static_cast<float>(scale), round_,
+                        RoundPlan::For(config_.settings, round_).density, random);
   GRADWIRE_TRY(hyper.status().Within(Cat("client ", client)));
   dispatch.push.hyper = Box(std::move(*hyper));
   for (ShardLink& link : links_) {

@@ -48,7 +48,14 @@ LocalArrays::Tensors DeltaRecipe::Fragment(std::uint64_t round) const {
 }
 
 bool DeltaRecipe::has_steps_to_push() const {
-  return steps_.taken > 0 || (fragments_.size() > 1 && has_stepped_);
+  return steps_.taken > 0 || (fragments_.size() > 1 && has_stepped_) || HasBacklog();
+}
+
+// Whether a last push would carry more of the residual than a usual one.
+bool DeltaRecipe::HasBacklog() const {
+  const std::uint64_t round = session_->round();
+  return has_stepped_ &&
+         RoundPlan::Last(settings(), round).density > RoundPlan::For(settings(), round).density;
 }
 
 // Tensors outside the current fragment take what has arrived for them, and keep their own progress.
@@ -116,7 +123,7 @@ Status DeltaRecipe::ExchangeChange(Rounds& rounds) {
 
 // The next steps start from the replica and a share of what it has yet to get from this worker.
 Status DeltaRecipe::ExchangeAndWait(Rounds& rounds, bool as_saved) {
-  active_.clear();
+  if (as_saved) active_.clear();
   const std::uint64_t round = session_->round();
   const LocalArrays::Tensors tensors = prepared_.closing ? all_ : Fragment(round);
   const auto compress = [&] {
@@ -153,8 +160,10 @@ Status DeltaRecipe::PushLast(Rounds& rounds, bool pushes, bool as_saved) {
                " steps since the last exchange. To keep those, save after closing, or take a ",
                "multiple of local_steps");
   }
-  return pushes ? ExchangeAndWait(rounds, as_saved)
-                : rounds.Guard([this] { return SetStepsAside(); });
+  if (!pushes) return rounds.Guard([this] { return SetStepsAside(); });
+  GRADWIRE_TRY(ExchangeAndWait(rounds, as_saved));
+  has_stepped_ = false;
+  return {};
 }
 
 Status DeltaRecipe::CheckFinite() {
@@ -174,13 +183,18 @@ Status DeltaRecipe::SetStepsAside() {
 // Sets `active_`, and returns how far ahead their change is to look.
 Result<float> DeltaRecipe::ChooseChange(LocalArrays::Tensors tensors) {
   rates_.Follow(session_->links()[0]);
-  active_.clear();
   // A fragment's change is that of all steps since its last turn.
   const std::uint64_t earlier =
       steps_due_ * std::min<std::uint64_t>(fragments_.size() - 1, session_->round());
   const std::uint64_t counted = prepared_.closing ? (earlier + 1) / 2 : earlier;
   prepared_.steps =
       std::min<std::uint64_t>(steps_.taken - steps_.skipped + counted, kMaxLocalSteps);
+  // With no steps since the last round, its tensors may still have a backlog.
+  if (prepared_.steps == 0 && prepared_.closing && HasBacklog() && !active_.empty()) {
+    prepared_.rates = rates_.pushed = rates_.own;
+    return 0.0F;
+  }
+  active_.clear();
   if (prepared_.steps == 0) {
     GRADWIRE_TRY(SetStepsAside());
     return 0.0F;
@@ -198,7 +212,7 @@ Result<float> DeltaRecipe::ChooseChange(LocalArrays::Tensors tensors) {
 }
 
 Status DeltaRecipe::CompressChange() {
-  if (prepared_.steps == 0) return {};
+  if (prepared_.steps == 0 && active_.empty()) return {};
   std::vector<Gradient> changes(all_.size());
   for (const std::size_t t : active_) {
     // A tensor that the job is to end with just as it was edited must not move besides.

@@ -26,6 +26,7 @@ class DeltaRecipe final : public Recipe {
   Status PushLast(Rounds& rounds, bool pushes, bool as_saved) override;
 
  private:
+  [[nodiscard]] bool HasBacklog() const;
   [[nodiscard]] TensorState StateOf(std::size_t tensor) const override;
   void SetLocalSteps(LocalSteps steps) override {
     steps_ = steps;

@@ -84,11 +84,13 @@ Status Recipe::Prepare(std::span<const Gradient> by_tensor, std::span<const SgdG
                        float scale) {
   const std::uint64_t round = session_->round();
   const Random random = Random(session_->config().seed).Fork(session_->config().rank).Fork(round);
-  GRADWIRE_LET(hyper, encoder_.Compress(by_tensor, groups, scale, round, random));
+  const auto plan = prepared_.closing ? RoundPlan::Last : RoundPlan::For;
+  const double density = plan(settings(), round).density;
+  GRADWIRE_LET(hyper, encoder_.Compress(by_tensor, groups, scale, round, density, random));
   prepared_.hyper = Box(std::move(hyper));
   prepared_elements_ = 0;
   for (const Gradient& gradient : by_tensor) prepared_elements_ += gradient.size();
-  stats_.density = RoundPlan::For(settings(), round).density;
+  stats_.density = density;
   return {};
 }
 
@@ -128,8 +130,7 @@ Task<> Recipe::PushTo(ShardLink& link) {
 void Recipe::FollowCadence() {
   const wire::Cadence* const heard = session_->links()[0].cadence();
   if (heard == nullptr || !Supersedes(*heard, cadence_)) return;
-  cadence_ = *heard;
-  if (!cadence_.fitted()) return;
+  if (std::exchange(cadence_, *heard).fitted() || !cadence_.fitted()) return;
   LogInfo("rank ", session_->config().rank, ": to fit the links, the job exchanges every ",
           cadence_.local_steps(), " steps from step ", cadence_.steps(),
           R"(. To pin that for another job, set plan="far", local_steps=)", cadence_.local_steps());

@@ -76,8 +76,11 @@ WorkerState Recipe::Migrated(WorkerState state, std::vector<float>& zeros) const
   // Format 1 does not say how many steps a round stood for.
   const auto [changed_at, steps, earlier, saved, fitted] = state.cadence;
   const std::uint64_t before = saved > 0 ? saved : (former ? *former : settings()).local_steps;
-  if (changed_at == 0 && before != settings().local_steps)
-    state.cadence = {state.round, state.round * before, before, settings().local_steps, 0};
+  if (before != settings().local_steps && !(fitted != 0 && session_->config().fits_link)) {
+    // A round that has begun keeps its length.
+    const std::uint64_t from = state.round + (state.local_steps > 0 ? 1 : 0);
+    state.cadence = {from, steps + (from - changed_at) * before, before, settings().local_steps, 0};
+  }
   if (!converts) return state;
   state.method = MethodName();
   for (const TensorState& tensor : state.tensors)

@@ -132,7 +132,7 @@ void RpcClient::WakeIdle() {
 
 std::suspend_always RpcClient::Fail(Status error) {
   if (failure_.ok()) failure_ = std::move(error);
-  progress_.Clear();
+  if (!failure_.ok()) progress_.Clear();
   return {};
 }
 

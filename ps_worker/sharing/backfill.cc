@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "gradwire/base/log.h"
+
 namespace gradwire {
 namespace {
 
@@ -79,6 +81,7 @@ Task<> Backfill::Feed(const ShardLink& link) {
   const std::size_t shard = link.shard();
   const std::vector<std::uint32_t>& sizes = link.replica().share().block_sizes;
   Pace pace;
+  bool owed = false;
   wire::LackT lack;
   std::deque<std::uint32_t> asked;
   std::pair<std::uint64_t, std::uint64_t>
@@ -121,6 +124,14 @@ Task<> Backfill::Feed(const ShardLink& link) {
       bytes_received_ = rpc.bytes_received();
     }
     const auto* const answer = response.As<wire::LackT>();
+    if (answer != nullptr && owed != (answer->owed_bytes > 0)) {
+      owed = !owed;
+      if (session_.config().rank == 0)
+        LogInfo(rpc.Name(shard),
+                owed ? " is still getting the model's weights. Until it has them, the "
+                       "job is lost if all workers stop"
+                     : " now has the model's weights");
+    }
     if (answer != nullptr && !answer->stubs && !session_.config().keeps_frozen) co_return true;
     lack = answer != nullptr ? *answer : wire::LackT{.owed_bytes = 1};
     if (lack.too_old) too_old = sent_from;

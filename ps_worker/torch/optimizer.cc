@@ -295,6 +295,10 @@ void Optimizer::sync() {
   worker_->NoteSaved();
 }
 
+void Optimizer::flush() {
+  Update([&] { return worker_->Flush(); });
+}
+
 bool Optimizer::checkpoint() {
   return Update([&] { return worker_->Checkpoint(); });
 }

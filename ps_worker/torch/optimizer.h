@@ -54,6 +54,7 @@ class Optimizer : public torch::optim::Optimizer {
   // first.
   void average_gradients();
   void sync();
+  void flush();
   bool checkpoint();
   void close();
 

@@ -96,6 +96,11 @@ class FrameworkJob:
         if self.optimizer is not None:
             self.optimizer.sync()
 
+    def flush(self) -> None:
+        """After the last step, so that a final evaluation or checkpoint has all of the training."""
+        if self.optimizer is not None:
+            self.optimizer.flush()
+
     def view(self, shown: bool) -> None:
         """Swaps the job's weights into the model, or this rank's back, where the two differ."""
         if self.optimizer is not None and (view := self.optimizer._view) is not None:

@@ -117,6 +117,11 @@ class TrainerMixin(_Base):
         self._step_with(self._joined)
         return prepared
 
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        if self.state.global_step >= self.state.max_steps:
+            self._job.flush()
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         self._job.close()  # It writes to the model, so it must precede loading the best one.
         self._step_with(self._plain)

@@ -268,6 +268,9 @@ class _Hooks(pl.Callback):
         if isinstance(outputs, Mapping) and outputs.get("loss") is not None:
             self._job.report_loss(outputs["loss"].item() * trainer.accumulate_grad_batches)
         pl_module.log_dict(self._job.logs(self._job.optimizer))
+        last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
+        if trainer.global_step == trainer.max_steps or (last_epoch and trainer.is_last_batch):
+            self._job.flush()
 
     def on_validation_start(self, *_: Any) -> None:
         self._job.sync()

@@ -81,6 +81,13 @@ class Optimizer(Member, Wrapper, Joining):
         with self._updating():
             self._worker.sync()
 
+    def flush(self) -> None:
+        """Under the plans far and fit, exchanges what `close()` would. Every rank calls it."""
+        with self._own_weights(ends_step=True):
+            self._replicas.collect_writes()
+            with self._updating():
+                self._worker.flush()
+
     def checkpoint(self) -> bool:
         """Has the shards keep this round's state. Every rank calls it, then saves `state_dict()`.
 

@@ -6,7 +6,7 @@ from torch import nn
 
 import gradwire
 from proxy import Proxy
-from support import adamw, admin, attach, cli, digest, export, fit, new_model, on_ranks
+from support import adamw, admin, attach, cli, digest, export, fit, new_model, on_ranks, wait_until
 
 WIDTH = 100_000  # The weights take 10 MB, and so 20 s at this rate.
 RATE = 500_000
@@ -69,6 +69,23 @@ def test_a_job_whose_first_weights_are_gone_starts_anew(start, capfd):
         assert digest(model) == digest(new_model(1, WIDTH))
         fit(optimizer, model, 4, rate=1e-4)
     assert "starts anew" in capfd.readouterr().err
+
+
+def test_a_wait_for_the_upload_shows_its_progress_and_its_end(start, capfd):
+    said = []
+
+    def has_said(text):
+        said.append(capfd.readouterr().err)
+        return text in "".join(said)
+
+    def watch():
+        wait_until(lambda: has_said("waiting for the model to reach the shards"))
+        proxy.rate = 1e9
+        wait_until(lambda: has_said("now has the model's weights"))
+
+    (shard,) = start()
+    with Proxy(shard.address, RATE / 2) as proxy, join([proxy], new_model(0, WIDTH)) as optimizer:
+        on_ranks(2, lambda i: (optimizer.checkpoint, watch)[i]())
 
 
 def with_base(value=1.0):

@@ -71,6 +71,11 @@ def test_evaluation_checkpoints_and_the_best_model_are_the_shared_weights(run, t
     assert difference(agreed(results), shared) == 0
 
 
+def test_a_checkpoint_after_the_last_step_costs_the_plan_far_no_steps(run, tmp_path):
+    saving = run("train", options={"plan": "far"}, folder=tmp_path, save_strategy="steps")
+    assert difference(agreed(saving), agreed(run("train", options={"plan": "far"}))) == 0
+
+
 def test_one_process_logs_the_ratio_and_reports_the_loss(run):
     (result,) = run("train", ranks=None, gradient_accumulation_steps=2, max_steps=3, bf16=True)
     first, *later = result["history"]

@@ -75,6 +75,11 @@ def test_a_schedule_free_optimizer_ends_with_the_same_weights_on_all_ranks(run):
     assert ours[0]["val_loss"] < 1.5 * stock[0]["val_loss"]
 
 
+def test_a_checkpoint_after_the_last_step_costs_the_plan_far_no_steps(run, tmp_path):
+    saving = run("fit", options={"plan": "far"}, checkpoints={"dirpath": tmp_path})
+    assert difference(agreed(saving), agreed(run("fit", options={"plan": "far"}))) == 0
+
+
 def test_one_process_logs_the_ratio_and_reports_the_loss(run):
     (result,) = run("fit", ranks=None, accumulate_grad_batches=2)
     ratios = [each["compression_ratio"] for each in result["logs"] if "compression_ratio" in each]

@@ -166,3 +166,61 @@ def test_ranks_that_compress_nothing_must_agree_on_overlap(start):
         pytest.raises(gradwire.MismatchError, match="overlap"),
     ):
         attach(shards, adamw(second.parameters()), second, 1, 2, **options)
+
+
+@pytest.mark.parametrize("ending", ["close", "flush"])
+@pytest.mark.parametrize("steps", [5, 45, 48])
+def test_a_short_run_ends_with_nearly_all_of_its_progress(start, steps, ending):
+    def run(name, **options):
+        def work(rank):
+            model = new_model(width=512)
+            inner = adamw(model.parameters())
+            with attach(shards, inner, model, rank, 2, job=name, plan="far", **options) as ours:
+                fit(ours, model, steps, rate=0.001)
+                if ending == "flush":
+                    ours.flush()
+                    saved = digest(model.state_dict())
+            assert ours.steps == steps
+            assert ending != "flush" or digest(model) == saved
+            return loss_of(new_model(width=512), 1000, 0).item() - loss_of(model, 1000, 0).item()
+
+        (progress,) = set(on_ranks(2, work))
+        return progress
+
+    shards = start(2)
+    assert run("sparse") > 0.8 * run("dense", density=1, outer_lr=2**0.5)
+    model = new_model(width=512)
+    options = {"job": "sparse", "plan": "far", "if_exists": "resume"}
+    with attach(shards, adamw(model.parameters()), model, **options) as optimizer:
+        assert optimizer.steps == steps
+
+
+def test_what_one_rank_saved_is_what_a_short_run_ends_with(start):
+    shards = start()
+
+    def work(rank):
+        model = new_model()
+        with attach(shards, adamw(model.parameters()), model, rank, 2, plan="far") as optimizer:
+            fit(optimizer, model, 16)
+            saved = [digest(model.state_dict())] if rank == 0 else []
+        return [*saved, digest(model)]
+
+    assert len({each for digests in on_ranks(2, work) for each in digests}) == 1
+
+
+def test_a_state_takes_the_local_steps_of_each_job_that_loads_it():
+    state, model = None, new_model()
+    for plan, steps, rounds in [("far", 11, 1), ("near", 20, 4), ("far", 37, 6), ("near", 48, 9)]:
+        with gradwire.Optimizer(adamw(model.parameters()), model, plan=plan) as optimizer:
+            if state:
+                optimizer.load_state_dict(state)
+            fit(optimizer, model, steps)
+            assert (optimizer.steps, optimizer.round) == (steps, rounds)
+            state = copy.deepcopy(optimizer.state_dict())
+
+
+def test_a_worker_with_another_plan_is_told_the_jobs(start):
+    shards, model = start(), new_model()
+    attach(shards, adamw(model.parameters()), model, plan="far").close()
+    with pytest.raises(gradwire.MismatchError, match='it has plan="far"'):
+        attach(shards, adamw(model.parameters()), model, if_exists="resume")
