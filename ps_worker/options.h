@@ -30,6 +30,9 @@ struct OptimizerTraits {
   // How many it trains, if the trainer can go by whichever Scheme results. Enough make the plan
   // far.
   std::uint64_t elements = 0;
+  // It divides by the size of its momentum instead, as Lion and Muon do. Little noise is left in
+  // that, so the mean of the workers' steps is hardly shorter than one of them.
+  bool normalizes_momentum = false;
 };
 
 // How a worker reaches what its trainer has besides the parameters. Set the first two or neither.

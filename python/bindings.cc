@@ -260,10 +260,10 @@ void BindOptions(nb::module_& module) {
   options.def(
       "describe_optimizer",
       [](WorkerOptions& o, bool sgd, bool adaptive, double momentum, bool has_modes,
-         std::uint64_t elements) {
-        o.optimizer = {sgd, adaptive, momentum, has_modes, elements};
+         std::uint64_t elements, bool normalizes_momentum) {
+        o.optimizer = {sgd, adaptive, momentum, has_modes, elements, normalizes_momentum};
       },
-      "sgd"_a, "adaptive"_a, "momentum"_a, "has_modes"_a, "elements"_a);
+      "sgd"_a, "adaptive"_a, "momentum"_a, "has_modes"_a, "elements"_a, "normalizes_momentum"_a);
 }
 
 nb::typed<nb::dict, std::string, double> StatsOf(const BoundWorker& worker) {

@@ -196,6 +196,7 @@ WorkerOptions ForFarLinks(WorkerOptions o) {
   if (NamesPushCodec(o) || !o.pull_codec.empty()) return o;
   o.density = o.density.value_or(kDensity);
   o.pull_density = o.pull_density.value_or(std::min(kPullsPerPush * *o.density, 1.0));
+  if (o.optimizer.normalizes_momentum) o.optimizer.adaptive = false;
   if (!o.optimizer.adaptive) o.lookahead = o.lookahead.value_or(0);
   return o;
 }

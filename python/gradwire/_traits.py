@@ -59,4 +59,5 @@ def describe(optimizer: torch.optim.Optimizer, options: _core.Options) -> None:
         momentum=float(momentum),
         has_modes=all(callable(getattr(optimizer, name, None)) for name in ("train", "eval")),
         elements=sum(p.numel() for p in parameters if p.requires_grad and not is_lazy(p)),
+        normalizes_momentum="ns_steps" in group or (betas is not None and "eps" not in group),
     )

@@ -224,3 +224,19 @@ def test_a_worker_with_another_plan_is_told_the_jobs(start):
     attach(shards, adamw(model.parameters()), model, plan="far").close()
     with pytest.raises(gradwire.MismatchError, match='it has plan="far"'):
         attach(shards, adamw(model.parameters()), model, if_exists="resume")
+
+
+@pytest.mark.parametrize(("kind", "plain"), [(torch.optim.Muon, True), (torch.optim.AdamW, False)])
+def test_the_plan_far_lengthens_only_steps_that_noise_shortens(start, kind, plain):
+    def run(**options):
+        def work(rank):
+            model = new_model()
+            inner = kind([model[0].weight, model[2].weight], 0.01)
+            with attach(shards, inner, model, rank, 2, plan="far", **options) as optimizer:
+                fit(optimizer, model, 24)
+            return digest(model)
+
+        return on_ranks(2, work)
+
+    shards = start()
+    assert (run(job="default") == run(job="plain", outer_lr=1, lookahead=0)) == plain

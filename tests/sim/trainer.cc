@@ -67,6 +67,8 @@ Trainer::Trainer(const Scenario& scenario, std::size_t process, std::uint32_t ra
   WorkerConfig config = *WorkerConfig::From(options_);
   config.longest_upload = scenario.defers ? std::optional(Millis(0)) : std::nullopt;
   config.keeps_frozen = scenario.freezes;
+  config.fits_link = scenario.fitting_steps > 0;
+  config.settings.last_density = scenario.last_density;
   worker_ = *Sequencer::Open(config, options_, parameters_, process_->Dial());
   worker_->recipe().AskForLocalSteps(scenario.fitting_steps);
   process_->Launch([this] {

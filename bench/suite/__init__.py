@@ -1,0 +1,1 @@
+"""Many small training runs, each by gradwire and densely, to judge gradwire's defaults."""

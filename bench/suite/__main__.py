@@ -1,0 +1,3 @@
+from bench.suite.judge import main
+
+main()

@@ -1,0 +1,21 @@
+"""The quality suite compares like with like."""
+
+from dataclasses import replace
+
+import pytest
+
+from bench.suite import training
+from bench.suite.runs import RUNS
+
+
+@pytest.mark.parametrize("name", ["regression-adam", "regression-sgd"])
+def test_its_dense_training_is_gradwires_with_nothing_compressed(name):
+    run = replace(RUNS[name], steps=20, rate=0.01)
+    dense, ours = training.densely(run, 0), training.by_gradwire(run, 0, {"density": 1})
+    assert ours.loss == pytest.approx(dense.loss, rel=1e-4)
+    assert dense.loss < dense.first_loss == ours.first_loss
+
+
+def test_its_runs_repeat():
+    run = replace(RUNS["regression-adam"], steps=20)
+    assert len({training.by_gradwire(run, 0, {}).loss for _ in range(2)}) == 1
