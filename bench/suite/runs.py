@@ -1,4 +1,4 @@
-"""The runs. Each has the rate that `--tune` found best for dense training, and no other tuning."""
+"""The runs. The small ones have the rate that `--tune` finds best for dense training."""
 
 import math
 from collections.abc import Callable
