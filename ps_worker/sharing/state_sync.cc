@@ -97,6 +97,9 @@ Result<bool> StateSync::FetchWeights(DepositClient& deposits, bool& holding,
   };
   if (listing && listing->Reaches(session_.generation(), offer->round)) {
     holding = false;  // A download that is cut short leaves no weights worth having.
+    // Its donor may have been chosen since the question above, which made this worker outdated.
+    GRADWIRE_LET(latest, deposits.Ask(session_.rpc().options().worker, holding, lowest));
+    if (!latest || !listing->Reaches(session_.generation(), latest->round)) return false;
     return align(Take(deposits, *listing), listing->round);
   }
   if (offer->donor == wire::Donor::Yourself)
