@@ -19,10 +19,10 @@ from tools.processes import ROOT
 PLOT = ROOT / "docs/images/links.png"
 # Under the plan "far", an exchange would run between the timed steps.
 WORKLOADS = {
-    "resnet50": ("ResNet-50, SGD", Workload("resnet50", "sgd", options={"plan": "near"})),
+    "resnet50": ("ResNet-50, SGD", Workload("resnet50", "sgd", options={"plan": "sparse"})),
     "gpt2": (
         "GPT-2, AdamW",
-        Workload("gpt2", "adamw", weight_decay=0.01, options={"plan": "near"}),
+        Workload("gpt2", "adamw", weight_decay=0.01, options={"plan": "sparse"}),
     ),
 }
 MOST_SAMPLES = 200

@@ -42,7 +42,7 @@ def main(arguments: Sequence[str]) -> None:
     table = Table("memory", *columns)
     flags = ["--checkpoint-interval", 1, "--log-level", "debug"]
     for decay in (0, 1e-4):
-        workload = Workload("resnet50", "sgd", weight_decay=decay, options={"plan": "near"})
+        workload = Workload("resnet50", "sgd", weight_decay=decay, options={"plan": "sparse"})
         with started(workload, flags=flags) as ranks:
             # What the trainer needs anyway, such as torch's code for a backward pass.
             ranks.ask("prepare")

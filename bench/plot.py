@@ -60,6 +60,23 @@ def draw_race(lines: Mapping[str, Sequence[tuple[float, ...]]], goal: float, pat
     figure.savefig(path, dpi=110)
 
 
+def draw_losses(
+    points: Mapping[str, Sequence[tuple[float, float]]], dense_loss: float, path: Path
+) -> None:
+    """Each method has pairs of bytes and loss."""
+    figure = Figure(figsize=(7, 4.2), layout="constrained")
+    axes = figure.add_subplot()
+    for marker, (name, each) in zip(MARKERS, points.items(), strict=False):
+        style = {"color": OURS} if name == "gradwire" else {"color": THEIRS, "linestyle": ""}
+        axes.plot(*zip(*each, strict=True), marker=marker, label=name, **style)
+    axes.axhline(dense_loss, color=THEIRS, linestyle=":", label="dense, at 8 bytes")
+    axes.set(xlabel="bytes for each element, worker and step, both ways", ylabel="held-out loss")
+    axes.set_xlim(0, None)
+    axes.grid(alpha=0.3)
+    axes.legend(fontsize=9)
+    figure.savefig(path, dpi=110)
+
+
 def draw(points: dict[str, list[Point]], path: Path) -> None:
     """Quality against bytes, with a panel for each task."""
     figure = Figure(figsize=(5.5 * len(points), 4.2), layout="constrained")

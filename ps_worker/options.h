@@ -27,8 +27,8 @@ struct OptimizerTraits {
   // It works the weights to evaluate out from its state, as a schedule-free one does. That state
   // must then be the same on every rank.
   bool has_modes = false;
-  // How many it trains, if the trainer can go by whichever Scheme results. Enough make the plan
-  // far.
+  // How many it trains, if the trainer can go by whichever Scheme results. That decides the
+  // plan, which is otherwise sparse.
   std::uint64_t elements = 0;
   // It divides by the size of its momentum instead, as Lion and Muon do. Little noise is left in
   // that, so the mean of the workers' steps is hardly shorter than one of them.

@@ -354,7 +354,7 @@ Result<bool> Sequencer::Load(const WorkerState& saved) {
 // A last round settles edits for good, so with any it is left to Close.
 Status Sequencer::Flush() {
   GRADWIRE_TRY(Begin());
-  if (session_.config().settings.last_density == 0) return {};
+  if (session_.config().settings.plan == wire::Plan::Sparse) return {};
   GRADWIRE_TRY(Settle());
   GRADWIRE_TRY(edits_->Notice());
   if (!recipe_->has_steps_to_push() || edits_->any_ever()) return {};

@@ -8,7 +8,7 @@ add_custom_command(
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
 
 gradwire_component(schema
-  SOURCES ${headers} extras.cc hyper.cc layout.cc message.cc model.cc pages.cc round_plan.cc settings.cc status_report.cc
+  SOURCES ${headers} extras.cc guard.cc hyper.cc layout.cc message.cc model.cc pages.cc round_plan.cc settings.cc status_report.cc
           buffers.cc codec_settings.cc stub.cc
   PUBLIC gradwire::compression
   PRIVATE nlohmann_json::nlohmann_json)

@@ -117,9 +117,13 @@ GRADWIRE_OPTION(on_device, bool, true, kOwn, kAll, Any(), "Faces compress on the
 GRADWIRE_OPTION(allow_stale, bool, false, kOwn, kAll, Any(),
     "Goes on from older weights if the latest are lost.")
 GRADWIRE_OPTION(plan, std::string, "auto", kOwn, kTrainers, Any(),
-    "Which defaults apply: near, far, or fit, which is far with local_steps fitted to the link.")
+    "Which defaults apply: near, far, fit or sparse.")
 GRADWIRE_OPTION(fragments, std::optional<std::int64_t>, 1, kJob, kDelta | kTrainers,
     From(v, 1, kMaxFragments), "The parts of the model, of which each round carries one.")
+GRADWIRE_OPTION(traffic, std::optional<double>, 1, kOwn, kSelection | kTrainers, From(v, 0.01, 100),
+    "Sends about this many times the plan's bytes. More follows dense training more closely.")
+GRADWIRE_OPTION(guard, std::optional<double>, 1, kJob, kDelta | kSelection | kTrainers,
+    From(v, 1, 1024), "How many times denser rounds may get if compression falls behind.")
 
 #undef GRADWIRE_OPTION
 #undef GRADWIRE_FIELD

@@ -7,21 +7,46 @@
 #include "gradwire/base/limits.h"
 #include "gradwire/base/random.h"
 #include "gradwire/compression/topk/density.h"
+#include "gradwire/schema/guard.h"
 
 namespace gradwire {
+namespace {
 
-RoundPlan RoundPlan::For(const wire::SettingsT& settings, std::uint64_t round) {
-  const Warmup warmup{settings.warmup_steps, settings.warmup_epochs, settings.warmup_coeff};
-  const std::uint64_t step = std::min(round, settings.warmup_steps) * settings.local_steps;
-  return {warmup.DensityAt(step, settings.density), warmup.DensityAt(step, settings.pull_density)};
+constexpr double kSmallModel = 1 << 17;  // Elements.
+
+// Beyond this, more entries gain little, since their values are coarse.
+double DensestBoosted(const wire::SettingsT& settings) {
+  constexpr double kMostGuarded = 0.5;
+  return std::max(
+      {settings.density, settings.small_density, settings.guard > 1 ? kMostGuarded : 0});
 }
 
-RoundPlan RoundPlan::Last(const wire::SettingsT& settings, std::uint64_t round) {
-  const RoundPlan usual = For(settings, round);
-  const double turns = static_cast<double>(round) * settings.density / settings.fragments;
-  const double density = settings.last_density * (1 - turns / 2);
-  return {std::max(usual.density, density),
-          std::max(usual.pull_density, std::min(2 * density, 1.0))};
+}  // namespace
+
+RoundPlan RoundPlan::For(const wire::SettingsT& settings, std::uint64_t round, double boost,
+                         bool last) {
+  const Warmup warmup{settings.warmup_steps, settings.warmup_epochs, settings.warmup_coeff};
+  const std::uint64_t step = std::min(round, settings.warmup_steps) * settings.local_steps;
+  const double density = std::min(boost * settings.density, DensestBoosted(settings));
+  const RoundPlan usual{warmup.DensityAt(step, density),
+                        warmup.DensityAt(step, std::min(boost * settings.pull_density, 1.0))};
+  if (!last) return usual;
+  const double turns = static_cast<double>(round) * density / settings.fragments;
+  const double closing = settings.last_density * (1 - turns / 2);
+  return {std::max(usual.density, closing),
+          std::max(usual.pull_density, std::min(2 * closing, 1.0))};
+}
+
+float RoundPlan::Boost(const wire::SettingsT& settings, std::uint64_t elements,
+                       const wire::Guard& guard) {
+  const double small =
+      settings.small_density * kSmallModel / std::max(static_cast<double>(elements), kSmallModel);
+  const double density = std::max(settings.density, small) * GuardBoost(settings, guard);
+  return std::min(static_cast<float>(density / settings.density), MostBoost(settings));
+}
+
+float RoundPlan::MostBoost(const wire::SettingsT& settings) {
+  return static_cast<float>(DensestBoosted(settings) / settings.density);
 }
 
 wire::Cadence FirstCadence(const wire::SettingsT& settings) {
@@ -63,7 +88,7 @@ std::vector<std::vector<std::size_t>> Fragments(const Model& model, std::uint32_
 }
 
 double DensestPush(const wire::SettingsT& settings) {
-  double densest = std::max(settings.density, RoundPlan::Last(settings, 0).density);
+  double densest = std::max(DensestBoosted(settings), settings.last_density);
   if (settings.warmup_steps == 0) return densest;
   for (const double stage : settings.warmup_coeff) densest = std::max(densest, stage);
   return densest;

@@ -8,15 +8,25 @@
 
 namespace gradwire {
 
-// What one round carries. It follows from the job's settings and the round's number alone, so every
+// What one round carries. It follows from the job's settings and from what the pushes say, so every
 // worker and shard comes to the same one. The warm-up is a series of plans.
 struct RoundPlan {
-  static RoundPlan For(const wire::SettingsT& settings, std::uint64_t round);
-
-  // That of a push from Close or Flush, and of a round with no other. In a short run much of the
-  // change is still in the residuals then. So this one is denser, by less and less until every
+  // `boost` multiplies the densities of the settings.
+  //
+  // `last` is for a push from Close or Flush, and a round with no other. In a short run much of the
+  // change is still in the residuals then. So that one is denser, by less and less until every
   // element has had two turns on average.
-  static RoundPlan Last(const wire::SettingsT& settings, std::uint64_t round);
+  static RoundPlan For(const wire::SettingsT& settings, std::uint64_t round, double boost = 1,
+                       bool last = false);
+
+  // For a push from tensors of so many elements. The fewer they are, the more each one matters and
+  // the less a higher density costs, so up to `small_density` a push keeps a fixed number of them.
+  // The guard raises that further.
+  static float Boost(const wire::SettingsT& settings, std::uint64_t elements,
+                     const wire::Guard& guard);
+
+  // No Boost is higher.
+  static float MostBoost(const wire::SettingsT& settings);
 
   double density = 1;
   double pull_density = 1;

@@ -51,6 +51,10 @@ std::vector<Setting> OptionList(const wire::SettingsT& s, unsigned recipes) {
     add("the most growth of the default outer_lr", s.most_outer_growth,
         option::From(s.most_outer_growth, 0, 100));
     add("the last round's density", s.last_density, option::From(s.last_density, 0, 1));
+    add("a small model's density", s.small_density, option::From(s.small_density, 0, 1));
+    add("the restraint of the default outer_lr", s.outer_restraint,
+        option::From(s.outer_restraint, 0, 100));
+    add("plan", s.plan, option::OneOf(s.plan, kPlanNames));
   }
   std::vector<Setting> list;
   list.reserve(by_place.size());
@@ -153,9 +157,10 @@ Status CheckSettings(const wire::SettingsT& settings) {
 }
 
 Status CheckSameSettings(const wire::SettingsT& worker, const wire::SettingsT& job) {
-  if ((worker.last_density > 0) != (job.last_density > 0)) {
-    const char* const plan = job.last_density > 0 ? R"(plan="far")" : R"(plan="near")";
-    return Error(StatusCode::kMismatch, "it has ", plan, " and this worker does not, so set that");
+  if (worker.plan != job.plan && !worker.federated == !job.federated) {
+    return Error(StatusCode::kMismatch, "it has plan=\"",
+                 Shown(job.plan, option::OneOf(job.plan, kPlanNames)),
+                 "\" and this worker does not, so set that");
   }
   const std::vector<Setting> asked = List(worker);
   const std::vector<Setting> held = List(job);
@@ -172,8 +177,10 @@ bool IsExact(const wire::SettingsT& s) {
          s.local_steps == 1 && s.fragments == 1 && !RoundsCloseEarly(s) && s.max_staleness == 0;
 }
 
-double OuterRate(const wire::SettingsT& settings, std::size_t pushes) {
-  const double growth = settings.outer_growth * (std::sqrt(static_cast<double>(pushes)) - 1);
+double OuterRate(const wire::SettingsT& settings, std::size_t pushes, double agreement) {
+  const auto count = static_cast<double>(pushes);
+  const double independent = count / (1 + settings.outer_restraint * (count - 1) * agreement);
+  const double growth = settings.outer_growth * (std::sqrt(std::max(independent, 1.0)) - 1);
   const double most = settings.most_outer_growth;
   return settings.outer_lr + (most > 0 ? std::min(growth, most) : growth);
 }

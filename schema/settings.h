@@ -13,12 +13,17 @@ namespace gradwire {
 // By wire::OuterOptimizer.
 inline constexpr std::array<std::string_view, 3> kOuterOptimizerNames = {"sgd", "nesterov", "adam"};
 
+// By wire::Plan.
+inline constexpr std::array<std::string_view, 3> kPlanNames = {"sparse", "near", "far"};
+
 // Errors name the setting as users type it.
 Status CheckSettings(const wire::SettingsT& settings);
 Status CheckSameSettings(const wire::SettingsT& worker, const wire::SettingsT& job);
 
-// The outer learning rate of a round with this many pushes.
-double OuterRate(const wire::SettingsT& settings, std::size_t pushes);
+// The outer learning rate of a round with this many pushes, which agree as in guard.h. Where they
+// are independent, their mean is shorter than each by the root of their number. Where they agree it
+// is not, and a higher rate would overshoot.
+double OuterRate(const wire::SettingsT& settings, std::size_t pushes, double agreement);
 
 inline bool ReplacesSgd(const wire::SettingsT& settings) { return TraitsOf(settings).replaces_sgd; }
 

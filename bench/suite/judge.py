@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from bench.report import FOLDER, Table
-from bench.suite import training
+from bench.suite import rivals, training
 from bench.suite.runs import GROUPS, RUNS
 from bench.suite.training import Result
 
@@ -74,6 +74,9 @@ def main() -> None:
         "--options", nargs="+", type=json.loads, default=[{}], help="JSON keywords for gradwire"
     )
     parser.add_argument("--tune", action="store_true", help="find dense training's best rates")
+    parser.add_argument(
+        "--rivals", choices=RUNS, metavar="RUN", help="plot it against other recipes, on one seed"
+    )
     args = parser.parse_args()
     names = [name for chosen in args.runs for name in GROUPS.get(chosen, [chosen])]
 
@@ -82,6 +85,10 @@ def main() -> None:
     with ProcessPoolExecutor(cores, context, torch.set_num_threads, (1,)) as pool:
         if args.tune:
             tune(pool, names)
+            return
+        if name := args.rivals:
+            goal = pool.submit(dense, name, args.seeds[0], RUNS[name].rate).result().loss
+            rivals.compare(pool, name, args.seeds[0], goal)
             return
         for options in args.options:
             print(f"\nOptions: {json.dumps(options)}")

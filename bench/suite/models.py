@@ -48,10 +48,10 @@ class Recurrent(nn.Module):
         return logits.transpose(1, 2)
 
 
-def next_word() -> nn.Module:
+def next_word(width: int = 48) -> nn.Module:
     embedding = nn.Embedding(WORDS, 32)
     nn.init.normal_(embedding.weight, std=0.1)
-    return nn.Sequential(embedding, mlp(3 * 32, 48, WORDS))
+    return nn.Sequential(embedding, mlp(3 * 32, width, WORDS))
 
 
 class InBfloat16(nn.Module):

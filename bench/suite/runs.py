@@ -40,7 +40,9 @@ ADAM = partial(optim.Adam, fused=True)
 MUON = partial(optim.Muon, adjust_lr_fn="match_rms_adamw")
 
 NORMED_CNN = partial(models.cnn, 16, 32, 64, norm=True)
+SMALL_CNN = partial(models.cnn, 8, 16, 64)
 CLASSIFIER = partial(models.mlp, 784, 128, 64, 10)
+WIDE_CLASSIFIER = partial(models.mlp, 784, 768, 512, 10)
 REGRESSOR = partial(models.mlp, data.FEATURES, 128, 128, 4)
 AUTOENCODER = partial(models.mlp, 196, 128, 16, 128, 196)
 DENOISER = partial(models.mlp, 197, 256, 256, 196)
@@ -60,19 +62,28 @@ TUNING = {
     ),
     "regression-adam": Run(REGRESSOR, data.measurements, ADAM, 0.064, 2, 512, 1500),
     "autoencoder-lion": Run(AUTOENCODER, data.pixels, Lion, 0.0005, 4, 32, 2000),
+    "mlp-sgd-32": Run(CLASSIFIER, data.images, SGD, 0.128, 32, 8, 600),
+    "mlp-sgd-skewed": Run(CLASSIFIER, data.images, NESTEROV, 0.128, 8, 16, 1200, skewed=True),
+    "regression-sgd": Run(REGRESSOR, data.measurements, SGD, 1.024, 4, 16, 4000, clip=1),
+    "wide-cnn-sgd": Run(partial(models.cnn, 16, 32, 512), data.images, SGD, 0.128, 4, 32, 800),
+    "wide-mlp-adamw": Run(WIDE_CLASSIFIER, data.images, ADAMW, 0.004, 4, 32, 800),
 }
 
 # And are never to be chosen by these.
 HELD_OUT = {
     "gpt-lion": Run(models.gpt, data.code, Lion, 0.004, 8, 2, 800, "linear", clip=1),
+    "gpt-sgd": Run(models.gpt, data.code, SGD, 1.024, 4, 4, 800, clip=1),
     "gru-adamw": Run(GRU, data.letters, ADAMW, 0.016, 4, 8, 800, clip=1),
     "normed-cnn-adamw": Run(NORMED_CNN, data.images, ADAMW, 0.016, 2, 64, 600, "linear"),
-    "mlp-sgd-32": Run(CLASSIFIER, data.images, SGD, 0.128, 32, 8, 600),
-    "mlp-sgd-skewed": Run(CLASSIFIER, data.images, NESTEROV, 0.128, 8, 16, 1200, skewed=True),
+    "cnn-sgd-skewed": Run(SMALL_CNN, data.images, SGD, 0.128, 4, 32, 800, "linear", skewed=True),
+    "cnn-rmsprop-24": Run(SMALL_CNN, data.images, optim.RMSprop, 0.008, 24, 4, 500),
+    "autoencoder-sgd": Run(AUTOENCODER, data.pixels, SGD, 2.048, 2, 256, 1500, "linear"),
+    "wide-words-adamw": Run(
+        partial(models.next_word, 256), data.words, ADAMW, 0.016, 4, 64, 600, clip=1
+    ),
     "mlp-adam-skewed": Run(CLASSIFIER, data.images, ADAM, 0.004, 4, 32, 1200, skewed=True),
     "diffusion-adamw": Run(DENOISER, data.noisy_pixels, ADAMW, 0.0005, 4, 32, 3000, "constant"),
     "words-adam": Run(models.next_word, data.words, ADAM, 0.032, 16, 16, 600, "linear"),
-    "regression-sgd": Run(REGRESSOR, data.measurements, SGD, 1.024, 4, 16, 4000, clip=1),
 }
 
 
@@ -87,7 +98,7 @@ def distilgpt2(lora: bool) -> Callable[[], nn.Module]:
 LARGE = {
     "language-10m": Run(language_model, data.tokens, ADAMW, 0.001, 2, 8, 1000),
     "cnn-8m": Run(
-        partial(models.cnn, 16, 32, 3072, 1024 + 128), data.images, SGD, 0.064, 4, 32, 1000
+        partial(models.cnn, 16, 32, 3072, 1024 + 128), data.images, SGD, 0.128, 4, 32, 1000
     ),
     "fine-tuning": Run(
         distilgpt2(lora=False), pretrained.code, ADAMW, 0.00025, 2, 2, 128, "linear"

@@ -43,7 +43,7 @@ void FollowCadence(std::span<const HeldPush> pushes, const wire::SettingsT& sett
   for (const HeldPush& each : pushes)
     steps = std::max(steps, each.held.push->closing ? each.held.push->steps : UINT32_MAX);
   const std::uint64_t closed = ledger.round - 1;
-  if (settings.last_density > 0 && steps < StepsIn(cadence, closed)) {
+  if (settings.plan != wire::Plan::Sparse && steps < StepsIn(cadence, closed)) {
     cadence = {ledger.round, StepsBefore(cadence, closed) + steps, cadence.local_steps(),
                cadence.local_steps(), cadence.fitted()};
   }
@@ -184,6 +184,7 @@ Result<HeldPush> JobState::ParsePush(const wire::PushT& push, std::uint64_t into
                                      Frames payload) const {
   if (push.hyper) GRADWIRE_TRY(CheckHyper(*push.hyper, model_.tensors().size()));
   GRADWIRE_TRY(CheckRates(push.rates));
+  if (!(push.boost >= 1)) return Error(StatusCode::kCorrupt, "a push's boost is ", push.boost);
   if (!push.hyper && !payload.empty() && payload[0].size() != 0)
     return Error(StatusCode::kCorrupt, "a pass has a payload");
   if (federated() != nullptr) GRADWIRE_TRY(clients_.Check(push, *federated()));
@@ -265,8 +266,17 @@ Result<Record> JobState::CloseRound(Delta& delta, bool& disagree) {
   const RoundInput input = OpenRound(rule_->traits().even_rates, delta);
   disagree = input.pushes.disagree();
   GRADWIRE_LET(checksum, weights_.Step(input, delta));
-  const wire::ClosedT closed{
-      .round = input.number, .checksum = checksum, .evened = input.pushes.evened()};
+  wire::ClosedT closed;
+  closed.round = input.number;
+  closed.checksum = checksum;
+  closed.evened = input.pushes.evened();
+  if (rule_->traits().compares) {
+    const double agreement = weights_.agreement().Among(input.pushes.updates().size());
+    const bool densest = input.pushes.boost() >= RoundPlan::MostBoost(*spec_.settings);
+    const wire::Guard before = ledger_.guard ? *ledger_.guard : wire::Guard();
+    ledger_.guard = Box(NextGuard(*spec_.settings, before, agreement, densest));
+    closed.guard = Box(*ledger_.guard);
+  }
   FinishRound(delta);
   return Record(closed, delta.update.frames());
 }
@@ -334,6 +344,7 @@ Status JobState::Replay(const Record& record, std::optional<LoggedRound>& ended)
     ended.emplace().checksum = closed->checksum;
     ended->delta.update = std::move(update);
     ended->input = OpenRound(closed->evened, ended->delta);
+    if (closed->guard) ledger_.guard = Box(*closed->guard);
     FinishRound(ended->delta);
   } else {
     return Damaged("has a record of an unknown kind");

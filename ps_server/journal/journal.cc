@@ -36,14 +36,17 @@ std::set<std::uint64_t> StreamsOf(const wire::HeadT& head) {
 void AddPin(wire::HeadT& head, wire::Mark mark) {
   const std::optional<std::uint64_t> same = FindPin(head, mark);
   std::vector<std::uint64_t>& checkpoints = head.pin_checkpoints;
+  head.pin_guards.resize(checkpoints.size());
   if (same || checkpoints.size() >= kPinsKept) {
     const auto old =
         same ? std::find(checkpoints.begin(), checkpoints.end(), *same) : checkpoints.begin();
     head.pin_marks.erase(head.pin_marks.begin() + (old - checkpoints.begin()));
+    head.pin_guards.erase(head.pin_guards.begin() + (old - checkpoints.begin()));
     checkpoints.erase(old);
   }
   head.pin_marks.push_back(mark);
   head.pin_checkpoints.push_back(head.checkpoint);
+  head.pin_guards.push_back(head.ledger->guard ? *head.ledger->guard : wire::Guard());
 }
 
 }  // namespace
@@ -158,6 +161,7 @@ Journal::Draft& Journal::StartDraft(Log& log, const JobState& state) {
   if (log.head && log.head->job->run != state.spec().run) {
     head.pin_marks.clear();
     head.pin_checkpoints.clear();
+    head.pin_guards.clear();
   }
   head.job = Box(state.spec());
   head.ledger = Box(state.SaveLedger());
@@ -262,7 +266,14 @@ bool Journal::HasPin(const std::string& job, wire::Mark mark) const {
 
 Status Journal::ReadPin(const std::string& job, wire::Mark mark, JobState& into) {
   GRADWIRE_TRY(records_.Commit(/*sync=*/false));
-  return ReadCheckpoint(records_, FindPin(*logs_.at(job).head, mark).value(), into).status();
+  const wire::HeadT& head = *logs_.at(job).head;
+  const std::uint64_t checkpoint = FindPin(head, mark).value();
+  wire::LedgerT ledger;
+  for (std::size_t i = 0; i < std::min(head.pin_guards.size(), head.pin_checkpoints.size()); ++i) {
+    if (head.pin_checkpoints[i] == checkpoint) ledger.guard = Box(head.pin_guards[i]);
+  }
+  into.Reset(into.spec().generation, ledger);
+  return ReadCheckpoint(records_, checkpoint, into).status();
 }
 
 void Journal::Delete(const std::string& job, const std::vector<std::uint64_t>& deleted_runs) {

@@ -65,6 +65,7 @@ Aggregator::Aggregator(std::span<const HeldPush> pushes, const Options& options,
     if (!push.hyper) continue;
     updates_.push_back(each.update);
     counted.push_back(&each);
+    boost_ = std::max(boost_, push.boost);
   }
   const std::vector<const HeldPush*> leaders = LeadersFirst(counted);
   leading_rates_ = LeadingRates(leaders, options.rates_in_groups);
@@ -128,6 +129,23 @@ std::span<const float> Aggregator::Mean(std::size_t block, Scratch& scratch) con
     Read(p, block, scratch).AddTo(scratch.values, PartOf(p, block, 1));
   }
   return scratch.values;
+}
+
+Agreement Aggregator::Compare(std::size_t block, Scratch& scratch) const {
+  Agreement agreement;
+  if (updates_.size() < 2) return agreement;
+  scratch.values.assign(share_->block_sizes[block], 0);
+  for (std::size_t p = 0; p < updates_.size(); ++p) {
+    const Entries& entries = Read(p, block, scratch);
+    const float part = 1 / static_cast<float>(updates_.size());  // So that no sum overflows.
+    for (std::size_t i = 0; i < entries.values.size(); ++i) {
+      const double value = part * entries.values[i];
+      float& earlier = scratch.values[entries.whole() ? i : entries.positions[i]];
+      agreement += {value * value, value * earlier};
+      earlier += static_cast<float>(value);
+    }
+  }
+  return agreement;
 }
 
 // It adds up only as far as the pushes reach, since they fill just the start of a tensor; and in

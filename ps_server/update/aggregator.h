@@ -7,6 +7,7 @@
 #include "gradwire/compression/codecs/method.h"
 #include "gradwire/compression/format/update.h"
 #include "gradwire/compression/topk/residual.h"
+#include "gradwire/schema/guard.h"
 #include "gradwire/schema/layout.h"
 #include "gradwire/schema/record_generated.h"
 
@@ -50,6 +51,9 @@ class Aggregator {
   // Whether all pushes are closing.
   [[nodiscard]] bool last() const { return last_; }
 
+  // The highest of the pushes'.
+  [[nodiscard]] float boost() const { return boost_; }
+
   // Tensors without a group are left alone.
   [[nodiscard]] const wire::HyperT& hyper() const { return hyper_; }
 
@@ -64,6 +68,8 @@ class Aggregator {
 
   // Every element of a block's mean. It holds until `scratch` is next used.
   std::span<const float> Mean(std::size_t block, Scratch& scratch) const;
+
+  Agreement Compare(std::size_t block, Scratch& scratch) const;
 
   // The plain mean of every block, with no rounding but the last.
   [[nodiscard]] Update ExactMean(ThreadPool& pool) const;
@@ -82,6 +88,7 @@ class Aggregator {
   const Model* model_;
   const Share* share_;
   bool last_;
+  float boost_ = 1;
   std::vector<Update> updates_;
   std::vector<float> weights_;            // Of each update, adding up to 1. Empty if all are equal.
   std::vector<wire::HyperT> own_hypers_;  // Of each update, if they are evened.

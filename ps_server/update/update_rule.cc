@@ -40,8 +40,9 @@ void OuterStep(const wire::SettingsT& settings, const RoundInput& round, const B
   const bool adam = settings.outer_optimizer == wire::OuterOptimizer::Adam;
   const auto bias = [&](double beta) { return adam ? 1 - Power(beta, round.number + 1) : 1; };
   const auto momentum = static_cast<float>(settings.outer_momentum);
-  auto rate = static_cast<float>(OuterRate(settings, round.pushes.updates().size()) /
-                                 bias(settings.outer_momentum));
+  auto rate =
+      static_cast<float>(OuterRate(settings, round.pushes.updates().size(), block.agreement) /
+                         bias(settings.outer_momentum));
   if (settings.federated) rate *= round.pushes.hyper().groups[0].learning_rate();
   if (!adam && momentum == 0)
     return round.pushes.AddMean(block.index, -rate, block.residual, block.scratch);
@@ -83,6 +84,7 @@ UpdateRule::UpdateRule(wire::SettingsT settings)
   } else if (recipe.steps_locally) {
     move_ = OuterStep;
     traits_.takes_edits = !settings_.federated;
+    traits_.compares = ComparesPushes(settings_);
     traits_.has_second_moment = settings_.outer_optimizer == wire::OuterOptimizer::Adam;
   } else {
     move_ = DgcStep;
@@ -97,8 +99,8 @@ UpdateRule::UpdateRule(wire::SettingsT settings)
 }
 
 double UpdateRule::PullDensity(const RoundInput& round) const {
-  const auto plan = round.pushes.last() ? RoundPlan::Last : RoundPlan::For;
-  return plan(settings_, round.number).pull_density;
+  return RoundPlan::For(settings_, round.number, round.pushes.boost(), round.pushes.last())
+      .pull_density;
 }
 
 }  // namespace gradwire

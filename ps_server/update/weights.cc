@@ -78,9 +78,9 @@ Result<std::uint64_t> Weights::Descend(const RoundInput& input, Delta& delta) {
     if (GroupAt(input, b) != nullptr) active.push_back(b);
   }
   std::atomic<bool> overflowed = false;
-  std::atomic<std::uint64_t> pushed = 0;
+  std::vector<Absorbed> absorbed(active.size());
   pool_.ForEach(active.size(), [&](std::size_t i, std::size_t lane) {
-    pushed += Absorb(input, active[i], lane);
+    absorbed[i] = Absorb(input, active[i], lane);
     residual_.FindPeaks(active[i]);
     if (!residual_.IsFinite(active[i])) overflowed = true;
   });
@@ -88,6 +88,13 @@ Result<std::uint64_t> Weights::Descend(const RoundInput& input, Delta& delta) {
     return Error(StatusCode::kNotFinite,
                  "the weights are no longer finite, so training has diverged. Restart from a "
                  "checkpoint with a lower learning rate or weight decay");
+  }
+
+  std::uint64_t pushed = 0;
+  agreement_ = {};
+  for (const Absorbed& each : absorbed) {
+    pushed += each.entries;
+    agreement_ += each.agreement;
   }
 
   std::erase_if(active, [&](std::uint32_t b) {
@@ -159,13 +166,15 @@ std::uint64_t Weights::Replay(const RoundInput& input, const Delta& delta, std::
   return Publish(input, delta, block, entries);
 }
 
-std::size_t Weights::Absorb(const RoundInput& input, std::size_t block, std::size_t lane) {
+Weights::Absorbed Weights::Absorb(const RoundInput& input, std::size_t block, std::size_t lane) {
   const auto [published, residual, momentum, second_moment] = planes(block);
   Aggregator::Scratch& scratch = scratch_[lane];
+  const Agreement agreement =
+      input.rule->traits().compares ? input.pushes.Compare(block, scratch) : Agreement();
   scratch.entries_read = 0;
   input.rule->Move(input, {block, *GroupAt(input, block), published, residual_, momentum,
-                           second_moment, scratch});
-  return scratch.entries_read;
+                           second_moment, scratch, agreement.Among(input.pushes.updates().size())});
+  return {scratch.entries_read, agreement};
 }
 
 std::uint64_t Weights::Publish(const RoundInput& input, const Delta& delta, std::size_t block,

@@ -8,6 +8,7 @@
 #include "gradwire/base/limits.h"
 #include "gradwire/base/machine.h"
 #include "gradwire/ps_worker/config/defaults.h"
+#include "gradwire/ps_worker/config/plans.h"
 #include "gradwire/schema/settings.h"
 
 namespace gradwire {

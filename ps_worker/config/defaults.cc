@@ -5,6 +5,7 @@
 
 #include "gradwire/base/limits.h"
 #include "gradwire/ps_worker/config/codec_options.h"
+#include "gradwire/ps_worker/config/plans.h"
 #include "gradwire/schema/codec_settings.h"
 #include "gradwire/schema/settings.h"
 
@@ -15,10 +16,6 @@ constexpr std::int64_t kWarmupEpochs = 5;
 constexpr double kWarmupCoeff = 0.25;
 constexpr double kResidualShare = 0.5;
 constexpr double kOuterMomentum = 0.9;
-constexpr double kLastDensity = 0.5;
-
-// Such a model's round takes as long as its steps, even in one rack.
-constexpr std::uint64_t kLargeModel = 8'000'000;
 
 bool SetsOuterStep(const WorkerOptions& o) {
   return o.outer_optimizer || o.outer_lr || o.outer_momentum || o.outer_beta2 || o.outer_eps;
@@ -27,10 +24,6 @@ bool SetsOuterStep(const WorkerOptions& o) {
 bool AsksForDelta(const WorkerOptions& o) {
   return o.local_steps.value_or(1) != 1 || o.overlap.value_or(false) || o.lookahead ||
          o.residual_share || o.fragments.value_or(1) != 1 || SetsOuterStep(o);
-}
-
-bool AllowsDelta(const WorkerOptions& o) {
-  return Choose("recipe", o.recipe, {"auto", "delta"}).ok();
 }
 
 bool CompressesNothing(const WorkerOptions& o) {
@@ -117,9 +110,12 @@ constexpr double kTunedDensity = 0.05;
 // overshoot by more than it corrects. Few local steps do not get that far.
 constexpr double kMostFarOuterGrowth = 1;
 
+// Compression spreads what the workers agree on over several rounds, so about half of it shows.
+constexpr double kOuterRestraint = 2;
+
 // The plan fit changes the number of steps and no other setting.
 double ShareForLocalSteps(const wire::SettingsT& s, Plan plan) {
-  const double tuned = plan == Plan::kNear ? kTunedLocalSteps : kMostFittedSteps;
+  const double tuned = plan >= Plan::kFar ? kMostFittedSteps : kTunedLocalSteps;
   return tuned / std::max(1.0 * s.local_steps * s.fragments, tuned);
 }
 
@@ -149,7 +145,11 @@ Status SetDelta(const WorkerOptions& options, Plan plan, wire::SettingsT& s) {
   const bool outer_given = options.outer_lr || options.outer_optimizer || options.outer_momentum;
   if (delta && options.optimizer.adaptive && !outer_given) {
     s.outer_growth = DefaultOuterGrowth(s, plan);
-    if (plan != Plan::kNear) s.most_outer_growth = kMostFarOuterGrowth;
+    if (plan >= Plan::kFar) s.most_outer_growth = kMostFarOuterGrowth;
+    if (plan == Plan::kNear) {
+      s.outer_growth = 1;
+      s.outer_restraint = kOuterRestraint;
+    }
   }
   s.outer_momentum = options.outer_momentum.value_or(
       s.outer_optimizer == wire::OuterOptimizer::Sgd ? 0 : kOuterMomentum);
@@ -171,65 +171,20 @@ WorkerOptions BesideCodecs(WorkerOptions o, const Method& method) {
   return o;
 }
 
-// Whether the trainer has said how to compress or step, and not just when to exchange.
-bool IsTuned(WorkerOptions o) {
-  const WorkerOptions plain;
-  o.recipe = plain.recipe;
-  o.local_steps = o.fragments = std::nullopt;
-  o.quorum = o.max_staleness = 0;
-  o.round_deadline = 0;
-  bool tuned = !o.knobs.empty() || o.overlap == false;
-  option::ForEach<option::kJob | option::kCodec>(
-      [&](const auto&, auto field, auto) { tuned = tuned || field(o) != field(plain); });
-  return tuned;
-}
-
-// The defaults of the plans far and fit. A push of 25 million elements then takes 0.8 MB, and a
-// round on a home connection under a second. docs/reference/recipes.md gives the reasons.
-WorkerOptions ForFarLinks(WorkerOptions o) {
-  constexpr std::int64_t kLocalSteps = 8;
-  constexpr double kDensity = 0.03;
-  constexpr double kPullsPerPush = 2;
-  o.recipe = "delta";
-  o.overlap = o.overlap.value_or(true);
-  o.local_steps = o.local_steps.value_or(kLocalSteps);
-  if (NamesPushCodec(o) || !o.pull_codec.empty()) return o;
-  o.density = o.density.value_or(kDensity);
-  o.pull_density = o.pull_density.value_or(std::min(kPullsPerPush * *o.density, 1.0));
-  if (o.optimizer.normalizes_momentum) o.optimizer.adaptive = false;
-  if (!o.optimizer.adaptive) o.lookahead = o.lookahead.value_or(0);
-  return o;
-}
-
 }  // namespace
-
-Result<Plan> PlanOf(const WorkerOptions& options) {
-  GRADWIRE_LET(chosen, Choose("plan", options.plan, {"near", "far", "fit", "auto"}));
-  if (chosen > static_cast<std::size_t>(Plan::kFit))
-    return LeavesPlanOpen(options) && !IsTuned(options) ? Plan::kFar : Plan::kNear;
-  if (AllowsDelta(options) || static_cast<Plan>(chosen) == Plan::kNear)
-    return static_cast<Plan>(chosen);
-  return Error(StatusCode::kInvalidArgument, "the plan ", Quote(options.plan),
-               R"( is for the recipe "delta", but recipe is )", Quote(options.recipe));
-}
-
-bool LeavesPlanOpen(const WorkerOptions& options) {
-  return Choose("plan", options.plan, {"auto"}).ok() && options.optimizer.elements >= kLargeModel &&
-         AllowsDelta(options) && !options.optimizer.has_modes;
-}
 
 std::optional<wire::SettingsT> FormerSettings(const WorkerOptions& options) {
   Result<Plan> plan = PlanOf(options);
-  if (!plan.ok() || *plan == Plan::kNear) return {};
-  WorkerOptions near = options;
-  near.plan = "near";
-  Result<wire::SettingsT> settings = SettingsFrom(near);
+  if (!plan.ok() || *plan == Plan::kSparse) return {};
+  WorkerOptions sparse = options;
+  sparse.plan = "sparse";
+  Result<wire::SettingsT> settings = SettingsFrom(sparse);
   return settings.ok() ? std::optional(std::move(*settings)) : std::nullopt;
 }
 
 Result<wire::SettingsT> SettingsFrom(const WorkerOptions& asked) {
   GRADWIRE_LET(plan, PlanOf(asked));
-  const WorkerOptions given = plan == Plan::kNear ? asked : ForFarLinks(asked);
+  const WorkerOptions given = UnderPlan(plan, asked);
   wire::SettingsT s;
   GRADWIRE_LET(method, ChooseMethod(given));
   if (method) s.codecs = std::make_unique<wire::CodecsT>(CodecsOf(*method));
@@ -245,8 +200,8 @@ Result<wire::SettingsT> SettingsFrom(const WorkerOptions& asked) {
   options.recipe = defaults.name;
   GRADWIRE_TRY(SetRecipeDefaults(options, defaults, s));
   GRADWIRE_TRY(CopyOptions(options, s));
+  ApplyPlan(plan, asked, s);
   GRADWIRE_TRY(SetDelta(options, plan, s));
-  if (plan != Plan::kNear && !method) s.last_density = kLastDensity;
   s.overlap = options.overlap.value_or(false);
   if (s.overlap && !defaults.steps_locally) {
     return Error(StatusCode::kInvalidArgument,

@@ -11,14 +11,7 @@ namespace gradwire {
 // defaults filled in, and all checked.
 Result<wire::SettingsT> SettingsFrom(const WorkerOptions& asked);
 
-// Which defaults apply. docs/reference/recipes.md explains them.
-enum class Plan { kNear, kFar, kFit };
-Result<Plan> PlanOf(const WorkerOptions& options);
-
-// Whether the model and the optimizer suit the plan far, and the trainer has named no plan.
-bool LeavesPlanOpen(const WorkerOptions& options);
-
-// Under another plan, the settings with the plan near. Jobs and states of format 1 have those.
+// Under another plan, the settings with the plan sparse. Jobs and states of format 1 have those.
 std::optional<wire::SettingsT> FormerSettings(const WorkerOptions& options);
 
 // Checks the ranges of the options on which workers may differ.

@@ -1,5 +1,7 @@
 #include "gradwire/ps_worker/recipes/delta_recipe.h"
 
+#include <cmath>
+
 #include "gradwire/base/limits.h"
 #include "gradwire/base/log.h"
 #include "gradwire/ps_worker/recipes/device_arrays.h"
@@ -27,9 +29,27 @@ DeltaRecipe::DeltaRecipe(Parts& parts)
        [this](Share share) { return Replica(std::move(share), replica_, {}, session_->pool()); });
 }
 
+// The most that any shard has told of. It is read only between exchanges.
+wire::Guard DeltaRecipe::guard() const {
+  wire::Guard most;
+  for (const ShardLink& link : session_->links()) {
+    most = {std::max(most.agreement(), link.guard().agreement()),
+            std::max(most.pressure(), link.guard().pressure())};
+  }
+  return most;
+}
+
+float DeltaRecipe::Boost(const wire::Guard& guard) const {
+  std::uint64_t elements = 0;
+  for (const std::size_t t : active_) elements += parameters_[t].size();
+  return RoundPlan::Boost(settings(), elements, guard);
+}
+
+// As in the last round. With overlap that may still be on its way.
 double DeltaRecipe::outer_rate() const {
   return OuterRate(settings(),
-                   rates_.contributors > 0 ? rates_.contributors : session_->config().world_size);
+                   rates_.contributors > 0 ? rates_.contributors : session_->config().world_size,
+                   settings().overlap ? 0 : guard().agreement());
 }
 
 // The steps from now on are for `round`.
@@ -53,9 +73,10 @@ bool DeltaRecipe::has_steps_to_push() const {
 
 // Whether a last push would carry more of the residual than a usual one.
 bool DeltaRecipe::HasBacklog() const {
-  const std::uint64_t round = session_->round();
-  return has_stepped_ &&
-         RoundPlan::Last(settings(), round).density > RoundPlan::For(settings(), round).density;
+  const auto density = [this](bool last) {
+    return RoundPlan::For(settings(), session_->round(), Boost(guard()), last).density;
+  };
+  return has_stepped_ && density(/*last=*/true) > density(/*last=*/false);
 }
 
 // Tensors outside the current fragment take what has arrived for them, and keep their own progress.
@@ -192,6 +213,7 @@ Result<float> DeltaRecipe::ChooseChange(LocalArrays::Tensors tensors) {
   // With no steps since the last round, its tensors may still have a backlog.
   if (prepared_.steps == 0 && prepared_.closing && HasBacklog() && !active_.empty()) {
     prepared_.rates = rates_.pushed = rates_.own;
+    prepared_.boost = Boost(guard());
     return 0.0F;
   }
   active_.clear();
@@ -206,9 +228,12 @@ Result<float> DeltaRecipe::ChooseChange(LocalArrays::Tensors tensors) {
   if (!whole) GRADWIRE_TRY(CheckFinite());
   GRADWIRE_LET(moved, arrays_->FindMoved(tensors, /*or_pending=*/!whole));
   active_ = std::move(moved);
-  return whole ? static_cast<float>(settings().lookahead /
-                                    static_cast<double>(steps_.taken + earlier))
-               : 0;
+  prepared_.boost = Boost(guard());
+  if (!whole) return 0.0F;
+  // In a denser round a change waits less, so there is less to make up for. Where the guard has
+  // made it so, the workers' steps may already go too far, and that counts double.
+  const double steps = settings().lookahead * std::sqrt(Boost({})) / prepared_.boost;
+  return static_cast<float>(steps / static_cast<double>(steps_.taken + earlier));
 }
 
 Status DeltaRecipe::CompressChange() {

@@ -37,6 +37,8 @@ class DeltaRecipe final : public Recipe {
   void Schedule(std::uint64_t round);
   [[nodiscard]] LocalArrays::Tensors Fragment(std::uint64_t round) const;
   Status CarryOthers(LocalArrays::Tensors current, LocalArrays::Tensors arrived);
+  [[nodiscard]] wire::Guard guard() const;
+  [[nodiscard]] float Boost(const wire::Guard& guard) const;
   [[nodiscard]] double outer_rate() const;
   Status CheckFinite();
   Status Count(Rounds& rounds, bool skipped);

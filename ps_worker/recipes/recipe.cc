@@ -84,8 +84,8 @@ Status Recipe::Prepare(std::span<const Gradient> by_tensor, std::span<const SgdG
                        float scale) {
   const std::uint64_t round = session_->round();
   const Random random = Random(session_->config().seed).Fork(session_->config().rank).Fork(round);
-  const auto plan = prepared_.closing ? RoundPlan::Last : RoundPlan::For;
-  const double density = plan(settings(), round).density;
+  const double density =
+      RoundPlan::For(settings(), round, prepared_.boost, prepared_.closing).density;
   GRADWIRE_LET(hyper, encoder_.Compress(by_tensor, groups, scale, round, density, random));
   prepared_.hyper = Box(std::move(hyper));
   prepared_elements_ = 0;

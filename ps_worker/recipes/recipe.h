@@ -145,7 +145,7 @@ class Recipe {
     kFollowed,  // The job has been rewound to another rank's newer state.
   };
 
-  // Takes a state that the plan near saved, for a worker whose plan is far only by default, and
+  // Takes a state that the plan sparse saved, for a worker with another plan, and
   // makes it fit. `zeros` gets memory that the result needs.
   [[nodiscard]] WorkerState Migrated(WorkerState state, std::vector<float>& zeros) const;
 

@@ -3,14 +3,15 @@
 #include "gradwire/base/log.h"
 #include "gradwire/ps_worker/config/config.h"
 #include "gradwire/ps_worker/config/defaults.h"
+#include "gradwire/ps_worker/config/plans.h"
 #include "gradwire/ps_worker/rpc/blocking_client.h"
 #include "gradwire/ps_worker/session/transfer.h"
 
 namespace gradwire {
 namespace {
 
-Result<bool> JobHas(wire::SettingsT settings, const WorkerOptions& options) {
-  GRADWIRE_LET(config, WorkerConfig::From(options));
+Result<bool> JobHas(wire::SettingsT settings, const WorkerConfig& config,
+                    const WorkerOptions& options) {
   if (config.embedded || config.if_exists == wire::IfExists::Replace) return false;
   GRADWIRE_LET(client, BlockingClient::Connect({config.servers, config.token, config.job,
                                                 config.timeout, options.interrupted}));
@@ -31,19 +32,18 @@ Result<bool> JobHas(wire::SettingsT settings, const WorkerOptions& options) {
 
 Status SettlePlan(WorkerOptions& options) {
   if (!LeavesPlanOpen(options)) return {};
-  GRADWIRE_TRY(SettingsFrom(options).status());
-  if (*PlanOf(options) == Plan::kNear) {
-    LogInfo(R"(these options make the plan "near", so steps wait for the network. To keep )",
+  GRADWIRE_LET(config, WorkerConfig::From(options));
+  const bool large = options.optimizer.elements >= kLargeModel;
+  if (large && config.settings.plan == wire::Plan::Sparse) {
+    LogInfo(R"(these options make the plan "sparse", so steps wait for the network. To keep )",
             R"(a large model's other defaults, add plan="far")");
-    return {};
   }
-  std::optional<wire::SettingsT> near = FormerSettings(options);
-  if (!near) return {};
-  GRADWIRE_LET(is_near, JobHas(std::move(*near), options));
-  if (is_near) {
-    LogInfo(R"(the job was created with plan="near", and goes on with it)");
-    options.plan = "near";
-  } else {
+  if (!config.former_settings) return {};
+  GRADWIRE_LET(is_sparse, JobHas(*config.former_settings, config, options));
+  if (is_sparse) {
+    LogInfo(R"(the job was created with plan="sparse", and goes on with it)");
+    options.plan = "sparse";
+  } else if (config.settings.plan == wire::Plan::Far) {
     LogInfo(R"(a model of this size gets plan="far", which exchanges in the background. On a )",
             R"(fast network, plan="near" follows dense training more closely)");
   }

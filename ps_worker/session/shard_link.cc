@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "gradwire/base/log.h"
+#include "gradwire/schema/guard.h"
 #include "gradwire/schema/settings.h"
 
 namespace gradwire {
@@ -20,8 +21,9 @@ ShardLink::ShardLink(RpcClient& rpc, std::size_t shard, Replica replica, const w
       transfer_(rpc, shard, std::move(replica), hello.worker->incarnation()),
       hello_(hello) {}
 
-void ShardLink::Hear(const wire::Cadence* cadence) {
+void ShardLink::Hear(const wire::Cadence* cadence, const wire::Guard* guard) {
   if (cadence != nullptr && IsPossible(*cadence)) cadence_ = *cadence;
+  guard_ = guard != nullptr && IsPossible(*guard) ? *guard : wire::Guard();
 }
 
 Task<Message> ShardLink::Hello(std::uint64_t generation, wire::IfExists if_exists) {
@@ -44,7 +46,7 @@ Task<Message> ShardLink::Hello(std::uint64_t generation, wire::IfExists if_exist
   if (welcome != nullptr) {
     if (!welcome_ || welcome_->epoch != welcome->epoch) answered_until_ = counted_until_ = 0;
     welcome_ = *welcome;
-    Hear(welcome->cadence.get());
+    Hear(welcome->cadence.get(), welcome->guard.get());
   } else if (absent == nullptr) {
     co_await rpc_.Unexpected(shard_, response);
   }
@@ -167,11 +169,12 @@ Task<> ShardLink::Absorb(Message response) {
     if (NeedsRecovery(response)) {
       co_await Recover(std::move(response));
     } else {
-      if (response.As<wire::OutcomeT>() == nullptr) co_await rpc_.Unexpected(shard_, response);
-      Hear(response.As<wire::OutcomeT>()->cadence.get());
+      const auto* const outcome = response.As<wire::OutcomeT>();
+      if (outcome == nullptr) co_await rpc_.Unexpected(shard_, response);
+      Hear(outcome->cadence.get(), outcome->guard.get());
       const Status applied = transfer_.replica().Apply(response);
       if (!applied.ok()) co_await rpc_.Fail(applied.Within(rpc_.Name(shard_)));
-      if (replica().round() != response.As<wire::OutcomeT>()->round) co_await Download();
+      if (replica().round() != outcome->round) co_await Download();
     }
     if (sent_until_ <= std::max(answered_until_, replica().round())) co_return true;
     // The last push went with the shard's state. It may have counted, so it is not sent again. A

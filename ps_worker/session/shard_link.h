@@ -34,6 +34,9 @@ class ShardLink {
   // The latest that the shard has told of in this generation, or null.
   [[nodiscard]] const wire::Cadence* cadence() const { return cadence_ ? &*cadence_ : nullptr; }
 
+  // As the shard last told it.
+  [[nodiscard]] const wire::Guard& guard() const { return guard_; }
+
   // It goes with the next push or leave.
   void Attach(const wire::ReportT& report) { report_ = Box(report); }
   std::unique_ptr<wire::ReportT> TakeReport() { return std::move(report_); }
@@ -93,7 +96,7 @@ class ShardLink {
   Task<> Absorb(Message response);
 
  private:
-  void Hear(const wire::Cadence* cadence);
+  void Hear(const wire::Cadence* cadence, const wire::Guard* guard);
   Task<Message> Hello(std::uint64_t generation, wire::IfExists if_exists);
   Task<> Recover(Message cause);
   Task<> Reseed(std::uint64_t boot_nonce);
@@ -115,6 +118,7 @@ class ShardLink {
   std::vector<float> leading_rates_;
   std::uint32_t contributors_ = 0;
   std::optional<wire::Cadence> cadence_;
+  wire::Guard guard_;
   std::uint64_t first_hash_ = 0;  // Of the weights that it came with, if they may replace stubs.
   bool outdated_ = false;
   bool was_current_ = false;

@@ -124,7 +124,7 @@ TEST(LibTorch, ResumesFromASavedStateWithTheSameBits) {
   EXPECT_TRUE(resumed->weight.equal(model->weight));
 }
 
-TEST(LibTorch, TakesTheMomentumOfALargeModelsStateWithThePlanNear) {
+TEST(LibTorch, TakesTheMomentumOfALargeModelsStateWithThePlanSparse) {
   const auto step = [](torch::nn::Linear& model, Optimizer& optimizer, float gradient) {
     for (torch::Tensor& each : model->parameters())
       each.mutable_grad() = torch::full_like(each, gradient);
@@ -134,9 +134,9 @@ TEST(LibTorch, TakesTheMomentumOfALargeModelsStateWithThePlanNear) {
   torch::nn::Linear model(4000, 2000);
   std::stringstream file;
   {
-    Optimizer near(torch::optim::SGD(model->parameters(), options), *model, {.plan = "near"});
-    step(model, near, 1);
-    torch::save(near, file);
+    Optimizer sparse(torch::optim::SGD(model->parameters(), options), *model, {.plan = "sparse"});
+    step(model, sparse, 1);
+    torch::save(sparse, file);
   }
   torch::nn::Linear resumed(4000, 2000);
   Optimizer far(torch::optim::SGD(resumed->parameters(), options), *resumed, {});

@@ -115,7 +115,7 @@ def test_the_shards_take_the_step_only_if_it_is_sgds():
         model = new_model()
         inner = make(model.parameters())
         torch.optim.lr_scheduler.StepLR(inner, 1)
-        with gradwire.Optimizer(inner, model) as optimizer:
+        with gradwire.Optimizer(inner, model, plan="sparse") as optimizer:
             return optimizer.state_dict()["gradwire"]["method"].removeprefix("recipe=")
 
     makers = [SGD, Renamed, hooked, partial(torch.optim.SGD, dampening=0.5)]

@@ -1,4 +1,4 @@
-"""The plans near, far and fit, and exchanges in fragments."""
+"""The plans, and exchanges in fragments."""
 
 import copy
 import re
@@ -40,8 +40,11 @@ def take_steps(optimizer, model, steps):
         (LARGE - 1, adamw, {}, 4),
         (100, sgd, {}, 8),
         (100, sgd, {"plan": " Far"}, 1),
-        (LARGE, adamw, {"plan": "near"}, 4),
+        (LARGE, adamw, {"plan": "sparse"}, 4),
         (LARGE, adamw, {"overlap": False}, 4),
+        (LARGE, adamw, {"traffic": 4}, 4),
+        (LARGE, adamw, {"traffic": 4, "local_steps": 8}, 1),
+        (100, adamw, {"traffic": 2}, 8),
         (LARGE, adamw, {"outer_optimizer": "nesterov"}, 4),
         (LARGE, sgd, {"density": 1}, 8),
     ],
@@ -61,11 +64,41 @@ def test_a_plan_that_cannot_be_followed_is_refused():
         gradwire.Optimizer(new_sgd(model), model, plan="far", recipe="dgc")
 
 
+@pytest.mark.parametrize(
+    ("elements", "make", "options", "density"),
+    [
+        (1000, sgd, {}, 1 / 8),
+        (1000, adamw, {}, 1 / 4),
+        (2**19, sgd, {}, 1 / 32),
+        (2**22, sgd, {}, 0.005),
+        (2**22, adamw, {}, 0.043),
+        (1000, sgd, {"traffic": 0.25}, 1 / 32),
+        (1000, adamw, {"traffic": 4}, 1 / 2),
+        (1000, sgd, {"traffic": 100}, 1),
+        (1000, sgd, {"plan": "near", "density": 0.01, "traffic": 2}, 0.01),
+        (1000, sgd, {"plan": "sparse", "warmup_steps": 0, "traffic": 2}, 0.002),
+    ],
+)
+def test_the_density_follows_the_models_size_and_the_traffic(elements, make, options, density):
+    model = flat_model(elements)
+    with gradwire.Optimizer(make(model.parameters()), model, **options) as optimizer:
+        take_steps(optimizer, model, 2)
+        assert optimizer.stats()["density"] == pytest.approx(density)
+
+
+@pytest.mark.parametrize("traffic", [0, -1, float("nan"), float("inf")])
+def test_impossible_traffic_is_refused(traffic):
+    model = new_model()
+    with pytest.raises(ValueError, match="traffic is"):
+        gradwire.Optimizer(new_sgd(model), model, traffic=traffic)
+
+
+@pytest.mark.parametrize("elements", [100, LARGE])
 @pytest.mark.parametrize("make", [sgd, adamw])
-def test_a_job_with_the_plan_near_keeps_it(start, make):
+def test_a_job_with_the_plan_sparse_keeps_it(start, make, elements):
     shards = start()
-    model = flat_model()
-    with attach(shards, make(model.parameters()), model, plan="near") as optimizer:
+    model = flat_model(elements)
+    with attach(shards, make(model.parameters()), model, plan="sparse") as optimizer:
         take_steps(optimizer, model, 2)
         state, rounds = copy.deepcopy(optimizer.state_dict()), optimizer.round
     with attach(shards, make(model.parameters()), model, if_exists="resume") as optimizer:
@@ -75,9 +108,9 @@ def test_a_job_with_the_plan_near_keeps_it(start, make):
 
 
 @pytest.mark.parametrize("make", [sgd, adamw])
-def test_a_state_with_the_plan_near_loads_whole_into_a_new_job(make):
+def test_a_state_with_the_plan_sparse_loads_whole_into_a_new_job(make):
     model = flat_model()
-    with gradwire.Optimizer(make(model.parameters()), model, plan="near") as optimizer:
+    with gradwire.Optimizer(make(model.parameters()), model, plan="sparse") as optimizer:
         take_steps(optimizer, model, 2)
         state, weights = copy.deepcopy(optimizer.state_dict()), digest(model.state_dict())
     model = flat_model()
@@ -210,7 +243,7 @@ def test_what_one_rank_saved_is_what_a_short_run_ends_with(start):
 
 def test_a_state_takes_the_local_steps_of_each_job_that_loads_it():
     state, model = None, new_model()
-    for plan, steps, rounds in [("far", 11, 1), ("near", 20, 4), ("far", 37, 6), ("near", 48, 9)]:
+    for plan, steps, rounds in [("far", 11, 1), ("near", 20, 4), ("far", 37, 6), ("sparse", 48, 9)]:
         with gradwire.Optimizer(adamw(model.parameters()), model, plan=plan) as optimizer:
             if state:
                 optimizer.load_state_dict(state)

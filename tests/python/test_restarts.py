@@ -278,7 +278,7 @@ def test_a_run_resumes_though_its_scheduler_has_moved_beta1(start):
             fit(optimizer, model, optimizer.steps + 4)
     assert optimizer.steps == 8
     with pytest.raises(gradwire.MismatchError, match="lookahead is 1 in this worker but 9"):
-        attach(shards, inner, model, if_exists="resume", lookahead=1)
+        attach(shards, inner, model, if_exists="resume", plan="near", lookahead=1)
 
 
 def test_a_signal_of_long_ago_costs_the_last_steps_nothing(start, preempt):

@@ -19,3 +19,11 @@ def test_its_dense_training_is_gradwires_with_nothing_compressed(name):
 def test_its_runs_repeat():
     run = replace(RUNS["regression-adam"], steps=20)
     assert len({training.by_gradwire(run, 0, {}).loss for _ in range(2)}) == 1
+
+
+@pytest.mark.parametrize("name", ["regression-adam", "tiny-cnn-sgd"])
+def test_the_defaults_train_at_a_rate_that_is_barely_stable(name):
+    """Under the plan sparse these end 11 and 1.8 times as high."""
+    dense, ours = training.densely(RUNS[name], 0), training.by_gradwire(RUNS[name], 0, {})
+    assert ours.loss < 1.25 * dense.loss
+    assert ours.ratio > 20

@@ -63,7 +63,9 @@ void ChooseTransfers(Scenario& s, Random& random) {
   s.thaws_at = OneOf<std::uint64_t>(random, {5, UINT64_MAX});
   s.options.fragments = OneOf(random, {1, 1, 2, 3});
   s.fitting_steps = OneOf(random, {0, 0, 2, 4});
-  if (s.options.codec.empty()) s.last_density = OneOf(random, {0.0, 0.5});
+  if (!s.options.codec.empty()) return;
+  s.planned = OneOf(random, {false, true});
+  if (OneOf(random, {false, true})) s.options.guard = 8;
 }
 
 }  // namespace

@@ -49,7 +49,7 @@ struct Scenario {
   bool freezes = false;                 // A tensor is frozen, and stays with the workers until...
   std::uint64_t thaws_at = UINT64_MAX;  // ...this step.
   std::uint32_t fitting_steps = 0;      // If not 0, the job changes to so many local steps.
-  double last_density = 0;
+  bool planned = false;                 // Its last round is denser.
   WorkerOptions options;
   JournalOptions journal;
   Faults faults;

@@ -68,7 +68,14 @@ Trainer::Trainer(const Scenario& scenario, std::size_t process, std::uint32_t ra
   config.longest_upload = scenario.defers ? std::optional(Millis(0)) : std::nullopt;
   config.keeps_frozen = scenario.freezes;
   config.fits_link = scenario.fitting_steps > 0;
-  config.settings.last_density = scenario.last_density;
+  if (scenario.planned) {
+    config.settings.plan = wire::Plan::Near;
+    config.settings.last_density = 0.5;
+  }
+  if (scenario.options.guard) {
+    config.settings.small_density = std::min(2 * config.settings.density, 1.0);
+    config.settings.outer_restraint = 2;
+  }
   worker_ = *Sequencer::Open(config, options_, parameters_, process_->Dial());
   worker_->recipe().AskForLocalSteps(scenario.fitting_steps);
   process_->Launch([this] {

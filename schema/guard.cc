@@ -1,0 +1,47 @@
+#include "gradwire/schema/guard.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace gradwire {
+namespace {
+
+// Runs that train well stay below half of this once their first steps are past.
+constexpr double kMostAgreement = 0.15;
+
+// With no agreement at all, a doubling then lasts 33 rounds.
+constexpr double kRelief = 0.2;
+
+constexpr double kMostPressure = 16;
+
+}  // namespace
+
+double Agreement::Among(std::size_t pushes) const {
+  if (pushes < 2 || squares == 0) return 0;
+  return std::clamp(2 * products / (squares * static_cast<double>(pushes - 1)), 0.0, 1.0);
+}
+
+bool ComparesPushes(const wire::SettingsT& settings) {
+  return settings.guard > 1 || settings.outer_restraint > 0;
+}
+
+wire::Guard NextGuard(const wire::SettingsT& settings, const wire::Guard& guard, double agreement,
+                      bool densest) {
+  const double excess = agreement - kMostAgreement;
+  const double pressure = guard.pressure() + (excess > 0 ? excess : kRelief * excess);
+  // Pressure that cannot raise the density would only hold it up for longer.
+  const bool spent = densest || GuardBoost(settings, guard) >= settings.guard;
+  const double most = spent ? std::floor(guard.pressure()) + 0.99 : kMostPressure;
+  return {static_cast<float>(agreement), static_cast<float>(std::clamp(pressure, 0.0, most))};
+}
+
+double GuardBoost(const wire::SettingsT& settings, const wire::Guard& guard) {
+  return std::min(std::ldexp(1.0, static_cast<int>(guard.pressure())), settings.guard);
+}
+
+bool IsPossible(const wire::Guard& guard) {
+  return guard.agreement() >= 0 && guard.agreement() <= 1 && guard.pressure() >= 0 &&
+         guard.pressure() <= kMostPressure;
+}
+
+}  // namespace gradwire

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstddef>
+
+#include "gradwire/schema/job_generated.h"
+
+namespace gradwire {
+
+// Where compression keeps up, most of what each worker sends is the noise of its own batches, and
+// the pushes are unlike each other. Where it does not, what all workers want piles up in their
+// residuals, or swings back and forth because it arrives late. Then the pushes agree.
+struct Agreement {
+  void operator+=(const Agreement& other) {
+    squares += other.squares;
+    products += other.products;
+  }
+
+  // The mean correlation of two of so many pushes, from 0 to 1.
+  [[nodiscard]] double Among(std::size_t pushes) const;
+
+  double squares = 0;   // Of all values of all pushes.
+  double products = 0;  // Of the values that each pair of pushes has for the same element.
+};
+
+// Whether the shards measure it.
+bool ComparesPushes(const wire::SettingsT& settings);
+
+// Pressure builds up in rounds that agree much, and falls more slowly in the others. `densest`
+// says that the round was as dense as any can be.
+wire::Guard NextGuard(const wire::SettingsT& settings, const wire::Guard& guard, double agreement,
+                      bool densest);
+
+// How many times denser the next round is to be. Each whole unit of pressure doubles that.
+double GuardBoost(const wire::SettingsT& settings, const wire::Guard& guard);
+
+bool IsPossible(const wire::Guard& guard);
+
+}  // namespace gradwire
