@@ -4,18 +4,15 @@ import argparse
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from statistics import mean
 from typing import Any
 
 from bench import trial
-from bench.plot import Point, draw
 from bench.tasks import TASKS
 from bench.trial import Outcome, Trial
 from tools.processes import ROOT
 
 RESULTS = ROOT / "build/bench/quality.json"
-PLOT = ROOT / "docs/images/quality.png"
 
 
 @dataclass(frozen=True)
@@ -29,21 +26,23 @@ class Method:
 
 def recipe(name: str, **options: Any) -> Method:
     label = ", ".join([name, *(f"{key}={value}" for key, value in options.items())])
-    return Method(label, "gradwire", {"recipe": name, **options})
+    return Method(label, "gradwire", {"plan": "sparse", "recipe": name, **options})
 
 
 DENSE = Method("dense, one process", "alone", {}, all_seeds=True)
 DEFAULT = Method("default", "gradwire", {}, all_seeds=True)
+SPARSE = Method("sparse", "gradwire", {"plan": "sparse"}, all_seeds=True)
 PEERS = [
     Method("DDP", "ddp", {}),
     Method("fp16 hook", "fp16", {}),
     Method("PowerSGD", "powersgd", {}),
 ]
 METHODS = {
-    "cnn": [DEFAULT, recipe("dgc-paper"), recipe("delta"), recipe("gradient"), *PEERS],
-    "mlp": [DEFAULT],
+    "cnn": [DEFAULT, SPARSE, recipe("dgc-paper"), recipe("delta"), recipe("gradient"), *PEERS],
+    "mlp": [SPARSE],
     "transformer": [
         DEFAULT,
+        SPARSE,
         recipe("delta", overlap=True),
         recipe("gradient"),
         *PEERS,
@@ -94,12 +93,10 @@ def main(arguments: Sequence[str]) -> None:
         "--options", nargs="+", type=json.loads, help="JSON keywords to try in place of the methods"
     )
     parser.add_argument("--resume", action="store_true", help="keep the trials of the last run")
-    parser.add_argument("--plot", type=Path, help=f"by default, a whole run draws {PLOT.name}")
     args = parser.parse_args(arguments)
     tried = [Method(json.dumps(o), "gradwire", o, all_seeds=True) for o in args.options or []]
 
     results = Results(args.resume)
-    points: dict[str, list[Point]] = {}
     print("| Model | Method | Score | By seed | Ratio after warm-up | Whole run |")
     print("|---|---|---|---|---|---|")
     for task in args.models:
@@ -110,10 +107,3 @@ def main(arguments: Sequence[str]) -> None:
                 results.of(Trial(task, s, rate, method.exchange, method.options)) for s in seeds
             ]
             print_row(task, method.name, outcomes)
-            if method.exchange != "alone":
-                ours = method.exchange == "gradwire"
-                point = Point(method.name, ours, outcomes[0].steady_bytes, outcomes[0].score)
-                points.setdefault(task, []).append(point)
-    whole = not tried and args.models == list(TASKS)
-    if path := args.plot or (PLOT if whole else None):
-        draw({task: each for task, each in points.items() if len(each) > 1}, path)
