@@ -319,7 +319,7 @@ Message Catalog::OnRewind(const std::string& name, const wire::RewindT& rewind) 
   } else {
     return wire::DeclinedT{.reason = Cat("it has no checkpoint pinned at round ", saved.round())};
   }
-  if (state->ledger().guard) ledger.guard = Box(*state->ledger().guard);
+  ledger.guard = Box(state->guard());
   state->Reset(rewind.next, ledger);
   // It becomes the newest pin, since it is the one that the workers' saved states need.
   Install(name, std::move(state), &saved);

@@ -113,7 +113,7 @@ class Worker {
   // buffers, it averages them with those of the other ranks that have taken as many steps.
   Status Sync();
 
-  // Under the plans far and fit, exchanges at once what Close would, so that the job's weights no
+  // Under any plan but sparse, exchanges at once what Close would, so that the job's weights no
   // longer lag. All ranks call it at the same step.
   Status Flush();
 

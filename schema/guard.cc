@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 namespace gradwire {
 namespace {
@@ -14,6 +15,11 @@ constexpr double kRelief = 0.2;
 
 constexpr double kMostPressure = 16;
 
+wire::Guard GuardOf(double agreement, double squares, double pressure) {
+  const double norm = std::min<double>(std::sqrt(squares), std::numeric_limits<float>::max());
+  return {static_cast<float>(agreement), static_cast<float>(norm), static_cast<float>(pressure)};
+}
+
 }  // namespace
 
 double Agreement::Among(std::size_t pushes) const {
@@ -25,14 +31,21 @@ bool ComparesPushes(const wire::SettingsT& settings) {
   return settings.guard > 1 || settings.outer_restraint > 0;
 }
 
-wire::Guard NextGuard(const wire::SettingsT& settings, const wire::Guard& guard, double agreement,
-                      bool densest) {
-  const double excess = agreement - kMostAgreement;
+wire::Guard NextGuard(const wire::SettingsT& settings, const wire::Guard& guard,
+                      const Agreement& agreement, std::size_t pushes, bool densest) {
+  const double excess = agreement.Among(pushes) - kMostAgreement;
   const double pressure = guard.pressure() + (excess > 0 ? excess : kRelief * excess);
   // Pressure that cannot raise the density would only hold it up for longer.
   const bool spent = densest || GuardBoost(settings, guard) >= settings.guard;
   const double most = spent ? std::floor(guard.pressure()) + 0.99 : kMostPressure;
-  return {static_cast<float>(agreement), static_cast<float>(std::clamp(pressure, 0.0, most))};
+  return GuardOf(agreement.Among(pushes), agreement.squares, std::clamp(pressure, 0.0, most));
+}
+
+wire::Guard Merged(const wire::Guard& first, const wire::Guard& second) {
+  const auto squares = [](const wire::Guard& each) { return 1.0 * each.norm() * each.norm(); };
+  const double both = squares(first) + squares(second);
+  const double sum = first.agreement() * squares(first) + second.agreement() * squares(second);
+  return GuardOf(both > 0 ? sum / both : 0, both, std::max(first.pressure(), second.pressure()));
 }
 
 double GuardBoost(const wire::SettingsT& settings, const wire::Guard& guard) {
@@ -40,8 +53,8 @@ double GuardBoost(const wire::SettingsT& settings, const wire::Guard& guard) {
 }
 
 bool IsPossible(const wire::Guard& guard) {
-  return guard.agreement() >= 0 && guard.agreement() <= 1 && guard.pressure() >= 0 &&
-         guard.pressure() <= kMostPressure;
+  return guard.agreement() >= 0 && guard.agreement() <= 1 && std::isfinite(guard.norm()) &&
+         guard.pressure() >= 0 && guard.pressure() <= kMostPressure;
 }
 
 }  // namespace gradwire

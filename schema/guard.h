@@ -27,8 +27,11 @@ bool ComparesPushes(const wire::SettingsT& settings);
 
 // Pressure builds up in rounds that agree much, and falls more slowly in the others. `densest`
 // says that the round was as dense as any can be.
-wire::Guard NextGuard(const wire::SettingsT& settings, const wire::Guard& guard, double agreement,
-                      bool densest);
+wire::Guard NextGuard(const wire::SettingsT& settings, const wire::Guard& guard,
+                      const Agreement& agreement, std::size_t pushes, bool densest);
+
+// As one shard with the blocks of both would have it, but with the higher pressure.
+wire::Guard Merged(const wire::Guard& first, const wire::Guard& second);
 
 // How many times denser the next round is to be. Each whole unit of pressure doubles that.
 double GuardBoost(const wire::SettingsT& settings, const wire::Guard& guard);

@@ -120,7 +120,7 @@ GRADWIRE_OPTION(plan, std::string, "auto", kOwn, kTrainers, Any(),
     "Which defaults apply: near, far, fit or sparse.")
 GRADWIRE_OPTION(fragments, std::optional<std::int64_t>, 1, kJob, kDelta | kTrainers,
     From(v, 1, kMaxFragments), "The parts of the model, of which each round carries one.")
-GRADWIRE_OPTION(traffic, std::optional<double>, 1, kOwn, kSelection | kTrainers, From(v, 0.01, 100),
+GRADWIRE_OPTION(traffic, std::optional<double>, 1, kJob, kSelection | kTrainers, From(v, 0.01, 100),
     "Sends about this many times the plan's bytes. More follows dense training more closely.")
 GRADWIRE_OPTION(guard, std::optional<double>, 1, kJob, kDelta | kSelection | kTrainers,
     From(v, 1, 1024), "How many times denser rounds may get if compression falls behind.")

@@ -134,6 +134,9 @@ std::vector<Setting> List(const wire::SettingsT& s) {
   for (const auto& more : {CodecList(s), OptionList(s, option::kAll), OptionList(s, option::kDelta),
                            OptionList(s, option::kRounds)})
     all.insert(all.end(), more.begin(), more.end());
+  // Others follow from it, so a fault in it is named first.
+  const auto traffic = std::ranges::find(all, "traffic", &Setting::name);
+  std::rotate(all.begin(), traffic, traffic + 1);
   // Clipping then averages the gradients, which all ranks must do or none.
   all.emplace_back("overlap, with nothing compressed,", s.overlap && IsExact(s));
   all.emplace_back("having shared buffers or tied weights", s.deposits);

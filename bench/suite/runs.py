@@ -96,7 +96,7 @@ def distilgpt2(lora: bool) -> Callable[[], nn.Module]:
 
 
 LARGE = {
-    "language-10m": Run(language_model, data.tokens, ADAMW, 0.001, 2, 8, 1000),
+    "language-10m": Run(language_model, data.tokens, ADAMW, 0.002, 2, 8, 1000),
     "cnn-8m": Run(
         partial(models.cnn, 16, 32, 3072, 1024 + 128), data.images, SGD, 0.128, 4, 32, 1000
     ),

@@ -184,7 +184,9 @@ Result<HeldPush> JobState::ParsePush(const wire::PushT& push, std::uint64_t into
                                      Frames payload) const {
   if (push.hyper) GRADWIRE_TRY(CheckHyper(*push.hyper, model_.tensors().size()));
   GRADWIRE_TRY(CheckRates(push.rates));
-  if (!(push.boost >= 1)) return Error(StatusCode::kCorrupt, "a push's boost is ", push.boost);
+  if (!(push.boost >= 1 && push.boost <= RoundPlan::MostBoost(*spec_.settings) &&
+        push.agreement >= 0 && push.agreement <= 1))
+    return Error(StatusCode::kCorrupt, "a push has an impossible boost or agreement");
   if (!push.hyper && !payload.empty() && payload[0].size() != 0)
     return Error(StatusCode::kCorrupt, "a pass has a payload");
   if (federated() != nullptr) GRADWIRE_TRY(clients_.Check(push, *federated()));
@@ -270,12 +272,11 @@ Result<Record> JobState::CloseRound(Delta& delta, bool& disagree) {
   closed.round = input.number;
   closed.checksum = checksum;
   closed.evened = input.pushes.evened();
-  if (rule_->traits().compares) {
-    const double agreement = weights_.agreement().Among(input.pushes.updates().size());
+  if (ComparesPushes(*spec_.settings)) {
     const bool densest = input.pushes.boost() >= RoundPlan::MostBoost(*spec_.settings);
-    const wire::Guard before = ledger_.guard ? *ledger_.guard : wire::Guard();
-    ledger_.guard = Box(NextGuard(*spec_.settings, before, agreement, densest));
-    closed.guard = Box(*ledger_.guard);
+    SetGuard(NextGuard(*spec_.settings, guard(), weights_.Compare(input.pushes),
+                       input.pushes.updates().size(), densest));
+    closed.guard = Box(guard());
   }
   FinishRound(delta);
   return Record(closed, delta.update.frames());
@@ -344,7 +345,7 @@ Status JobState::Replay(const Record& record, std::optional<LoggedRound>& ended)
     ended.emplace().checksum = closed->checksum;
     ended->delta.update = std::move(update);
     ended->input = OpenRound(closed->evened, ended->delta);
-    if (closed->guard) ledger_.guard = Box(*closed->guard);
+    if (closed->guard) SetGuard(*closed->guard);
     FinishRound(ended->delta);
   } else {
     return Damaged("has a record of an unknown kind");

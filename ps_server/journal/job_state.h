@@ -50,6 +50,8 @@ class JobState {
 
   // Without its seats and receipts, which are in seats() and clients().
   [[nodiscard]] const wire::LedgerT& ledger() const { return ledger_; }
+  [[nodiscard]] wire::Guard guard() const { return ledger_.guard ? *ledger_.guard : wire::Guard(); }
+  void SetGuard(const wire::Guard& guard) { ledger_.guard = std::make_unique<wire::Guard>(guard); }
   [[nodiscard]] std::uint64_t round() const { return ledger_.round; }
   [[nodiscard]] const std::map<std::uint32_t, wire::SeatT>& seats() const { return seats_; }
 

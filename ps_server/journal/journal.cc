@@ -266,14 +266,7 @@ bool Journal::HasPin(const std::string& job, wire::Mark mark) const {
 
 Status Journal::ReadPin(const std::string& job, wire::Mark mark, JobState& into) {
   GRADWIRE_TRY(records_.Commit(/*sync=*/false));
-  const wire::HeadT& head = *logs_.at(job).head;
-  const std::uint64_t checkpoint = FindPin(head, mark).value();
-  wire::LedgerT ledger;
-  for (std::size_t i = 0; i < std::min(head.pin_guards.size(), head.pin_checkpoints.size()); ++i) {
-    if (head.pin_checkpoints[i] == checkpoint) ledger.guard = Box(head.pin_guards[i]);
-  }
-  into.Reset(into.spec().generation, ledger);
-  return ReadCheckpoint(records_, checkpoint, into).status();
+  return RecoverPin(records_, *logs_.at(job).head, mark, into);
 }
 
 void Journal::Delete(const std::string& job, const std::vector<std::uint64_t>& deleted_runs) {

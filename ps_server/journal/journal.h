@@ -65,7 +65,6 @@ class Journal {
 
   [[nodiscard]] std::vector<wire::Mark> Pins(const std::string& job) const;
   [[nodiscard]] bool HasPin(const std::string& job, wire::Mark mark) const;
-  // Gives `into` the pin's arrays, and a ledger with only its guard.
   Status ReadPin(const std::string& job, wire::Mark mark, JobState& into);
 
   void Delete(const std::string& job, const std::vector<std::uint64_t>& deleted_runs);

@@ -64,6 +64,14 @@ Result<wire::HeadT> ReadHead(RecordStore& records, std::string_view job) {
   return std::move(head);
 }
 
+Status RecoverPin(RecordStore& records, const wire::HeadT& head, wire::Mark mark, JobState& state) {
+  const std::uint64_t checkpoint = FindPin(head, mark).value();
+  const std::size_t i =
+      std::ranges::find(head.pin_checkpoints, checkpoint) - head.pin_checkpoints.begin();
+  state.SetGuard(i < head.pin_guards.size() ? head.pin_guards[i] : wire::Guard());
+  return ReadCheckpoint(records, checkpoint, state).status();
+}
+
 std::optional<std::uint64_t> FindPin(const wire::HeadT& head, wire::Mark mark) {
   for (std::size_t i = 0; i < head.pin_marks.size(); ++i) {
     const wire::Mark& pin = head.pin_marks[i];

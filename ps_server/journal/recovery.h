@@ -22,6 +22,9 @@ std::optional<std::uint64_t> FindPin(const wire::HeadT& head, wire::Mark mark);
 Result<std::vector<std::uint64_t>> ReadCheckpoint(RecordStore& records, std::uint64_t checkpoint,
                                                   JobState& state);
 
+// Gives `state` the arrays and the guard of a pin that `head` has.
+Status RecoverPin(RecordStore& records, const wire::HeadT& head, wire::Mark mark, JobState& state);
+
 struct RecoveredJob {
   std::unique_ptr<JobState> state;
   History history;

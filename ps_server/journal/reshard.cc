@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <ranges>
 #include <set>
 
 #include "gradwire/base/log.h"
@@ -74,6 +75,8 @@ Status CopyTo(Store& store, Journal& journal, wire::Place place, const std::stri
     ledger.epoch = Random(FreshSeed()).NextId();
     if (pin != nullptr) ledger.round = pin->round();
     state->Reset(first.spec().generation, ledger);
+    for (const auto& other : sources | std::views::drop(1))
+      state->SetGuard(Merged(state->guard(), other->guard()));
     ForEachOverlap(sources, *state, [](std::span<float> from, std::span<float> to) {
       CopyFloats(from, to);
       return true;
@@ -219,7 +222,7 @@ Result<std::uint64_t> Resharder::CopyJob(const std::string& job,
       bool whole = true;
       for (std::size_t s = 0; s < sources_.size(); ++s) {
         RecordStore records(*sources_[s].store);
-        GRADWIRE_TRY(ReadCheckpoint(records, FindPin(heads[s], pin).value(), *states[s]).status());
+        GRADWIRE_TRY(RecoverPin(records, heads[s], pin, *states[s]));
         whole = whole && states[s]->stubs().empty();
       }
       if (whole) {

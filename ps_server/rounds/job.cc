@@ -167,7 +167,7 @@ Job::Response Job::OnHello(const wire::HelloT& hello, Effects& effects) {
   if (seated)
     welcome.rank_pushed_until = state_->seats().at(hello.worker->rank()).rank_pushed_until;
   if (state_->ledger().cadence) welcome.cadence = Box(*state_->ledger().cadence);
-  if (state_->ledger().guard) welcome.guard = Box(*state_->ledger().guard);
+  welcome.guard = Box(state_->guard());
   welcome.waits = state_->incomplete() && !has_first && hello.job->generation == 0;
   if (welcome.waits) stub_filler_.Demand(/*whole=*/false);
   if (!state_->stubs().empty()) welcome.lack = Box(stub_filler_.Describe());
@@ -354,7 +354,8 @@ Message Job::OutcomeFor(const Waiter& waiter, bool handed_back) {
   outcome.contributors = state_->ledger().contributors;
   outcome.rates = state_->ledger().rates;
   if (state_->ledger().cadence) outcome.cadence = Box(*state_->ledger().cadence);
-  if (state_->ledger().guard) outcome.guard = Box(*state_->ledger().guard);
+  if (state_->guard().norm() > 0 || state_->guard().pressure() > 0)
+    outcome.guard = Box(state_->guard());
   outcome.outdated = deposit_requests_.IsOutdated(waiter.incarnation);
   if (policy_->has_seats()) return response;
   if (!outcome.deltas.empty()) meter_.CountDownload();

@@ -66,6 +66,7 @@ Aggregator::Aggregator(std::span<const HeldPush> pushes, const Options& options,
     updates_.push_back(each.update);
     counted.push_back(&each);
     boost_ = std::max(boost_, push.boost);
+    assumed_agreement_ = std::max(assumed_agreement_, push.agreement);
   }
   const std::vector<const HeldPush*> leaders = LeadersFirst(counted);
   leading_rates_ = LeadingRates(leaders, options.rates_in_groups);

@@ -51,8 +51,9 @@ class Aggregator {
   // Whether all pushes are closing.
   [[nodiscard]] bool last() const { return last_; }
 
-  // The highest of the pushes'.
+  // Each is the highest that a push names.
   [[nodiscard]] float boost() const { return boost_; }
+  [[nodiscard]] float assumed_agreement() const { return assumed_agreement_; }
 
   // Tensors without a group are left alone.
   [[nodiscard]] const wire::HyperT& hyper() const { return hyper_; }
@@ -89,6 +90,7 @@ class Aggregator {
   const Share* share_;
   bool last_;
   float boost_ = 1;
+  float assumed_agreement_ = 0;
   std::vector<Update> updates_;
   std::vector<float> weights_;            // Of each update, adding up to 1. Empty if all are equal.
   std::vector<wire::HyperT> own_hypers_;  // Of each update, if they are evened.

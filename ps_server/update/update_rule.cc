@@ -40,9 +40,9 @@ void OuterStep(const wire::SettingsT& settings, const RoundInput& round, const B
   const bool adam = settings.outer_optimizer == wire::OuterOptimizer::Adam;
   const auto bias = [&](double beta) { return adam ? 1 - Power(beta, round.number + 1) : 1; };
   const auto momentum = static_cast<float>(settings.outer_momentum);
-  auto rate =
-      static_cast<float>(OuterRate(settings, round.pushes.updates().size(), block.agreement) /
-                         bias(settings.outer_momentum));
+  auto rate = static_cast<float>(
+      OuterRate(settings, round.pushes.updates().size(), round.pushes.assumed_agreement()) /
+      bias(settings.outer_momentum));
   if (settings.federated) rate *= round.pushes.hyper().groups[0].learning_rate();
   if (!adam && momentum == 0)
     return round.pushes.AddMean(block.index, -rate, block.residual, block.scratch);
@@ -84,7 +84,6 @@ UpdateRule::UpdateRule(wire::SettingsT settings)
   } else if (recipe.steps_locally) {
     move_ = OuterStep;
     traits_.takes_edits = !settings_.federated;
-    traits_.compares = ComparesPushes(settings_);
     traits_.has_second_moment = settings_.outer_optimizer == wire::OuterOptimizer::Adam;
   } else {
     move_ = DgcStep;

@@ -20,7 +20,6 @@ struct BlockState {
   std::span<float> momentum;
   std::span<float> second_moment;
   Aggregator::Scratch& scratch;
-  double agreement;  // Of the pushes in this block. 0 unless the rule compares them.
 };
 
 // How a round's mean moves the weights. It is all that a shard knows of a job's recipe, and it
@@ -36,8 +35,7 @@ class UpdateRule {
     bool rates_in_groups = false;  // As in Aggregator::Options, as is the next.
     bool even_rates = false;
     bool has_second_moment = false;
-    bool compares = false;  // It measures how much the pushes agree.
-    Coding pull_coding;     // Unless a method encodes the deltas.
+    Coding pull_coding;  // Unless a method encodes the deltas.
   };
 
   // Needs settings that have passed CheckSettings.

@@ -56,6 +56,16 @@ Result<std::uint64_t> Weights::Step(const RoundInput& input, Delta& delta) {
   return checksum;
 }
 
+Agreement Weights::Compare(const Aggregator& pushes) {
+  std::vector<Agreement> by_block(share_.blocks.size());
+  pool_.ForEach(by_block.size(), [&](std::size_t block, std::size_t lane) {
+    by_block[block] = pushes.Compare(block, scratch_[lane]);
+  });
+  Agreement all;
+  for (const Agreement& each : by_block) all += each;
+  return all;
+}
+
 void Weights::Edit(const Update& update, std::size_t block, std::size_t lane) {
   update.ReadEdits(block, share_.block_sizes[block], scratch_[lane].entries);
   const Entries& entries = scratch_[lane].entries;
@@ -78,9 +88,9 @@ Result<std::uint64_t> Weights::Descend(const RoundInput& input, Delta& delta) {
     if (GroupAt(input, b) != nullptr) active.push_back(b);
   }
   std::atomic<bool> overflowed = false;
-  std::vector<Absorbed> absorbed(active.size());
+  std::atomic<std::uint64_t> pushed = 0;
   pool_.ForEach(active.size(), [&](std::size_t i, std::size_t lane) {
-    absorbed[i] = Absorb(input, active[i], lane);
+    pushed += Absorb(input, active[i], lane);
     residual_.FindPeaks(active[i]);
     if (!residual_.IsFinite(active[i])) overflowed = true;
   });
@@ -88,13 +98,6 @@ Result<std::uint64_t> Weights::Descend(const RoundInput& input, Delta& delta) {
     return Error(StatusCode::kNotFinite,
                  "the weights are no longer finite, so training has diverged. Restart from a "
                  "checkpoint with a lower learning rate or weight decay");
-  }
-
-  std::uint64_t pushed = 0;
-  agreement_ = {};
-  for (const Absorbed& each : absorbed) {
-    pushed += each.entries;
-    agreement_ += each.agreement;
   }
 
   std::erase_if(active, [&](std::uint32_t b) {
@@ -166,15 +169,13 @@ std::uint64_t Weights::Replay(const RoundInput& input, const Delta& delta, std::
   return Publish(input, delta, block, entries);
 }
 
-Weights::Absorbed Weights::Absorb(const RoundInput& input, std::size_t block, std::size_t lane) {
+std::size_t Weights::Absorb(const RoundInput& input, std::size_t block, std::size_t lane) {
   const auto [published, residual, momentum, second_moment] = planes(block);
   Aggregator::Scratch& scratch = scratch_[lane];
-  const Agreement agreement =
-      input.rule->traits().compares ? input.pushes.Compare(block, scratch) : Agreement();
   scratch.entries_read = 0;
   input.rule->Move(input, {block, *GroupAt(input, block), published, residual_, momentum,
-                           second_moment, scratch, agreement.Among(input.pushes.updates().size())});
-  return {scratch.entries_read, agreement};
+                           second_moment, scratch});
+  return scratch.entries_read;
 }
 
 std::uint64_t Weights::Publish(const RoundInput& input, const Delta& delta, std::size_t block,

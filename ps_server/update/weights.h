@@ -40,8 +40,8 @@ class Weights {
   // with kNotFinite if the residual overflows, and then publishes nothing.
   Result<std::uint64_t> Step(const RoundInput& input, Delta& delta);
 
-  // How much the pushes of the last Step agreed, if its rule compares them.
-  [[nodiscard]] const Agreement& agreement() const { return agreement_; }
+  // How much the pushes agree, over all blocks.
+  Agreement Compare(const Aggregator& pushes);
 
   // Repeats one block of a Step from its input and its delta, with no selection or encoding, on a
   // lane of the pool. Returns the block's part of the checksum.
@@ -53,11 +53,8 @@ class Weights {
   [[nodiscard]] Update EncodeWithCodec(const RoundInput& input,
                                        std::span<const std::uint32_t> active) const;
   void Edit(const Update& update, std::size_t block, std::size_t lane);
-  struct Absorbed {
-    std::size_t entries = 0;  // Of the pushes, in the block.
-    Agreement agreement;
-  };
-  Absorbed Absorb(const RoundInput& input, std::size_t block, std::size_t lane);
+  // Returns how many entries the pushes have in the block.
+  std::size_t Absorb(const RoundInput& input, std::size_t block, std::size_t lane);
   std::uint64_t Publish(const RoundInput& input, const Delta& delta, std::size_t block,
                         const Entries& entries);
   // Null if the round leaves the block alone.
@@ -73,7 +70,6 @@ class Weights {
   FloatBuffer second_moment_;
   double push_density_ = 0;
   double pull_density_ = 0;
-  Agreement agreement_;
   BlockRelay relay_;
   Update::Packer packer_;
   std::vector<Aggregator::Scratch> scratch_;  // For each lane of the pool.

@@ -23,7 +23,8 @@ bool SetsOuterStep(const WorkerOptions& o) {
 
 bool AsksForDelta(const WorkerOptions& o) {
   return o.local_steps.value_or(1) != 1 || o.overlap.value_or(false) || o.lookahead ||
-         o.residual_share || o.fragments.value_or(1) != 1 || SetsOuterStep(o);
+         o.residual_share || o.fragments.value_or(1) != 1 || o.guard.value_or(1) != 1 ||
+         SetsOuterStep(o);
 }
 
 bool CompressesNothing(const WorkerOptions& o) {
@@ -178,6 +179,7 @@ std::optional<wire::SettingsT> FormerSettings(const WorkerOptions& options) {
   if (!plan.ok() || *plan == Plan::kSparse) return {};
   WorkerOptions sparse = options;
   sparse.plan = "sparse";
+  sparse.guard.reset();
   Result<wire::SettingsT> settings = SettingsFrom(sparse);
   return settings.ok() ? std::optional(std::move(*settings)) : std::nullopt;
 }

@@ -22,7 +22,7 @@ bool IsTuned(WorkerOptions o) {
   const WorkerOptions plain;
   o.recipe = plain.recipe;
   o.local_steps = o.fragments = std::nullopt;
-  o.guard = std::nullopt;
+  o.guard = o.traffic = std::nullopt;
   o.quorum = o.max_staleness = 0;
   o.round_deadline = 0;
   bool tuned = !o.knobs.empty();
@@ -49,8 +49,8 @@ constexpr PlanDefaults kFar{8, 0.03, 2, 0, 4};
 
 // More bytes go first into more frequent rounds, which help more than denser ones.
 void ScaleTraffic(const WorkerOptions& asked, wire::SettingsT& s) {
-  double factor = asked.traffic.value_or(1);
-  if (!(factor > 0)) return;  // CheckOwnOptions refuses it.
+  double factor = s.traffic;
+  if (!(factor > 0)) return;  // CheckSettings refuses it.
   if (factor > 1 && !asked.local_steps) {
     const double steps = std::max(std::round(s.local_steps / factor), 1.0);
     factor *= steps / std::exchange(s.local_steps, static_cast<std::uint32_t>(steps));
@@ -107,7 +107,7 @@ void ApplyPlan(Plan plan, const WorkerOptions& asked, wire::SettingsT& s) {
   constexpr double kSmallDensityPerStep = 0.125;
   s.plan = plan == Plan::kFit ? wire::Plan::Far : static_cast<wire::Plan>(plan);
   if (plan >= Plan::kFar && !s.codecs) s.last_density = kLastDensity;
-  if (plan == Plan::kNear && !asked.density && !s.codecs)
+  if (plan == Plan::kNear && !asked.density && !asked.pull_density && !s.codecs)
     s.small_density = kSmallDensityPerStep * std::min<double>(s.local_steps, 2);
   ScaleTraffic(asked, s);
 }

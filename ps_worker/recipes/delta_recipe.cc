@@ -5,6 +5,7 @@
 #include "gradwire/base/limits.h"
 #include "gradwire/base/log.h"
 #include "gradwire/ps_worker/recipes/device_arrays.h"
+#include "gradwire/schema/guard.h"
 #include "gradwire/schema/settings.h"
 
 namespace gradwire {
@@ -29,27 +30,30 @@ DeltaRecipe::DeltaRecipe(Parts& parts)
        [this](Share share) { return Replica(std::move(share), replica_, {}, session_->pool()); });
 }
 
-// The most that any shard has told of. It is read only between exchanges.
+// It may be read only between exchanges.
 wire::Guard DeltaRecipe::guard() const {
-  wire::Guard most;
-  for (const ShardLink& link : session_->links()) {
-    most = {std::max(most.agreement(), link.guard().agreement()),
-            std::max(most.pressure(), link.guard().pressure())};
-  }
-  return most;
+  wire::Guard all;
+  for (const ShardLink& link : session_->links()) all = Merged(all, link.guard());
+  return all;
+}
+
+// The last round's, which is known before this one's steps unless they overlap it. The first round
+// takes the safe side.
+float DeltaRecipe::agreement() const {
+  if (settings().overlap) return 0;
+  return session_->round() == 0 ? 1 : guard().agreement();
 }
 
 float DeltaRecipe::Boost(const wire::Guard& guard) const {
   std::uint64_t elements = 0;
   for (const std::size_t t : active_) elements += parameters_[t].size();
-  return RoundPlan::Boost(settings(), elements, guard);
+  return RoundPlan::Boost(settings(), elements * fragments_.size(), guard);
 }
 
-// As in the last round. With overlap that may still be on its way.
 double DeltaRecipe::outer_rate() const {
   return OuterRate(settings(),
                    rates_.contributors > 0 ? rates_.contributors : session_->config().world_size,
-                   settings().overlap ? 0 : guard().agreement());
+                   agreement());
 }
 
 // The steps from now on are for `round`.
@@ -204,6 +208,7 @@ Status DeltaRecipe::SetStepsAside() {
 // Sets `active_`, and returns how far ahead their change is to look.
 Result<float> DeltaRecipe::ChooseChange(LocalArrays::Tensors tensors) {
   rates_.Follow(session_->links()[0]);
+  prepared_.agreement = agreement();
   // A fragment's change is that of all steps since its last turn.
   const std::uint64_t earlier =
       steps_due_ * std::min<std::uint64_t>(fragments_.size() - 1, session_->round());

@@ -38,7 +38,7 @@ Status SettlePlan(WorkerOptions& options) {
     LogInfo(R"(these options make the plan "sparse", so steps wait for the network. To keep )",
             R"(a large model's other defaults, add plan="far")");
   }
-  if (!config.former_settings) return {};
+  if (!config.former_settings || options.guard.value_or(1) != 1) return {};
   GRADWIRE_LET(is_sparse, JobHas(*config.former_settings, config, options));
   if (is_sparse) {
     LogInfo(R"(the job was created with plan="sparse", and goes on with it)");

@@ -82,7 +82,7 @@ class Optimizer(Member, Wrapper, Joining):
             self._worker.sync()
 
     def flush(self) -> None:
-        """Under the plans far and fit, exchanges what `close()` would. Every rank calls it."""
+        """Exchanges what `close()` would, except under the plan sparse. Every rank calls it."""
         with self._own_weights(ends_step=True):
             self._replicas.collect_writes()
             with self._updating():

@@ -87,3 +87,22 @@ def test_the_outer_rate_makes_up_only_for_what_noise_takes(start, agree, rate):
 
     plain = distance("plain", plan="near", outer_lr=1)
     assert distance("default") == pytest.approx(rate * plain, rel=0.05)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("agree", [False, True])
+def test_weight_decay_is_as_set_whatever_the_rest_of_the_model_does(start, agree, overlap):
+    shards = start(2)
+
+    def work(rank):
+        model = nn.ParameterList([torch.ones(2000), torch.zeros(20_000)])
+        inner = torch.optim.AdamW(model.parameters(), 0.01, weight_decay=0.5)
+        generator = torch.Generator().manual_seed(0 if agree else rank)
+        with attach(shards, inner, model, rank, 4, overlap=overlap) as optimizer:
+            for _ in range(200):
+                model[0].grad = torch.zeros(2000)
+                model[1].grad = torch.randn(20_000, generator=generator)
+                optimizer.step()
+        return -model[0].mean().log().item()
+
+    assert on_ranks(4, work)[0] == pytest.approx(200 * 0.01 * 0.5, rel=0.06)

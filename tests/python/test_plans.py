@@ -75,6 +75,8 @@ def test_a_plan_that_cannot_be_followed_is_refused():
         (1000, sgd, {"traffic": 0.25}, 1 / 32),
         (1000, adamw, {"traffic": 4}, 1 / 2),
         (1000, sgd, {"traffic": 100}, 1),
+        (1000, sgd, {"plan": "near", "pull_density": 0.01}, 0.005),
+        (1000, sgd, {"density": 0.01, "guard": 8}, 0.01),
         (1000, sgd, {"plan": "near", "density": 0.01, "traffic": 2}, 0.01),
         (1000, sgd, {"plan": "sparse", "warmup_steps": 0, "traffic": 2}, 0.002),
     ],
@@ -250,6 +252,13 @@ def test_a_state_takes_the_local_steps_of_each_job_that_loads_it():
             fit(optimizer, model, steps)
             assert (optimizer.steps, optimizer.round) == (steps, rounds)
             state = copy.deepcopy(optimizer.state_dict())
+
+
+def test_a_worker_with_other_traffic_is_told_the_jobs(start):
+    shards, model = start(), new_model()
+    attach(shards, new_sgd(model), model, traffic=2).close()
+    with pytest.raises(gradwire.MismatchError, match="traffic is 1 in this worker but 2"):
+        attach(shards, new_sgd(model), model, if_exists="resume")
 
 
 def test_a_worker_with_another_plan_is_told_the_jobs(start):
