@@ -64,6 +64,7 @@ TUNING = {
     "autoencoder-lion": Run(AUTOENCODER, data.pixels, Lion, 0.0005, 4, 32, 2000),
     "mlp-sgd-32": Run(CLASSIFIER, data.images, SGD, 0.128, 32, 8, 600),
     "mlp-sgd-skewed": Run(CLASSIFIER, data.images, NESTEROV, 0.128, 8, 16, 1200, skewed=True),
+    "cnn-adamw-skewed": Run(SMALL_CNN, data.images, ADAMW, 0.016, 8, 16, 600, skewed=True),
     "regression-sgd": Run(REGRESSOR, data.measurements, SGD, 1.024, 4, 16, 4000, clip=1),
     "wide-cnn-sgd": Run(partial(models.cnn, 16, 32, 512), data.images, SGD, 0.128, 4, 32, 800),
     "wide-mlp-adamw": Run(WIDE_CLASSIFIER, data.images, ADAMW, 0.004, 4, 32, 800),

@@ -169,3 +169,19 @@ def export(shards, path):
     assert status == 0, output
     with safetensors.safe_open(path, "pt") as file:
         return int(file.metadata()["gradwire.round"]), safetensors.torch.load_file(path)
+
+
+def reshard(start, shards, tmp_path, name, count):
+    for shard in shards:
+        shard.stop()
+    before = files_of(shards)
+    targets = [tmp_path / name / f"shard{i}" for i in range(count)]
+    status, output = cli("reshard", "--from", *(s.data_dir for s in shards[::-1]), "--to", *targets)
+    assert status == 0, output
+    assert files_of(shards) == before
+    return start(count, name)
+
+
+def files_of(shards):
+    paths = (path for shard in shards for path in shard.data_dir.rglob("*"))
+    return {path: path.read_bytes() for path in paths if path.is_file()}

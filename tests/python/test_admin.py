@@ -21,6 +21,7 @@ from support import (
     join,
     new_model,
     on_ranks,
+    reshard,
     train,
 )
 from tools.processes import servers
@@ -196,22 +197,6 @@ def test_a_deleted_job_stays_deleted(start):
     assert job_status(shards[0]) is None
     assert "has no job" in admin("delete", shards)[1]
     train(shards, 1, 2)
-
-
-def files_of(shards):
-    paths = (path for shard in shards for path in shard.data_dir.rglob("*"))
-    return {path: path.read_bytes() for path in paths if path.is_file()}
-
-
-def reshard(start, shards, tmp_path, name, count):
-    for shard in shards:
-        shard.stop()
-    before = files_of(shards)
-    targets = [tmp_path / name / f"shard{i}" for i in range(count)]
-    status, output = cli("reshard", "--from", *(s.data_dir for s in shards[::-1]), "--to", *targets)
-    assert status == 0, output
-    assert files_of(shards) == before
-    return start(count, name)
 
 
 def resume(shards, states, until):

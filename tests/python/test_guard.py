@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from support import attach, digest, on_ranks
+from support import attach, digest, on_ranks, reshard
 
 ELEMENTS = 2**18
 USUAL = 1 / 16
@@ -47,7 +47,7 @@ def test_rounds_get_denser_while_workers_agree_and_only_then(start):
         assert max(densities) == pytest.approx(guard * USUAL)
 
 
-def test_the_guards_decisions_outlive_a_killed_shard_and_a_rewind(start):
+def test_the_guards_decisions_outlive_a_killed_shard_a_rewind_and_a_reshard(start, tmp_path):
     shards, saved, noisy = start(2), {}, range(3, 50)
 
     def disturb(optimizer):
@@ -61,10 +61,10 @@ def test_the_guards_decisions_outlive_a_killed_shard_and_a_rewind(start):
     densities, weights = run(shards, "calm", 50, noisy)
     assert densities[6] > densities[-1]
     assert run(shards, "disturbed", 50, noisy, after=disturb) == (densities, weights)
-    assert run(shards, "disturbed", 50, noisy, saved, if_exists="resume") == (
-        densities[6:],
-        weights,
-    )
+    resumed = run(shards, "disturbed", 50, noisy, saved, if_exists="resume")
+    assert resumed == (densities[6:], weights)
+    moved = reshard(start, shards, tmp_path, "moved", 3)
+    assert run(moved, "disturbed", 7, noisy, saved, if_exists="resume")[0] == densities[6:7]
 
 
 @pytest.mark.parametrize(("agree", "rate"), [(True, 1), (False, 2)])
