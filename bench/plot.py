@@ -55,8 +55,8 @@ def draw_losses(
     figure = Figure(figsize=(7, 4.2), layout="constrained")
     axes = figure.add_subplot()
     for marker, (name, each) in zip(MARKERS, points.items(), strict=False):
-        style = {"color": OURS} if name == "gradwire" else {"color": THEIRS, "linestyle": ""}
-        axes.plot(*zip(*each, strict=True), marker=marker, label=name, **style)
+        color, line = (OURS, "-") if name == "gradwire" else (THEIRS, "")
+        axes.plot(*zip(*each, strict=True), color=color, linestyle=line, marker=marker, label=name)
     axes.axhline(dense_loss, color=THEIRS, linestyle=":", label="dense, at 8 bytes")
     axes.set(xlabel="bytes for each element, worker and step, both ways", ylabel="held-out loss")
     axes.set_xlim(0, None)

@@ -47,7 +47,14 @@ def main(arguments: Sequence[str]) -> None:
     for seed in args.seeds:
         first = None
         for method in args.methods:
-            trial = Trial("cnn", seed, TASKS["cnn"].rate, method, dense_steps=args.dense_steps)
+            trial = Trial(
+                "cnn",
+                seed,
+                TASKS["cnn"].rate,
+                method,
+                {"plan": "sparse"},
+                dense_steps=args.dense_steps,
+            )
             steps, seconds = race(trial, args.accuracy, args.mbits * MBIT)
             first = first or seconds
             table.add(seed, names[method], steps, seconds, first / seconds)

@@ -148,7 +148,7 @@ Status SetDelta(const WorkerOptions& options, Plan plan, wire::SettingsT& s) {
     s.outer_growth = DefaultOuterGrowth(s, plan);
     if (plan >= Plan::kFar) s.most_outer_growth = kMostFarOuterGrowth;
     if (plan == Plan::kNear) {
-      s.outer_growth = 1;
+      s.outer_growth = ShareForLocalSteps(s, plan);
       s.outer_restraint = kOuterRestraint;
     }
   }
