@@ -69,7 +69,9 @@ Result<Plan> PlanOf(const WorkerOptions& options) {
   if (chosen > static_cast<std::size_t>(Plan::kFit)) {
     if (!LeavesPlanOpen(options) || IsTuned(options)) return Plan::kSparse;
     const bool far = options.optimizer.elements >= kLargeModel && options.overlap.value_or(true);
-    return far ? Plan::kFar : Plan::kNear;
+    if (far) return Plan::kFar;
+    // Near's SGD relies on each step arriving at once.
+    return options.overlap == true && !options.optimizer.adaptive ? Plan::kSparse : Plan::kNear;
   }
   if (AllowsDelta(options) || static_cast<Plan>(chosen) == Plan::kSparse)
     return static_cast<Plan>(chosen);
@@ -98,7 +100,7 @@ WorkerOptions UnderPlan(Plan plan, WorkerOptions o) {
   if (o.optimizer.adaptive) return o;
   if (!near) o.lookahead = o.lookahead.value_or(0);
   // A residual leans toward its worker's own data, and a gradient taken there is biased.
-  if (near && o.local_steps == 1) o.residual_share = o.residual_share.value_or(0);
+  if (near && o.local_steps == 1 && !*o.overlap) o.residual_share = o.residual_share.value_or(0);
   return o;
 }
 

@@ -39,6 +39,7 @@ def take_steps(optimizer, model, steps):
         (LARGE, sgd, {"quorum": 1}, 1),
         (LARGE - 1, adamw, {}, 4),
         (100, sgd, {}, 8),
+        (100, sgd, {"overlap": True}, 4),
         (100, sgd, {"plan": " Far"}, 1),
         (LARGE, adamw, {"plan": "sparse"}, 4),
         (LARGE, adamw, {"overlap": False}, 4),
