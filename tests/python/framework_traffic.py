@@ -68,7 +68,7 @@ def lightning(stock, folder, steps):
     model = Classifier()
     trainer = pl.Trainer(
         accelerator="cpu",
-        strategy="ddp" if stock else Strategy(),
+        strategy="ddp" if stock else Strategy(plan="sparse"),
         devices=1,
         num_nodes=2,
         max_steps=steps,
