@@ -236,6 +236,23 @@ Result<Launch> Launch::Find(const LaunchHints& hints) {
   return Launch{static_cast<std::uint32_t>(own), static_cast<std::uint32_t>(ranks), size.origin};
 }
 
+Result<std::optional<Launch>> Launch::OfSite() {
+  const std::string text = Environment("GRADWIRE_SITE");
+  if (text.empty()) return std::optional<Launch>();
+  std::istringstream words(text);
+  std::int64_t site = 0;
+  std::int64_t sites = 0;
+  char slash = 0;
+  words >> site >> slash >> sites;
+  if (words.fail() || !words.eof() || slash != '/' || site < 1 || site > sites ||
+      sites > kMaxWorkers) {
+    return Error(StatusCode::kInvalidArgument, "GRADWIRE_SITE is ", Quote(text), ", but must be ",
+                 "like 2/3 for the second of three sites, with at most ", kMaxWorkers);
+  }
+  return std::optional(Launch{static_cast<std::uint32_t>(site - 1),
+                              static_cast<std::uint32_t>(sites), "GRADWIRE_SITE"});
+}
+
 Result<Venue> Venue::Find(std::optional<std::int64_t> world_size) {
   GRADWIRE_LET(group, GroupOfJob(RuntimeSource()(), world_size));
   if (!world_size) {

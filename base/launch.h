@@ -40,6 +40,9 @@ struct Launch {
   // of 1.
   static Result<Launch> Find(const LaunchHints& hints = {});
 
+  // A site's place among the sites of its job, from GRADWIRE_SITE. A site is one worker.
+  static Result<std::optional<Launch>> OfSite();
+
   std::uint32_t rank = 0;
   std::uint32_t world_size = 1;
   std::string origin;  // Of the world size, for errors.

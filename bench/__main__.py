@@ -7,6 +7,7 @@ NAMES = [
     "links",
     "home",
     "home_race",
+    "sites",
     "fill",
     "race",
     "scale",

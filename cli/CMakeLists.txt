@@ -1,5 +1,5 @@
 gradwire_component(commands
-  SOURCES connect.cc delete.cc export.cc import.cc reshard.cc safetensors.cc serve.cc status.cc
+  SOURCES connect.cc delete.cc doctor.cc export.cc host.cc import.cc reshard.cc safetensors.cc serve.cc status.cc
           token.cc
   PUBLIC gradwire::worker gradwire::monitoring gradwire::storage
   PRIVATE nlohmann_json::nlohmann_json)

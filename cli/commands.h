@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <vector>
 
 #include "gradwire/base/status.h"
+#include "gradwire/transport/address.h"
 
 // The subcommands of the gradwire program, with their arguments as typed. main.cc explains each.
 namespace gradwire::cli {
@@ -25,6 +27,21 @@ struct ServeArguments {
   std::string log_format = "text";
 };
 
+struct HostArguments {
+  std::uint32_t sites = 2;
+  std::string job = "run-1";
+  std::string address;
+  std::string listen = "0.0.0.0:7600";
+  std::string http = "127.0.0.1:7700";
+  std::string data_dir = "gradwire-data";
+};
+
+struct DoctorArguments {
+  std::uint64_t parameters = 0;
+  double step_seconds = 0;
+  std::string optimizer = "adamw";
+};
+
 struct FleetArguments {
   std::string servers;
   std::string job;
@@ -38,7 +55,13 @@ struct ReshardArguments {
   std::string job;
 };
 
-Status Serve(const ServeArguments& arguments);
+// `ready` is called with the address, once the shard serves there.
+Status Serve(const ServeArguments& arguments,
+             const std::function<void(const Address&)>& ready = {});
+
+// `serve` has the defaults for all that `arguments` leave out.
+Status Host(const HostArguments& arguments, ServeArguments serve);
+Status Doctor(const FleetArguments& arguments, const DoctorArguments& model);
 Status PrintStatus(const FleetArguments& arguments, bool json);
 Status Delete(const FleetArguments& arguments);
 Status Export(const FleetArguments& arguments, const std::string& path, bool allow_stale);

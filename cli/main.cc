@@ -1,5 +1,6 @@
 
 #include <CLI/CLI.hpp>
+#include <cmath>
 #include <iostream>
 
 #include "gradwire/base/limits.h"
@@ -130,13 +131,43 @@ CLI::App* AddFleetCommand(CLI::App& app, const std::string& name, const std::str
   CLI::App& command = *app.add_subcommand(name, purpose);
   command.add_option("--servers", a->servers, "host:port,host:port in shard order")
       ->default_val("127.0.0.1:7600");
-  command.add_option("--job", a->job, "The job's name")->required(name != "status");
+  command.add_option("--job", a->job, "The job's name")
+      ->required(name != "status" && name != "doctor");
   AddTokenFile(command, a->token_file);
   ReadEnvironment(command);
   command.add_option("--timeout", a->timeout, "Seconds to wait for a silent shard")
       ->capture_default_str()
       ->check(Seconds());
   return command.callback([&status, a, run = std::move(run)] { status = run(*a); });
+}
+
+CLI::App* AddHost(CLI::App& app, HostArguments& a) {
+  CLI::App& host = *app.add_subcommand("host", "Serve a job, and print a line for each site");
+  host.option_defaults()->always_capture_default();
+  host.add_option("--sites", a.sites, "How many sites train from the start")
+      ->transform(Decimal)
+      ->check(CLI::Range(1U, kMaxWorkers));
+  host.add_option("--job", a.job, "The job's name");
+  host.add_option("--address", a.address, "The host, or host:port, that the sites dial");
+  host.add_option("--listen", a.listen, "host:port for the sites");
+  host.add_option("--http", a.http, "host:port for the live page, /metrics and the probes");
+  host.add_option("--data-dir", a.data_dir, "Where the jobs and the admin secret are stored");
+  return &host;
+}
+
+void AddModel(CLI::App& doctor, DoctorArguments& a) {
+  const std::map<std::string, double> units = {{"k", 1e3}, {"m", 1e6}, {"b", 1e9}};
+  doctor
+      .add_option_function<double>(
+          "--parameters", [&a](double count) { a.parameters = std::llround(count); },
+          "How many the model trains, such as 124M or 1.5B")
+      ->transform(CLI::AsNumberWithUnit(units).description(""))
+      ->check(CLI::Range(1.0, static_cast<double>(kMaxModelElements)).description(""));
+  doctor.add_option("--step-seconds", a.step_seconds, "What a step takes at this site alone")
+      ->check(Seconds());
+  doctor.add_option("--optimizer", a.optimizer, "Choose adamw for any adaptive one")
+      ->capture_default_str()
+      ->transform(CLI::IsMember({"adamw", "sgd"}, CLI::ignore_case));
 }
 
 int Main(int argc, char** argv) {
@@ -149,6 +180,13 @@ int Main(int argc, char** argv) {
   ServeArguments serve;
   const CLI::App* const server = AddServe(app, serve)->callback([&] { status = Serve(serve); });
   app.config_formatter(std::make_shared<ServeConfig>(*server));
+
+  HostArguments host;
+  AddHost(app, host)->callback([&, defaults = serve] { status = Host(host, defaults); });
+  DoctorArguments model;
+  AddModel(*AddFleetCommand(app, "doctor", "Test the path to the shards", status,
+                            [&](const FleetArguments& a) { return Doctor(a, model); }),
+           model);
 
   bool json = false;
   AddFleetCommand(app, "status", "Show the shards and their jobs", status,

@@ -54,7 +54,7 @@ ShardOptions ShardOptionsOf(const ServeArguments& arguments, const std::optional
 
 }  // namespace
 
-Status Serve(const ServeArguments& arguments) {
+Status Serve(const ServeArguments& arguments, const std::function<void(const Address&)>& ready) {
   HandleSignals();
   GRADWIRE_TRY(ConfigureLog(arguments.log_level, arguments.log_format));
   GRADWIRE_LET(token, Token::Find({}, arguments.token_file));
@@ -97,6 +97,7 @@ Status Serve(const ServeArguments& arguments) {
           " listening on ", server.address().ToString(),
           token ? " with a token" : " without a token",
           http ? Cat(", HTTP on ", http->address().ToString()) : "");
+  if (ready) ready(server.address());
   const Status served = server.Run(stop_requested);
   if (http) http->SetSource({});
   stop_requested = true;  // Also after an error, which a wait for room must not keep from ending.

@@ -102,9 +102,8 @@ Message Catalog::Absent(const std::string& name) const {
   wire::AbsentT absent{.boot_nonce = boot_nonce_};
   const auto staged = staged_.find(name);
   if (staged != staged_.end() && staged->second.idle < kTransferLull) {
-    const std::span slices(staged->second.slices);
-    absent.arrived_bytes = SliceBytes(slices.first(staged->second.filled));
-    absent.expected_bytes = SliceBytes(slices);
+    absent.arrived_bytes = staged->second.arrived_bytes;
+    absent.expected_bytes = SliceBytes(staged->second.slices);
   }
   return absent;
 }
@@ -151,9 +150,16 @@ std::optional<Message> Catalog::Refusal(const std::string& name, const wire::Upl
                               " exists. Choose another name, or delete it first"));
 }
 
-Message Catalog::OnUpload(const std::string& name, const wire::UploadT& upload) {
+Message Catalog::OnUpload(const std::string& name, const wire::UploadT& upload,
+                          const wire::Part* part) {
   if (std::optional<Message> refusal = Refusal(name, upload)) return std::move(*refusal);
   DropSilentUploads(kTransferTimeout);
+  // Parts must not make one model of the weights of several rounds.
+  std::erase_if(staged_, [&](const auto& entry) {
+    const wire::UploadT& other = entry.second.upload;
+    return part != nullptr && entry.first == name && other.uploader == upload.uploader &&
+           (other.round != upload.round || other.job->generation != upload.job->generation);
+  });
   if (const auto other = staged_.find(name); other != staged_.end()) {
     if (other->second.upload.uploader == upload.uploader) return wire::DoneT();
     // Replicas that race to re-seed, and hosts that race to create, must let the first finish.
@@ -182,12 +188,14 @@ Message Catalog::OnUpload(const std::string& name, const wire::UploadT& upload) 
 }
 
 Message Catalog::OnUploadPage(const std::string& name, const wire::UploadPageT& page,
-                              const Frames& payload) {
+                              const Frames& payload, const wire::Part* part) {
   const auto found = staged_.find(name);
   if (found == staged_.end() || found->second.upload.uploader != page.uploader) {
     return wire::StaleT();
   }
-  const std::span slices(found->second.slices);
+  const Portion portion = found->second.state->PortionOf(part);
+  const Slices own = portion.Of(found->second.slices);
+  const std::span slices(own);
   found->second.idle = {};
   found->second.dense_bytes += TotalBytes(payload);
   const Status written =
@@ -198,15 +206,17 @@ Message Catalog::OnUploadPage(const std::string& name, const wire::UploadPageT& 
     const std::optional<Stub> stub = Stub::From(payload[i].view());
     if (stub && !stub->frozen && found->second.upload.round > 0)
       return FailureMessage(Error(StatusCode::kCorrupt, "only a new job can do without weights"));
-    const Status set = found->second.state->SetStub(page.first + i, stub);
+    const Status set = found->second.state->SetStub(portion.InShare(page.first + i), stub);
     if (!set.ok()) return FailureMessage(set);
   }
-  std::size_t& filled = found->second.filled;
-  if (page.first <= filled) filled = std::max(filled, page.first + payload.size());
+  std::size_t& filled = found->second.filled[portion.part().index()];
+  for (; page.first <= filled && filled < page.first + payload.size(); ++filled)
+    found->second.arrived_bytes += slices[filled].size_bytes();
   return wire::DoneT();
 }
 
-Message Catalog::OnCommit(const std::string& name, const wire::CommitT& commit) {
+Message Catalog::OnCommit(const std::string& name, const wire::CommitT& commit,
+                          const wire::Part* part) {
   const auto found = staged_.find(name);
   if (found == staged_.end() || found->second.upload.uploader != commit.uploader) {
     const Entry* const entry = Find(name);
@@ -214,14 +224,22 @@ Message Catalog::OnCommit(const std::string& name, const wire::CommitT& commit) 
                       entry->job->state().spec().generation == commit.generation;
     return done ? DoneOnceDurable(name) : wire::StaleT();
   }
-  Staged staged = std::move(staged_.extract(found).mapped());
+  auto node = staged_.extract(found);
+  Staged& staged = node.mapped();
   const wire::UploadT& upload = staged.upload;
   if (std::optional<Message> refusal = Refusal(name, upload)) return std::move(*refusal);
-  if (HashSlices(staged.slices, pool_, staged.state->stubs()) != commit.hash) {
+  const Portion portion = staged.state->PortionOf(part);
+  const Slices slices = portion.Of(staged.slices);
+  if (staged.committed.insert(portion.part().index()).second &&
+      HashSlices(slices, pool_, portion.Of(staged.state->stubs())) != commit.hash) {
     // A late copy of an Upload may have begun it anew after a restart.
-    if (staged.filled < staged.slices.size()) return wire::StaleT();
+    if (staged.filled[portion.part().index()] < slices.size()) return wire::StaleT();
     return FailureMessage(Error(StatusCode::kCorrupt, "the uploaded weights have a wrong hash, so ",
                                 "they changed on the way or while being sent. Nothing was stored"));
+  }
+  if (staged.committed.size() < portion.part().count()) {
+    staged_.insert(std::move(node));
+    return WaitMessage("the other ranks of this island to upload their weights");
   }
 
   wire::LedgerT ledger = NewLedger(upload.round, *upload.founders);

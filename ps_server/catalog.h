@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 
 #include "gradwire/base/random.h"
@@ -57,10 +58,11 @@ class Catalog {
   // The response about a job that this shard does not have, or has lost.
   [[nodiscard]] Message Absent(const std::string& name) const;
 
-  Message OnUpload(const std::string& name, const wire::UploadT& upload);
+  // The parts of a rank make one upload together, which takes effect when all have committed.
+  Message OnUpload(const std::string& name, const wire::UploadT& upload, const wire::Part* part);
   Message OnUploadPage(const std::string& name, const wire::UploadPageT& page,
-                       const Frames& payload);
-  Message OnCommit(const std::string& name, const wire::CommitT& commit);
+                       const Frames& payload, const wire::Part* part);
+  Message OnCommit(const std::string& name, const wire::CommitT& commit, const wire::Part* part);
   Message OnDelete(const std::string& name);
 
   // Takes what a ping says of transfers. The response is the job's business.
@@ -85,7 +87,9 @@ class Catalog {
     Millis idle{0};
     std::uint64_t bytes = 0;
     std::uint64_t dense_bytes = 0;
-    std::size_t filled = 0;  // So many slices have come.
+    std::uint64_t arrived_bytes = 0;              // Of the slices that have come.
+    std::map<std::uint32_t, std::size_t> filled;  // By part: how many those are.
+    std::set<std::uint32_t> committed;            // Parts.
   };
 
   [[nodiscard]] std::uint64_t FreeBytes() const;

@@ -29,11 +29,22 @@ Status CheckRound(std::uint64_t round) {
   return Require(round <= kMaxRound, "an impossible round");
 }
 
+bool IsWeight(float weight) { return weight >= 0.5 / kMaxWeight && weight <= kMaxWeight; }
+
 Status CheckMerges(const wire::ContributeT& contribute, const Frames& payload) {
+  GRADWIRE_TRY(Require(IsWeight(contribute.weight), "an impossible weight"));
   GRADWIRE_TRY(Require(contribute.merges.size() == payload.size(), "frames without a rule"));
   return Require(std::all_of(contribute.merges.begin(), contribute.merges.end(),
                              [](wire::Merge merge) { return merge <= wire::Merge::MAX; }),
                  "an unknown rule");
+}
+
+Status CheckWork(const wire::PushT& push) {
+  GRADWIRE_TRY(Require(push.steps <= kMaxLocalSteps, "too many steps"));
+  GRADWIRE_TRY(Require(push.note.size() <= kMaxNoteBytes, "too long a note"));
+  return Require(IsWeight(push.weight) && push.pace >= 0.5 / kMaxLocalSteps && push.pace <= 1 &&
+                     push.step_seconds >= 0 && push.step_seconds <= kMaxSeconds,
+                 "an impossible weight or pace");
 }
 
 Status CheckReport(const wire::ReportT& report) {
@@ -50,13 +61,20 @@ Status CheckReport(const wire::ReportT& report) {
 
 Status CheckRequest(const Message& request, wire::Place place) {
   if (request.As<wire::InspectT>() != nullptr) return {};
+  if (const auto* echo = request.As<wire::EchoT>())
+    return Require(echo->bytes <= kMaxEchoBytes, "too long an echo");
   // Such a ping follows an Inspect of all jobs.
   if (request.As<wire::PingT>() != nullptr && request.header.job.empty()) return {};
   GRADWIRE_TRY(CheckName("the job's name", request.header.job, kMaxJobNameBytes));
+  if (const wire::Part* const part = request.header.part.get()) {
+    GRADWIRE_TRY(Require(
+        part->index() < part->count() && part->count() <= kMaxParts && !request.header.deposit,
+        "an impossible part"));
+  }
   if (request.header.report) GRADWIRE_TRY(CheckReport(*request.header.report));
   if (const auto* push = request.As<wire::PushT>()) {
     GRADWIRE_TRY(Require(push->base <= push->round, "a base after its round"));
-    GRADWIRE_TRY(Require(push->steps <= kMaxLocalSteps, "too many steps"));
+    GRADWIRE_TRY(CheckWork(*push));
     GRADWIRE_TRY(Require(
         push->fitting_steps <= kMaxLocalSteps && (!push->cadence || IsPossible(*push->cadence)),
         "an impossible plan"));
@@ -112,7 +130,7 @@ std::size_t PayloadFramesOf(const Frame& header) {
   static_cast<void>(Decode({header}, request));  // Which misses the payload.
   const Body kind = request.header.body.type;
   const bool has_payload = kind == Body::Push || kind == Body::UploadPage ||
-                           kind == Body::Contribute || kind == Body::Fill;
+                           kind == Body::Contribute || kind == Body::Fill || kind == Body::Echo;
   return has_payload ? request.header.frames : 0;
 }
 

@@ -43,7 +43,7 @@ bool IsTransfer(const Message& request) {
 bool OnlyLooks(const Message& request) {
   if (const auto* want = request.As<wire::WantT>()) return want->worker->incarnation() == 0;
   return IsObserversDownload(request) || request.As<wire::InspectT>() != nullptr ||
-         request.As<wire::DescribeT>() != nullptr;
+         request.As<wire::DescribeT>() != nullptr || request.As<wire::EchoT>() != nullptr;
 }
 
 // All that is worth doing on a connection that is about to be closed.
@@ -111,7 +111,8 @@ void Shard::OnMessage(const Peer& from, const Frames& frames) {
   } else {
     std::string& name = request.header.job;
     if (request.header.deposit && IsTransfer(request)) name = DepositOf(name);
-    const std::string counted_for = request.As<wire::InspectT>() == nullptr ? name : "";
+    const std::string counted_for =
+        request.As<wire::InspectT>() || request.As<wire::EchoT>() ? "" : name;
     if (auto response = Route(origin, request))
       Respond(counted_for, {origin, std::move(*response)});
     catalog_->CountRequest(counted_for, WireBytes(frames, options_.token.has_value()));
@@ -177,11 +178,16 @@ std::optional<Message> Shard::Route(const Origin& origin, Message& request) {
     std::erase_if(status.jobs, [&](const auto& job) { return !name.empty() && job->name != name; });
     return status;
   }
-  if (const auto* upload = request.As<wire::UploadT>()) return catalog_->OnUpload(name, *upload);
+  if (const auto* echo = request.As<wire::EchoT>())
+    return Message(wire::DoneT(), {Frame(Bytes(echo->bytes))});
+  const wire::Part* const part = request.header.part.get();
+  if (const auto* upload = request.As<wire::UploadT>())
+    return catalog_->OnUpload(name, *upload, part);
   if (const auto* page = request.As<wire::UploadPageT>()) {
-    return catalog_->OnUploadPage(name, *page, request.payload);
+    return catalog_->OnUploadPage(name, *page, request.payload, part);
   }
-  if (const auto* commit = request.As<wire::CommitT>()) return catalog_->OnCommit(name, *commit);
+  if (const auto* commit = request.As<wire::CommitT>())
+    return catalog_->OnCommit(name, *commit, part);
   if (request.As<wire::DeleteT>() != nullptr) return catalog_->OnDelete(name);
   if (const auto* ping = request.As<wire::PingT>()) catalog_->OnPing(name, *ping);
 

@@ -64,6 +64,16 @@ struct DeviceOptions {
   bool always_waits = false;  // No call returns before its work on the device has ended.
 };
 
+// For one of several processes that are one rank, each with a part of the model. They make the same
+// calls in the same order, and agree on their Stance in between. schema/parts.h has the division.
+struct PartOptions {
+  std::uint32_t index = 0;
+  std::uint32_t count = 1;
+  std::uint64_t seed = 0;  // The same in all of them, and in no other process.
+};
+
+inline constexpr double kAutoPace = 0;
+
 // schema/options.inc lists the fields, such as `std::optional<double> density`, and
 // docs/reference/options.md explains them.
 struct WorkerOptions {

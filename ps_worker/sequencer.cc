@@ -1,5 +1,8 @@
 #include "gradwire/ps_worker/sequencer.h"
 
+#include <cmath>
+
+#include "gradwire/base/limits.h"
 #include "gradwire/base/log.h"
 #include "gradwire/schema/settings.h"
 #include "gradwire/schema/status_report.h"
@@ -120,6 +123,7 @@ void Sequencer::EndStep() {
   const bool warming_up = stats().steps < config.settings.warmup_steps;
   if (const auto advice = waits_.EndStep(clock_(), warming_up, session_.config().fits_link))
     LogInfo("rank ", config.rank, ": ", *advice);
+  recipe_->NoteStepSeconds(waits_.step_seconds());
 }
 
 void Sequencer::Stand() {
@@ -273,6 +277,44 @@ Status Sequencer::Sync() {
   return session_.holds_weights() ? state_sync_.Refresh() : Status();
 }
 
+Status Sequencer::Prepare() {
+  GRADWIRE_TRY(Begin());
+  return Settle();
+}
+
+Stance Sequencer::stance() const {
+  return {runtime_.exchanging() ? 0 : session_.round(), recipe_->steps_due(),
+          edits_ != nullptr && edits_->any_ever(), stop_signals_.recent()};
+}
+
+void Sequencer::Align(const Stance& agreed) {
+  agreed_ = agreed;
+  if (!runtime_.exchanging()) session_.SkipTo(agreed.round);
+  recipe_->SetStepsDue(agreed.steps_due);
+}
+
+Result<Bytes> Sequencer::Notes() {
+  GRADWIRE_TRY(runtime_.CheckOpen());
+  const wire::SettingsT& settings = session_.config().settings;
+  if (RoundsCloseEarly(settings) || settings.max_staleness > 0) {
+    return Error(StatusCode::kInvalidArgument,
+                 "the sampler needs every worker in every round. Use ",
+                 "pace in place of quorum, round_deadline or max_staleness");
+  }
+  GRADWIRE_TRY(Settle());
+  GRADWIRE_TRY(session_.RequireRevision("the sampler"));
+  return session_.links()[0].workforce().notes;
+}
+
+Status Sequencer::SetNote(Bytes note) {
+  GRADWIRE_TRY(Notes().status());
+  if (note.size() > kMaxNoteBytes)
+    return Error(StatusCode::kLimit, "a note can have ", kMaxNoteBytes, " bytes, not ",
+                 note.size());
+  recipe_->SetNote(std::move(note));
+  return {};
+}
+
 Result<bool> Sequencer::Checkpoint() {
   GRADWIRE_TRY(Begin());
   GRADWIRE_TRY(Settle());
@@ -357,7 +399,7 @@ Status Sequencer::Flush() {
   if (session_.config().settings.plan == wire::Plan::Sparse) return {};
   GRADWIRE_TRY(Settle());
   GRADWIRE_TRY(edits_->Notice());
-  if (!recipe_->has_steps_to_push() || edits_->any_ever()) return {};
+  if (!recipe_->has_steps_to_push() || edits_->any_ever() || agreed_.edited) return {};
   GRADWIRE_TRY(recipe_->PrepareLast(/*keeps=*/false));
   GRADWIRE_TRY(recipe_->BeneathEdits(Edits::Work::kStep, [this] {
     return recipe_->PushLast(*this, /*pushes=*/true, /*as_saved=*/false);
@@ -371,11 +413,16 @@ Status Sequencer::Close(bool finished) {
   GRADWIRE_TRY(Settle());
   const bool has_steps = recipe_->has_steps_to_push();
   // Where this rank's edits have ended, another's may not have, and come in the last round.
-  const bool has_edits = edits_ != nullptr && edits_->any_ever();
-  // A trainer that is to resume from its state needs the job to stay at that round.
-  const bool pushes = (has_steps || has_edits) && !(stop_signals_.recent() && state_saved_);
+  const bool has_edits = stance().edited || agreed_.edited;
+  const bool pushes = (has_steps || has_edits) && !IsPreempted();
   last_step_ = stats().steps;
-  return Leave(pushes, /*interrupted=*/!finished || stop_signals_.any());
+  return Leave(pushes, /*interrupted=*/!finished || stop_signals_.any() || agreed_.stopping);
+}
+
+// Such a trainer resumes from its state, so the job must stay at that round. It has no time for an
+// upload either, and its state has the weights.
+bool Sequencer::IsPreempted() const {
+  return (stop_signals_.recent() || agreed_.stopping) && state_saved_;
 }
 
 Status Sequencer::Leave(bool pushes, bool interrupted) {
@@ -386,9 +433,7 @@ Status Sequencer::Leave(bool pushes, bool interrupted) {
     GRADWIRE_TRY(recipe_->PushLast(*this, pushes, model_saved_));
     GRADWIRE_TRY(runtime_.Run(session_.Drain()).status());
     GRADWIRE_TRY(averager_.Close(keeps));
-    // A preempted trainer has no time for the upload, and its state has the weights.
-    if (!(stop_signals_.recent() && state_saved_))
-      GRADWIRE_TRY(runtime_.Run(session_.AwaitWeights()).status());
+    if (!IsPreempted()) GRADWIRE_TRY(runtime_.Run(session_.AwaitWeights()).status());
     AttachReport();
     GRADWIRE_LET(alone, runtime_.Run(session_.Leave(/*finished=*/true, interrupted)));
     last = alone;
@@ -408,11 +453,11 @@ Status Sequencer::Leave(bool pushes, bool interrupted) {
 
 void Sequencer::LogSummary() {
   const WorkerStats last = stats();
-  if (waits_.seconds() <= 0) return;
+  if (waits_.seconds() <= 0 || !session_.config().is_first_part()) return;
   LogInfo("rank ", session_.config().rank, " closes at step ", last.steps, ". It trained for ",
           std::lround(waits_.seconds()), " s, waited ", std::lround(100 * last.waiting_share),
           "% of that, and moved ", Megabytes(Real(last)), " where float32 would take ",
-          Megabytes(Dense(last)));
+          Megabytes(Dense(last)), session_.config().part ? ", for the first of its parts" : "");
 }
 
 void Sequencer::Abandon() {
@@ -442,9 +487,11 @@ WorkerStats Sequencer::stats() {
   stats.compress_seconds = reporter_.encode_seconds();
   stats.exchange_seconds = waits_.waited();
   stats.waiting_share = waits_.share();
-  stats.steps = last_step_.value_or(StepsBefore(recipe_->cadence(), stats.round) /
-                                        recipe_->rounds_per_step() +
-                                    recipe_->local_steps().taken);
+  // One of this worker's steps may stand for several of the job's.
+  const auto begun =
+      static_cast<std::uint64_t>(std::round(recipe_->local_steps().taken / recipe_->pace()));
+  stats.steps = last_step_.value_or(
+      StepsBefore(recipe_->cadence(), stats.round) / recipe_->rounds_per_step() + begun);
   return stats;
 }
 

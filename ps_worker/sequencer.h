@@ -37,6 +37,11 @@ class Sequencer final : private Rounds {
   void NoteSaved() { model_saved_ = true; }
   Status Sync();
   Status Flush();
+  Status Prepare();
+  [[nodiscard]] Stance stance() const;
+  void Align(const Stance& agreed);
+  Result<Bytes> Notes();
+  Status SetNote(Bytes note);
   Result<bool> Checkpoint();
   Result<WorkerState> State();
   Result<bool> Load(const WorkerState& saved);
@@ -80,6 +85,7 @@ class Sequencer final : private Rounds {
   Task<> MeasuredExchange();
   Task<> PreparedExchange(Work prepare);
   Status Realign();
+  [[nodiscard]] bool IsPreempted() const;
   Status Leave(bool pushes, bool interrupted);
 
   const std::unique_ptr<Recipe> recipe_;
@@ -105,6 +111,7 @@ class Sequencer final : private Rounds {
   StopSignals stop_signals_;
   bool model_saved_ = false;  // Since the last step, as is the next.
   bool state_saved_ = false;
+  Stance agreed_;                           // With this rank's other parts.
   std::optional<std::uint64_t> last_step_;  // Once it closes.
 };
 

@@ -24,8 +24,10 @@ enum class Scheme {
 struct Parameter {
   std::string name;
   std::vector<std::int64_t> shape;
-  std::span<float> values;  // The worker updates these in place, for as long as it is open.
-  bool frozen = false;      // It is not expected to change, so it need not be uploaded.
+  // The worker updates these in place, for as long as it is open. With WorkerOptions::part, they
+  // are only that part's Stretch.
+  std::span<float> values;
+  bool frozen = false;  // It is not expected to change, so it need not be uploaded.
 };
 
 // As in torch.optim.SGD.
@@ -76,6 +78,15 @@ struct StepOrder {
   // For weight decay that does not pass through the gradient. The outer rate multiplies it back.
   double decay_scale = 1;
   bool weights_written = false;  // The worker may have changed the parameters in this call.
+};
+
+// What the parts of one rank must agree on, though each finds it out for itself. All take the
+// highest of each field.
+struct Stance {
+  std::uint64_t round = 0;  // 0 while an exchange is in the background.
+  std::uint32_t steps_due = 0;
+  bool edited = false;
+  bool stopping = false;  // For a signal.
 };
 
 struct WorkerStats {
@@ -145,6 +156,7 @@ struct WorkerState {
   std::uint64_t missed_rounds = 0;  // Those that the job has closed without this trainer.
   // The fields of a Cadence in job.fbs. All are 0 in a state that is older than those.
   std::array<std::uint64_t, 5> cadence = {};
+  float workers = 0;  // How many equal ones the job last amounted to, if that is known.
 };
 
 }  // namespace gradwire

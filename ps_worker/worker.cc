@@ -1,7 +1,9 @@
 #include "gradwire/ps_worker/worker.h"
 
+#include "gradwire/base/limits.h"
 #include "gradwire/base/log.h"
 #include "gradwire/ps_worker/config/defaults.h"
+#include "gradwire/ps_worker/config/parameters.h"
 #include "gradwire/ps_worker/encoding/placement.h"
 #include "gradwire/ps_worker/rpc/socket_driver.h"
 #include "gradwire/ps_worker/sequencer.h"
@@ -51,6 +53,21 @@ Result<std::optional<int>> Worker::DeviceFor(const WorkerOptions& options,
   GRADWIRE_TRY(ConfigureLogFromEnvironment());
   GRADWIRE_LET(settings, SettingsFrom(options));
   return options.on_device ? ChooseDevice(settings, places) : std::nullopt;
+}
+
+Result<std::vector<std::vector<Stretch>>> Worker::Divide(const WorkerOptions& options,
+                                                         const std::vector<Parameter>& parameters,
+                                                         std::uint32_t most) {
+  GRADWIRE_LET(config, WorkerConfig::From(options));
+  GRADWIRE_LET(model, ModelOf(parameters, /*needs_values=*/false));
+  const auto shards = static_cast<std::uint32_t>(config.embedded ? 1 : config.servers.size());
+  GRADWIRE_LET(parts, StretchesOf(model, shards, std::clamp(most, 1U, kMaxParts)));
+  for (std::vector<Stretch>& part : parts) {
+    const std::vector<Stretch> by_tensor = part;
+    for (std::size_t i = 0; i < part.size(); ++i)
+      part[i] = by_tensor[model.Find(parameters[i].name)];
+  }
+  return std::move(parts);
 }
 
 Result<std::unique_ptr<Worker>> Worker::Connect(const WorkerOptions& options,
@@ -139,6 +156,11 @@ Status Worker::Report(std::string_view name, double value) {
 
 Status Worker::Sync() { return impl_->Published(impl_->Sync()); }
 Status Worker::Flush() { return impl_->Published(impl_->Flush()); }
+Status Worker::Prepare() { return impl_->Published(impl_->Prepare()); }
+Stance Worker::stance() const { return impl_->stance(); }
+void Worker::Align(const Stance& agreed) { impl_->Align(agreed); }
+Status Worker::SetNote(Bytes note) { return impl_->Published(impl_->SetNote(std::move(note))); }
+Result<Bytes> Worker::Notes() { return impl_->Published(impl_->Notes()); }
 Result<bool> Worker::Checkpoint() { return impl_->Published(impl_->Checkpoint()); }
 Result<WorkerState> Worker::State() { return impl_->State(); }
 Result<bool> Worker::Load(const WorkerState& state) { return impl_->Published(impl_->Load(state)); }

@@ -10,6 +10,7 @@
 #include "gradwire/base/status.h"
 #include "gradwire/ps_worker/options.h"
 #include "gradwire/ps_worker/types.h"
+#include "gradwire/schema/parts.h"
 
 namespace gradwire {
 
@@ -36,6 +37,12 @@ class Worker {
   // caller stages its arrays through the host, and the first time this logs why.
   static Result<std::optional<int>> DeviceFor(const WorkerOptions& options,
                                               std::span<const int> places);
+
+  // For WorkerOptions::part: by part and parameter, where its values lie in the whole tensor. A
+  // model with few blocks has fewer than `most` parts. The parameters need no values.
+  static Result<std::vector<std::vector<Stretch>>> Divide(const WorkerOptions& options,
+                                                          const std::vector<Parameter>& parameters,
+                                                          std::uint32_t most);
 
   // Creates or joins the job. On return `parameters` hold its weights: rank 0's, if it is new.
   // Under kGradient without `options.extras` the worker only averages: it never touches the
@@ -116,6 +123,17 @@ class Worker {
   // Under any plan but sparse, exchanges at once what Close would, so that the job's weights no
   // longer lag. All ranks call it at the same step.
   Status Flush();
+
+  // For the parts of a rank. After each call they Align on the highest of their stances. Prepare
+  // brings those up to date, before a step that moves the weights, a Flush, Checkpoint or Close.
+  Status Prepare();
+  [[nodiscard]] Stance stance() const;
+  void Align(const Stance& agreed);
+
+  // A few bytes for the other workers, which go with the next push; and those of the last round,
+  // end to end. Both wait for any exchange in the background.
+  Status SetNote(std::vector<std::uint8_t> note);
+  Result<std::vector<std::uint8_t>> Notes();
 
   // Has the shards keep their state of this round. All ranks call it at the same step and then
   // save their State. False, with a warning, if some shard cannot.

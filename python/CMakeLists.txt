@@ -29,7 +29,7 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${table})
 set(row "\nGRADWIRE_OPTION\\(([a-z0-9_]+),[ \n]+(std::optional<)?(std::)?(bool|double|int|str)")
 file(READ ${table} text)
 string(REGEX MATCHALL ${row} keys "${text}")
-list(FILTER keys EXCLUDE REGEX "\\((servers|token_file),")
+list(FILTER keys EXCLUDE REGEX "\\((servers|token_file|pace),")
 list(TRANSFORM keys REPLACE ${row} "    \\1: \\4 | None\n")
 string(REPLACE ": double" ": float" keys ${keys})
 file(CONFIGURE OUTPUT ${package}/_plain_options.py CONTENT "# Generated from schema/options.inc.

@@ -16,8 +16,10 @@ namespace gradwire {
 namespace {
 
 using Group = std::array<double, 6>;  // The fields of an SgdGroup.
-using Stamp = std::tuple<std::uint64_t, std::uint64_t, std::uint32_t, std::uint64_t, std::uint32_t,
-                         std::uint32_t, std::string, std::uint64_t, decltype(WorkerState::cadence)>;
+using Stamp =
+    std::tuple<std::uint64_t, std::uint64_t, std::uint32_t, std::uint64_t, std::uint32_t,
+               std::uint32_t, std::string, std::uint64_t, decltype(WorkerState::cadence), float>;
+using PackedStance = std::tuple<std::uint64_t, std::uint32_t, bool, bool>;
 using Spec = std::tuple<std::string, Shape, bool>;  // A Parameter without its values.
 using SavedTensor = std::tuple<std::string, Shape, std::map<std::string, Input>>;
 
@@ -202,14 +204,15 @@ class BoundWorker {
       tensors.append(nb::make_tuple(tensor.name, tensor.shape, views));
     }
     return {{state.run, state.round, state.rank, state.incarnation, state.local_steps,
-             state.skipped_steps, state.method, state.missed_rounds, state.cadence},
+             state.skipped_steps, state.method, state.missed_rounds, state.cadence, state.workers},
             tensors};
   }
 
   [[nodiscard]] bool Load(const Stamp& stamp, const std::vector<SavedTensor>& tensors) const {
     WorkerState state;
     std::tie(state.run, state.round, state.rank, state.incarnation, state.local_steps,
-             state.skipped_steps, state.method, state.missed_rounds, state.cadence) = stamp;
+             state.skipped_steps, state.method, state.missed_rounds, state.cadence, state.workers) =
+        stamp;
     for (const auto& [name, shape, arrays] : tensors) {
       TensorState& tensor = state.tensors.emplace_back(TensorState{name, shape});
       for (const auto& [key, array] : kStateArrays) {
@@ -231,6 +234,20 @@ class BoundWorker {
   std::unique_ptr<Worker> worker_;
 };
 
+// By part and parameter, a start and an end.
+using Ranges = std::vector<std::vector<std::array<std::uint64_t, 2>>>;
+Ranges Divide(const WorkerOptions& options, const std::vector<Spec>& specs, std::uint32_t most) {
+  std::vector<Parameter> parameters;
+  parameters.reserve(specs.size());
+  for (const auto& [name, shape, frozen] : specs) parameters.push_back({name, shape, {}, frozen});
+  Ranges ranges;
+  for (const std::vector<Stretch>& part : ValueOf(Worker::Divide(options, parameters, most))) {
+    ranges.emplace_back();
+    for (const auto& [start, size] : part) ranges.back().push_back({start, start + size});
+  }
+  return ranges;
+}
+
 void BindOptions(nb::module_& module) {
   nb::class_<WorkerOptions> options(module, "Options");
   options.def(nb::init<>());
@@ -247,6 +264,7 @@ void BindOptions(nb::module_& module) {
   options.def("settle_plan", [](WorkerOptions& o) {
     o.interrupted = SignalRaised;
     Raise(WithoutGil([&] { return Worker::SettlePlan(o); }));
+    return o.plan;
   });
   options.def("scheme", [](const WorkerOptions& o) { return ValueOf(Worker::SchemeOf(o)); });
   options.def(
@@ -257,6 +275,11 @@ void BindOptions(nb::module_& module) {
         return index.has_value();
       },
       "places"_a);
+  options.def("set_part",
+              [](WorkerOptions& o, std::uint32_t index, std::uint32_t count, std::uint64_t seed) {
+                o.part = {index, count, seed};
+              });
+  options.def("divide", &Divide, "specs"_a, "most"_a);
   options.def(
       "describe_optimizer",
       [](WorkerOptions& o, bool sgd, bool adaptive, double momentum, bool has_modes,
@@ -289,6 +312,7 @@ nb::typed<nb::dict, std::string, double> StatsOf(const BoundWorker& worker) {
 
 void BindWorker(nb::module_& module) {
   nb::class_<NextStep>(module, "NextStep")
+      .def(nb::init<bool, bool, bool>())
       .def_ro("takes_gradients", &NextStep::takes_gradients)
       .def_ro("reads_weights", &NextStep::reads_weights)
       .def_ro("moves_weights", &NextStep::moves_weights);
@@ -297,6 +321,7 @@ void BindWorker(nb::module_& module) {
       .value("OWN_GRADIENTS", StepSource::kOwnGradients)
       .value("MEANS", StepSource::kMeans);
   nb::class_<StepOrder>(module, "StepOrder")
+      .def(nb::init<StepSource, std::vector<double>, double, bool>())
       .def_ro("source", &StepOrder::source)
       .def_ro("learning_rates", &StepOrder::learning_rates)
       .def_ro("decay_scale", &StepOrder::decay_scale)
@@ -335,6 +360,26 @@ void BindWorker(nb::module_& module) {
       .def("note_saved", [](W w) { w->NoteSaved(); })
       .def("sync", [](W w) { w.Call(&Worker::Sync); })
       .def("flush", [](W w) { w.Call(&Worker::Flush); })
+      .def("prepare", [](W w) { w.Call(&Worker::Prepare); })
+      .def("stance",
+           [](W w) {
+             const auto [round, steps_due, edited, stopping] = w->stance();
+             return PackedStance(round, steps_due, edited, stopping);
+           })
+      .def("align",
+           [](W w, std::uint64_t round, std::uint32_t steps_due, bool edited, bool stopping) {
+             w->Align({round, steps_due, edited, stopping});
+           })
+      .def("set_note",
+           [](W w, const std::string& note) {
+             Raise(w.OnStream([&] { return w->SetNote({note.begin(), note.end()}); }));
+           })
+      .def("notes",
+           [](W w) {
+             const std::vector<std::uint8_t> notes =
+                 ValueOf(w.OnStream([&] { return w->Notes(); }));
+             return nb::bytes(notes.data(), notes.size());
+           })
       .def("end_local_step",
            [](W w, const std::vector<std::size_t>& untrained) {
              Raise(w.OnStream([&] { return w->EndLocalStep(untrained); }));
@@ -356,6 +401,7 @@ NB_MODULE(_core, module) {
   nanobind::set_leak_warnings(false);
   module.attr("VERSION") = gradwire::kVersion;
   module.attr("HAS_CUDA") = gradwire::cuda::HasCuda();
+  module.attr("AUTO_PACE") = gradwire::kAutoPace;
   module.attr("ON_HOST") = gradwire::DeviceOptions::kHost;
   module.attr("EMULATED") = gradwire::DeviceOptions::kEmulated;
   module.def("instruction_sets", gradwire::simd::TargetNames);

@@ -56,6 +56,7 @@ void BindLaunch(nb::module_& module) {
             return ValueOf(Launch::Find({rank, world_size}));
           },
           "rank"_a = nb::none(), "world_size"_a = nb::none())
+      .def_static("of_site", [] { return ValueOf(Launch::OfSite()); })
       .def_ro("rank", &Launch::rank)
       .def_ro("world_size", &Launch::world_size)
       .def_ro("origin", &Launch::origin);

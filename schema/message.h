@@ -10,6 +10,10 @@ namespace gradwire {
 
 inline constexpr std::uint16_t kProtocolVersion = 1;
 
+// A shard ignores fields that it does not know, so a worker that relies on some looks at this.
+// Revision 1 has parts, and the weight, pace and note of a push.
+inline constexpr std::uint32_t kProtocolRevision = 1;
+
 // A request or a response, unpacked.
 struct Message {
   Message() = default;

@@ -41,6 +41,12 @@ inline Range PerStage(const std::vector<double>& v, std::size_t stages) {
               std::ranges::all_of(v, [](double each) { return Fraction(each).holds; }),
           "one number above 0 and at most 1, or one for each of warmup_epochs"};
 }
+inline Range Pace(double v, const wire::SettingsT& s) {
+  if (!TraitsOf(s).steps_locally) return {false, R"(unset unless the recipe is "delta")"};
+  return {v == 0 || (v > 0 && v <= 1 && StepsAtPace(s.local_steps, v) > 0),
+          Cat(R"("auto", or from 1/)", s.local_steps, " to 1 with ", s.local_steps,
+              " local_steps. For a slower worker, raise those on all workers")};
+}
 Range OneOf(auto v, std::span<const std::string_view> names) {
   Range range(static_cast<std::size_t>(v) < names.size(), Join(names, " or "));
   range.names = names;

@@ -124,6 +124,11 @@ GRADWIRE_OPTION(traffic, std::optional<double>, 1, kJob, kSelection | kTrainers,
     "Sends about this many times the plan's bytes. More follows dense training more closely.")
 GRADWIRE_OPTION(guard, std::optional<double>, 1, kJob, kDelta | kSelection | kTrainers,
     From(v, 1, 1024), "How many times denser rounds may get if compression falls behind.")
+GRADWIRE_OPTION(pace, std::optional<double>, {}, kOwn, kDelta | kTrainers, Pace(v, s),
+    "This worker's speed over the fastest one's, or kAutoPace to go by the clock.")
+GRADWIRE_OPTION(weight, std::optional<double>, {}, kOwn, kTrainers,
+    From(v, 1 / kMaxWeight, kMaxWeight), "The samples in its step, in a unit that all share.")
+GRADWIRE_FIELD(std::optional<PartOptions> part)
 
 #undef GRADWIRE_OPTION
 #undef GRADWIRE_FIELD

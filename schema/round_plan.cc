@@ -62,6 +62,12 @@ std::uint64_t StepsBefore(const wire::Cadence& cadence, std::uint64_t round) {
   return cadence.steps() + (round - cadence.round()) * StepsIn(cadence, round);
 }
 
+// To hold the others up a little costs less than to give up a step.
+std::uint32_t StepsAtPace(std::uint32_t steps, double pace) {
+  constexpr double kLeeway = 1.05;
+  return static_cast<std::uint32_t>(steps * std::min(kLeeway * pace, 1.0));
+}
+
 bool IsPossible(const wire::Cadence& cadence) {
   const auto [least, most] = std::minmax({cadence.former_local_steps(), cadence.local_steps()});
   return least >= 1 && most <= kMaxLocalSteps && cadence.round() <= kMaxRound;

@@ -39,6 +39,9 @@ wire::Cadence FirstCadence(const wire::SettingsT& settings);
 std::uint32_t StepsIn(const wire::Cadence& cadence, std::uint64_t round);
 std::uint64_t StepsBefore(const wire::Cadence& cadence, std::uint64_t round);
 
+// How many of a round's `steps` a worker at this pace has time for. It may be 0.
+std::uint32_t StepsAtPace(std::uint32_t steps, double pace);
+
 bool IsPossible(const wire::Cadence& cadence);
 bool Supersedes(const wire::Cadence& cadence, const wire::Cadence& other);
 

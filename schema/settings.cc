@@ -180,9 +180,8 @@ bool IsExact(const wire::SettingsT& s) {
          s.local_steps == 1 && s.fragments == 1 && !RoundsCloseEarly(s) && s.max_staleness == 0;
 }
 
-double OuterRate(const wire::SettingsT& settings, std::size_t pushes, double agreement) {
-  const auto count = static_cast<double>(pushes);
-  const double independent = count / (1 + settings.outer_restraint * (count - 1) * agreement);
+double OuterRate(const wire::SettingsT& settings, double pushes, double agreement) {
+  const double independent = pushes / (1 + settings.outer_restraint * (pushes - 1) * agreement);
   const double growth = settings.outer_growth * (std::sqrt(std::max(independent, 1.0)) - 1);
   const double most = settings.most_outer_growth;
   return settings.outer_lr + (most > 0 ? std::min(growth, most) : growth);

@@ -20,10 +20,10 @@ inline constexpr std::array<std::string_view, 3> kPlanNames = {"sparse", "near",
 Status CheckSettings(const wire::SettingsT& settings);
 Status CheckSameSettings(const wire::SettingsT& worker, const wire::SettingsT& job);
 
-// The outer learning rate of a round with this many pushes, which agree as in guard.h. Where they
-// are independent, their mean is shorter than each by the root of their number. Where they agree it
-// is not, and a higher rate would overshoot.
-double OuterRate(const wire::SettingsT& settings, std::size_t pushes, double agreement);
+// The outer learning rate of a round with this many equal pushes, which agree as in guard.h. Where
+// they are independent, their mean is shorter than each by the root of their number. Where they
+// agree it is not, and a higher rate would overshoot.
+double OuterRate(const wire::SettingsT& settings, double pushes, double agreement);
 
 inline bool ReplacesSgd(const wire::SettingsT& settings) { return TraitsOf(settings).replaces_sgd; }
 

@@ -24,37 +24,6 @@ constexpr const char* kLoopback = "127.0.0.1";
 constexpr Millis kOfferPollInterval{50};
 constexpr double kHeadStartSeconds = 1;  // Of each host of an offer over the next.
 
-// For a store without a host, such as a file: where the process group's own sockets would be, and
-// then this machine's other addresses.
-std::vector<std::string> OwnHosts() {
-  const std::string chosen = Environment("GLOO_SOCKET_IFNAME");
-  std::vector<std::string> hosts;
-  ifaddrs* interfaces = nullptr;
-  if (getifaddrs(&interfaces) != 0) return {kLoopback};
-  for (const ifaddrs* each = interfaces; each != nullptr; each = each->ifa_next) {
-    if (each->ifa_addr == nullptr || each->ifa_addr->sa_family != AF_INET) continue;
-    const bool wanted =
-        chosen.empty()
-            ? (each->ifa_flags & IFF_LOOPBACK) == 0
-            : Cat(",", chosen, ",").find(Cat(",", each->ifa_name, ",")) != std::string::npos;
-    std::array<char, NI_MAXHOST> host{};
-    if (wanted && (each->ifa_flags & IFF_UP) != 0 &&
-        getnameinfo(each->ifa_addr, sizeof(sockaddr_in), host.data(), host.size(), nullptr, 0,
-                    NI_NUMERICHOST) == 0) {
-      hosts.emplace_back(host.data());
-    }
-  }
-  freeifaddrs(interfaces);
-  if (hosts.empty()) return {kLoopback};
-  if (hosts.size() == 1) return hosts;
-  std::array<char, NI_MAXHOST> name{};
-  gethostname(name.data(), name.size() - 1);
-  if (Result<std::vector<Address>> named = Resolve({name.data(), 0}); named.ok()) {
-    std::ranges::stable_partition(hosts, [&](const auto& h) { return h == named->front().host; });
-  }
-  return hosts;
-}
-
 // Numbers the meetings of this process. Only those that succeed count.
 class MeetingKey {
  public:
@@ -127,6 +96,35 @@ std::string StoreName(const Venue& venue) {
 }
 
 }  // namespace
+
+std::vector<std::string> OwnHosts() {
+  const std::string chosen = Environment("GLOO_SOCKET_IFNAME");
+  std::vector<std::string> hosts;
+  ifaddrs* interfaces = nullptr;
+  if (getifaddrs(&interfaces) != 0) return {kLoopback};
+  for (const ifaddrs* each = interfaces; each != nullptr; each = each->ifa_next) {
+    if (each->ifa_addr == nullptr || each->ifa_addr->sa_family != AF_INET) continue;
+    const bool wanted =
+        chosen.empty()
+            ? (each->ifa_flags & IFF_LOOPBACK) == 0
+            : Cat(",", chosen, ",").find(Cat(",", each->ifa_name, ",")) != std::string::npos;
+    std::array<char, NI_MAXHOST> host{};
+    if (wanted && (each->ifa_flags & IFF_UP) != 0 &&
+        getnameinfo(each->ifa_addr, sizeof(sockaddr_in), host.data(), host.size(), nullptr, 0,
+                    NI_NUMERICHOST) == 0) {
+      hosts.emplace_back(host.data());
+    }
+  }
+  freeifaddrs(interfaces);
+  if (hosts.empty()) return {kLoopback};
+  if (hosts.size() == 1) return hosts;
+  std::array<char, NI_MAXHOST> name{};
+  gethostname(name.data(), name.size() - 1);
+  if (Result<std::vector<Address>> named = Resolve({name.data(), 0}); named.ok()) {
+    std::ranges::stable_partition(hosts, [&](const auto& h) { return h == named->front().host; });
+  }
+  return hosts;
+}
 
 Result<Offer> Offer::Draft(std::uint32_t world_size, Address& listen) {
   Offer offer{.secret = Token::NewAdminSecret(), .hosts = {kLoopback}};

@@ -28,6 +28,9 @@ struct Offer {
   std::vector<std::string> hosts;  // The best first.
 };
 
+// This machine's addresses, the likeliest to be reachable first. GLOO_SOCKET_IFNAME picks them.
+std::vector<std::string> OwnHosts();
+
 // The error for ranks that have no store. `otherwise` is the caller's own remedy.
 Status NoWayToMeet(std::uint32_t world_size, std::string_view otherwise);
 

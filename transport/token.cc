@@ -124,8 +124,13 @@ std::string Token::NewJobToken(std::string_view job) const {
 }
 
 bool Token::Grants(std::string_view job, ByteView grant) const {
-  return grant.size() == kGrantBytes &&
-         sodium_memcmp(grant.data(), GrantFor(job).data(), kGrantBytes) == 0;
+  const auto is_for = [&](std::string_view name) {
+    return grant.size() == kGrantBytes &&
+           sodium_memcmp(grant.data(), GrantFor(name).data(), kGrantBytes) == 0;
+  };
+  const std::size_t mark = job.find_last_not_of("0123456789");
+  const bool numbered = mark != std::string_view::npos && mark + 1 < job.size() && job[mark] == '#';
+  return is_for(job) || (numbered && is_for(job.substr(0, mark)));
 }
 
 KeyPair Token::Derive(std::string_view purpose) const {

@@ -44,6 +44,7 @@ class Token {
   [[nodiscard]] KeyPair ServerKeys() const { return Derive("server"); }
   [[nodiscard]] KeyPair WorkerKeys() const { return Derive("worker"); }
   [[nodiscard]] std::string NewJobToken(std::string_view job) const;
+  // A job's token also opens the jobs of a trainer's further optimizers, such as "name#2".
   [[nodiscard]] bool Grants(std::string_view job, ByteView grant) const;
 
  private:

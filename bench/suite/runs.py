@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
@@ -26,6 +26,10 @@ class Run:
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     clip: float | None = None
     skewed: bool = False  # Four in five of a worker's rows have its own few labels.
+    paces: tuple[float, ...] = ()  # For each worker, if they differ in speed.
+
+    def steps_of(self, rank: int) -> int:
+        return round(self.steps * self.paces[rank]) if self.paces else self.steps
 
     def rate_at(self, step: int) -> float:
         done = step / self.steps
@@ -107,5 +111,11 @@ LARGE = {
     "lora": Run(distilgpt2(lora=True), pretrained.code, ADAMW, 0.004, 2, 2, 128, "linear"),
 }
 
-GROUPS = {"tuning": TUNING, "held-out": HELD_OUT, "large": LARGE}
-RUNS = TUNING | HELD_OUT | LARGE
+PACES = (1, 1, 0.5, 0.25)
+UNEVEN = {
+    f"{name}-uneven": replace(TUNING[name], paces=PACES)
+    for name in ("gpt-adamw", "wide-mlp-adamw", "wide-cnn-sgd", "autoencoder-lion")
+} | {"language-10m-uneven": replace(LARGE["language-10m"], workers=4, batch=6, paces=PACES)}
+
+GROUPS = {"tuning": TUNING, "held-out": HELD_OUT, "large": LARGE, "uneven": UNEVEN}
+RUNS = TUNING | HELD_OUT | LARGE | UNEVEN

@@ -1,6 +1,7 @@
 """One run in one process: densely, or with a thread for each worker and a real shard."""
 
 import copy
+import itertools
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
@@ -46,7 +47,7 @@ def held_out_loss(run: Run, model: nn.Module) -> float:
 def batches(run: Run, seed: int, rank: int) -> Iterator[Rows]:
     rows = run.data()[0]
     generator = torch.Generator().manual_seed(1000 * seed + rank)
-    shape = (run.steps, run.batch)
+    shape = (run.steps_of(rank), run.batch)
     chosen = torch.randint(len(rows[0]), shape, generator=generator)
     if run.skewed:
         own = rows[1].argsort(stable=True).chunk(run.workers)[rank]
@@ -86,6 +87,9 @@ def densely(run: Run, seed: int) -> Result:
     optimizer = run.optimizer(trained(model), run.rate)
     normed = any(isinstance(each, nn.BatchNorm2d) for each in model.modules())
     streams = [batches(run, seed, rank) for rank in range(run.workers)]
+    if run.paces:  # The same rows, as many in each step.
+        columns = (torch.cat(each) for each in zip(*itertools.chain(*streams), strict=True))
+        streams = [zip(*(each.tensor_split(run.steps) for each in columns), strict=True)]
     for step, parts in enumerate(zip(*streams, strict=True)):
         whole = tuple(torch.cat(column) for column in zip(*parts, strict=True))
         prepare_step(run, step, model, optimizer, list(parts) if normed else [whole])
@@ -109,12 +113,13 @@ def by_gradwire(run: Run, seed: int, options: Mapping[str, Any]) -> Result:
             "job": "run",
             "rank": rank,
             "world_size": run.workers,
+            "pace": run.paces[rank] if run.paces else None,
         }
         try:
             with gradwire.Optimizer(inner, model, **place, **options) as optimizer:
-                for step, rows in enumerate(batches(run, seed, rank)):
+                for rows in batches(run, seed, rank):
                     with turn:
-                        prepare_step(run, step, model, optimizer, [rows])
+                        prepare_step(run, optimizer.steps, model, optimizer, [rows])
                     clip(run, model)
                     optimizer.step()
         except gradwire.NotFiniteError:
@@ -129,5 +134,6 @@ def by_gradwire(run: Run, seed: int, options: Mapping[str, Any]) -> Result:
         moved = list(pool.map(work, range(run.workers)))
     if None in moved:
         return Result(first_loss, torch.inf, torch.nan)
-    dense_bytes = 8 * sum(each.numel() for each in trained(first)) * run.steps * run.workers
+    steps = sum(map(run.steps_of, range(run.workers)))
+    dense_bytes = 8 * sum(each.numel() for each in trained(first)) * steps
     return Result(first_loss, held_out_loss(run, first), dense_bytes / sum(filter(None, moved)))

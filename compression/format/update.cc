@@ -90,6 +90,16 @@ Update Update::Pack(std::size_t blocks, const std::function<ByteView(std::size_t
   return packer.Finish();
 }
 
+Update Update::Gather(std::size_t blocks, const std::function<Source(std::size_t)>& source_of) {
+  const auto pack = [&](std::vector<Part> Body::*list) {
+    return Pack(blocks, [&](std::size_t block) {
+      const Source from = source_of(block);
+      return from.update == nullptr ? ByteView() : Find(*from.update->body_.*list, from.block);
+    });
+  };
+  return pack(&Body::parts).WithEdits(pack(&Body::edits));
+}
+
 Result<Update> Update::Parse(Frames frames, std::span<const std::uint32_t> block_sizes,
                              ThreadPool& pool) {
   GRADWIRE_LET(update, Index(std::move(frames), block_sizes.size()));

@@ -47,6 +47,13 @@ class Update {
   // Puts each of `blocks` blocks through a Packer.
   static Update Pack(std::size_t blocks, const std::function<ByteView(std::size_t)>& encoded);
 
+  // Takes each of `blocks` blocks, with its edits, from a block of another update or from none.
+  struct Source {
+    const Update* update = nullptr;
+    std::size_t block = 0;
+  };
+  static Update Gather(std::size_t blocks, const std::function<Source(std::size_t)>& source_of);
+
   // Checks untrusted frames against the sizes of the shard's blocks.
   static Result<Update> Parse(Frames frames, std::span<const std::uint32_t> block_sizes,
                               ThreadPool& pool);

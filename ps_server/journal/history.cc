@@ -52,7 +52,7 @@ std::optional<std::vector<Delta>> History::Since(std::uint64_t base, std::uint64
   return std::vector(first, deltas_.end());
 }
 
-Message History::Outcome(std::uint64_t base, std::uint64_t round) const {
+Message History::Outcome(std::uint64_t base, std::uint64_t round, const Portion& portion) const {
   wire::OutcomeT outcome;
   outcome.round = round;
   const std::vector<Delta> deltas = Since(base, round).value_or(std::vector<Delta>());
@@ -62,7 +62,7 @@ Message History::Outcome(std::uint64_t base, std::uint64_t round) const {
 
   Frames payload;
   for (const Delta& delta : deltas) {
-    const Frames& frames = delta.update.frames();
+    const Frames frames = portion.Of(delta.update).frames();
     wire::DeltaT entry;
     entry.base = delta.base;
     entry.next = delta.next;

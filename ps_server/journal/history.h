@@ -21,7 +21,8 @@ class History {
                                                         std::uint64_t round) const;
 
   // The response that takes a replica from `base` to `round`, or says that it must pull.
-  [[nodiscard]] Message Outcome(std::uint64_t base, std::uint64_t round) const;
+  [[nodiscard]] Message Outcome(std::uint64_t base, std::uint64_t round,
+                                const Portion& portion) const;
 
  private:
   void Trim(const JobState& state, std::size_t coming, std::uint64_t coming_bytes);

@@ -1,8 +1,10 @@
 #include "gradwire/ps_server/journal/job_state.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "gradwire/base/text.h"
+#include "gradwire/ps_server/update/workforce.h"
 #include "gradwire/schema/message.h"
 #include "gradwire/schema/settings.h"
 
@@ -40,8 +42,11 @@ void FollowCadence(std::span<const HeldPush> pushes, const wire::SettingsT& sett
   }
   // A round that ends a run stands for only the steps that were left.
   std::uint32_t steps = 0;
-  for (const HeldPush& each : pushes)
-    steps = std::max(steps, each.held.push->closing ? each.held.push->steps : UINT32_MAX);
+  for (const HeldPush& each : pushes) {
+    const wire::PushT& push = *each.held.push;
+    const double spanned = push.closing ? std::round(push.steps / (1.0 * push.pace)) : UINT32_MAX;
+    steps = std::max(steps, static_cast<std::uint32_t>(std::min<double>(spanned, UINT32_MAX)));
+  }
   const std::uint64_t closed = ledger.round - 1;
   if (settings.plan != wire::Plan::Sparse && steps < StepsIn(cadence, closed)) {
     cadence = {ledger.round, StepsBefore(cadence, closed) + steps, cadence.local_steps(),
@@ -54,9 +59,11 @@ Status Damaged(std::string_view what) { return Error(StatusCode::kCorrupt, "the 
 
 }  // namespace
 
-JobState::JobState(wire::JobSpecT spec, Model model, Share share, UpdateRule rule, ThreadPool& pool)
+JobState::JobState(wire::JobSpecT spec, Model model, wire::Place place, Share share,
+                   UpdateRule rule, ThreadPool& pool)
     : spec_(std::move(spec)),
       model_(std::move(model)),
+      portions_(model_, place),
       pool_(pool),
       weights_(std::move(share), pool),
       rule_(std::make_shared<const UpdateRule>(std::move(rule))) {}
@@ -74,7 +81,7 @@ Result<std::unique_ptr<JobState>> JobState::Create(const wire::JobSpecT& spec, w
   GRADWIRE_LET(shares, LayOut(model, place.shards()));
   try {
     std::unique_ptr<JobState> state(
-        new JobState(spec, std::move(model), std::move(shares[place.shard()]), rule, pool));
+        new JobState(spec, std::move(model), place, std::move(shares[place.shard()]), rule, pool));
     GRADWIRE_TRY(state->clients_.SetExtras(spec.extras));
     return state;
   } catch (const std::bad_alloc&) {
@@ -180,8 +187,8 @@ std::vector<Record> JobState::SaveMergeResults() const {
   return records;
 }
 
-Result<HeldPush> JobState::ParsePush(const wire::PushT& push, std::uint64_t into,
-                                     Frames payload) const {
+Result<HeldPush> JobState::ParsePush(const wire::PushT& push, std::uint64_t into, Frames payload,
+                                     const Portion& portion) const {
   if (push.hyper) GRADWIRE_TRY(CheckHyper(*push.hyper, model_.tensors().size()));
   GRADWIRE_TRY(CheckRates(push.rates));
   if (!(push.boost >= 1 && push.boost <= RoundPlan::MostBoost(*spec_.settings) &&
@@ -190,7 +197,8 @@ Result<HeldPush> JobState::ParsePush(const wire::PushT& push, std::uint64_t into
   if (!push.hyper && !payload.empty() && payload[0].size() != 0)
     return Error(StatusCode::kCorrupt, "a pass has a payload");
   if (federated() != nullptr) GRADWIRE_TRY(clients_.Check(push, *federated()));
-  GRADWIRE_LET(update, Update::Parse(std::move(payload), weights_.share().block_sizes, pool_));
+  GRADWIRE_LET(update,
+               Update::Parse(std::move(payload), portion.Of(weights_.share().block_sizes), pool_));
   if (update.has_edits() && !rule_->traits().takes_edits)
     return Error(StatusCode::kCorrupt, "this kind of job takes no edits");
   HeldPush parsed{{}, std::move(update)};
@@ -253,6 +261,10 @@ void JobState::FinishRound(const Delta& delta) {
   } else if (spec_.settings->outer_growth > 0) {
     ledger_.contributors = static_cast<std::uint32_t>(pushes.size());
   }
+  std::vector<const wire::PushT*> workers;
+  workers.reserve(pushes.size());
+  for (const HeldPush& each : pushes) workers.push_back(each.held.push.get());
+  ledger_.workforce = WorkforceOf(workers);
   ledger_.round = delta.next;
   FollowCadence(pushes, *spec_.settings, ledger_);
   for (const HeldPush& push : pushes) held_bytes_ -= BytesOf(push);

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "gradwire/ps_server/journal/client_receipts.h"
+#include "gradwire/ps_server/journal/portion.h"
 #include "gradwire/ps_server/update/weights.h"
 #include "gradwire/schema/record.h"
 
@@ -37,6 +38,7 @@ class JobState {
   [[nodiscard]] const Model& model() const { return model_; }
   [[nodiscard]] const Weights& weights() const { return weights_; }
   [[nodiscard]] Slices ReplicaSlices() const { return weights_.ReplicaSlices(*rule_); }
+  [[nodiscard]] Portion PortionOf(const wire::Part* part) const { return portions_.Of(part); }
 
   // The blocks whose published weights the shard lacks, and whether it is owed any of those.
   [[nodiscard]] const Stubs& stubs() const { return stubs_; }
@@ -99,7 +101,8 @@ class JobState {
   Result<Record> Fill(const wire::FilledT& filled, const Frames& page);
 
   // Checks an untrusted push against the model.
-  Result<HeldPush> ParsePush(const wire::PushT& push, std::uint64_t into, Frames payload) const;
+  Result<HeldPush> ParsePush(const wire::PushT& push, std::uint64_t into, Frames payload,
+                             const Portion& portion = {}) const;
   Record Hold(HeldPush push);
 
   // Closes the lowest round that holds a push. `disagree` tells whether the workers'
@@ -120,7 +123,8 @@ class JobState {
   Status RestoreRelayed(const wire::RelayedT& relayed, const Frames& payload);
 
  private:
-  JobState(wire::JobSpecT spec, Model model, Share share, UpdateRule rule, ThreadPool& pool);
+  JobState(wire::JobSpecT spec, Model model, wire::Place place, Share share, UpdateRule rule,
+           ThreadPool& pool);
 
   void Insert(HeldPush push);
   RoundInput OpenRound(bool even_rates, Delta& delta);
@@ -128,6 +132,7 @@ class JobState {
 
   wire::JobSpecT spec_;
   Model model_;
+  mutable Portions portions_;
   ThreadPool& pool_;
   Weights weights_;
   Stubs stubs_;

@@ -126,11 +126,14 @@ Frames BufferAverager::Merge() const {
   if (keeper != open_.end() && !std::ranges::all_of(open_, keeps)) return keeper->second.frames;
   const Contribution& first = open_.begin()->second;
   Frames merged = first.frames;
+  std::vector<double> weights;
+  weights.reserve(open_.size());
+  for (const auto& [rank, given] : open_) weights.push_back(given.request.weight);
   for (std::size_t f = 0; f < merged.size(); ++f) {
     std::vector<ByteView> parts;
     parts.reserve(open_.size());
     for (const auto& [rank, given] : open_) parts.push_back(given.frames[f].view());
-    merged[f] = Frame(Merged(first.request.merges[f], parts));
+    merged[f] = Frame(Merged(first.request.merges[f], parts, weights));
   }
   return merged;
 }

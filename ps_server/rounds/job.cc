@@ -9,7 +9,7 @@
 namespace gradwire {
 namespace {
 
-// Any more ask again instead. Ranks are always fewer.
+// Any more ask again instead.
 constexpr std::size_t kMaxWaitingHosts = 65'536;
 
 bool IsFromHost(const Message& request) {
@@ -43,14 +43,15 @@ Job::Job(std::string_view name, std::unique_ptr<JobState> state, History history
       buffers_(*state_),
       gradients_(*state_),
       deposit_requests_(*state_, roster_),
-      policy_(RoundPolicy::For(*state_, roster_)) {}
+      policy_(RoundPolicy::For(*state_, roster_)),
+      assembler_(*state_) {}
 
 void Job::OnRequest(const Origin& origin, Message& request, Effects& effects) {
   if (Response response = Dispatch(origin, request, effects)) {
     effects.replies.push_back({origin, std::move(*response)});
   }
   if (const wire::Identity* const sender = SenderOf(request))
-    roster_.NoteRoute(*sender, origin.peer.route);
+    roster_.NoteRoute(*sender, request.header.part.get(), origin.peer.route);
   if (request.As<wire::PingT>() == nullptr) Advance(effects);
 }
 
@@ -73,6 +74,12 @@ void Job::OnTick(Millis elapsed, Effects& effects) {
 }
 
 Job::Response Job::Dispatch(const Origin& origin, Message& request, Effects& effects) {
+  const Portion portion = state_->PortionOf(request.header.part.get());
+  // One part speaks for its rank.
+  const wire::ReportT* const report =
+      portion.part().index() == 0 ? request.header.report.get() : nullptr;
+  if (!policy_->has_seats() && !portion.whole() && request.As<wire::HelloT>() == nullptr)
+    return FailureMessage(Error(StatusCode::kInvalidArgument, "a federated host has no parts"));
   if (!policy_->has_seats() && IsFromHost(request)) {
     policy_->NoteHostRequest();
     if (request.header.report) meter_.NoteHostReport(*request.header.report);
@@ -80,17 +87,17 @@ Job::Response Job::Dispatch(const Origin& origin, Message& request, Effects& eff
     if (const auto* leave = request.As<wire::LeaveT>()) return OnHostLeave(*leave, effects);
   }
   if (const auto* push = request.As<wire::PushT>()) {
-    meter_.NoteReport(*push->worker, request.header.report.get());
-    return OnPush(origin, *push, std::move(request.payload), effects);
+    meter_.NoteReport(*push->worker, report);
+    return OnPush(origin, *push, std::move(request.payload), portion, effects);
   }
-  if (const auto* ping = request.As<wire::PingT>()) return OnPing(origin, *ping);
-  if (const auto* hello = request.As<wire::HelloT>()) return OnHello(*hello, effects);
+  if (const auto* ping = request.As<wire::PingT>()) return OnPing(origin, *ping, portion);
+  if (const auto* hello = request.As<wire::HelloT>()) return OnHello(*hello, portion, effects);
   if (const auto* catch_up = request.As<wire::CatchUpT>()) {
-    return OnCatchUp(origin, *catch_up, effects);
+    return OnCatchUp(origin, *catch_up, portion, effects);
   }
   if (const auto* leave = request.As<wire::LeaveT>()) {
-    meter_.NoteReport(*leave->worker, request.header.report.get());
-    return OnLeave(*leave, effects);
+    meter_.NoteReport(*leave->worker, report);
+    return OnLeave(*leave, portion, effects);
   }
   if (const auto* vote = request.As<wire::VoteT>()) return OnVote(*vote);
   if (const auto* want = request.As<wire::WantT>()) return OnWant(*want, effects);
@@ -106,15 +113,15 @@ Job::Response Job::Dispatch(const Origin& origin, Message& request, Effects& eff
     buffers_.Excuse(collect->worker->rank());
     return gradients_.Collect(*collect, effects);
   }
-  if (const auto* pull = request.As<wire::PullT>()) return OnPull(*pull);
+  if (const auto* pull = request.As<wire::PullT>()) return OnPull(*pull, portion);
   if (const auto* fill = request.As<wire::FillT>()) {
     counters_.dense_bytes_pushed += TotalBytes(request.payload);
-    return stub_filler_.OnFill(*fill, request.payload, effects);
+    return stub_filler_.OnFill(*fill, request.payload, portion, effects);
   }
   return FailureMessage(Error(StatusCode::kInvalidArgument, "a message is not a request"));
 }
 
-Job::Response Job::OnHello(const wire::HelloT& hello, Effects& effects) {
+Job::Response Job::OnHello(const wire::HelloT& hello, const Portion& portion, Effects& effects) {
   const wire::JobSpecT& spec = state_->spec();
   if (hello.job->generation != 0 && hello.job->generation != spec.generation) {
     return FailureMessage(Error(StatusCode::kFenced, label_,
@@ -144,7 +151,7 @@ Job::Response Job::OnHello(const wire::HelloT& hello, Effects& effects) {
                                 ". Run the same model and settings on every worker, choose another "
                                 R"(job name, or set if_exists to "replace")"));
   }
-  const bool has_first = state_->incomplete() && snapshots_.Matches(hello.hash);
+  const bool has_first = state_->incomplete() && snapshots_.Matches(hello.hash, portion);
   if (Response refusal = seated ? roster_.Admit(hello, has_first, effects) : Response())
     return refusal;
   if (!spec.settings) {
@@ -157,6 +164,7 @@ Job::Response Job::OnHello(const wire::HelloT& hello, Effects& effects) {
   }
 
   wire::WelcomeT welcome;
+  welcome.revision = kProtocolRevision;
   welcome.run = spec.run;
   welcome.generation = spec.generation;
   welcome.epoch = state_->ledger().epoch;
@@ -174,14 +182,14 @@ Job::Response Job::OnHello(const wire::HelloT& hello, Effects& effects) {
   return welcome;
 }
 
-Job::Response Job::OnPull(const wire::PullT& pull) {
+Job::Response Job::OnPull(const wire::PullT& pull, const Portion& portion) {
   if (pull.epoch != state_->ledger().epoch) return wire::StaleT();
   const bool lacks = pull.whole ? !state_->stubs().empty() : state_->incomplete();
-  if (pull.opening && lacks && !snapshots_.Matches(pull.hash)) {
+  if (pull.opening && lacks && !snapshots_.Matches(pull.hash, portion)) {
     stub_filler_.Demand(pull.whole);
     return stub_filler_.Describe();
   }
-  return snapshots_.Serve(pull, counters_.dense_bytes_pulled);
+  return snapshots_.Serve(pull, portion, counters_.dense_bytes_pulled);
 }
 
 Job::Response Job::CheckReplica(std::uint64_t epoch, std::uint64_t base,
@@ -201,12 +209,14 @@ Job::Response Job::CheckReplica(std::uint64_t epoch, std::uint64_t base,
 }
 
 Job::Response Job::OnPush(const Origin& origin, const wire::PushT& push, Frames payload,
-                          Effects& effects) {
+                          const Portion& portion, Effects& effects) {
   const wire::Identity& worker = *push.worker;
   if (Response refusal = CheckReplica(push.epoch, push.base, worker, effects)) return refusal;
   wire::OutcomeT verdict;
+  bool unassembled = false;
   if (!state_->HasCounted(push)) {
-    Result<HeldPush> parsed = state_->ParsePush(push, policy_->RoundFor(push), std::move(payload));
+    Result<HeldPush> parsed =
+        state_->ParsePush(push, policy_->RoundFor(push), std::move(payload), portion);
     if (!parsed.ok()) {
       return FailureMessage(
           Error(parsed.status().code(),
@@ -220,54 +230,82 @@ Job::Response Job::OnPush(const Origin& origin, const wire::PushT& push, Frames 
     policy_->Enlist(worker, effects);
     rewind_vote_.Veto(worker.rank());
     deposit_requests_.Satisfy(worker.rank());
-    meter_.CountPush(push, /*late=*/push.round < state_->round());
     verdict.handed_back = intake == RoundPolicy::Intake::kHandBack;
-    if (!verdict.handed_back) {
-      effects.journal.push_back(state_->Hold(std::move(*parsed)));
-      policy_->NoteTaken(push);
+    if (verdict.handed_back) {
+      if (portion.part().index() == 0) meter_.CountPush(push, push.round < state_->round());
+    } else if (portion.whole()) {
+      Take(std::move(*parsed), effects);
+    } else if (push.for_all_parts) {
+      parsed->update = {};
+      Take(std::move(*parsed), effects);
+    } else if (std::optional<HeldPush> whole = assembler_.Add(std::move(*parsed), portion)) {
+      Take(std::move(*whole), effects);
+      for (auto& [key, waiter] : waiters_) waiter.unassembled &= key.first != worker.rank();
+      Answer(effects);
+    } else {
+      unassembled = true;
     }
   }
   if (const std::optional<std::uint64_t> until = policy_->AnswerAt(push)) {
-    const Waiter waiter{origin, worker.incarnation(), push.base, *until};
-    return verdict.handed_back ? OutcomeFor(waiter, /*handed_back=*/true) : Await(worker, waiter);
+    const Waiter waiter{origin, portion, worker, push.base, *until, false, unassembled};
+    return verdict.handed_back ? OutcomeFor(waiter, /*handed_back=*/true) : Await(waiter);
   }
   verdict.round = state_->round();
   return verdict;
 }
 
+void Job::Take(HeldPush push, Effects& effects) {
+  meter_.CountPush(*push.held.push, /*late=*/push.held.push->round < state_->round());
+  policy_->NoteTaken(*push.held.push);
+  effects.journal.push_back(state_->Hold(std::move(push)));
+}
+
+// Their senders then find by a ping that they are not held, and ask again.
+void Job::DropUselessParts() {
+  assembler_.Drop([this](const wire::PushT& push) {
+    const wire::SeatT& seat = state_->seats().at(push.worker->rank());
+    return seat.left || seat.incarnation != push.worker->incarnation() ||
+           state_->HasCounted(push) || policy_->Judge(push) != RoundPolicy::Intake::kTake;
+  });
+  std::erase_if(waiters_, [this](const auto& entry) {
+    return entry.second.unassembled && !assembler_.Has(entry.second.worker, entry.second.portion);
+  });
+}
+
 Job::Response Job::OnCatchUp(const Origin& origin, const wire::CatchUpT& catch_up,
-                             Effects& effects) {
+                             const Portion& portion, Effects& effects) {
   const wire::Identity& worker = *catch_up.worker;
   if (worker.incarnation() == 0) {
     if (catch_up.epoch != state_->ledger().epoch) return wire::StaleT();
-    return history_.Outcome(catch_up.base, state_->round());
+    return history_.Outcome(catch_up.base, state_->round(), portion);
   }
   if (Response refusal = CheckReplica(catch_up.epoch, catch_up.base, worker, effects)) {
     return refusal;
   }
   if (catch_up.until > 0) FollowHost(catch_up.until - 1, effects);
   const std::uint64_t until = policy_->NoteWaiting(worker, catch_up.until);
-  return Await(worker, {origin, worker.incarnation(), catch_up.base, until, catch_up.buffers});
+  return Await({origin, portion, worker, catch_up.base, until, catch_up.buffers});
 }
 
-Job::Response Job::Await(const wire::Identity& worker, Waiter waiter) {
-  if (waiter.until <= state_->round()) return OutcomeFor(waiter);
+Job::Response Job::Await(Waiter waiter) {
+  if (!waiter.unassembled && waiter.until <= state_->round()) return OutcomeFor(waiter);
   if (waiters_.size() >= kMaxWaitingHosts) return WaitMessage("the round to end");
-  Waiter& current = waiters_[policy_->KeyOf(worker)];
-  if (current.incarnation != waiter.incarnation || current.origin.id <= waiter.origin.id) {
+  Waiter& current = waiters_[{policy_->KeyOf(waiter.worker), waiter.portion.part().index()}];
+  if (current.worker.incarnation() != waiter.worker.incarnation() ||
+      current.origin.id <= waiter.origin.id) {
     current = std::move(waiter);
   }
   return {};
 }
 
-Job::Response Job::OnPing(const Origin& origin, const wire::PingT& ping) {
+Job::Response Job::OnPing(const Origin& origin, const wire::PingT& ping, const Portion& portion) {
   if (lost_ && !newcomers_.contains(ping.worker->incarnation())) orphaned_for_ = {};
   wire::PongT pong;
   pong.deposit_until = deposit_requests_.WantedFrom(*ping.worker);
   pong.buffers_wanted = buffers_.WantedFrom(ping.worker->rank());
-  const auto waiter = waiters_.find(policy_->KeyOf(*ping.worker));
+  const auto waiter = waiters_.find({policy_->KeyOf(*ping.worker), portion.part().index()});
   if (policy_->Recognize(*ping.worker) && waiter != waiters_.end() &&
-      waiter->second.incarnation == ping.worker->incarnation() &&
+      waiter->second.worker.incarnation() == ping.worker->incarnation() &&
       waiter->second.origin.id == ping.awaited) {
     waiter->second.origin.peer = origin.peer;  // The worker may have reconnected.
     rewind_vote_.Veto(ping.worker->rank());
@@ -277,9 +315,13 @@ Job::Response Job::OnPing(const Origin& origin, const wire::PingT& ping) {
   return pong;
 }
 
-Job::Response Job::OnLeave(const wire::LeaveT& leave, Effects& effects) {
+Job::Response Job::OnLeave(const wire::LeaveT& leave, const Portion& portion, Effects& effects) {
   if (const wire::SeatT* const seat = roster_.Renew(*leave.worker)) {
-    waiters_.erase(seat->rank);
+    const bool orderly = leave.finished || leave.interrupted;
+    if (orderly && !roster_.NoteReadyToLeave(*seat, portion.part()))
+      return WaitMessage("the other ranks of this island to close");
+    waiters_.erase(waiters_.lower_bound({seat->rank, 0}),
+                   waiters_.lower_bound({seat->rank + 1, 0}));
     roster_.Leave(*seat, leave, effects);
   }
   return wire::DoneT{.last = roster_.Members().empty()};
@@ -325,6 +367,7 @@ void Job::Advance(Effects& effects) {
   const auto can_end = [this] {
     return !paused_ && !lost_ && failure_.ok() && policy_->IsOver() && !stub_filler_.HoldsRounds();
   };
+  DropUselessParts();
   if (!can_end()) return;
   do {
     if (const std::optional<std::string> reason = policy_->ReasonToSkip()) {
@@ -334,13 +377,14 @@ void Job::Advance(Effects& effects) {
       CloseRound(effects);
     }
   } while (can_end());
+  DropUselessParts();
   Answer(effects);
 }
 
 void Job::Answer(Effects& effects) {
   std::erase_if(waiters_, [&](const auto& entry) {
     const Waiter& waiter = entry.second;
-    if (failure_.ok() && waiter.until > state_->round()) return false;
+    if (failure_.ok() && (waiter.unassembled || waiter.until > state_->round())) return false;
     effects.replies.push_back(
         {waiter.origin, failure_.ok() ? OutcomeFor(waiter) : FailureMessage(failure_)});
     return true;
@@ -348,7 +392,7 @@ void Job::Answer(Effects& effects) {
 }
 
 Message Job::OutcomeFor(const Waiter& waiter, bool handed_back) {
-  Message response = history_.Outcome(waiter.base, state_->round());
+  Message response = history_.Outcome(waiter.base, state_->round(), waiter.portion);
   wire::OutcomeT& outcome = *response.As<wire::OutcomeT>();
   outcome.handed_back = handed_back;
   outcome.contributors = state_->ledger().contributors;
@@ -356,7 +400,8 @@ Message Job::OutcomeFor(const Waiter& waiter, bool handed_back) {
   if (state_->ledger().cadence) outcome.cadence = Box(*state_->ledger().cadence);
   if (state_->guard().norm() > 0 || state_->guard().pressure() > 0)
     outcome.guard = Box(state_->guard());
-  outcome.outdated = deposit_requests_.IsOutdated(waiter.incarnation);
+  if (state_->ledger().workforce) outcome.workforce = Box(*state_->ledger().workforce);
+  outcome.outdated = deposit_requests_.IsOutdated(waiter.worker.incarnation());
   if (policy_->has_seats()) return response;
   if (!outcome.deltas.empty()) meter_.CountDownload();
   if (waiter.buffers) response.payload.push_back(state_->clients().buffers());

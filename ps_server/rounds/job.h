@@ -12,6 +12,7 @@
 #include "gradwire/ps_server/rounds/buffer_averager.h"
 #include "gradwire/ps_server/rounds/deposit_requests.h"
 #include "gradwire/ps_server/rounds/meter.h"
+#include "gradwire/ps_server/rounds/push_assembler.h"
 #include "gradwire/ps_server/rounds/rewind_vote.h"
 #include "gradwire/ps_server/rounds/round_policy.h"
 #include "gradwire/ps_server/rounds/snapshots.h"
@@ -35,7 +36,8 @@ class Job {
 
   // What workers have sent and the job still holds.
   [[nodiscard]] std::uint64_t held_bytes() const {
-    return state_->held_bytes() + buffers_.held_bytes() + gradients_.held_bytes();
+    return state_->held_bytes() + assembler_.held_bytes() + buffers_.held_bytes() +
+           gradients_.held_bytes();
   }
 
   // Gives up the state. Only the destructor may follow.
@@ -69,29 +71,36 @@ class Job {
   // A request that is answered once the shard reaches round `until`.
   struct Waiter {
     Origin origin;
-    std::uint64_t incarnation = 0;
+    Portion portion;
+    wire::Identity worker;
     std::uint64_t base = 0;
     std::uint64_t until = 0;
-    bool buffers = false;  // A host wants the clients' buffers too.
+    bool buffers = false;      // A host wants the clients' buffers too.
+    bool unassembled = false;  // Its push waits for the rank's other parts.
   };
+  using WaiterKey = std::pair<std::uint64_t, std::uint32_t>;  // RoundPolicy::KeyOf, and the part.
 
   // Each returns the response, or nothing if a waiter will get it.
   using Response = std::optional<Message>;
   Response Dispatch(const Origin& origin, Message& request, Effects& effects);
-  Response OnHello(const wire::HelloT& hello, Effects& effects);
-  Response OnPush(const Origin& origin, const wire::PushT& push, Frames payload, Effects& effects);
-  Response OnCatchUp(const Origin& origin, const wire::CatchUpT& catch_up, Effects& effects);
-  Response OnPull(const wire::PullT& pull);
-  Response OnPing(const Origin& origin, const wire::PingT& ping);
-  Response OnLeave(const wire::LeaveT& leave, Effects& effects);
+  Response OnHello(const wire::HelloT& hello, const Portion& portion, Effects& effects);
+  Response OnPush(const Origin& origin, const wire::PushT& push, Frames payload,
+                  const Portion& portion, Effects& effects);
+  Response OnCatchUp(const Origin& origin, const wire::CatchUpT& catch_up, const Portion& portion,
+                     Effects& effects);
+  Response OnPull(const wire::PullT& pull, const Portion& portion);
+  Response OnPing(const Origin& origin, const wire::PingT& ping, const Portion& portion);
+  Response OnLeave(const wire::LeaveT& leave, const Portion& portion, Effects& effects);
   Response OnVote(const wire::VoteT& vote);
   Response OnWant(const wire::WantT& want, Effects& effects);
   Response OnHostLeave(const wire::LeaveT& leave, Effects& effects);
   Response OnRoll(const wire::RollT& roll);
-  Response Await(const wire::Identity& worker, Waiter waiter);
+  Response Await(Waiter waiter);
 
   Response CheckReplica(std::uint64_t epoch, std::uint64_t base, const wire::Identity& worker,
                         Effects& effects);
+  void Take(HeldPush push, Effects& effects);
+  void DropUselessParts();
   void Advance(Effects& effects);
   void Answer(Effects& effects);
   void CloseRound(Effects& effects);
@@ -112,7 +121,8 @@ class Job {
   BufferAverager gradients_;
   DepositRequests deposit_requests_;
   std::unique_ptr<RoundPolicy> policy_;
-  std::map<std::uint64_t, Waiter> waiters_;  // By RoundPolicy::KeyOf.
+  PushAssembler assembler_;
+  std::map<WaiterKey, Waiter> waiters_;
 
   Millis round_age_{0};  // Since the last round closed, while there were members.
   Millis last_round_took_{0};

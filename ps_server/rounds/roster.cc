@@ -17,7 +17,20 @@ constexpr int kSignsOfLife = 2;
 // Ranks that leave at most this many rounds apart have stopped together.
 constexpr std::uint64_t kRoundsToStop = 2;
 
+// For a process that hangs up between two heartbeats, unless its user has chosen the lease. A live
+// one whose connection was reset has made another by then.
+constexpr Millis kTimeToRedial{5000};
+constexpr int kRecentPerLease = 10;
+
+Millis LongestSilence(const wire::SeatT& seat) {
+  return Millis(std::max(seat.lease_ms, seat.outage_ms));
+}
+
 }  // namespace
+
+Millis Roster::Presence::silent() const {
+  return std::ranges::max_element(parts, {}, &Process::silent)->silent;
+}
 
 Roster::Roster(std::string label, JobState& state) : label_(std::move(label)), state_(state) {
   for (const auto& [rank, seat] : state_.seats()) presence_[rank];
@@ -37,12 +50,15 @@ void Roster::Put(const wire::SeatT& seat, Effects& effects) {
 
 bool Roster::IsLive(const wire::SeatT& seat) const {
   return seat.incarnation != 0 && !seat.left &&
-         presence_.at(seat.rank).silent <= Millis(seat.lease_ms);
+         presence_.at(seat.rank).silent() <= Millis(seat.lease_ms);
 }
 
 bool Roster::MayReturn(const wire::SeatT& seat) const {
   return seat.incarnation != 0 && !seat.left &&
-         presence_.at(seat.rank).silent <= SilenceAllowed(seat);
+         std::ranges::all_of(presence_.at(seat.rank).parts, [&](const Process& each) {
+           return each.silent <=
+                  std::min(each.allowed.value_or(Millis::max()), LongestSilence(seat));
+         });
 }
 
 std::optional<Message> Roster::Admit(const wire::HelloT& hello, bool has_first_weights,
@@ -87,7 +103,7 @@ std::optional<Message> Roster::Admit(const wire::HelloT& hello, bool has_first_w
 
 std::optional<Message> Roster::Contest(const wire::SeatT& seat, std::uint64_t challenger) {
   Presence& presence = presence_[seat.rank];
-  if (presence.silent >= Millis(seat.lease_ms / kTakeoversPerLease)) return {};
+  if (presence.silent() >= Millis(seat.lease_ms / kTakeoversPerLease)) return {};
   if (presence.challenger != challenger) {
     presence.challenger = challenger;
     presence.heard_since_challenge = 0;
@@ -121,31 +137,47 @@ const wire::SeatT* Roster::Renew(const wire::Identity& worker) {
   if (seat.incarnation == 0 || seat.incarnation != worker.incarnation() || seat.left)
     return nullptr;
   Presence& presence = presence_[seat.rank];
-  presence.silent = {};
-  presence.hung_up.reset();
+  if (presence.parts.size() > 1) return &seat;  // NoteRoute knows which of them it is.
+  presence.parts[0].silent = {};
+  presence.parts[0].allowed.reset();
   presence.heard_since_challenge = std::min(presence.heard_since_challenge + 1, kSignsOfLife);
   return &seat;
 }
 
-void Roster::NoteRoute(const wire::Identity& worker, const std::string& route) {
+void Roster::NoteRoute(const wire::Identity& worker, const wire::Part* part,
+                       const std::string& route) {
   const auto seat = state_.seats().find(worker.rank());
-  if (seat != state_.seats().end() && seat->second.incarnation == worker.incarnation())
-    presence_[worker.rank()].route = route;
+  if (seat == state_.seats().end() || seat->second.incarnation != worker.incarnation()) return;
+  Presence& presence = presence_[worker.rank()];
+  if (part == nullptr) {
+    presence.parts[0].route = route;
+    return;
+  }
+  presence.parts.resize(part->count());
+  Process& process = presence.parts[part->index()];
+  // Only word from the part that has been silent for longest shows that all are alive.
+  if (process.silent > Millis(0) && process.silent == presence.silent())
+    presence.heard_since_challenge = std::min(presence.heard_since_challenge + 1, kSignsOfLife);
+  process = {.route = route};
 }
 
+// The time counts from the hang-up, since a worker whose link has just come back gives up its old
+// connection before it is heard on the new one.
 void Roster::NoteHangUp(const std::string& route) {
-  for (auto& [rank, presence] : presence_) {
-    if (presence.route == route) presence.hung_up = presence.silent;
+  for (const auto& [rank, seat] : state_.seats()) {
+    const Millis lease(seat.lease_ms);
+    for (Process& each : presence_[rank].parts) {
+      if (each.route != route) continue;
+      const bool sudden = each.silent <= lease / kRecentPerLease && LongestSilence(seat) > lease;
+      each.allowed = each.silent + (sudden ? std::min(lease, kTimeToRedial) : lease);
+    }
   }
 }
 
-// The lease counts from the hang-up, since a worker whose link has just come back gives up its old
-// connection before it is heard on the new one.
-Millis Roster::SilenceAllowed(const wire::SeatT& seat) const {
-  const Millis lease(seat.lease_ms);
-  const Millis longest = std::max(lease, Millis(seat.outage_ms));
-  const std::optional<Millis>& hung_up = presence_.at(seat.rank).hung_up;
-  return hung_up ? std::min(*hung_up + lease, longest) : longest;
+bool Roster::NoteReadyToLeave(const wire::SeatT& seat, const wire::Part& part) {
+  std::set<std::uint32_t>& ready = presence_[seat.rank].ready_to_leave;
+  ready.insert(part.index());
+  return ready.size() >= part.count();
 }
 
 // If every lease has run out, the shard's own link was probably down, and the first worker back
@@ -158,9 +190,10 @@ void Roster::AwaitLapsed(const wire::SeatT& first_back, Effects& effects) {
     wire::SeatT awaited = seat;
     awaited.member = true;
     Put(awaited, effects);
-    Presence& presence = presence_[rank];
-    presence.silent = {};
-    presence.hung_up = Millis(0);  // It has had its outage.
+    for (Process& each : presence_[rank].parts) {
+      each.silent = {};
+      each.allowed = Millis(seat.lease_ms);  // It has had its outage.
+    }
   }
 }
 
@@ -201,15 +234,13 @@ std::size_t Roster::Tick(Millis elapsed, Effects& effects) {
   std::size_t evicted = 0;
   for (const auto& [rank, seat] : state_.seats()) {
     Presence& presence = presence_[rank];
-    presence.silent += elapsed;
+    for (Process& each : presence.parts) each.silent += elapsed;
     presence.awaited += elapsed;
     const bool awaited = presence.awaited < Millis(seat.patience_ms);
-    if (!seat.member || awaited) continue;
-    const bool taken = seat.incarnation != 0 && !seat.left;
-    if (taken && presence.silent <= SilenceAllowed(seat)) continue;
+    if (!seat.member || awaited || MayReturn(seat)) continue;
     LogWarning(label_, ": rank ", rank,
                seat.patience_ms != 0 ? " has not come" : " has been silent", " for ",
-               ToSeconds(seat.patience_ms != 0 ? Millis(seat.patience_ms) : SilenceAllowed(seat)),
+               ToSeconds(seat.patience_ms != 0 ? Millis(seat.patience_ms) : presence.silent()),
                " s; rounds go on without it");
     wire::SeatT lapsed = seat;
     lapsed.member = false;

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -28,15 +29,18 @@ class Roster {
   // The seat of a process that holds one and has not left, whose lease is renewed. Else null.
   const wire::SeatT* Renew(const wire::Identity& worker);
 
-  // A process whose last connection is closed has probably ended, and gets just its lease to
-  // return. One that only falls silent may be behind a link that is down, and gets its outage.
-  void NoteRoute(const wire::Identity& worker, const std::string& route);
+  // A process whose last connection is closed has probably ended, and gets little time to return.
+  // One that only falls silent may be behind a link that is down, and gets its outage. A rank is
+  // there only while all of its parts are.
+  void NoteRoute(const wire::Identity& worker, const wire::Part* part, const std::string& route);
   void NoteHangUp(const std::string& route);
 
   // The error for a process that Renew does not know.
   static Status Fenced(const wire::Identity& worker);
 
   void MakeMember(const wire::SeatT& seat, Effects& effects);
+  // Whether all parts of the rank now are.
+  bool NoteReadyToLeave(const wire::SeatT& seat, const wire::Part& part);
   void Leave(const wire::SeatT& seat, const wire::LeaveT& leave, Effects& effects);
 
   // Starts the wait for the founders anew, since they may be held up by a transfer.
@@ -60,19 +64,26 @@ class Roster {
   [[nodiscard]] bool MayReturn(const wire::SeatT& seat) const;
 
  private:
-  struct Presence {
+  struct Process {
     Millis silent{0};
-    Millis awaited{0};
     std::string route;
-    std::optional<Millis> hung_up;  // How silent it was then. Nothing if it has been heard since.
-    std::uint64_t challenger = 0;   // Another process that wants the seat.
+    std::optional<Millis>
+        allowed;  // The longest silence, if it has hung up and not been heard since.
+  };
+
+  struct Presence {
+    [[nodiscard]] Millis silent() const;
+
+    std::vector<Process> parts = {{}};
+    std::set<std::uint32_t> ready_to_leave;
+    Millis awaited{0};
+    std::uint64_t challenger = 0;  // Another process that wants the seat.
     int heard_since_challenge = 0;
   };
 
   std::optional<Message> Contest(const wire::SeatT& seat, std::uint64_t challenger);
   void AwaitFounders(const wire::Founders& founders, Effects& effects);
   void AwaitLapsed(const wire::SeatT& first_back, Effects& effects);
-  [[nodiscard]] Millis SilenceAllowed(const wire::SeatT& seat) const;
   [[nodiscard]] wire::SeatT SeatOf(std::uint32_t rank) const;
   void Put(const wire::SeatT& seat, Effects& effects);
 

@@ -26,23 +26,28 @@ void Snapshots::Renew(std::uint64_t reader) {
   }
 }
 
-// The stub of a block that trains holds only until the first round.
-bool Snapshots::Matches(std::uint64_t hash) {
-  if (state_.round() > 0 && state_.incomplete()) return false;
-  if (current_hash_ == 0) current_hash_ = HashSlices(state_.ReplicaSlices(), pool_, state_.stubs());
-  return hash == current_hash_;
+std::uint64_t Snapshots::CurrentHash(const Portion& portion) {
+  std::uint64_t& hash = current_hashes_[{portion.part().index(), portion.part().count()}];
+  if (hash == 0)
+    hash = HashSlices(portion.Of(state_.ReplicaSlices()), pool_, portion.Of(state_.stubs()));
+  return hash;
 }
 
-Message Snapshots::Open(const wire::PullT& pull) {
+// The stub of a block that trains holds only until the first round.
+bool Snapshots::Matches(std::uint64_t hash, const Portion& portion) {
+  return !(state_.round() > 0 && state_.incomplete()) && hash == CurrentHash(portion);
+}
+
+Message Snapshots::Open(const wire::PullT& pull, const Portion& portion) {
   Release(pull.reader);
   const Slices slices = state_.ReplicaSlices();
-  const bool same = Matches(pull.hash);
-  const wire::PageT header{.round = state_.round(), .hash = current_hash_};
+  const bool same = Matches(pull.hash, portion);
+  const wire::PageT header{.round = state_.round(), .hash = CurrentHash(portion)};
   if (same || slices.empty()) return header;
   if (!by_round_.contains(state_.round())) {
     if (by_round_.size() == kMaxSnapshots) DropSilent(kTransferTimeout);
     if (by_round_.size() == kMaxSnapshots) return Busy();
-    by_round_[state_.round()] = {current_hash_, slices, {}, {}, {}};
+    by_round_[state_.round()] = {slices, {}, {}, {}};
   }
   if (!by_round_[state_.round()].copy) by_round_[state_.round()].stubs = state_.stubs();
   auto& readers = by_round_[state_.round()].idle_readers;
@@ -51,23 +56,25 @@ Message Snapshots::Open(const wire::PullT& pull) {
   return header;
 }
 
-Message Snapshots::Serve(const wire::PullT& pull, std::uint64_t& dense_bytes) {
-  if (pull.opening) return Open(pull);
+Message Snapshots::Serve(const wire::PullT& pull, const Portion& portion,
+                         std::uint64_t& dense_bytes) {
+  if (pull.opening) return Open(pull, portion);
   const auto found = by_round_.find(pull.round);
   if (found == by_round_.end() || !found->second.idle_readers.contains(pull.reader)) {
     return wire::StaleT();
   }
   Snapshot& snapshot = found->second;
-  const wire::PageT header{.round = pull.round, .hash = snapshot.hash};
+  const wire::PageT header{.round = pull.round};
+  const Slices own = portion.Of(snapshot.slices);
   // Asking past the end is how a reader says that it has everything.
-  if (pull.first >= snapshot.slices.size()) {
+  if (pull.first >= own.size()) {
     Release(pull.reader);
     return header;
   }
   snapshot.idle_readers[pull.reader] = {};
-  const auto slices = std::span(snapshot.slices).subspan(pull.first);
-  Frames page = ReadPage(snapshot.slices, std::max<std::size_t>(pull.page_bytes, kPageBytes),
-                         pull.first, snapshot.stubs);
+  const auto slices = std::span(own).subspan(pull.first);
+  Frames page = ReadPage(own, std::max<std::size_t>(pull.page_bytes, kPageBytes), pull.first,
+                         portion.Of(snapshot.stubs));
   dense_bytes += TotalBytes(page);
   if (pull.quantization.empty() || !snapshot.stubs.empty()) return {header, std::move(page)};
   const Status quantized = QuantizePage(pull.quantization, slices, pool_, page);
@@ -81,7 +88,7 @@ void Snapshots::Release(std::uint64_t reader) {
 }
 
 void Snapshots::Detach() {
-  current_hash_ = 0;
+  current_hashes_.clear();
   const auto found = by_round_.find(state_.round());
   if (found == by_round_.end() || found->second.copy) return;
   std::size_t elements = 0;

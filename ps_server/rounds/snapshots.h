@@ -23,10 +23,10 @@ class Snapshots {
   Snapshots(const JobState& state, ThreadPool& pool) : state_(state), pool_(pool) {}
 
   // Adds the float32 size of what it sends to `dense_bytes`.
-  Message Serve(const wire::PullT& pull, std::uint64_t& dense_bytes);
+  Message Serve(const wire::PullT& pull, const Portion& portion, std::uint64_t& dense_bytes);
 
   // Whether weights with this hash are the published ones.
-  bool Matches(std::uint64_t hash);
+  bool Matches(std::uint64_t hash, const Portion& portion);
 
   // The reader, if it is one, is still at work.
   void Renew(std::uint64_t reader);
@@ -38,14 +38,14 @@ class Snapshots {
 
  private:
   struct Snapshot {
-    std::uint64_t hash = 0;
     Slices slices;
     Stubs stubs;
     std::optional<FloatBuffer> copy;
     std::map<std::uint64_t, Millis> idle_readers;
   };
 
-  Message Open(const wire::PullT& pull);
+  Message Open(const wire::PullT& pull, const Portion& portion);
+  std::uint64_t CurrentHash(const Portion& portion);
   [[nodiscard]] Message Busy() const;
   void Release(std::uint64_t reader);
   void DropSilent(Millis longest);
@@ -53,7 +53,8 @@ class Snapshots {
   const JobState& state_;
   ThreadPool& pool_;
   std::map<std::uint64_t, Snapshot> by_round_;
-  std::uint64_t current_hash_ = 0;  // 0 until someone asks.
+  // By the index and count of each part that has asked.
+  std::map<std::pair<std::uint32_t, std::uint32_t>, std::uint64_t> current_hashes_;
 };
 
 }  // namespace gradwire

@@ -56,7 +56,7 @@ wire::LackT StubFiller::Describe() const {
 }
 
 // The blocks go round, so that workers share them, and any that did not come are asked for again.
-std::vector<std::uint32_t> StubFiller::Assign(std::uint64_t bytes) {
+std::vector<std::uint32_t> StubFiller::Assign(std::uint64_t bytes, const Portion& portion) {
   const Stubs& stubs = state_.stubs();
   std::vector<std::uint32_t> blocks;
   auto each = stubs.lower_bound(next_);
@@ -64,8 +64,9 @@ std::vector<std::uint32_t> StubFiller::Assign(std::uint64_t bytes) {
        ++seen, ++each) {
     if (each == stubs.end()) each = stubs.begin();
     const auto& [block, stub] = *each;
-    if (!IsOwed(block, stub)) continue;
-    blocks.push_back(block);
+    const std::optional<std::uint32_t> number = portion.InPart(block);
+    if (!number || !IsOwed(block, stub)) continue;
+    blocks.push_back(*number);
     bytes -= std::min(bytes, state_.weights().share().block_sizes[block] * sizeof(float));
     next_ = block + 1;
   }
@@ -109,15 +110,17 @@ Result<bool> StubFiller::Take(const wire::FillT& fill, const Frames& page, Effec
   return all;
 }
 
-Message StubFiller::OnFill(const wire::FillT& fill, const Frames& page, Effects& effects) {
+Message StubFiller::OnFill(wire::FillT fill, const Frames& page, const Portion& portion,
+                           Effects& effects) {
   if (fill.epoch != state_.ledger().epoch) return wire::StaleT();
+  for (std::uint32_t& block : fill.blocks) block = portion.InShare(block);
   Result<bool> taken = Take(fill, page, effects);
   if (!taken.ok()) return FailureMessage(taken.status());
   if (fill.awaited) since_demand_ = {};
   if (fill.whole) since_whole_demand_ = {};
   wire::LackT lack = Describe();
   lack.too_old = !*taken;
-  lack.blocks = Assign(fill.wish_bytes);
+  lack.blocks = Assign(fill.wish_bytes, portion);
   return lack;
 }
 

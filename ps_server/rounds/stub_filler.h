@@ -16,7 +16,7 @@ class StubFiller {
   StubFiller(JobState& state, const History& history, const Roster& roster)
       : state_(state), history_(history), roster_(roster) {}
 
-  Message OnFill(const wire::FillT& fill, const Frames& page, Effects& effects);
+  Message OnFill(wire::FillT fill, const Frames& page, const Portion& portion, Effects& effects);
 
   // Says that somebody is waiting for what is owed, and with `whole` for the frozen weights too.
   void Demand(bool whole);
@@ -34,7 +34,7 @@ class StubFiller {
 
   [[nodiscard]] bool IsOwed(std::uint32_t block, const Stub& stub) const;
   Result<bool> Take(const wire::FillT& fill, const Frames& page, Effects& effects);
-  std::vector<std::uint32_t> Assign(std::uint64_t bytes);
+  std::vector<std::uint32_t> Assign(std::uint64_t bytes, const Portion& portion);
 
   JobState& state_;
   const History& history_;

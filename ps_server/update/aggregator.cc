@@ -7,6 +7,7 @@
 #include "gradwire/compression/codecs/parts/sparse.h"
 #include "gradwire/compression/format/block_form.h"
 #include "gradwire/compression/simd/kernels.h"
+#include "gradwire/ps_server/update/workforce.h"
 #include "gradwire/schema/hyper.h"
 
 namespace gradwire {
@@ -23,11 +24,12 @@ std::vector<float> WeightsBySamples(std::span<const HeldPush> pushes) {
   return weights;
 }
 
-// A trainer that was stopped earlier, or joined late, has a schedule that may lag behind the job.
-// The pushes are elements of one array, whose order breaks ties.
+// A trainer that was stopped earlier, joined late or takes fewer steps has a schedule that may lag
+// behind the job. The pushes are elements of one array, whose order breaks ties.
 std::vector<const HeldPush*> LeadersFirst(std::vector<const HeldPush*> pushes) {
   std::ranges::sort(pushes, {}, [](const HeldPush* each) {
-    return std::tuple(!each->on_time(), each->held.push->missed_rounds, each);
+    const wire::PushT& push = *each->held.push;
+    return std::tuple(!each->on_time(), push.missed_rounds, -push.pace, each);
   });
   return pushes;
 }
@@ -58,6 +60,7 @@ Aggregator::Aggregator(std::span<const HeldPush> pushes, const Options& options,
   const auto keeper =
       std::ranges::find_if(pushes, [](const HeldPush& each) { return each.held.push->keeps; });
   std::vector<const HeldPush*> counted;
+  std::vector<const wire::PushT*> workers;
   for (const HeldPush& each : pushes) {
     if (last_ && keeper != pushes.end() && &each != &*keeper) continue;
     const wire::PushT& push = *each.held.push;
@@ -65,6 +68,7 @@ Aggregator::Aggregator(std::span<const HeldPush> pushes, const Options& options,
     if (!push.hyper) continue;
     updates_.push_back(each.update);
     counted.push_back(&each);
+    workers.push_back(&push);
     boost_ = std::max(boost_, push.boost);
     assumed_agreement_ = std::max(assumed_agreement_, push.agreement);
   }
@@ -73,7 +77,8 @@ Aggregator::Aggregator(std::span<const HeldPush> pushes, const Options& options,
   std::vector<const wire::HyperT*> hypers;
   hypers.reserve(leaders.size());
   for (const HeldPush* const each : leaders) hypers.push_back(each->held.push->hyper.get());
-  if (options.by_samples) weights_ = WeightsBySamples(pushes);
+  weights_ = options.by_samples ? WeightsBySamples(pushes) : WeightsByWork(workers);
+  workers_ = EffectiveWorkers(workers);
   hyper_ = MergeHypers(hypers, model.tensors().size(), hypers_differ_);
   hypers_differ_ = hypers_differ_ && pushes.back().on_time();  // A late one's rate is old.
   if (!options.even_rates || !hypers_differ_) return;
@@ -162,14 +167,14 @@ Update Aggregator::ExactMean(ThreadPool& pool) const {
       const std::size_t end =
           entries.whole() ? entries.values.size() : entries.positions.back() + 1;
       sums.resize(std::max(sums.size(), end));
+      const double weight = weights_.empty() ? 1 : weights_[p];
       for (std::size_t i = 0; i < entries.values.size(); ++i) {
-        sums[entries.whole() ? i : entries.positions[i]] += entries.values[i];
+        sums[entries.whole() ? i : entries.positions[i]] += weight * entries.values[i];
       }
     }
     std::vector<float> mean(sums.size());
-    for (std::size_t i = 0; i < mean.size(); ++i) {
-      mean[i] = static_cast<float>(sums[i] / static_cast<double>(updates_.size()));
-    }
+    const double total = weights_.empty() ? static_cast<double>(updates_.size()) : 1;
+    for (std::size_t i = 0; i < mean.size(); ++i) mean[i] = static_cast<float>(sums[i] / total);
     EncodeExactly(mean, share_->block_sizes[b], encoded[b]);
   });
   return Update::Pack(encoded.size(), [&](std::size_t b) { return ByteView(encoded[b]); });

@@ -27,9 +27,9 @@ struct HeldPush {
 class Aggregator {
  public:
   struct Options {
-    bool by_samples = false;       // A push weighs as much as its samples. Otherwise all the same.
-    bool rates_in_groups = false;  // A push that lists no learning rates has them in its groups.
-    bool even_rates = false;       // Scale each push from its own learning rates to the round's.
+    bool by_samples = false;         // A push weighs as much as its samples. Otherwise as its work.
+    bool rates_in_groups = false;    // A push that lists no learning rates has them in its groups.
+    bool even_rates = false;         // Scale each push from its own learning rates to the round's.
     const Method* method = nullptr;  // Its reducers take the place of the mean.
   };
 
@@ -48,6 +48,9 @@ class Aggregator {
   // The updates that count. Passes have none.
   [[nodiscard]] const std::vector<Update>& updates() const { return updates_; }
 
+  // As EffectiveWorkers has it, for those.
+  [[nodiscard]] double workers() const { return workers_; }
+
   // Whether all pushes are closing.
   [[nodiscard]] bool last() const { return last_; }
 
@@ -58,8 +61,8 @@ class Aggregator {
   // Tensors without a group are left alone.
   [[nodiscard]] const wire::HyperT& hyper() const { return hyper_; }
 
-  // The lowest of the ranks that have missed the fewest rounds leads. These are its learning rates
-  // if another push that is on time has others, and else none.
+  // Of the ranks that have missed the fewest rounds, the lowest of the fastest leads. These are its
+  // learning rates if another push that is on time has others, and else none.
   [[nodiscard]] const std::vector<float>& leading_rates() const { return leading_rates_; }
   [[nodiscard]] bool disagree() const { return hypers_differ_ || !leading_rates_.empty(); }
   [[nodiscard]] bool evened() const { return !own_hypers_.empty(); }
@@ -72,7 +75,7 @@ class Aggregator {
 
   Agreement Compare(std::size_t block, Scratch& scratch) const;
 
-  // The plain mean of every block, with no rounding but the last.
+  // The mean of every block, with no rounding but the last.
   [[nodiscard]] Update ExactMean(ThreadPool& pool) const;
 
   // Encodes a block's edits. Where several pushes edit an element, the first counts.
@@ -89,10 +92,11 @@ class Aggregator {
   const Model* model_;
   const Share* share_;
   bool last_;
+  double workers_ = 0;
   float boost_ = 1;
   float assumed_agreement_ = 0;
   std::vector<Update> updates_;
-  std::vector<float> weights_;            // Of each update, adding up to 1. Empty if all are equal.
+  std::vector<float> weights_;            // Of each update. Empty for the plain mean.
   std::vector<wire::HyperT> own_hypers_;  // Of each update, if they are evened.
   std::vector<Update> edits_;
   wire::HyperT hyper_;

@@ -41,7 +41,7 @@ void OuterStep(const wire::SettingsT& settings, const RoundInput& round, const B
   const auto bias = [&](double beta) { return adam ? 1 - Power(beta, round.number + 1) : 1; };
   const auto momentum = static_cast<float>(settings.outer_momentum);
   auto rate = static_cast<float>(
-      OuterRate(settings, round.pushes.updates().size(), round.pushes.assumed_agreement()) /
+      OuterRate(settings, round.pushes.workers(), round.pushes.assumed_agreement()) /
       bias(settings.outer_momentum));
   if (settings.federated) rate *= round.pushes.hyper().groups[0].learning_rate();
   if (!adam && momentum == 0)

@@ -9,6 +9,7 @@
 #include "gradwire/base/machine.h"
 #include "gradwire/ps_worker/config/defaults.h"
 #include "gradwire/ps_worker/config/plans.h"
+#include "gradwire/schema/parts.h"
 #include "gradwire/schema/settings.h"
 
 namespace gradwire {
@@ -24,7 +25,8 @@ void SetUploads(const WorkerOptions& options, const std::vector<Parameter>& para
                 WorkerConfig& config) {
   if (config.embedded || !MayHaveStubs(config.settings)) return;
   std::uint64_t frozen = 0;
-  for (const Parameter& each : parameters) frozen += each.frozen ? each.values.size() : 0;
+  for (const Parameter& each : parameters)
+    frozen += each.frozen ? TensorSpec{{}, each.shape}.elements() : 0;
   // Until the upload ends, a worker can catch up only by deltas, and a checkpoint keeps just one.
   if (config.settings.max_staleness == 0) config.longest_upload = kLongestUpload;
   config.uploads_frozen = options.share_frozen.value_or(false);
@@ -59,6 +61,38 @@ Status SetExtras(const WorkerOptions& options, WorkerConfig& config) {
   return {};
 }
 
+Result<Launch> PlaceOf(const WorkerOptions& options, bool embedded) {
+  GRADWIRE_LET(site, Launch::OfSite());
+  if (site && embedded && site->world_size > 1 && options.world_size != 1) {
+    return Error(StatusCode::kInvalidArgument, "GRADWIRE_SITE is set, but no servers are. Paste ",
+                 "the whole line that `gradwire host` printed");
+  }
+  if (!site || options.rank || options.world_size) {
+    return Launch::Find(
+        {.rank = options.rank, .world_size = options.world_size, .rank_0_unless_told = !embedded});
+  }
+  GRADWIRE_LET(local, Launch::Find({.rank = 0}));
+  if (local.world_size == 1) return *site;
+  return Error(StatusCode::kInvalidArgument, "a site is one worker, but this one has ",
+               local.world_size, " processes, from ", local.origin, ". Give gradwire.Optimizer a ",
+               "model under DDP or FSDP2, or make each process a site of its own");
+}
+
+Status SetPart(const WorkerOptions& options, WorkerConfig& config) {
+  if (!options.part) return {};
+  if (options.part->index >= options.part->count || options.part->count > kMaxParts) {
+    return Error(StatusCode::kLimit, "an island can be divided among ", kMaxParts,
+                 " ranks, and this is rank ", options.part->index, " of ", options.part->count);
+  }
+  if (const std::string obstacle = ObstacleToParts(config.settings); !obstacle.empty()) {
+    return Error(StatusCode::kInvalidArgument, "no rank under FSDP holds the whole model, which ",
+                 obstacle,
+                 R"( needs. Do without that on all sites, for example with recipe="delta")");
+  }
+  if (options.part->count > 1) config.part = options.part;
+  return {};
+}
+
 }  // namespace
 
 Result<Extras> ReadExtras(const ExtrasAccess& access, bool with_buffers, bool whole) {
@@ -87,9 +121,8 @@ Result<WorkerConfig> WorkerConfig::From(const WorkerOptions& options,
   GRADWIRE_TRY(SetJob(options, config));
   GRADWIRE_TRY(SetExtras(options, config));
   SetUploads(options, parameters, config);
-  GRADWIRE_LET(launch, Launch::Find({.rank = options.rank,
-                                     .world_size = options.world_size,
-                                     .rank_0_unless_told = !config.embedded}));
+  GRADWIRE_TRY(SetPart(options, config));
+  GRADWIRE_LET(launch, PlaceOf(options, config.embedded));
   config.rank = launch.rank;
   config.world_size = launch.world_size;
   GRADWIRE_TRY(CheckOwnOptions(options, settings));
@@ -99,6 +132,9 @@ Result<WorkerConfig> WorkerConfig::From(const WorkerOptions& options,
   config.lease = options.lease ? FromSeconds(*options.lease) : kDefaultLease;
   config.outage = options.lease ? config.lease : kLongestOutage;
   config.seed = static_cast<std::uint64_t>(options.seed);
+  config.pace = options.pace;
+  config.weight = static_cast<float>(options.weight.value_or(1));
+  config.trained_elements = options.optimizer.elements;
   return config;
 }
 

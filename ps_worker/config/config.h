@@ -19,6 +19,9 @@ struct WorkerConfig {
   static Result<WorkerConfig> From(const WorkerOptions& options,
                                    const std::vector<Parameter>& parameters = {});
 
+  // The first part, or the only one, sees to the buffers and hosts any embedded shard.
+  [[nodiscard]] bool is_first_part() const { return !part || part->index == 0; }
+
   std::vector<Address> servers;  // Empty: rank 0 hosts one.
   std::optional<Token> token;
   std::string job;
@@ -41,6 +44,10 @@ struct WorkerConfig {
   bool keeps_frozen = false;    // The shards get frozen parameters only if someone needs them.
   bool uploads_frozen = false;  // They get them, even if the job was created without.
   std::optional<DeviceOptions> device;
+  std::optional<double> pace;
+  float weight = 1;
+  std::optional<PartOptions> part;     // Unset if this process is the whole rank.
+  std::uint64_t trained_elements = 0;  // In the whole model, if the trainer has said.
 };
 
 // The trainer's extras, checked, with the buffers sorted by name. Empty if it gives no access.

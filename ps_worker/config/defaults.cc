@@ -23,7 +23,7 @@ bool SetsOuterStep(const WorkerOptions& o) {
 
 bool AsksForDelta(const WorkerOptions& o) {
   return o.local_steps.value_or(1) != 1 || o.overlap.value_or(false) || o.lookahead ||
-         o.residual_share || o.fragments.value_or(1) != 1 || o.guard.value_or(1) != 1 ||
+         o.residual_share || o.fragments.value_or(1) != 1 || o.guard.value_or(1) != 1 || o.pace ||
          SetsOuterStep(o);
 }
 

@@ -32,13 +32,18 @@ Result<Model> ModelOf(const std::vector<Parameter>& parameters, bool needs_value
   specs.reserve(parameters.size());
   for (const Parameter& parameter : parameters) specs.push_back({parameter.name, parameter.shape});
   GRADWIRE_LET(model, Model::Create(specs));
-  for (std::size_t i = 0; needs_values && i < specs.size(); ++i) {
-    if (parameters[i].values.size() == specs[i].elements()) continue;
-    return Error(StatusCode::kInvalidArgument, Quote(specs[i].name), " has shape ",
-                 ShapeText(specs[i].shape), " but ", parameters[i].values.size(), " values");
-  }
-  GRADWIRE_TRY(CheckDisjoint(parameters));
+  GRADWIRE_TRY(needs_values ? CheckValues(parameters, model) : CheckDisjoint(parameters));
   return std::move(model);
+}
+
+Status CheckValues(const std::vector<Parameter>& parameters, const Model& model) {
+  for (const Parameter& each : parameters) {
+    const TensorSpec& spec = model.tensors()[model.Find(each.name)];
+    if (each.values.size() == spec.elements()) continue;
+    return Error(StatusCode::kInvalidArgument, Quote(spec.name), " has shape ",
+                 ShapeText(spec.shape), " but ", each.values.size(), " values");
+  }
+  return CheckDisjoint(parameters);
 }
 
 }  // namespace gradwire

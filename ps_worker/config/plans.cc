@@ -44,6 +44,9 @@ struct PlanDefaults {
 constexpr PlanDefaults kNearPlain{1, 0.005, 1, 0.5, 64};
 constexpr PlanDefaults kNearAdaptive{2, 0.043, 1, 0.5, 8};
 
+// Workers can differ in their steps only if a round has several.
+constexpr std::int64_t kNearPacedSteps = 4;
+
 // A push of 25 million elements then takes 0.8 MB, and a round on a home connection under a second.
 constexpr PlanDefaults kFar{8, 0.03, 2, 0, 4};
 
@@ -90,7 +93,7 @@ WorkerOptions UnderPlan(Plan plan, WorkerOptions o) {
   const PlanDefaults& defaults = !near ? kFar : o.optimizer.adaptive ? kNearAdaptive : kNearPlain;
   o.recipe = "delta";
   o.overlap = o.overlap.value_or(!near);
-  o.local_steps = o.local_steps.value_or(defaults.local_steps);
+  o.local_steps = o.local_steps.value_or(near && o.pace ? kNearPacedSteps : defaults.local_steps);
   if (NamesCodec(o)) return o;
   o.density = o.density.value_or(defaults.density);
   o.pull_density = o.pull_density.value_or(std::min(defaults.pulls_per_push * *o.density, 1.0));

@@ -17,7 +17,8 @@ DeltaRecipe::DeltaRecipe(Parts& parts)
                   : LocalArraysOnHost(session_->model(), AllBlocks(parts.shares), parameters_,
                                       replica_, encoder_.memory(), session_->config().threads)),
       fragments_(Fragments(session_->model(), settings().fragments)),
-      steps_due_(settings().local_steps) {
+      round_steps_(settings().local_steps),
+      steps_due_(round_steps_) {
   Slices anchor;
   Slices pending;
   for (std::size_t t = 0; t < parameters_.size(); ++t) {
@@ -47,20 +48,29 @@ float DeltaRecipe::agreement() const {
 float DeltaRecipe::Boost(const wire::Guard& guard) const {
   std::uint64_t elements = 0;
   for (const std::size_t t : active_) elements += parameters_[t].size();
+  // A rank's parts all go by the whole model.
+  if (session_->config().part) elements = session_->config().trained_elements;
   return RoundPlan::Boost(settings(), elements * fragments_.size(), guard);
 }
 
 double DeltaRecipe::outer_rate() const {
-  return OuterRate(settings(),
-                   rates_.contributors > 0 ? rates_.contributors : session_->config().world_size,
-                   agreement());
+  const double founders = session_->config().world_size;
+  return OuterRate(settings(), rates_.workers > 0 ? rates_.workers : founders, agreement());
 }
 
 // The steps from now on are for `round`.
 void DeltaRecipe::Schedule(std::uint64_t round) {
   FollowCadence();
-  steps_due_ = StepsIn(cadence_, round);
+  round_steps_ = StepsIn(cadence_, round);
+  double pace = session_->config().pace.value_or(1);
+  if (pace == kAutoPace)
+    pace = rates_.quickest_seconds > 0 && step_seconds_ > 0
+               ? rates_.quickest_seconds / step_seconds_
+               : 1;
+  steps_due_ = std::max(StepsAtPace(round_steps_, pace), 1U);
 }
+
+double DeltaRecipe::pace() const { return std::min(1.0 * steps_due_ / round_steps_, 1.0); }
 
 void DeltaRecipe::Restart() {
   arrays_->Rebase(all_, {}, 0, /*carries=*/false);
@@ -97,8 +107,18 @@ Status DeltaRecipe::CarryOthers(LocalArrays::Tensors current, LocalArrays::Tenso
   return {};
 }
 
+// Of workers at different paces, only the first steps of a round are at one point of the schedule.
+Status DeltaRecipe::NoteRates(std::span<const SgdGroup> groups) {
+  const bool may_differ = settings().plan == wire::Plan::Far || session_->config().pace;
+  std::vector<float> first = rates_.own;
+  GRADWIRE_TRY(rates_.SetOwn(groups));
+  if (may_differ && steps_.taken > 0 && first.size() == groups.size())
+    rates_.own = std::move(first);
+  return {};
+}
+
 Result<StepOrder> DeltaRecipe::BeginStep(Rounds& rounds, const StepInput& input) {
-  if (!input.groups.empty()) GRADWIRE_TRY(rates_.SetOwn(input.groups));
+  if (!input.groups.empty()) GRADWIRE_TRY(NoteRates(input.groups));
   edits_->BeforeStep();
   if (!input.scale) {
     GRADWIRE_TRY(Count(rounds, /*skipped=*/true));
@@ -209,6 +229,9 @@ Status DeltaRecipe::SetStepsAside() {
 Result<float> DeltaRecipe::ChooseChange(LocalArrays::Tensors tensors) {
   rates_.Follow(session_->links()[0]);
   prepared_.agreement = agreement();
+  prepared_.pace = static_cast<float>(pace());
+  if (settings().overlap || session_->config().pace)
+    prepared_.step_seconds = static_cast<float>(std::min(step_seconds_, kMaxSeconds));
   // A fragment's change is that of all steps since its last turn.
   const std::uint64_t earlier =
       steps_due_ * std::min<std::uint64_t>(fragments_.size() - 1, session_->round());
@@ -238,7 +261,7 @@ Result<float> DeltaRecipe::ChooseChange(LocalArrays::Tensors tensors) {
   // In a denser round a change waits less, so there is less to make up for. Where the guard has
   // made it so, the workers' steps may already go too far, and that counts double.
   const double steps = settings().lookahead * std::sqrt(Boost({})) / prepared_.boost;
-  return static_cast<float>(steps / static_cast<double>(steps_.taken + earlier));
+  return static_cast<float>(steps * pace() / static_cast<double>(steps_.taken + earlier));
 }
 
 Status DeltaRecipe::CompressChange() {

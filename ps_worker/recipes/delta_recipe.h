@@ -20,6 +20,10 @@ class DeltaRecipe final : public Recipe {
 
   [[nodiscard]] LocalSteps local_steps() const override { return steps_; }
   [[nodiscard]] bool has_steps_to_push() const override;
+  [[nodiscard]] std::uint32_t steps_due() const override { return steps_due_; }
+  [[nodiscard]] double pace() const override;
+  void SetStepsDue(std::uint32_t steps) override { steps_due_ = steps; }
+  void NoteStepSeconds(double seconds) override { step_seconds_ = seconds; }
   Status SetStepsAside() override;
   void Restart() override;
   void AfterLoad() override { Schedule(session_->round()); }
@@ -41,6 +45,7 @@ class DeltaRecipe final : public Recipe {
   [[nodiscard]] float agreement() const;
   [[nodiscard]] float Boost(const wire::Guard& guard) const;
   [[nodiscard]] double outer_rate() const;
+  Status NoteRates(std::span<const SgdGroup> groups);
   Status CheckFinite();
   Status Count(Rounds& rounds, bool skipped);
   Status ExchangeChange(Rounds& rounds);
@@ -54,9 +59,10 @@ class DeltaRecipe final : public Recipe {
   std::vector<std::size_t> active_;  // Those in the last push.
   std::vector<std::vector<std::size_t>> fragments_;
   LocalSteps steps_;
-  std::uint32_t steps_due_;   // For the next exchange.
-  bool has_stepped_ = false;  // Or has loaded a state.
-  Rates rates_;
+  std::uint32_t round_steps_;  // What the next exchange stands for.
+  std::uint32_t steps_due_;    // Those of them that this worker takes.
+  bool has_stepped_ = false;   // Or has loaded a state.
+  double step_seconds_ = 0;
 };
 
 }  // namespace gradwire

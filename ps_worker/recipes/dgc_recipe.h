@@ -24,7 +24,6 @@ class DgcRecipe final : public Recipe {
 
   FloatBuffer decay_buffer_;
   Slices decay_momentum_;  // Empty unless replicas apply weight decay.
-  Rates rates_;
 };
 
 }  // namespace gradwire

@@ -145,6 +145,7 @@ Task<> Recipe::Exchange() {
   prepared_.missed_rounds = missed_rounds();
   if (cadence_.round() > 0) prepared_.cadence = Box(cadence_);
   prepared_.fitting_steps = cadence_.fitted() ? 0 : fitting_steps_;
+  prepared_.weight = session_->config().weight;
   BeforeRound();
   const auto push = [this](ShardLink& link) { return PushTo(link); };
   co_await session_->Exchange(push);
@@ -190,7 +191,8 @@ Result<std::vector<std::span<const float>>> Recipe::SharedWeights() {
 
 void Recipe::Rates::Follow(const ShardLink& first) {
   adopted = first.leading_rates() == pushed ? std::vector<float>() : first.leading_rates();
-  contributors = first.contributors();
+  if (first.workforce().workers > 0) workers = first.workforce().workers;
+  quickest_seconds = first.workforce().quickest_seconds;
 }
 
 Status Recipe::Rates::SetOwn(std::span<const SgdGroup> groups) {

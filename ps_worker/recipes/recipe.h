@@ -107,6 +107,15 @@ class Recipe {
   };
   [[nodiscard]] virtual LocalSteps local_steps() const { return {}; }
 
+  // How many it takes for the next exchange, and what share of the round's that is.
+  [[nodiscard]] virtual std::uint32_t steps_due() const { return 1; }
+  [[nodiscard]] virtual double pace() const { return 1; }
+  virtual void SetStepsDue(std::uint32_t /*steps*/) {}
+  virtual void NoteStepSeconds(double /*seconds*/) {}
+
+  // Between exchanges: the next push carries it.
+  void SetNote(Bytes note) { prepared_.note = std::move(note); }
+
   // Whether some of them, or of earlier ones, have been in no push.
   [[nodiscard]] virtual bool has_steps_to_push() const { return false; }
 
@@ -181,10 +190,11 @@ class Recipe {
     void Follow(const ShardLink& first);
     Status SetOwn(std::span<const SgdGroup> groups);
 
-    std::vector<float> own;      // The trainer's latest.
+    std::vector<float> own;      // The trainer's, for the next push.
     std::vector<float> pushed;   // Its own, as of the last push.
     std::vector<float> adopted;  // The leading rank's, while they differ.
-    std::uint32_t contributors = 0;
+    float workers = 0;           // As in Workforce, as is the next.
+    float quickest_seconds = 0;
   };
 
   const std::unique_ptr<RankSession> session_;
@@ -196,6 +206,7 @@ class Recipe {
   std::optional<Edits> edits_;
   wire::PushT prepared_;
   wire::Cadence cadence_;
+  Rates rates_;
 
  private:
   using Arrays = std::initializer_list<std::span<const float> TensorState::*>;

@@ -48,7 +48,8 @@ WorkerState Recipe::Save() const {
                     MethodName(),
                     missed_rounds(),
                     {cadence_.round(), cadence_.steps(), cadence_.former_local_steps(),
-                     cadence_.local_steps(), cadence_.fitted() ? 1U : 0U}};
+                     cadence_.local_steps(), cadence_.fitted() ? 1U : 0U},
+                    rates_.workers};
   for (const std::size_t t : session_->tensors()) {
     TensorState& tensor = state.tensors.emplace_back(StateOf(t));
     if (edits_) tensor.edit_marks = edits_->marks(t);
@@ -164,6 +165,7 @@ void Recipe::RestoreUnsent(const WorkerState& state) {
   Restore(state, {&TensorState::momentum, &TensorState::residual, &TensorState::local,
                   &TensorState::anchor, &TensorState::pending, &TensorState::codec_state});
   SetLocalSteps({state.local_steps, state.skipped_steps});
+  if (state.workers >= 1 && state.workers <= kMaxWorkers) rates_.workers = state.workers;
 }
 
 Task<Recipe::Loaded> Recipe::Load(const WorkerState& state) {

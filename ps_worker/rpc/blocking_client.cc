@@ -16,6 +16,7 @@ Result<std::unique_ptr<BlockingClient>> BlockingClient::Connect(const ClientOpti
   calls.timeout = options.timeout;
   calls.deposit = deposit;
   calls.observer = options.observer;
+  calls.part = options.part;
   return Connect(options, std::move(calls));
 }
 

@@ -15,6 +15,7 @@ struct ClientOptions {
   std::function<bool()> interrupted;
   bool observer = false;   // No rank waits for this client's downloads.
   Driver* like = nullptr;  // If not null, it makes the connections.
+  std::optional<wire::Part> part;
 };
 
 // Connections to the shards for blocking calls, outside any worker's rounds.

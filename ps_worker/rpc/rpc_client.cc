@@ -42,6 +42,7 @@ Frames RpcClient::Seal(Message message, std::uint64_t id) const {
   message.header.job = options_.job;
   message.header.grant = options_.grant;
   message.header.deposit = options_.deposit;
+  if (options_.part) message.header.part = Box(*options_.part);
   return Encode(std::move(message));
 }
 

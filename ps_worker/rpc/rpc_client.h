@@ -24,6 +24,7 @@ struct RpcOptions {
   bool deposit = false;   // Transfers are of the job's deposit.
   bool observer = false;  // No rank waits for this client's downloads.
   wire::Identity worker;
+  std::optional<wire::Part> part;
   std::string peers = "ranks";      // What messages call those that a round waits for.
   Millis timeout{300'000};          // For a silent shard, or one that keeps saying Wait.
   Millis round_timeout{7'200'000};  // For a round that live workers do not push to.

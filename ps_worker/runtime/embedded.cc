@@ -14,12 +14,13 @@ EmbeddedShard::~EmbeddedShard() {
 
 Result<std::unique_ptr<EmbeddedShard>> EmbeddedShard::Arrange(WorkerConfig& config,
                                                               const Rendezvous& rendezvous) {
-  if (config.world_size > 1 && !(rendezvous.publish && rendezvous.fetch)) {
-    return NoWayToMeet(config.world_size, "start `gradwire serve` and set GRADWIRE_SERVERS");
+  const std::uint32_t meeting = std::max(config.world_size, config.part ? config.part->count : 1);
+  if (meeting > 1 && !(rendezvous.publish && rendezvous.fetch)) {
+    return NoWayToMeet(meeting, "start `gradwire serve` and set GRADWIRE_SERVERS");
   }
-  if (config.rank != 0) {
+  if (config.rank != 0 || !config.is_first_part()) {
     GRADWIRE_LET(text, rendezvous.fetch());
-    GRADWIRE_LET(offer, Offer::Parse(text, config.world_size));
+    GRADWIRE_LET(offer, Offer::Parse(text, meeting));
     GRADWIRE_LET(token, Token::Parse(offer.secret));
     config.token = token;
     config.servers = {offer.address()};
@@ -27,7 +28,7 @@ Result<std::unique_ptr<EmbeddedShard>> EmbeddedShard::Arrange(WorkerConfig& conf
   }
 
   Address listen;
-  GRADWIRE_LET(offer, Offer::Draft(config.world_size, listen));
+  GRADWIRE_LET(offer, Offer::Draft(meeting, listen));
   GRADWIRE_LET(token, Token::Parse(offer.secret));
   GRADWIRE_LET(listener, Listener::Bind(ForShard({listen, token})));
   ShardOptions options;
@@ -37,7 +38,7 @@ Result<std::unique_ptr<EmbeddedShard>> EmbeddedShard::Arrange(WorkerConfig& conf
 
   offer.port = listener->address().port;
   std::unique_ptr<EmbeddedShard> embedded(new EmbeddedShard(std::move(listener), std::move(shard)));
-  if (config.world_size > 1) GRADWIRE_TRY(rendezvous.publish(offer.Text()));
+  if (meeting > 1) GRADWIRE_TRY(rendezvous.publish(offer.Text()));
   config.token = token;
   config.servers = {Address{IsLoopback(listen) ? listen.host : "127.0.0.1", offer.port}};
   return embedded;

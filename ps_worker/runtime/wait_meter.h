@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <optional>
 #include <string>
 
@@ -24,6 +25,9 @@ class WaitMeter {
   [[nodiscard]] double busy_seconds() const { return seconds() - latest_.waited; }
   [[nodiscard]] double share() const { return seconds() > 0 ? latest_.waited / seconds() : 0; }
 
+  // What a recent step has taken without its waits, whatever pauses there were. 0 before the first.
+  [[nodiscard]] double step_seconds() const;
+
  private:
   struct Mark {
     double time = 0;
@@ -34,6 +38,7 @@ class WaitMeter {
   double waited_ = 0;
   Mark latest_;
   std::optional<Mark> window_start_;
+  std::deque<double> recent_steps_;
   bool advised_ = false;
 };
 

@@ -13,6 +13,7 @@ std::unique_ptr<RankSession> RankSession::Create(WorkerConfig config, Model mode
   Random ids(seed);
   RpcOptions options = RpcOptions::For(config.servers, config.job, config.token);
   options.worker = {ids.NextId(), config.rank};
+  if (config.part) options.part.emplace(config.part->index, config.part->count);
   options.timeout = config.timeout;
   options.round_timeout = config.round_timeout;
   return std::unique_ptr<RankSession>(new RankSession(
@@ -29,17 +30,31 @@ RankSession::RankSession(WorkerConfig config, Model model, const std::vector<Par
 
 bool RankSession::holds_weights() const { return ShardsHoldWeights(config_.settings); }
 
+// The parts of a rank must come to the same one, however many attempts each has made.
+std::uint64_t RankSession::NewGeneration(std::uint64_t replaced) {
+  return config_.part ? ids_.Fork(replaced).NextId() : ids_.NextId();
+}
+
+Status RankSession::RequireRevision(std::string_view feature) const {
+  for (const ShardLink& link : links_) {
+    if (link.welcome()->revision >= kProtocolRevision) continue;
+    return Error(StatusCode::kMismatch, rpc_.Name(link.shard()), " runs an earlier release, which ",
+                 "does not know ", feature, ". Upgrade the shards first");
+  }
+  return {};
+}
+
 Task<> RankSession::Join(JoinOptions options) {
   allow_stale_ = options.allow_stale;
   hello_.any_lookahead = options.any_lookahead;
   // Shard 0 goes first, so that it alone decides between two processes with one rank.
   Search search{.first_alone = true, .may_create = [this] { return config_.rank == 0; }};
-  search.run = [this] { return ids_.NextId(); };
+  search.run = [this] { return NewGeneration(0); };
   search.create = [this] {
     std::vector<std::uint64_t> replaces;
     replaces.reserve(links_.size());
     for (const ShardLink& link : links_) replaces.push_back(link.generation());
-    return Seed(wire::Purpose::Create, ids_.NextId(), std::move(replaces));
+    return Seed(wire::Purpose::Create, NewGeneration(0), std::move(replaces));
   };
   search.obstacle = [this](const std::string& shard, bool trained) {
     return trained
@@ -50,6 +65,10 @@ Task<> RankSession::Join(JoinOptions options) {
                      ". Start it with the same servers and job name");
   };
   co_await Find(config_.if_exists, search);
+  if (config_.part || config_.pace || config_.weight != 1) {
+    const Status known = RequireRevision("islands or unequal workers");
+    if (!known.ok()) co_await rpc_.Fail(known);
+  }
   if (hello_.any_lookahead)
     hello_.job->settings->lookahead = config_.settings.lookahead = links_[0].welcome()->lookahead;
   const auto download = [](ShardLink& link) { return link.Download(); };
@@ -64,7 +83,7 @@ Task<> RankSession::Join(JoinOptions options) {
   FollowShards();
   co_await LookForLaggards();
   Align(round_);
-  if (!links_[0].welcome()->untrained) {
+  if (!links_[0].welcome()->untrained && config_.is_first_part()) {
     LogInfo("rank ", config_.rank, " joins job ", Quote(config_.job), " at round ", round_,
             holds_weights() && laggard_.ok() ? ", with the job's weights" : "");
   }
@@ -148,6 +167,7 @@ Task<> RankSession::Exchange(std::function<Task<>(ShardLink&)> push) {
 
 Task<> RankSession::Gather(wire::ContributeT contribute, Frames& frames) {
   contribute.number = ++contributions_;
+  contribute.weight = config_.weight;
   const auto gather = [&](ShardLink& link) {
     return link.shard() == 0 ? link.Gather(contribute, frames) : link.Drain();
   };
@@ -243,7 +263,7 @@ Task<wire::RulingT> RankSession::Vote(wire::Mark saved) {
 }
 
 Task<std::uint64_t> RankSession::Rewind(wire::Mark saved) {
-  const std::uint64_t generation = ids_.NextId();
+  const std::uint64_t generation = NewGeneration(links_[0].generation());
   const auto rewind = [&](ShardLink& link) { return link.Rewind(saved, generation); };
   // The other ranks watch shard 0, so it goes last.
   auto others = std::span(links_).subspan(1);

@@ -36,6 +36,12 @@ class RankSession : public Session {
   // The round that the next push is for.
   [[nodiscard]] std::uint64_t round() const { return round_; }
 
+  // Goes on with a later round, of which another part of this rank has heard.
+  void SkipTo(std::uint64_t round) { round_ = std::max(round_, round); }
+
+  // An error that names `feature` if some shard is from before it.
+  [[nodiscard]] Status RequireRevision(std::string_view feature) const;
+
   // Creates or finds the job, takes this rank's seat, and gets the weights.
   Task<> Join(JoinOptions options = {});
 
@@ -95,6 +101,7 @@ class RankSession : public Session {
   Task<> AwaitRounds(std::function<Task<>(ShardLink&)> start);
   Task<> Watch(ShardLink& link, Task<> task, std::size_t& unfinished);
   Task<> Pin(ShardLink& link);
+  std::uint64_t NewGeneration(std::uint64_t replaced);
   [[nodiscard]] Counts DeltasApplied() const;
   void FollowShards();
 

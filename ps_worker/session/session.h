@@ -21,6 +21,9 @@ class Session {
     links_.emplace_back(rpc_, links_.size(), std::move(replica), hello_);
   }
 
+  // So must this, if model() is only a part of the job's.
+  void NameWhole(const Model& whole) { hello_.job->model = Box(whole.ToWire()); }
+
   [[nodiscard]] RpcClient& rpc() { return rpc_; }
   [[nodiscard]] ThreadPool& pool() { return pool_; }
   [[nodiscard]] const Model& model() const { return model_; }

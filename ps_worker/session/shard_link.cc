@@ -150,6 +150,7 @@ Task<Message> ShardLink::Push(wire::PushT push, Frames update) {
   push.worker = Box(*hello_.worker);
   push.epoch = welcome_->epoch;
   push.base = replica().round();
+  if (shard_ != 0) push.note.clear();
   Message request(std::move(push), std::move(update));
   request.header.report = std::move(report_);
   sent_until_ = round + 1;
@@ -158,10 +159,19 @@ Task<Message> ShardLink::Push(wire::PushT push, Frames update) {
     answered_until_ = round + 1;
     if (!outcome->handed_back) counted_until_ = round + 1;
     leading_rates_ = outcome->rates;
-    contributors_ = outcome->contributors;
+    workforce_ = outcome->workforce ? *outcome->workforce : wire::WorkforceT();
+    if (!(workforce_.workers > 0)) workforce_.workers = static_cast<float>(outcome->contributors);
     outdated_ = outcome->outdated;
   }
   co_return response;
+}
+
+// The rank's other parts may have no cause to make one.
+wire::PushT ShardLink::NewPass(std::uint64_t round) const {
+  wire::PushT pass;
+  pass.round = round;
+  pass.for_all_parts = rpc_.options().part.has_value();
+  return pass;
 }
 
 Task<> ShardLink::Absorb(Message response) {
@@ -179,8 +189,7 @@ Task<> ShardLink::Absorb(Message response) {
     if (sent_until_ <= std::max(answered_until_, replica().round())) co_return true;
     // The last push went with the shard's state. It may have counted, so it is not sent again. A
     // pass takes its place: rounds are free of deadlock only if a worker pushes to every shard.
-    wire::PushT pass;
-    pass.round = sent_until_ - 1;
+    wire::PushT pass = NewPass(sent_until_ - 1);
     response = co_await Push(std::move(pass), Frames());
   }
 }
@@ -238,8 +247,7 @@ Task<> ShardLink::CatchUp(std::uint64_t until) {
 
 Task<> ShardLink::PassUntil(std::uint64_t round) {
   if (std::max(sent_until_, replica().round()) >= round) co_return true;
-  wire::PushT pass;
-  pass.round = round - 1;
+  wire::PushT pass = NewPass(round - 1);
   co_await Exchange(std::move(pass), Frames());
   co_return true;
 }
@@ -293,7 +301,7 @@ Task<> ShardLink::Rewind(wire::Mark saved, std::uint64_t next) {
 Task<> ShardLink::Enter(std::uint64_t generation) {
   welcome_->generation = generation;
   sent_until_ = 0;
-  contributors_ = 0;
+  workforce_ = {};
   leading_rates_.clear();
   cadence_.reset();
   transfer_.Disown();

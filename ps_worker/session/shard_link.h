@@ -25,10 +25,10 @@ class ShardLink {
   [[nodiscard]] const std::optional<wire::WelcomeT>& welcome() const { return welcome_; }
   [[nodiscard]] std::uint64_t generation() const { return welcome_ ? welcome_->generation : 0; }
 
-  // What the last answer to a push said of the last round: Outcome's `rates`, `contributors` and
-  // `outdated`.
+  // What the last answer to a push said of the last round: Outcome's `rates`, `workforce` and
+  // `outdated`. Equal workers are counted in the second too, if the job has need of that.
   [[nodiscard]] const std::vector<float>& leading_rates() const { return leading_rates_; }
-  [[nodiscard]] std::uint32_t contributors() const { return contributors_; }
+  [[nodiscard]] const wire::WorkforceT& workforce() const { return workforce_; }
   [[nodiscard]] bool outdated() const { return outdated_; }
 
   // The latest that the shard has told of in this generation, or null.
@@ -103,6 +103,7 @@ class ShardLink {
   Task<> TryDownload(bool same_epoch);
   Task<Message> Push(wire::PushT push, Frames update);
   Task<> CatchUp(std::uint64_t until);
+  [[nodiscard]] wire::PushT NewPass(std::uint64_t round) const;
 
   RpcClient& rpc_;
   std::size_t shard_;
@@ -116,7 +117,7 @@ class ShardLink {
   std::uint64_t answered_until_ = 0;
   std::uint64_t counted_until_ = 0;
   std::vector<float> leading_rates_;
-  std::uint32_t contributors_ = 0;
+  wire::WorkforceT workforce_;
   std::optional<wire::Cadence> cadence_;
   wire::Guard guard_;
   std::uint64_t first_hash_ = 0;  // Of the weights that it came with, if they may replace stubs.

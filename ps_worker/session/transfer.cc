@@ -76,7 +76,9 @@ Task<> Transfer::Commit(std::uint64_t generation) {
 }
 
 Task<> Transfer::Open(std::uint64_t epoch, bool observer) {
-  pull_ = wire::PullT{.reader = id_,
+  // The parts of a rank upload together, but each reads by itself.
+  const std::uint64_t part = rpc_.options().part.value_or(wire::Part()).index();
+  pull_ = wire::PullT{.reader = id_ + 2 * part,
                       .epoch = epoch,
                       .observer = observer,
                       .opening = true,

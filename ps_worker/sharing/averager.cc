@@ -62,7 +62,8 @@ Averager::Averager(WorkerRuntime& runtime, ExtrasAccess access, std::function<St
       chores_(std::move(chores)),
       alone_(runtime.hosts_shard() && runtime.session().config().world_size == 1),
       has_buffers_(!alone_ && runtime.session().config().settings.deposits &&
-                   runtime.session().config().share_buffers) {}
+                   runtime.session().config().share_buffers &&
+                   runtime.session().config().is_first_part()) {}
 
 void Averager::StandAt(std::uint64_t steps) {
   steps_ = steps;

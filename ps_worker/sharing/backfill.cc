@@ -54,6 +54,7 @@ Status Backfill::Start() {
   if (!needed) return {};
   ClientOptions options = runtime_.client_options();
   options.timeout = kLongestWait;  // The worker's own calls notice a shard that is gone.
+  options.part = runtime_.session().rpc().options().part;
   GRADWIRE_LET(client, BlockingClient::Connect(options));
   client_ = std::move(client);
   const auto begin = [this] {
@@ -126,7 +127,7 @@ Task<> Backfill::Feed(const ShardLink& link) {
     const auto* const answer = response.As<wire::LackT>();
     if (answer != nullptr && owed != (answer->owed_bytes > 0)) {
       owed = !owed;
-      if (session_.config().rank == 0)
+      if (session_.config().rank == 0 && session_.config().is_first_part())
         LogInfo(rpc.Name(shard),
                 owed ? " is still getting the model's weights. Until it has them, the "
                        "job is lost if all workers stop"

@@ -16,7 +16,7 @@ StateSync::StateSync(WorkerRuntime& runtime, ExtrasAccess access, std::vector<Pa
       allow_stale_(allow_stale),
       rounds_per_step_(rounds_per_step),
       whole_(!session_.holds_weights()),
-      deposits_(session_.config().settings.deposits &&
+      deposits_(session_.config().settings.deposits && session_.config().is_first_part() &&
                 !(runtime.hosts_shard() && session_.config().world_size == 1)),
       weights_(whole_ ? std::move(parameters) : std::vector<Parameter>()) {}
 

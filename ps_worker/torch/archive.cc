@@ -22,7 +22,8 @@ enum Field {
   kBuffers,
   kMissedRounds,
   kCadence,
-  kFields = kCadence + std::tuple_size_v<decltype(WorkerState::cadence)>
+  kWorkers = kCadence + std::tuple_size_v<decltype(WorkerState::cadence)>,
+  kFields
 };
 
 template <typename Number>
@@ -49,6 +50,7 @@ void WriteArchive(const SavedWorker& saved, torch::serialize::OutputArchive& arc
                                       std::ssize(saved.buffers),
                                       static_cast<std::int64_t>(state.missed_rounds)};
   header.insert(header.end(), state.cadence.begin(), state.cadence.end());
+  header.push_back(std::bit_cast<std::int32_t>(state.workers));
   archive.write("gradwire", c10::IValue(header));
   archive.write("method", c10::IValue(state.method));
   for (std::size_t i = 0; i < state.tensors.size(); ++i) {
@@ -85,7 +87,8 @@ Result<SavedWorker> ReadArchive(torch::serialize::InputArchive& archive) {
                     static_cast<std::size_t>(header[kGroups])};
   if (archive.try_read("method", value)) saved.state.method = value.toStringRef();
   saved.state.missed_rounds = static_cast<std::uint64_t>(header[kMissedRounds]);
-  std::copy(header.begin() + kCadence, header.end(), saved.state.cadence.begin());
+  std::copy(header.begin() + kCadence, header.begin() + kWorkers, saved.state.cadence.begin());
+  saved.state.workers = std::bit_cast<float>(static_cast<std::int32_t>(header[kWorkers]));
   for (std::int64_t i = 0; i < header[kTensors]; ++i) {
     archive.read(Cat("tensor", i), value);
     const auto& fields = value.toTupleRef().elements();

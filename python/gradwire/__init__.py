@@ -19,6 +19,7 @@ from gradwire.optimizer import Optimizer
 from gradwire.options import Options
 from gradwire.peers import PeerGroup
 from gradwire.quantization import dequantize, quantization_report, quantize
+from gradwire.sampler import Sampler
 from gradwire.topology import Topology
 
 __all__ = [
@@ -38,6 +39,7 @@ __all__ = [
     "Options",
     "PeerGroup",
     "RelaySum",
+    "Sampler",
     "Topology",
     "UnavailableError",
     "__version__",

@@ -11,10 +11,10 @@ import torch
 from torch.nn import utils
 from torch.utils.hooks import RemovableHandle
 
-from gradwire import _core
+from gradwire._island_worker import Worker
 from gradwire._joining import Announcer
 from gradwire._local_step import all_finite
-from gradwire._replicas import Replicas, as_array, copy_floats, plain, real
+from gradwire._replicas import Replicas, as_array, copy_floats, is_sliced, plain, real
 
 
 class _Thread(threading.local):
@@ -29,7 +29,7 @@ _thread = _Thread()
 _open: "weakref.WeakValueDictionary[int, Clipping]" = weakref.WeakValueDictionary()
 
 
-def average_gradients(worker: _core.Worker, parameters: list[torch.Tensor]) -> None:
+def average_gradients(worker: Worker, parameters: list[torch.Tensor]) -> None:
     """A rank whose gradients have overflowed takes no part, since it is about to pass the step."""
     trained = [parameter for parameter in parameters if parameter.requires_grad]
     if not trained or not all_finite([p.grad for p in trained if p.grad is not None]):
@@ -59,7 +59,7 @@ class Clipping:
 
     def __init__(
         self,
-        worker: _core.Worker,
+        worker: Worker,
         replicas: Replicas,
         announcer: Announcer,
         pass_step: Callable[[], bool],
@@ -124,7 +124,8 @@ def _average_for_clipping(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
 
 def _identity(tensor: torch.Tensor) -> int:
     """The same for a gradient that has been detached."""
-    return tensor.data_ptr() if tensor.layout is torch.strided and tensor.numel() else id(tensor)
+    has_memory = tensor.layout is torch.strided and tensor.numel() and not is_sliced(tensor)
+    return tensor.data_ptr() if has_memory else id(tensor)
 
 
 def _average_for_norm(tensors: list[torch.Tensor]) -> list[torch.Tensor]:

@@ -120,6 +120,8 @@ class Buffers:
 class Extras(Buffers):
     """With `whole`, they include the optimizer's state."""
 
+    replacements = 0  # How often they have been written whole.
+
     def __init__(
         self,
         model: torch.nn.Module,
@@ -144,6 +146,7 @@ class Extras(Buffers):
         if not whole:
             return
         state = extras[3]
+        self.replacements += 1
         self._replicas.publish()
         if state:
             self._load_all_but_rates(torch.load(io.BytesIO(state), "cpu", weights_only=True))

@@ -32,16 +32,20 @@ class FrameworkJob:
     """One trainer's place in a job, over any number of runs. `optimizer` is set during each.
 
     Every rank calls `join`, `sync`, `save` and `close` at the same step. Only small messages go
-    through the framework's process group.
+    through the framework's process group. At one of several sites, that group is an island.
     """
 
     def __init__(self, options: Options) -> None:
         to_native(options)  # A misspelt option should not wait for the data to load.
+        if options.get("pace") is not None:
+            raise unsupported("pace with a framework", "that counts its own steps. Set weight")
         for name in ("rank", "world_size"):
             if options.get(name) is not None:
                 raise InvalidArgumentError(f"{name} comes from the framework, so do not set it")
         self._options = options
         self._launch = _core.Launch.find(rank=0)  # Before the framework sets variables of its own.
+        self.site = _core.Launch.of_site()
+        self.compresses = options.get("density") != 1
         self._has_run = False
         self._first_stats: dict[str, float] = {}
         self.rank = 0
@@ -72,7 +76,8 @@ class FrameworkJob:
         """
         saved = None if resume_from is None else self._read(resume_from, weights_only)
         options = self._options.copy()
-        options["rank"], options["world_size"] = self.rank, self.world_size
+        place = self.site or self
+        options["rank"], options["world_size"] = place.rank, place.world_size
         if self._has_run or options.get("if_exists") is None:
             # A job that this trainer ran before is its own to replace.
             options["if_exists"] = "resume" if saved else "replace" if self._has_run else "join"
@@ -116,10 +121,19 @@ class FrameworkJob:
         They leave out the first transfer of the weights. The logs are rank 0's, and it often
         uploads those to its own process.
         """
-        grown = {name: now - self._first_stats[name] for name, now in optimizer.stats().items()}
+        stats = optimizer.stats()
+        grown = {name: now - self._first_stats[name] for name, now in stats.items()}
         dense = grown["dense_bytes_pushed"] + grown["dense_bytes_pulled"]
         real = grown["bytes_pushed"] + grown["bytes_pulled"]
-        return {"compression_ratio": dense / real} if dense and real else {}
+        if not (dense and real):
+            return {}
+        return {
+            "compression_ratio": dense / real,
+            "waiting_share": stats["waiting_share"],
+            "push_density": stats["density"],
+            "megabytes_pushed": grown["bytes_pushed"] / 1e6,
+            "megabytes_pulled": grown["bytes_pulled"] / 1e6,
+        }
 
     def save(self, stem: str, scaler: Any) -> None:
         """Pins the shards' state and writes this rank's. Returns once every rank has."""
@@ -146,7 +160,8 @@ class FrameworkJob:
             self.optimizer = None
 
     def rank_file(self, stem: str) -> str:
-        return f"{stem}rank{self.rank}-of-{self.world_size}{RANK_FILE_SUFFIX}"
+        site = f"site{self.site.rank + 1}-" if self.site else ""
+        return f"{stem}{site}rank{self.rank}-of-{self.world_size}{RANK_FILE_SUFFIX}"
 
     def gather(self, value: Any) -> list[Any]:
         values = [value] * self.world_size

@@ -6,13 +6,25 @@ from typing import Any
 
 import torch
 
-from gradwire._replicas import Replicas, real, stacked
+from gradwire._replicas import Replicas, is_sliced, local, plain, real, stacked
 from gradwire.errors import NotFiniteError
 
 Closure = Callable[[], Any]
 
 
 def all_finite(tensors: list[torch.Tensor]) -> bool:
+    """If some are sliced, all ranks that hold them must ask, and get the same answer."""
+    sliced: Any = next(filter(is_sliced, tensors), None)
+    if sliced is None:
+        return _all_finite_here(tensors)
+    own = [local(each) if is_sliced(each) else each for each in tensors]
+    faults = torch.tensor(float(not _all_finite_here(own)), device=sliced.device)
+    for group in sliced.device_mesh.get_all_groups():
+        torch.distributed.all_reduce(faults, group=group)
+    return not faults
+
+
+def _all_finite_here(tensors: list[torch.Tensor]) -> bool:
     """Any NaN or infinity shows in a sum or a norm, but that may itself overflow."""
     values = [real(each.coalesce().values() if each.is_sparse else each) for each in tensors]
     if values and values[0].is_cuda:  # Where a launch for each tensor would take longer.
@@ -102,6 +114,6 @@ class LocalStep:
             i, bad = next((i, each) for i, each in gradients.items() if not all_finite([each]))
             raise NotFiniteError(
                 f"the gradient of {self.replicas.names[i]!r} holds "
-                f"{'NaN' if bad.to_dense().isnan().any() else 'infinity'}, so this step changed "
+                f"{'NaN' if plain(bad).isnan().any() else 'infinity'}, so this step changed "
                 "nothing. Check the batch and the loss, or lower the learning rate"
             )

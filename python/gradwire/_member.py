@@ -1,6 +1,7 @@
 """One rank's place in a job: what the optimizer and the DDP hook have in common."""
 
 import atexit
+import functools
 import sys
 import weakref
 from collections.abc import Mapping
@@ -11,6 +12,8 @@ from torch.utils.dlpack import to_dlpack
 
 from gradwire import _core, _devices
 from gradwire._extras import Extras
+from gradwire._island_replicas import IslandReplicas
+from gradwire._island_worker import IslandWorker, Worker
 from gradwire._leaving import Leaving
 from gradwire._rendezvous import StoreRendezvous
 from gradwire._replicas import Replicas
@@ -32,6 +35,7 @@ def number_of(value: Scalar) -> float:
 
 
 class Member(Leaving):
+    _worker: Worker
     _group: Any = None  # The ranks' process group, if it is not the default one.
 
     def _join(
@@ -44,9 +48,12 @@ class Member(Leaving):
     ) -> None:
         choose_threads(options)
         self._rendezvous = rendezvous  # Rank 0's may serve the others.
-        publish, fetch = rendezvous.calls(options.world_size, self._group)
+        island_size = replicas.island.size if isinstance(replicas, IslandReplicas) else 0
+        meeting = options.world_size and max(options.world_size, island_size)
+        publish, fetch = rendezvous.calls(meeting, self._group)
         frozen = replicas.frozen if replicas else set()
-        self._worker = _core.Worker(
+        connect = functools.partial(
+            _core.Worker,
             options,
             [(name, list(shape), name in frozen) for name, shape in shapes.items()],
             [to_dlpack(replica) for replica in replicas.tensors] if replicas else [],
@@ -57,6 +64,10 @@ class Member(Leaving):
             _devices.stream_of,
             _devices.allocate,
         )
+        if isinstance(replicas, IslandReplicas) and extras is not None:
+            self._worker = IslandWorker(replicas, extras, connect)
+        else:
+            self._worker = connect()
         _open_members.add(self)
         if self._worker.hosts_shard and self.world_size > 1:
             _hosts.add(self)

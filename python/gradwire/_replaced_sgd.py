@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from gradwire import _core
-from gradwire._replicas import Replicas, as_array
+from gradwire._island_worker import Worker
+from gradwire._replicas import Replicas
 from gradwire._traits import is_plain_sgd
 from gradwire.errors import InvalidArgumentError
 
@@ -23,7 +23,7 @@ class _WatchedState(defaultdict[Any, Any]):
 
 class ReplacedSgd:
     def __init__(
-        self, worker: _core.Worker, optimizer: torch.optim.Optimizer, replicas: Replicas
+        self, worker: Worker, optimizer: torch.optim.Optimizer, replicas: Replicas
     ) -> None:
         self._worker = worker
         self._optimizer = optimizer
@@ -45,11 +45,11 @@ class ReplacedSgd:
             self._take_momentum(or_zero=True)
 
     def _take_momentum(self, or_zero: bool) -> None:
-        pairs = zip(self._replicas.parameters, self._replicas.tensors, strict=True)
-        for position, (parameter, replica) in enumerate(pairs):
+        for position, parameter in enumerate(self._replicas.parameters):
             momentum = self._optimizer.state.pop(parameter, {}).get("momentum_buffer")
             if momentum is None and or_zero:
-                momentum = torch.zeros(replica.shape)
+                momentum = torch.zeros_like(parameter)
             if momentum is not None:
-                self._worker.set_momentum(position, as_array(momentum))
+                (array,) = self._replicas.arrays_of({position: momentum}, on_host=True)
+                self._worker.set_momentum(position, array)
         self.watch_state()

@@ -2,8 +2,9 @@
 
 import contextlib
 import itertools
+import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.utils.dlpack import to_dlpack
@@ -25,6 +26,29 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     )
 
 
+def is_sliced(tensor: torch.Tensor) -> bool:
+    """Whether it is a DTensor, as under FSDP. To import that class would slow every start."""
+    return hasattr(tensor, "_local_tensor")
+
+
+def own_range(tensor: Any) -> range:
+    """The elements of a tensor that this rank holds, in row-major order."""
+    for dimension, placement in enumerate(tensor.placements if is_sliced(tensor) else ()):
+        if placement.is_shard():
+            mesh = tensor.device_mesh
+            rows = -(-len(tensor) // mesh.size(dimension))
+            first = min(rows * mesh.get_local_rank(dimension), len(tensor))
+            start = first * math.prod(tensor.shape[1:])
+            return range(start, start + tensor._local_tensor.numel())
+    return range(tensor.numel())
+
+
+def local(tensor: Any) -> torch.Tensor:
+    """Those elements, as a flat view."""
+    own: torch.Tensor = tensor._local_tensor if is_sliced(tensor) else tensor
+    return own.detach().view(-1)
+
+
 def real(tensor: torch.Tensor) -> torch.Tensor:
     """A complex tensor as pairs of real numbers, in a last dimension. Any other as it is."""
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
@@ -32,7 +56,8 @@ def real(tensor: torch.Tensor) -> torch.Tensor:
 
 def plain(tensor: torch.Tensor, device: torch.device = CPU) -> torch.Tensor:
     """The tensor as contiguous float32 on `device`: a view if it already is, else a copy."""
-    return real(tensor.detach().to_dense()).to(device, torch.float32).contiguous()
+    whole = cast(Any, tensor).full_tensor() if is_sliced(tensor) else tensor
+    return real(whole.detach().to_dense()).to(device, torch.float32).contiguous()
 
 
 def stacked(scalars: list[torch.Tensor]) -> torch.Tensor:
@@ -57,7 +82,11 @@ def from_view(view: memoryview, shape: torch.Size | list[int]) -> torch.Tensor:
 
 def copy_floats(floats: torch.Tensor, into: torch.Tensor) -> torch.Tensor:
     """Fills a tensor of any trainable type from what `plain` makes of such a one."""
-    real(into).copy_(floats.view(real(into).shape))
+    if is_sliced(into) and not is_sliced(floats):
+        own = own_range(into)
+        local(into).copy_(floats.view(-1)[own.start : own.stop])
+    else:
+        real(into).copy_(floats.view(real(into).shape))
     return into
 
 
@@ -120,20 +149,23 @@ class Replicas:
         self.parameters: list[torch.Tensor] = list(named.values())
         self.homes = [parameter.data for parameter in self.parameters]
         self.device = choose_device(options, self.parameters) if options else None
-        place = self.device or CPU
+        self._position = {id(parameter): i for i, parameter in enumerate(self.parameters)}
+        self._left_out = {id(p) for p in every.values()} - self._position.keys()
+        self._lent = False
+        self._allocate(self.device or CPU)
+
+    def _allocate(self, place: torch.device) -> None:
         self._narrow = [i for i, home in enumerate(self.homes) if home.dtype in _NARROW]
         self.masters = list(self.homes)
         for i in self._narrow:
-            self.masters[i] = self.homes[i].float() if stepped_here else plain(self.homes[i], place)
+            home = self.homes[i]
+            self.masters[i] = home.float() if self.stepped_here else plain(home, place)
         self.tensors = [plain(master, place) for master in self.masters]
         self._remote = [
             i
             for i, master in enumerate(self.masters)
             if master.data_ptr() != self.tensors[i].data_ptr()
         ]
-        self._position = {id(parameter): i for i, parameter in enumerate(self.parameters)}
-        self._left_out = {id(p) for p in every.values()} - self._position.keys()
-        self._lent = False
 
     @property
     def shapes(self) -> dict[str, torch.Size]:
@@ -143,6 +175,10 @@ class Replicas:
     @property
     def frozen(self) -> set[str]:
         return {n for n, p in zip(self.names, self.parameters, strict=True) if not p.requires_grad}
+
+    def arrays_of(self, tensors: dict[int, torch.Tensor], on_host: bool = False) -> list[Any]:
+        """What the worker is to get for tensors that are like the parameters at these positions."""
+        return [as_array(each, None if on_host else self.device) for each in tensors.values()]
 
     def find(self, parameter: torch.Tensor) -> int | None:
         return self._position.get(id(parameter))

@@ -25,7 +25,8 @@ def _copies(views: dict[str, memoryview], shape: list[int]) -> dict[str, torch.T
 
 def save(worker: _core.Worker) -> dict[str, Any]:
     stamp, tensors = worker.save()
-    run, round_, rank, incarnation, local_steps, skipped_steps, method, missed, cadence = stamp
+    run, round_, rank, incarnation, local_steps, skipped_steps, method, *later = stamp
+    missed, cadence, workers = later
     return {
         "version": VERSION,
         "run": f"{run:016x}",
@@ -37,6 +38,7 @@ def save(worker: _core.Worker) -> dict[str, Any]:
         "method": method,
         "missed_rounds": missed,
         "cadence": cadence,
+        "workers": workers,
         "tensors": {name: _copies(views, shape) for name, shape, views in tensors},
         "shapes": {name: shape for name, shape, _ in tensors},
     }
@@ -53,22 +55,31 @@ def check(state: dict[str, Any] | None) -> dict[str, Any]:
             f"the state has format version {state.get('version')}, but this gradwire reads version "
             f"{VERSION}. Use the release that made it, or a later one"
         )
+    if "tensors" not in state:
+        raise MismatchError(
+            "this state was saved by a rank of a DDP island other than its first, which alone has "
+            "all of it. Load that rank's"
+        )
     return state
 
 
 def momenta(state: dict[str, Any], rank: int) -> dict[str, torch.Tensor]:
     """By name, SGD's momentum if this rank saved the state under the recipe "dgc"."""
-    if state["rank"] != rank or state.get("method", "recipe=dgc") != "recipe=dgc":
+    if state.get("rank") != rank or state.get("method", "recipe=dgc") != "recipe=dgc":
         return {}
     return {name: each["momentum"] for name, each in state["tensors"].items() if "momentum" in each}
 
 
-def load(worker: _core.Worker, state: dict[str, Any]) -> bool:
-    """False if the other ranks train on, so that this one has joined them."""
-    # A state without shapes has an array of its shape for each tensor.
-    shapes = state.get("shapes") or {
+def shapes_of(state: dict[str, Any]) -> dict[str, list[int]]:
+    """A state without shapes has an array of its shape for each tensor."""
+    return state.get("shapes") or {
         name: list(next(iter(arrays.values())).shape) for name, arrays in state["tensors"].items()
     }
+
+
+def load(worker: _core.Worker, state: dict[str, Any]) -> bool:
+    """False if the other ranks train on, so that this one has joined them."""
+    shapes = shapes_of(check(state))
     tensors: list[Any] = [
         (name, shapes[name], {k: as_array(v) for k, v in arrays.items()})
         for name, arrays in state["tensors"].items()
@@ -83,5 +94,6 @@ def load(worker: _core.Worker, state: dict[str, Any]) -> bool:
         state.get("method", ""),
         state.get("missed_rounds", 0),
         state.get("cadence", [0] * 5),
+        state.get("workers", 0),
     )
     return worker.load(stamp, tensors)

@@ -9,9 +9,10 @@ import torch
 
 from gradwire import _core
 from gradwire._clipping import average_gradients
+from gradwire._island_worker import Worker
 from gradwire._local_step import Closure, LocalStep
 from gradwire._replaced_sgd import ReplacedSgd
-from gradwire._replicas import Replicas, as_array, copy_floats
+from gradwire._replicas import Replicas, copy_floats
 from gradwire._traits import decays_apart
 from gradwire._weight_copies import WeightCopies
 
@@ -37,7 +38,7 @@ class Step(LocalStep):
     _from_means = False
 
     def __init__(
-        self, worker: _core.Worker, optimizer: torch.optim.Optimizer, replicas: Replicas
+        self, worker: Worker, optimizer: torch.optim.Optimizer, replicas: Replicas
     ) -> None:
         super().__init__(optimizer, replicas)
         self.worker = worker
@@ -99,7 +100,7 @@ class Step(LocalStep):
         group_of, gradients = [], []
         if plan.takes_gradients and scale is not None:
             group_of = self._groups_of_gradients()
-            gradients = [as_array(g, self.replicas.device) for g in self._gradients().values()]
+            gradients = self.replicas.arrays_of(self._gradients())
         if self.stepped is not None:
             self.stepped.update(self._gradients())
         groups = [self._describe(group) for group in self.optimizer.param_groups]

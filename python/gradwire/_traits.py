@@ -7,6 +7,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from gradwire import _core
+from gradwire._combined import Combined
 
 # How libraries say whether weight decay bypasses the gradient.
 _DECOUPLING_FLAGS = (
@@ -39,25 +40,32 @@ def is_plain_sgd(optimizer: torch.optim.Optimizer) -> bool:
 
 def decays_apart(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> bool:
     """Whether weight decay shrinks the weights directly, as it does in most newer optimizers."""
+    if isinstance(optimizer, Combined):
+        optimizer = optimizer.owner_of(group)
     for flag in _DECOUPLING_FLAGS:
         if (value := group.get(flag, getattr(optimizer, flag, None))) is not None:
             return bool(value)
     return not isinstance(optimizer, _COUPLED)
 
 
+def _elements_of(optimizer: torch.optim.Optimizer) -> int:
+    parameters = (each for group in optimizer.param_groups for each in group["params"])
+    return sum(p.numel() for p in parameters if p.requires_grad and not is_lazy(p))
+
+
 def describe(optimizer: torch.optim.Optimizer, options: _core.Options) -> None:
     """Goes by the names of the hyperparameters, which optimizers outside torch share."""
-    group = optimizer.param_groups[0]
+    several = optimizer.optimizers if isinstance(optimizer, Combined) else [optimizer]
+    group = max(several, key=_elements_of).param_groups[0]
     betas = group.get("betas")
     momentum = betas[0] if betas else group.get("momentum") or group.get("beta1") or 0
     if "max_momentum" in group:  # A scheduler cycles it.
         momentum = (group["base_momentum"] + group["max_momentum"]) / 2
-    parameters = (each for group in optimizer.param_groups for each in group["params"])
     options.describe_optimizer(
         sgd=is_plain_sgd(optimizer),
         adaptive=betas is not None or "eps" in group,
         momentum=float(momentum),
         has_modes=all(callable(getattr(optimizer, name, None)) for name in ("train", "eval")),
-        elements=sum(p.numel() for p in parameters if p.requires_grad and not is_lazy(p)),
+        elements=_elements_of(optimizer),
         normalizes_momentum="ns_steps" in group or (betas is not None and "eps" not in group),
     )

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from gradwire._combined import Combined
 from gradwire._local_step import Closure, LocalStep
 from gradwire._replicas import Replicas
 from gradwire.errors import InvalidArgumentError, MismatchError
@@ -91,8 +92,29 @@ def _is_as_torchs(state: dict[str, Any]) -> bool:
     return "state" in state and "param_groups" in state
 
 
+def within_first_group(state: dict[str, Any], key: str, entry: Any) -> dict[str, Any]:
+    """There torch.distributed.checkpoint keeps an entry, and looks into it for sliced tensors."""
+    first, *others = state["param_groups"]
+    return {**state, "param_groups": [{**first, key: entry}, *others]}
+
+
+def out_of_first_group(state: dict[str, Any], key: str) -> dict[str, Any]:
+    if not _is_as_torchs(state) or key not in state["param_groups"][0]:
+        return state
+    first, *others = state["param_groups"]
+    rest = {name: value for name, value in first.items() if name != key}
+    return {**state, "param_groups": [rest, *others], key: first[key]}
+
+
 def innermost(optimizer: Any, model: torch.nn.Module) -> torch.optim.Optimizer:
     """Checks the arguments of a wrapper, and returns the optimizer that does the arithmetic."""
+    if isinstance(optimizer, list | tuple) and optimizer:
+        several = [innermost(each, model) for each in optimizer]
+        if any(_is_prepared(each) for each in optimizer):
+            raise InvalidArgumentError(
+                "give gradwire the optimizers themselves, and then prepare the one that it returns"
+            )
+        return several[0] if len(several) == 1 else Combined(several)
     if not isinstance(optimizer, torch.optim.Optimizer) or not isinstance(model, torch.nn.Module):
         raise TypeError(
             "gradwire.Optimizer takes a torch optimizer and then the model, not "
@@ -114,8 +136,8 @@ class Wrapper(_StandIn):
     _prepared: Any = None  # Accelerate's wrapper, if the trainer's optimizer came in one.
     _stepping = False
     _bypass_remedy = (
-        "Step the optimizer that gradwire returned. If there are several, give each to gradwire "
-        "with a job name and a module of its own, such as a ParameterList"
+        "Step the optimizer that gradwire returned. If there are several, give it a list of those "
+        "that step together, or give each one to gradwire with a module of its own"
     )
     _own_method: contextlib.ExitStack | None = None  # While one of the wrapped optimizer's runs.
 
@@ -132,7 +154,7 @@ class Wrapper(_StandIn):
         for group in self.param_groups:
             self._replicas.positions(group)
 
-    def _take_over(self, given: torch.optim.Optimizer) -> None:
+    def _take_over(self, given: Any) -> None:
         """From now on every step of the model's parameters is this optimizer's."""
         if _is_prepared(given):
             self._prepared = given
@@ -267,10 +289,9 @@ class Wrapper(_StandIn):
         """
         if not _is_as_torchs(state):
             return state
-        first, *others = state["param_groups"]
         whole = {key: value for key, value in state.items() if key != "param_groups"}
         whole["state"] = dict(state["state"])
-        return {**state, "param_groups": [{**first, f"{_RANK_KEY}{self.rank}": (whole,)}, *others]}
+        return within_first_group(state, f"{_RANK_KEY}{self.rank}", (whole,))
 
     def _of_rank(self, state: dict[str, Any], key: str) -> dict[str, Any]:
         """Undoes `_for_rank`, and checks that the groups fit. Our own entry is under `key`."""

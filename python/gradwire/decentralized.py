@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Any, Unpack
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 from gradwire import _core
-from gradwire._ddp_guard import refuse_wrapped
 from gradwire._keywords import check_names, fill
 from gradwire._local_step import LocalStep
 from gradwire._operation_options import DecentralizedOptions
@@ -71,7 +71,11 @@ class DecentralizedOptimizer(Operation, Wrapper):
         **options: Unpack[DecentralizedOptions],
     ) -> None:
         inner = innermost(optimizer, model)
-        refuse_wrapped(model)
+        if any(isinstance(each, DistributedDataParallel) for each in model.modules()):
+            raise InvalidArgumentError(
+                "the model is wrapped in DistributedDataParallel, which would send dense gradients "
+                "besides. Remove the wrapper"
+            )
         check_names(options, DecentralizedOptions)
         native = _core.DecentralizedOptions()
         averaging = averaging_options(topology, options)

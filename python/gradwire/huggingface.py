@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.utils.data import Subset
 
 from gradwire._framework import FrameworkJob, missing_extra, unsupported
 from gradwire._preemption import Vote
@@ -15,6 +16,7 @@ from gradwire.options import Options
 try:
     import accelerate
     import transformers
+    from accelerate.data_loader import IterableDatasetShard
     from transformers.trainer_jit_checkpoint import JITCheckpointCallback
     from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 except ModuleNotFoundError as error:
@@ -63,11 +65,32 @@ class TrainerMixin(_Base):
         _check_arguments(self.args)
         super().create_accelerator_and_postprocess()
         _check_accelerator(self.accelerator)
+        loading = self.accelerator.dataloader_config
+        if self._spans_slow_links and loading.dispatch_batches is None:
+            loading.dispatch_batches = False  # Or rank 0 would send out each batch of a stream.
+
+    @property
+    def _spans_slow_links(self) -> bool:
+        """Whether the process group does. Uncompressed, DDP's result comes before speed."""
+        return self.args.world_size > 1 and self._job.site is None and self._job.compresses
+
+    def get_train_dataloader(self) -> Any:
+        whole = self.train_dataset
+        if (site := self._job.site) is not None and whole is not None:
+            self.train_dataset = _share_of(whole, site.rank, site.world_size)
+        try:
+            return super().get_train_dataloader()
+        finally:
+            self.train_dataset = whole
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
+        averages_tokens = self.args.average_tokens_across_devices
+        if self._spans_slow_links:  # To count them over all ranks takes a round trip in each step.
+            self.args.average_tokens_across_devices = False
         try:
             return super().train(*args, **kwargs)
         finally:
+            self.args.average_tokens_across_devices = averages_tokens
             self._job.abandon()  # After a run that ended well there is nothing to abandon.
             if self._joined is not None:
                 self._step_with(self._plain)
@@ -95,7 +118,7 @@ class TrainerMixin(_Base):
         self, model: torch.nn.Module, training: bool = True, dataloader: Any = None
     ) -> torch.nn.Module:
         model = super()._wrap_model(model, training, dataloader)
-        if training and model is self.model:
+        if training and model is self.model and self._job.site is None:
             # This does all but the wrapping in DDP, and Accelerate prepares no model twice.
             model = self.accelerator.prepare_model(model, evaluation_mode=True)
         return model
@@ -113,7 +136,8 @@ class TrainerMixin(_Base):
         vars(self.model).pop("_is_accelerate_prepared", None)
         self._plain = self._accelerated.optimizer
         stem = resume_from_checkpoint and os.path.join(resume_from_checkpoint, "")
-        self._joined = self._job.join(self._plain, self.model, self.accelerator.scaler, stem)
+        model = prepared[0] if self._job.site else self.model
+        self._joined = self._job.join(self._plain, model, self.accelerator.scaler, stem)
         self._step_with(self._joined)
         return prepared
 
@@ -198,6 +222,14 @@ class _SaveOnSigterm(transformers.TrainerCallback):
 
     def _note(self, *_: Any) -> None:
         self._received = True
+
+
+def _share_of(dataset: Any, site: int, sites: int) -> Any:
+    """Trainer divides the data only among the ranks of one site."""
+    if isinstance(dataset, torch.utils.data.IterableDataset):
+        return IterableDatasetShard(dataset, num_processes=sites, process_index=site)
+    rows = range(site, len(dataset) // sites * sites, sites)
+    return dataset.select(rows) if hasattr(dataset, "select") else Subset(dataset, rows)
 
 
 def _check_arguments(args: transformers.TrainingArguments) -> None:

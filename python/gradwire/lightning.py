@@ -67,6 +67,10 @@ class Strategy(DDPStrategy):
             start_method=start_method,
         )
         self._job = FrameworkJob(options)
+        if self._job.site is not None:
+            raise unsupported(
+                "GRADWIRE_SITE with Lightning", "unset it, and launch all sites with num_nodes"
+            )
         self._hooks: _Hooks | None = None
         self._save_on_each_node = save_on_each_node
         self._loaded_path = ""

@@ -2,23 +2,30 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Sequence
 from typing import Any, Unpack
 
 import torch
 
-from gradwire import _core, _state, _traits
+from gradwire import _core, _island_state, _state, _traits
 from gradwire._clipping import Clipping, average_gradients
-from gradwire._ddp_guard import DdpGuard, refuse_wrapped
+from gradwire._ddp_guard import DdpGuard
 from gradwire._extras import Extras
+from gradwire._feed import Feed
+from gradwire._island import Island
+from gradwire._island_replicas import IslandReplicas, SlicedReplicas
+from gradwire._island_worker import IslandWorker
+from gradwire._job_names import name_job
 from gradwire._joining import Joining
 from gradwire._local_step import Closure
 from gradwire._member import Member
+from gradwire._placement import place
 from gradwire._rendezvous import StoreRendezvous
 from gradwire._replicas import Replicas
 from gradwire._shared_view import SharedView
 from gradwire._step import Step
-from gradwire._wrapper import Wrapper, innermost
+from gradwire._wrapper import Wrapper, innermost, out_of_first_group, within_first_group
 from gradwire.errors import Error, InvalidArgumentError
 from gradwire.options import Options, to_native
 
@@ -30,41 +37,55 @@ class Optimizer(Member, Wrapper, Joining):
     On return the model holds the job's weights: rank 0's, if the job is new.
 
     Args:
-        optimizer: Any torch optimizer over some or all of the model's parameters.
-        model: The module itself, not wrapped in DDP.
+        optimizer: Any torch optimizer over some or all of the model's parameters, or a list of
+            those that step together.
+        model: Under FSDP2, or under DDP at one of several sites, its ranks are one worker.
         **options: See `Options`. With no servers named, rank 0 hosts a shard in its own process.
     """
 
     _step: Step
     _view: SharedView | None = None
     _clipping: Clipping | None = None
+    _ddp_guard: DdpGuard | None = None
+    _island: Island | None = None
 
     def __init__(
-        self, optimizer: torch.optim.Optimizer, model: torch.nn.Module, **options: Unpack[Options]
+        self,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
+        model: torch.nn.Module,
+        **options: Unpack[Options],
     ) -> None:
         inner = innermost(optimizer, model)
-        refuse_wrapped(model)
         native = to_native(options)
+        model, island, sliced, replaced = place(model, native)
+        self._island = island
         _traits.describe(inner, native)
-        native.settle_plan()
+        native.plan = island.lead(native.settle_plan) if island else native.settle_plan()
         scheme = native.scheme()
         if scheme is _core.Scheme.GRADIENT and isinstance(inner, torch.optim.LBFGS):
             raise InvalidArgumentError(
                 'LBFGS needs many gradients for a step, so use it with recipe="delta"'
             )
-        self._replicas = Replicas(
-            model, scheme is not _core.Scheme.DGC, native.share_frozen is not False, native
-        )
+        held = model, scheme is not _core.Scheme.DGC, native.share_frozen is not False, native
+        of_island = SlicedReplicas if sliced else IslandReplicas
+        self._replicas = of_island(island, *held) if island else Replicas(*held)
         self._wrap(inner)
         self._become_joinable()
         self._extras = Extras(model, inner, self._replicas, native.share_buffers)
+        name_job(self, self._replicas, native)
         rendezvous = StoreRendezvous(native.timeout)
         self._join(native, self._replicas.shapes, self._replicas, self._extras, rendezvous)
         self._replicas.publish()
-        self._ddp_guard = DdpGuard(self, self._replicas.parameters, "world_size" in options)
+        self._feed = Feed(self._worker)
         self._step = step = Step(self._worker, inner, self._replicas)
         self._take_over(optimizer)
-        self._view = SharedView(model, self._worker, self._replicas, step.stepped)
+        # To show an island other weights would take all of its ranks.
+        if not isinstance(self._worker, IslandWorker):
+            self._view = SharedView(model, self._worker, self._replicas, step.stepped)
+            parameters = self._replicas.parameters
+            self._ddp_guard = DdpGuard(parameters, self.world_size, "world_size" in options)
+            if replaced is not None:
+                self._ddp_guard.replace(replaced)
         if self.world_size > 1 or self._worker.exact:
             self._clipping = Clipping(
                 self._worker, self._replicas, self._announcer, self._pass_step
@@ -86,6 +107,7 @@ class Optimizer(Member, Wrapper, Joining):
         with self._own_weights(ends_step=True):
             self._replicas.collect_writes()
             with self._updating():
+                self._feed.before_push()
                 self._worker.flush()
 
     def checkpoint(self) -> bool:
@@ -97,26 +119,39 @@ class Optimizer(Member, Wrapper, Joining):
             return self._worker.checkpoint()
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of this rank's state. The other ranks need not call it."""
+        """A copy of this rank's state. The other ranks need not call it, except under FSDP."""
         detached = self.closed or self._replicas.converted()
         with (
             self._own_weights(),
             contextlib.nullcontext() if detached else self._replicas.visiting(),
         ):
             buffers = {name: each.detach().clone() for name, each in self._extras.buffers().items()}
-            ours = {**_state.save(self._worker), "buffers": buffers}
+            ours = {**self._save_worker(), "buffers": buffers}
             theirs = copy.deepcopy(self._extras.optimizer_state())
-        return self._for_rank({**theirs, "gradwire": ours})
+        if isinstance(self._replicas, SlicedReplicas):
+            return within_first_group(theirs, "gradwire", ours)
+        state = {**theirs, "gradwire": ours}
+        return self._for_rank(state) if "tensors" in ours else state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Rewinds the job if every rank loads a state; joins the others if they train on."""
-        state = self._of_rank(state_dict, "gradwire")
-        ours = _state.check(state.get("gradwire"))
-        self._extras.check_buffers(ours.get("buffers", {}))
+        state = self._of_rank(out_of_first_group(state_dict, "gradwire"), "gradwire")
+        ours = state.get("gradwire")
+
+        def check() -> tuple[str, bool]:
+            checked = _state.check(ours)
+            self._extras.check_buffers(checked.get("buffers", {}))
+            return checked.get("sampler", ""), checked["rank"] == self.rank
+
+        sampler, is_own = self._island.lead(check) if self._island else check()
+        ours = ours or {}
         with self._own_weights(ends_step=True):
             self._replicas.collect_writes()
             with self._updating():
-                restored = _state.load(self._worker, ours)
+                if isinstance(self._worker, IslandWorker):
+                    restored = _island_state.load(self._worker, ours)
+                else:
+                    restored = _state.load(self._worker, ours)
             if restored:
                 self._extras.restore_buffers(ours.get("buffers", {}))
             theirs = copy.deepcopy({k: v for k, v in state.items() if k != "gradwire"})
@@ -125,9 +160,21 @@ class Optimizer(Member, Wrapper, Joining):
             else:
                 self._extras.load_optimizer_state(theirs)
             self._step.note_loaded(_state.momenta(ours, self.rank))
+        self._feed.load(sampler, keeps_hand=restored and is_own)
         if self._view is not None and restored:
             # A trainer that goes on to load its model's state then changes nothing.
             self._view.show(every=True)
+
+    def _save_worker(self) -> dict[str, Any]:
+        def save(own: _core.Worker) -> dict[str, Any]:
+            return {**_state.save(own), "sampler": self._feed.saved(own)}
+
+        if not isinstance(self._worker, IslandWorker):
+            return save(self._worker)
+        grouped = {i for group in self.param_groups for i in self._replicas.positions(group)}
+        parameters = enumerate(self._replicas.parameters)
+        trained = [i for i, each in parameters if each.requires_grad or i in grouped]
+        return _island_state.save(self._worker, save, trained)
 
     def close(self) -> None:
         """Leaves the job. A rank that hosts the shard waits here for the others."""
@@ -138,9 +185,11 @@ class Optimizer(Member, Wrapper, Joining):
             with self._own_weights(ends_step=True):
                 self._replicas.collect_writes()
                 with self._updating():
+                    if sys.exception() is None:
+                        self._feed.before_push()
                     return super().close()
         finally:
-            self._drop_view()
+            self._let_go()
 
     def abandon(self) -> None:
         """Leaves at once, as after an error. The job stays unfinished."""
@@ -148,7 +197,7 @@ class Optimizer(Member, Wrapper, Joining):
             with contextlib.suppress(Error):
                 self._view.hide()
         super().abandon()
-        self._drop_view()
+        self._let_go()
 
     def __del__(self) -> None:
         """A function that trains and returns the model may never close its optimizer."""
@@ -156,10 +205,12 @@ class Optimizer(Member, Wrapper, Joining):
             with contextlib.suppress(Error):
                 self._view.show()
 
-    def _drop_view(self) -> None:
+    def _let_go(self) -> None:
         if self._view is not None and self.closed:
             self._view.remove()
             self._view = None
+        if self._ddp_guard is not None and self.closed:
+            self._ddp_guard.release()
 
     def _take_step(self, scale: float | None, closure: Closure | None, loss: Any) -> None:
         if self._clipping is None or not self._clipping.take_pass():
@@ -187,8 +238,10 @@ class Optimizer(Member, Wrapper, Joining):
     @contextlib.contextmanager
     def _taking_step(self) -> Iterator[None]:
         with super()._taking_step():
-            self._ddp_guard.look_once()
+            if self._ddp_guard is not None:
+                self._ddp_guard.look_once()
             self._announcer.announce()
+            self._feed.before_step()
             yield
             self._announcer.announced = False
 

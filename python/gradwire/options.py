@@ -3,11 +3,12 @@
 import numbers
 import os
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 from gradwire import _core
 from gradwire._hints import hint_for
 from gradwire._plain_options import PlainOptions
+from gradwire.errors import InvalidArgumentError
 
 
 class Options(PlainOptions, total=False):
@@ -17,6 +18,7 @@ class Options(PlainOptions, total=False):
     token_file: str | os.PathLike[str] | None
     warmup_coeff: float | Sequence[float] | None
     full_update_layers: Sequence[int] | None
+    pace: float | Literal["auto"] | None
 
     # The codecs' knobs.
     beta: float | None
@@ -41,6 +43,10 @@ def _native_value(name: str, value: Any) -> Any:
         return os.path.expanduser(value)
     if name == "full_update_layers":
         return list(value)
+    if name == "pace" and isinstance(value, str) and value.strip().lower() == "auto":
+        return _core.AUTO_PACE
+    if name == "pace" and value == _core.AUTO_PACE:
+        raise InvalidArgumentError('pace is 0, but must be above that, or "auto"')
     if name == "warmup_coeff":
         return [value] if isinstance(value, numbers.Real) else list(value)
     return value

@@ -165,8 +165,12 @@ def check_a_wrapper_beside_the_optimizer():
     ) as optimizer:
         loss_of(wrapped, 0, 0).backward()
         optimizer.step()
-        with pytest.raises(gradwire.InvalidArgumentError, match="Remove the wrapper"):
-            loss_of(wrapped, 1, 0)
+        optimizer.zero_grad()
+        (wrapped(torch.ones(1, 20)).sum() * (1 + optimizer.rank)).backward()
+        assert model[2].bias.grad.tolist() == [1 + optimizer.rank] * 5
+    model.zero_grad()
+    (wrapped(torch.ones(1, 20)).sum() * (1 + optimizer.rank)).backward()
+    assert model[2].bias.grad.tolist() == [1.5] * 5
 
 
 CHECKS = {name: check for name, check in globals().items() if name.startswith("check_")}

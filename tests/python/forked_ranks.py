@@ -1,5 +1,6 @@
 """Runs a module's functions as ranks. It imports the module once and forks, to start fast."""
 
+import faulthandler
 import importlib
 import json
 import multiprocessing
@@ -72,7 +73,7 @@ def copy_of(model):
 
 
 def _be_rank(function, keywords, rank, ranks, port, folder):
-    signal.alarm(RANK_SECONDS)
+    faulthandler.dump_traceback_later(RANK_SECONDS, exit=True)
     os.chdir(folder)
     torch.manual_seed(rank)
     if ranks:

@@ -68,14 +68,14 @@ def test_what_gradwire_cannot_train():
         gradwire.Optimizer(new_sgd(model), model.to(torch.float8_e5m2))
 
 
-def test_a_model_in_ddp(monkeypatch):
+def test_a_model_in_ddp_without_a_server(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     dist = torch.distributed
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         model = torch.nn.parallel.DistributedDataParallel(new_model())
         with pytest.raises(gradwire.InvalidArgumentError, match="Remove the wrapper"):
-            gradwire.Optimizer(new_sgd(model), model)
+            gradwire.DecentralizedOptimizer(new_sgd(model), model)
     finally:
         dist.destroy_process_group()
 
