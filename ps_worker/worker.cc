@@ -8,6 +8,7 @@
 #include "gradwire/ps_worker/rpc/socket_driver.h"
 #include "gradwire/ps_worker/sequencer.h"
 #include "gradwire/ps_worker/session/job_plan.h"
+#include "gradwire/schema/parts.h"
 #include "gradwire/schema/settings.h"
 
 namespace gradwire {

@@ -5,6 +5,7 @@
 
 #include "gradwire/schema/job_generated.h"
 #include "gradwire/schema/layout.h"
+#include "gradwire/schema/stretch.h"
 
 // Several processes may be one rank, so that none holds the whole model. Each is a *part*, with
 // some of the job's blocks. The job's layout stays as it is, so ranks may differ in their parts.
@@ -20,12 +21,6 @@ struct ModelPart {
 
   Model model;
   std::vector<Share> shares;
-};
-
-// Elements of one tensor, in row-major order.
-struct Stretch {
-  std::uint64_t start = 0;
-  std::uint64_t size = 0;
 };
 
 // By part and tensor. There are `most` parts, or one for each block if those are fewer.

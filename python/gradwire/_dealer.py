@@ -1,8 +1,8 @@
 """Deals the positions of one sequence of samples among workers, by the notes of each round.
 
 A worker's *hand* has the positions that it has been dealt and not trained on. Its note shows that
-hand and asks for more. All workers read the same notes, so they agree on who gets what, and on whose
-hand must be taken over. It knows nothing of data, torch or the network.
+hand and asks for more. All workers read the same notes, so they agree on who gets what, and on
+whose hand must be taken over. It knows nothing of data, torch or the network.
 """
 
 import copy

@@ -139,7 +139,7 @@ class SlicedReplicas(IslandReplicas):
 
 
 def reshard(model: torch.nn.Module) -> None:
-    """After a pass without a backward one, FSDP would go on with the whole parameters that it has."""
+    """After a pass without a backward one, FSDP would go on with its old whole parameters."""
     for module in model.modules():
         if callable(call := getattr(module, "reshard", None)):
             call()

@@ -27,7 +27,7 @@ _SUMMED = (
 class IslandWorker:
     """Every rank calls it alike, whether it has a worker or not, and gets the first rank's results.
 
-    Only the attributes, `stats`, `stance`, `next_step`, `report` and `abandon` are for one rank alone.
+    Alone, a rank may use the attributes, `stats`, `stance`, `next_step`, `report` and `abandon`.
     """
 
     def __init__(

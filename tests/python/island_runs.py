@@ -1,4 +1,4 @@
-"""What each rank does in test_islands.py. The ranks share a process group, and islands have parts."""
+"""What each rank does in test_islands.py. The islands are subgroups of one process group."""
 
 import os
 import signal
