@@ -1,5 +1,8 @@
 # docs/guide/kubernetes.md has the procedures that these comments name.
 
+# What the objects' names start with, in place of RELEASE-gradwire. An upgrade cannot change it.
+fullnameOverride: ""
+
 # Each holds an equal share of every model. Once there are volumes, only resharding changes it.
 shards: 2
 
@@ -86,6 +89,10 @@ priorityClassName: ""
 # For the shards' pods.
 podLabels: {}
 podAnnotations: {}
+# For the shards too, as in a pod's spec. The chart's own names and paths are refused.
+extraEnv: []
+extraVolumes: []
+extraVolumeMounts: []
 
 # For every pod. Set an id to null where the cluster assigns its own.
 podSecurityContext:
@@ -120,6 +127,7 @@ external:
   type: LoadBalancer # or NodePort
   # Required: the CIDR ranges from which the shards see those workers come.
   sourceRanges: []
+  # For each Service. {shard} in a value becomes the shard's number.
   annotations: {}
   # With NodePort: a name or address that reaches a node, and the port of shard 0.
   host: ""
@@ -154,6 +162,10 @@ trainer:
   args: []
   # A Secret with this job's token under the key `token`. By default they get the admin secret.
   tokenSecret: ""
+  # As for the shards.
+  extraEnv: []
+  extraVolumes: []
+  extraVolumeMounts: []
   image:
     repository: gradwire-trainer
     tag: ""

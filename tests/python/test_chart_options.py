@@ -81,9 +81,12 @@ def test_monitoring_reaches_the_metrics_and_carries_the_files_unchanged(release,
 
 
 def test_outside_workers_get_one_service_for_each_shard_in_order(release, player):
-    release.install(external={"enabled": True, "sourceRanges": [OFFICE]})
+    named = {"dns.test/name": "shard-{shard}.test", "dns.test/number": "{shard}"}
+    release.install(external={"enabled": True, "sourceRanges": [OFFICE], "annotations": named})
     pods = release.pods("shard", 2)
     services = release.all("services", "external")
+    annotated = [[each["metadata"]["annotations"][key] for key in named] for each in services]
+    assert annotated == [["shard-0.test", "0"], ["shard-1.test", "1"]]
     for service, pod, front in zip(
         services, pods, ({"ip": "192.0.2.9"}, {"hostname": "b.test"}), strict=True
     ):
@@ -218,6 +221,37 @@ def test_placement_and_identity_reach_the_pods(release):
 
     release.upgrade(updateStrategy="OnDelete")
     assert release.one("statefulsets")["spec"]["updateStrategy"] == {"type": "OnDelete"}
+
+
+def test_a_chosen_name_and_extras_reach_the_pods_and_the_name_then_stays(release, player):
+    release.kubectl("create", "secret", "generic", "own", "--from-literal=key=hidden")
+    secret = {"secretKeyRef": {"name": "own", "key": "key"}}
+
+    def extras(name):
+        return {
+            "extraEnv": [
+                {"name": "COUNT", "value": 20_000_000},
+                {"name": "KEY", "valueFrom": secret},
+                {"name": "BOTH", "value": f"{name}:\n$(COUNT) $(KEY)"},
+            ],
+            "extraVolumes": [{"name": name, "emptyDir": {}}],
+            "extraVolumeMounts": [{"name": name, "mountPath": "/dataset", "readOnly": True}],
+        }
+
+    trainer = {"enabled": True, "workers": 1, **extras("trainer")}
+    release.install(fullnameOverride="ps", shards=1, trainer=trainer, **extras("shard"))
+    for component in ("shard", "trainer"):
+        (pod,), given = release.pods(component, 1), extras(component)
+        variables = player.variables(pod)
+        assert variables["BOTH"] == f"{component}:\n20000000 hidden"
+        assert variables["GRADWIRE_SERVERS"].startswith("ps-0.ps.")
+        assert pod["spec"]["volumes"][1:] == given["extraVolumes"]
+        assert container_of(pod)["volumeMounts"][1:] == given["extraVolumeMounts"]
+    player.serve(release.pods("shard", 1))
+    assert release.claims() == ["data-of-1-ps-0"]
+
+    with pytest.raises(RefusedError, match="Set fullnameOverride=ps"):
+        release.upgrade(fullnameOverride="")
 
 
 def test_a_trainers_job_is_replaced_only_under_a_new_name(release, player):

@@ -21,6 +21,7 @@ Refuses values that do not fit what the cluster holds. Each guard gets this as i
 {{- $found := dict "root" . "name" $name "shards" (int .Values.shards | toString) "claims" $claims
       "fleet" (lookup "apps/v1" "StatefulSet" .Release.Namespace $name)
       "job" (lookup "batch/v1" "Job" .Release.Namespace (print $name "-reshard")) -}}
+{{- include "gradwire.guardName" $found -}}
 {{- include "gradwire.guardShards" $found -}}
 {{- include "gradwire.guardRetention" $found -}}
 {{- if int .Values.reshard.to -}}
@@ -39,6 +40,17 @@ Refuses values that do not fit what the cluster holds. Each guard gets this as i
 {{- define "gradwire.deleteClaims" -}}
 kubectl -n {{ (first .).root.Release.Namespace }} delete pvc
 {{- range get (first .).claims (last .) }} {{ .metadata.name }}{{ end -}}
+{{- end -}}
+
+{{/* Under another name the shards would start on empty volumes. The Service is always there. */}}
+{{- define "gradwire.guardName" -}}
+{{- $selector := include "gradwire.selector" (list .root "shard") | fromYaml -}}
+{{- range (lookup "v1" "Service" .root.Release.Namespace "").items -}}
+  {{- $ours := eq (dig "metadata" "annotations" "meta.helm.sh/release-name" "" .) $.root.Release.Name -}}
+  {{- if and $ours (deepEqual .spec.selector $selector) (ne .metadata.name $.name) -}}
+    {{- fail (printf "this would rename %s to %s, and leave its volumes behind. Set fullnameOverride=%s" .metadata.name $.name .metadata.name) -}}
+  {{- end -}}
+{{- end -}}
 {{- end -}}
 
 {{/* The StatefulSet knows which volumes are current. Without it the Job does, or else nothing. */}}

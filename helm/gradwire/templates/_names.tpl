@@ -5,7 +5,9 @@ is bent into one, with a hash that keeps it apart from others.
 */}}
 {{- define "gradwire.name" -}}
 {{- $name := ternary .Release.Name (print .Release.Name "-gradwire") (contains "gradwire" .Release.Name) -}}
-{{- if regexMatch "^[a-z][-a-z0-9]{0,39}$" $name -}}
+{{- if .Values.fullnameOverride -}}
+{{- .Values.fullnameOverride -}}
+{{- else if regexMatch "^[a-z][-a-z0-9]{0,39}$" $name -}}
 {{- $name -}}
 {{- else -}}
 {{- print "gw-" (replace "." "-" $name) | trunc 31 | trimSuffix "-" }}-{{ sha256sum .Release.Name | trunc 8 -}}

@@ -15,7 +15,10 @@ metadata:
   namespace: {{ quote $.Release.Namespace }}
   labels: {{- include "gradwire.labels" (list $ "external") | nindent 4 }}
   {{- with $external.annotations }}
-  annotations: {{- toYaml . | nindent 4 }}
+  annotations:
+    {{- range $key, $value := . }}
+    {{ quote $key }}: {{ replace "{shard}" (toString $shard) $value | quote }}
+    {{- end }}
   {{- end }}
 spec:
   type: {{ $external.type }}

@@ -1,3 +1,23 @@
+{{- define "gradwire.shardEnv" -}}
+- name: POD_INDEX
+  valueFrom:
+    fieldRef:
+      fieldPath: metadata.labels['apps.kubernetes.io/pod-index']
+- name: CPUS
+  valueFrom:
+    resourceFieldRef:
+      resource: requests.cpu
+      divisor: "1"
+- name: GRADWIRE_LOG_LEVEL
+  value: {{ .Values.log.level }}
+- name: GRADWIRE_LOG_FORMAT
+  value: {{ .Values.log.format }}
+{{- /* For `kubectl exec POD -- gradwire status`. */}}
+- name: GRADWIRE_SERVERS
+  value: {{ include "gradwire.servers" . }}
+{{- include "gradwire.adminToken" . | nindent 0 }}
+{{- end -}}
+
 {{- include "gradwire.guard" . -}}
 {{- /* It is gone while the data is resharded, so that it can return with other volumes. */ -}}
 {{- if not (int .Values.reshard.to) }}
@@ -59,24 +79,7 @@ spec:
             - --checkpoint-interval={{ int .Values.checkpointInterval }}
             - --threads=$(CPUS)
             - --max-memory={{ include "gradwire.maxMemory" . }}
-          env:
-            - name: POD_INDEX
-              valueFrom:
-                fieldRef:
-                  fieldPath: metadata.labels['apps.kubernetes.io/pod-index']
-            - name: CPUS
-              valueFrom:
-                resourceFieldRef:
-                  resource: requests.cpu
-                  divisor: "1"
-            - name: GRADWIRE_LOG_LEVEL
-              value: {{ .Values.log.level }}
-            - name: GRADWIRE_LOG_FORMAT
-              value: {{ .Values.log.format }}
-            {{- /* For `kubectl exec POD -- gradwire status`. */}}
-            - name: GRADWIRE_SERVERS
-              value: {{ include "gradwire.servers" . }}
-            {{- include "gradwire.adminToken" . | nindent 12 }}
+          env: {{- include "gradwire.env" (list "" .Values (include "gradwire.shardEnv" .)) | nindent 12 }}
           ports:
             - name: workers
               containerPort: {{ include "gradwire.port" . }}
@@ -92,9 +95,11 @@ spec:
             {{- end }}
           {{- end }}
           resources: {{- toYaml .Values.resources | nindent 12 }}
-          volumeMounts:
-            - name: {{ include "gradwire.volume" .Values.shards }}
-              mountPath: /data
+          {{- $data := list (include "gradwire.volume" .Values.shards) "/data" }}
+          volumeMounts: {{- include "gradwire.volumeMounts" (list "" .Values $data) | nindent 12 }}
+      {{- with .Values.extraVolumes }}
+      volumes: {{- toYaml . | nindent 8 }}
+      {{- end }}
   volumeClaimTemplates:
     - apiVersion: v1
       kind: PersistentVolumeClaim

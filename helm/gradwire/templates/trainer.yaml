@@ -1,3 +1,28 @@
+{{- define "gradwire.trainerEnv" -}}
+{{- $trainer := .Values.trainer -}}
+- name: GRADWIRE_SERVERS
+  value: {{ include "gradwire.servers" . }}
+- name: GRADWIRE_JOB
+  value: {{ include "gradwire.literal" $trainer.job }}
+{{- if $trainer.tokenSecret }}
+{{- include "gradwire.tokenFrom" (list $trainer.tokenSecret "token") | nindent 0 }}
+{{- else }}
+{{- include "gradwire.adminToken" . | nindent 0 }}
+{{- end }}
+- name: RANK
+  valueFrom:
+    fieldRef:
+      fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
+- name: WORLD_SIZE
+  value: {{ int $trainer.workers | quote }}
+{{- /* PyTorch would start a thread for each core of the node. */}}
+- name: OMP_NUM_THREADS
+  valueFrom:
+    resourceFieldRef:
+      resource: requests.cpu
+      divisor: "1"
+{{- end -}}
+
 {{- define "gradwire.trainerPod" -}}
 {{- $trainer := .Values.trainer -}}
 metadata:
@@ -14,35 +39,15 @@ spec:
         - {{ include "gradwire.literal" . }}
         {{- end }}
       {{- end }}
-      env:
-        - name: GRADWIRE_SERVERS
-          value: {{ include "gradwire.servers" . }}
-        - name: GRADWIRE_JOB
-          value: {{ include "gradwire.literal" $trainer.job }}
-        {{- if $trainer.tokenSecret }}
-        {{- include "gradwire.tokenFrom" (list $trainer.tokenSecret "token") | nindent 8 }}
-        {{- else }}
-        {{- include "gradwire.adminToken" . | nindent 8 }}
-        {{- end }}
-        - name: RANK
-          valueFrom:
-            fieldRef:
-              fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
-        - name: WORLD_SIZE
-          value: {{ int $trainer.workers | quote }}
-        {{- /* PyTorch would start a thread for each core of the node. */}}
-        - name: OMP_NUM_THREADS
-          valueFrom:
-            resourceFieldRef:
-              resource: requests.cpu
-              divisor: "1"
+      env: {{- include "gradwire.env" (list "trainer." $trainer (include "gradwire.trainerEnv" .)) | nindent 8 }}
       resources: {{- toYaml $trainer.resources | nindent 8 }}
-      volumeMounts:
-        - name: tmp
-          mountPath: /tmp
+      volumeMounts: {{- include "gradwire.volumeMounts" (list "trainer." $trainer (list "tmp" "/tmp")) | nindent 8 }}
   volumes:
     - name: tmp
       emptyDir: {}
+    {{- with $trainer.extraVolumes }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
 {{- end -}}
 
 {{- $trainer := .Values.trainer }}
