@@ -27,6 +27,7 @@ inline constexpr double kMaxWeight = 1e6;
 inline constexpr std::uint32_t kMaxClients = 1'000'000;
 inline constexpr std::uint32_t kMaxDrawnClients = 4096;
 inline constexpr std::size_t kMaxFederatedBufferBytes = std::size_t{8} << 20;
+inline constexpr std::size_t kMaxRevocations = 65'536;
 inline constexpr std::size_t kMaxJobs = 256;
 inline constexpr std::size_t kMaxScalars = 32;
 inline constexpr std::size_t kMaxScalarNameBytes = 64;

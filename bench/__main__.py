@@ -8,6 +8,7 @@ NAMES = [
     "home",
     "home_race",
     "sites",
+    "faults",
     "fill",
     "race",
     "scale",

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -66,9 +67,19 @@ Status PrintStatus(const FleetArguments& arguments, bool json);
 Status Delete(const FleetArguments& arguments);
 Status Export(const FleetArguments& arguments, const std::string& path, bool allow_stale);
 Status Import(const FleetArguments& arguments, const std::string& path);
+Status Pause(const FleetArguments& arguments, bool paused);
+Status Remove(const FleetArguments& arguments, std::uint32_t rank);
+Status Checkpoint(const FleetArguments& arguments);
+Status RollBack(const FleetArguments& arguments, std::uint64_t round);
+
+// With no round, it makes a checkpoint first.
+Status BackUp(const FleetArguments& arguments, const std::string& path,
+              std::optional<std::uint64_t> round);
+Status Restore(const FleetArguments& arguments, const std::string& path);
 Status Reshard(const ReshardArguments& arguments);
 
 // With no job, a new admin secret.
-Status PrintToken(const std::string* job, const std::string& token_file);
+Status PrintToken(const std::string* job, std::optional<std::uint32_t> rank,
+                  const std::string& token_file);
 
 }  // namespace gradwire::cli

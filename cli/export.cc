@@ -2,7 +2,7 @@
 #include <iostream>
 
 #include "gradwire/base/log.h"
-#include "gradwire/cli/connect.h"
+#include "gradwire/cli/fleet_job.h"
 #include "gradwire/cli/safetensors.h"
 #include "gradwire/ps_worker/session/deposit_client.h"
 #include "gradwire/ps_worker/session/transfer.h"
@@ -109,26 +109,6 @@ Result<std::optional<std::uint64_t>> ReadShards(BlockingClient& fleet, const wir
       file.left_out.insert(model.tensors()[transfer.replica().share().blocks[block].tensor].name);
   }
   return taken ? std::optional(snapshot.round()) : std::nullopt;
-}
-
-struct Found {
-  std::optional<DepositClient::Listing> listing;
-  bool fresh = true;
-};
-
-// Asks the workers for a fresh deposit, and settles for an older one if none comes in time.
-Result<Found> AwaitDeposit(DepositClient& deposits, const wire::JobSpecT& spec, Millis timeout) {
-  const RpcClient& rpc = deposits.client().rpc();
-  for (std::uint64_t round = UINT64_MAX;;) {
-    GRADWIRE_LET(offer, deposits.Ask({}, /*holding=*/false, round));
-    GRADWIRE_LET(listing, deposits.Look());
-    if (offer) round = offer->round;
-    const bool imported = !spec.settings;
-    if (imported || (listing && listing->Reaches(spec.generation, round))) return Found{listing};
-    const bool hopeless = !offer || (offer->donor == wire::Donor::Nobody && !offer->finished);
-    if (hopeless || rpc.Waited({}) >= timeout) return Found{listing, /*fresh=*/false};
-    GRADWIRE_TRY(deposits.client().Pause(rpc.now(), ""));
-  }
 }
 
 // Puts the extras into `file`, and the weights if the workers hold them. Returns as ReadShards.

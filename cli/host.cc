@@ -74,7 +74,7 @@ Status Host(const HostArguments& arguments, ServeArguments serve) {
       std::cout << "export GRADWIRE_SITE=" << site << "/" << arguments.sites
                 << " GRADWIRE_SERVERS=" << ForShell(address.ToString())
                 << " GRADWIRE_JOB=" << ForShell(job)
-                << " GRADWIRE_TOKEN=" << token->NewJobToken(job) << "\n";
+                << " GRADWIRE_TOKEN=" << token->NewWorkerToken(job, site - 1) << "\n";
     }
     std::cout << "\n`gradwire doctor` then tests a site's path. If " << address.host
               << " is not how the sites reach this machine, give --address." << '\n'

@@ -170,6 +170,49 @@ void AddModel(CLI::App& doctor, DoctorArguments& a) {
       ->transform(CLI::IsMember({"adamw", "sgd"}, CLI::ignore_case));
 }
 
+CLI::Option* AddRank(CLI::App& command, std::optional<std::uint32_t>& rank, std::string purpose) {
+  return command.add_option("--rank", rank, std::move(purpose))
+      ->transform(Decimal)
+      ->check(CLI::Range(0U, kMaxWorkers - 1));
+}
+
+struct ControlArguments {
+  std::optional<std::uint32_t> rank;
+  std::optional<std::uint64_t> round;
+  std::string path;
+};
+
+void AddControls(CLI::App& app, ControlArguments& c, Status& status) {
+  using Fleet = const FleetArguments&;
+  const auto add_round = [&c](CLI::App* command, std::string purpose) {
+    return command->add_option("--round", c.round, std::move(purpose))
+        ->transform(Decimal)
+        ->check(CLI::Range(std::uint64_t{0}, kMaxRound).description(""));
+  };
+  AddFleetCommand(app, "pause", "Have a job's workers wait", status,
+                  [](Fleet a) { return Pause(a, true); });
+  AddFleetCommand(app, "resume", "Let a paused job go on", status,
+                  [](Fleet a) { return Pause(a, false); });
+  AddRank(*AddFleetCommand(app, "remove", "Drop a worker, and revoke its tokens", status,
+                           [&c](Fleet a) { return Remove(a, c.rank.value()); }),
+          c.rank, "The worker's rank, from 0")
+      ->required();
+  AddFleetCommand(app, "checkpoint", "Keep a job's state, to roll back to", status, Checkpoint);
+  add_round(AddFleetCommand(app, "rollback", "Take a job back to a kept checkpoint", status,
+                            [&c](Fleet a) { return RollBack(a, c.round.value()); }),
+            "The checkpoint's round, as `gradwire status` lists it")
+      ->required();
+  CLI::App* const backup =
+      AddFleetCommand(app, "backup", "Copy a running job's state to a directory", status,
+                      [&c](Fleet a) { return BackUp(a, c.path, c.round); });
+  backup->add_option("directory", c.path, "One that does not exist yet")->required();
+  add_round(backup, "Copy this kept checkpoint, and make no new one");
+  AddFleetCommand(app, "restore", "Create a job from a backup", status,
+                  [&c](Fleet a) { return Restore(a, c.path); })
+      ->add_option("directory", c.path, "One that backup wrote")
+      ->required();
+}
+
 int Main(int argc, char** argv) {
   CLI::App app("gradwire: a parameter server that compresses both ways", "gradwire");
   app.set_version_flag("--version", Cat("gradwire ", kVersion));
@@ -206,6 +249,8 @@ int Main(int argc, char** argv) {
                    "A .safetensors file from export, or with just the model's parameters")
       ->required();
   AddFleetCommand(app, "delete", "Remove a job from the shards", status, Delete);
+  ControlArguments controls;
+  AddControls(app, controls, status);
 
   ReshardArguments reshard;
   CLI::App& resharder = *app.add_subcommand("reshard", "Copy stopped jobs to another shard count");
@@ -216,11 +261,14 @@ int Main(int argc, char** argv) {
 
   std::string job;
   std::string token_file;
-  CLI::App& token = *app.add_subcommand("token", "Print a new admin secret, or a job's token");
-  const CLI::Option* const for_job =
+  CLI::App& token =
+      *app.add_subcommand("token", "Print a new admin secret, or a token for a job or a worker");
+  CLI::Option* const for_job =
       token.add_option("--job", job, "Derive from the admin secret a token for this job alone");
+  std::optional<std::uint32_t> rank;
+  AddRank(token, rank, "Make it for this worker alone")->needs(for_job);
   AddTokenFile(token, token_file);
-  token.callback([&] { status = PrintToken(*for_job ? &job : nullptr, token_file); });
+  token.callback([&] { status = PrintToken(*for_job ? &job : nullptr, rank, token_file); });
 
   try {
     app.parse(argc, argv);

@@ -1,33 +1,13 @@
-#include <csignal>
-#include <cstdlib>
+#include <filesystem>
 #include <iostream>
 #include <map>
 
-#include "gradwire/base/machine.h"
 #include "gradwire/base/text.h"
 #include "gradwire/cli/commands.h"
-#include "gradwire/ps_server/journal/reshard.h"
-#include "gradwire/storage/rocks_store.h"
+#include "gradwire/cli/stores.h"
 
 namespace gradwire::cli {
 namespace {
-
-Result<std::vector<NamedStore>> OpenAll(const std::vector<std::string>& directories,
-                                        bool read_only) {
-  std::vector<NamedStore> stores;
-  for (const std::string& directory : directories) {
-    const auto give_up = [directory](const std::string& cause) {
-      std::cerr << Cat("gradwire: ", Quote(directory), ": ", cause, ". The source is unchanged. ",
-                       "Make room, and run this again\n");
-      std::_Exit(EXIT_FAILURE);
-    };
-    Result<std::unique_ptr<Store>> store = OpenRocksStore(
-        directory, {.read_only = read_only, .keeps_reserve = false, .while_short = give_up});
-    GRADWIRE_TRY(store.status().Within(Quote(directory)));
-    stores.push_back({Quote(directory), std::move(*store)});
-  }
-  return stores;
-}
 
 Status CheckDistinct(const ReshardArguments& arguments) {
   std::map<std::filesystem::path, std::string> seen;
@@ -49,17 +29,15 @@ Status CheckDistinct(const ReshardArguments& arguments) {
 }  // namespace
 
 Status Reshard(const ReshardArguments& arguments) {
-  std::signal(SIGXFSZ, SIG_IGN);
-  FileBudget::Raise();
   GRADWIRE_TRY(CheckDistinct(arguments));
-  GRADWIRE_LET(sources, OpenAll(arguments.from, /*read_only=*/true));
+  GRADWIRE_LET(sources, OpenStores(arguments.from, /*read_only=*/true));
   GRADWIRE_LET(resharder, Resharder::Open(std::move(sources)));
   const std::string only(Trim(arguments.job));
   const std::vector<std::string> jobs = only.empty() ? resharder->jobs() : std::vector{only};
   if (jobs.empty()) return Error(StatusCode::kNotFound, "the shards hold no job");
   for (const std::string& job : jobs) GRADWIRE_TRY(resharder->Check(job));
 
-  GRADWIRE_LET(targets, OpenAll(arguments.to, /*read_only=*/false));
+  GRADWIRE_LET(targets, OpenStores(arguments.to, /*read_only=*/false));
   GRADWIRE_LET(rounds, resharder->Copy(jobs, targets));
   for (std::size_t j = 0; j < jobs.size(); ++j) {
     std::cout << "copied job " << Quote(jobs[j]) << " at round " << rounds[j] << " from "

@@ -40,6 +40,16 @@ void AddNotes(const wire::ShardStatusT& status, const std::string& server,
     notes.push_back(Cat(shard, " holds its jobs: ", status.shortage,
                         ". It goes on by itself when there is room."));
   }
+  for (const auto& job : status.jobs) {
+    for (const auto& worker : job->workers) {
+      if (worker->member && worker->aside)
+        notes.push_back(
+            Cat(shard, " has set rank ", worker->rank, " of job ", Quote(job->name), " aside."));
+    }
+    if (!job->pinned_rounds.empty() && status.place->shard() == 0)
+      notes.push_back(Cat("Job ", Quote(job->name), " has checkpoints at rounds [",
+                          Join(job->pinned_rounds), "]."));
+  }
   if (status.connections_turned_away > 0) {
     notes.push_back(Cat(shard, " has turned ", status.connections_turned_away,
                         " connections away. It has ", status.connections, ", and its limit on ",
@@ -48,12 +58,16 @@ void AddNotes(const wire::ShardStatusT& status, const std::string& server,
 }
 
 std::vector<Row> WorkerRows(const wire::JobStatusT& job) {
-  std::vector<Row> rows = {{"RANK", "STATE", "WAITED FOR", "ENCODE", "RESIDUAL", "REPORTED"}};
+  std::vector<Row> rows = {{"RANK", "STATE", "STEPS/S", "LAST HEARD", "BEHIND", "WAITED FOR",
+                            "LEFT OUT", "ENCODE", "RESIDUAL", "REPORTED"}};
   for (const auto& worker : job.workers) {
     const bool awaited = std::ranges::binary_search(job.waiting_for, worker->rank);
-    const char* const presence = awaited ? "awaited" : "member";
-    Row& row = rows.emplace_back(Row{Cat(worker->rank), worker->member ? presence : "gone",
-                                     Fixed(worker->lag_seconds, 1, " s")});
+    const char* const activity = awaited ? "awaited" : "member";
+    const char* const presence = worker->aside ? "set aside" : activity;
+    Row& row = rows.emplace_back(
+        Row{Cat(worker->rank), worker->member ? presence : "gone", Brief(worker->steps_per_second),
+            Fixed(worker->silent_seconds, 1, " s ago"), Cat(worker->lag_rounds),
+            Fixed(worker->lag_seconds, 1, " s"), Cat(worker->pushes_left_out)});
     if (!worker->report || worker->report->steps == 0) continue;
     const wire::ReportT& report = *worker->report;
     std::vector<std::string> scalars;

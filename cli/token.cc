@@ -8,7 +8,8 @@
 
 namespace gradwire::cli {
 
-Status PrintToken(const std::string* job, const std::string& token_file) {
+Status PrintToken(const std::string* job, std::optional<std::uint32_t> rank,
+                  const std::string& token_file) {
   if (job == nullptr) {
     std::cout << Token::NewAdminSecret() << '\n';
     return {};
@@ -19,7 +20,8 @@ Status PrintToken(const std::string* job, const std::string& token_file) {
     return Error(StatusCode::kDenied, "a job's token is made from the shards' admin secret. Put ",
                  "that in GRADWIRE_TOKEN, or give --token-file");
   }
-  std::cout << token->NewJobToken(Trim(*job)) << '\n';
+  std::cout << (rank ? token->NewWorkerToken(Trim(*job), *rank) : token->NewJobToken(Trim(*job)))
+            << '\n';
   return {};
 }
 

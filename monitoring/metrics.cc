@@ -83,6 +83,8 @@ void AddRounds(Scrape& scrape, const prometheus::Labels& labels, const wire::Job
                  With(labels, "phase", phase), seconds);
   }
   scrape.Count("late_pushes_total", "Pushes for a round that had closed.", labels, job.late_pushes);
+  scrape.Count("pushes_left_out_total", "Pushes that were out of line.", labels,
+               job.pushes_left_out);
   scrape.Gauge("clients", "The clients that federated rounds draw from.", labels, job.clients);
   scrape.Gauge("contributors", "Clients whose pushes made the last federated round.", labels,
                job.contributors);
@@ -96,6 +98,12 @@ void AddWorker(Scrape& scrape, const prometheus::Labels& labels,
                labels, worker.lag_seconds);
   scrape.Gauge("worker_lag_rounds", "How far this worker's last push is behind the latest.", labels,
                worker.lag_rounds);
+  scrape.Gauge("worker_silent_seconds", "Time since the shard last heard from this worker.", labels,
+               worker.silent_seconds);
+  scrape.Count("worker_pushes_left_out_total", "This worker's pushes that were out of line.",
+               labels, worker.pushes_left_out);
+  scrape.Gauge("worker_set_aside", "1 while none of this worker's pushes counts.", labels,
+               worker.aside);
   if (!worker.report) return;
   const wire::ReportT& report = *worker.report;
   scrape.Count("worker_steps_total", "Steps that this worker has taken.", labels, report.steps);

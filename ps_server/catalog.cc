@@ -4,6 +4,7 @@
 
 #include "gradwire/base/limits.h"
 #include "gradwire/base/log.h"
+#include "gradwire/ps_server/journal/backup.h"
 
 namespace gradwire {
 namespace {
@@ -29,6 +30,7 @@ Catalog::Catalog(wire::Place place, std::uint64_t max_memory_bytes, Journal* jou
 Status Catalog::Recover() {
   if (journal_ == nullptr) return {};
   deleted_runs_ = journal_->deleted_runs();
+  revocations_ = journal_->revocations();
   for (const std::string& name : journal_->jobs()) {
     Result<RecoveredJob> recovered = journal_->Recover(name, FreeBytes(), pool_);
     GRADWIRE_TRY(recovered.status().Within(JobLabel(name)));
@@ -182,7 +184,7 @@ Message Catalog::OnUpload(const std::string& name, const wire::UploadT& upload,
   const std::uint64_t free = FreeBytes() + (old == nullptr ? 0 : old->job->state().ReservedBytes());
   Result<std::unique_ptr<JobState>> state = JobState::Create(*upload.job, place_, free, pool_);
   if (!state.ok()) return FailureMessage(state.status());
-  Slices slices = (*state)->ReplicaSlices();
+  Slices slices = upload.kept ? (*state)->weights().AllSlices() : (*state)->ReplicaSlices();
   staged_[name] = {upload, std::move(*state), std::move(slices)};
   return wire::DoneT();
 }
@@ -204,7 +206,8 @@ Message Catalog::OnUploadPage(const std::string& name, const wire::UploadPageT& 
   if (!written.ok()) return FailureMessage(written);
   for (std::size_t i = 0; i < payload.size(); ++i) {
     const std::optional<Stub> stub = Stub::From(payload[i].view());
-    if (stub && !stub->frozen && found->second.upload.round > 0)
+    if (stub && ((!stub->frozen && found->second.upload.round > 0) ||
+                 page.first + i >= found->second.state->weights().share().blocks.size()))
       return FailureMessage(Error(StatusCode::kCorrupt, "only a new job can do without weights"));
     const Status set = found->second.state->SetStub(portion.InShare(page.first + i), stub);
     if (!set.ok()) return FailureMessage(set);
@@ -246,11 +249,15 @@ Message Catalog::OnCommit(const std::string& name, const wire::CommitT& commit,
   ledger.trained =
       upload.purpose != wire::Purpose::Create && upload.purpose != wire::Purpose::Replace;
   if (upload.purpose == wire::Purpose::Rewind) ledger.parent_generation = upload.replaces;
+  if (upload.kept) {
+    ledger.guard = Box(upload.kept->guard());
+    ledger.decaying = upload.kept->decaying();
+  }
   staged.state->Reset(upload.job->generation, ledger);
   const bool same_run =
       upload.purpose == wire::Purpose::Restore || upload.purpose == wire::Purpose::Rewind;
   if (!IsDeposit(name) && !same_run) Remove(DepositOf(name));
-  Install(name, std::move(staged.state));
+  Install(name, std::move(staged.state), upload.kept ? &upload.kept->mark() : nullptr);
 
   wire::JobStatusT& counters = entries_[name].counters;
   counters.bytes_pushed += staged.bytes;
@@ -291,11 +298,43 @@ Message Catalog::OnDelete(const std::string& name) {
   return wire::DoneT();
 }
 
+Status Catalog::Revoke(const std::string& name, const wire::ControlT& removal) {
+  if (revocations_.size() >= kMaxRevocations) {
+    return Error(StatusCode::kLimit, "the shard has revoked the tokens of ", kMaxRevocations,
+                 " ranks, which is its limit. Change the admin secret instead");
+  }
+  AddRevocation({RevocationKey(name), removal.until, removal.rank}, revocations_);
+  if (journal_ != nullptr) journal_->SetRevocations(revocations_);
+  return {};
+}
+
+Message Catalog::OnDescribe(const std::string& name) {
+  const Job& job = *entries_.at(name).job;
+  wire::DescriptionT description;
+  description.job = Box(job.state().spec());
+  description.epoch = job.state().ledger().epoch;
+  description.lost = job.lost();
+  description.round = job.state().round();
+  if (journal_ != nullptr) description.pins = journal_->Pins(name);
+  std::ranges::copy_if(revocations_, std::back_inserter(description.revocations),
+                       [key = RevocationKey(name)](const auto& each) { return each.job() == key; });
+  return description;
+}
+
+Message Catalog::OnDump(const std::string& name, const wire::DumpT& dump) {
+  const JobState& state = entries_.at(name).job->state();
+  const bool kept = dump.pin ? journal_ != nullptr && journal_->HasPin(name, *dump.pin)
+                             : IsDeposit(name) && dump.epoch == state.ledger().epoch;
+  if (!kept) return wire::StaleT();
+  Result<Frames> page = DumpPage(state, dump.first, dump.pin.get(), journal_, name);
+  return page.ok() ? Message(wire::PageT(), std::move(*page)) : FailureMessage(page.status());
+}
+
 Message Catalog::OnPin(const std::string& name, const wire::PinT& pin) {
   Job& job = *entries_.at(name).job;
   const JobState& state = job.state();
   if (pin.epoch != state.ledger().epoch) return wire::StaleT();
-  if (job.roster().Renew(*pin.worker) == nullptr)
+  if (pin.worker->incarnation() != 0 && job.roster().Renew(*pin.worker) == nullptr)
     return FailureMessage(Roster::Fenced(*pin.worker));
   if (!job.failure().ok()) return FailureMessage(job.failure());
   const auto decline = [this](std::string reason) {
@@ -307,8 +346,8 @@ Message Catalog::OnPin(const std::string& name, const wire::PinT& pin) {
   if (journal_->HasPin(name, mark)) return wire::DoneT();
   if (state.round() > pin.round) return decline(Cat("it is at round ", state.round()));
   if (state.incomplete()) return decline("it has yet to get some of the first weights");
-  if (!job.paused()) {
-    job.Pause(true);
+  if (!job.pinning()) {
+    job.SetPinning(true);
     journal_->Pin(name, state, mark);
   }
   return WaitMessage("its checkpoint to be written", entries_.at(name).writing());

@@ -49,6 +49,8 @@ class Catalog {
   [[nodiscard]] Entry* Find(const std::string& name);
   [[nodiscard]] std::uint64_t pins_failed() const { return pins_failed_; }
 
+  [[nodiscard]] const std::vector<wire::Revocation>& revocations() const { return revocations_; }
+
   // Counts a request's bytes towards its job, or the upload that will make one.
   void CountRequest(const std::string& name, std::uint64_t bytes);
 
@@ -68,7 +70,12 @@ class Catalog {
   // Takes what a ping says of transfers. The response is the job's business.
   void OnPing(const std::string& name, const wire::PingT& ping);
 
+  // A revocation outlasts its job, and may come before it.
+  Status Revoke(const std::string& name, const wire::ControlT& removal);
+
   // These need the job to exist.
+  Message OnDescribe(const std::string& name);
+  Message OnDump(const std::string& name, const wire::DumpT& dump);
   Message OnPin(const std::string& name, const wire::PinT& pin);
   Message OnRewind(const std::string& name, const wire::RewindT& rewind);
 
@@ -114,6 +121,7 @@ class Catalog {
   std::map<std::string, Entry> entries_;
   std::map<std::string, Staged> staged_;
   std::vector<std::uint64_t> deleted_runs_;  // Their workers must not re-seed them.
+  std::vector<wire::Revocation> revocations_;
 };
 
 }  // namespace gradwire

@@ -4,6 +4,7 @@
 
 #include "gradwire/base/limits.h"
 #include "gradwire/base/text.h"
+#include "gradwire/schema/guard.h"
 #include "gradwire/schema/settings.h"
 
 namespace gradwire {
@@ -97,6 +98,12 @@ Status CheckRequest(const Message& request, wire::Place place) {
     GRADWIRE_TRY(Require(upload->purpose <= wire::Purpose::MAX, "an unknown purpose"));
     GRADWIRE_TRY(Require(upload->job->generation != 0, "no generation"));
     GRADWIRE_TRY(Require(upload->job->deposit == request.header.deposit, "a misplaced deposit"));
+    if (upload->kept) {
+      GRADWIRE_TRY(Require(upload->purpose == wire::Purpose::Import && upload->job->settings &&
+                               !request.header.part && IsPossible(upload->kept->guard()) &&
+                               upload->kept->mark().round() == upload->round,
+                           "an impossible backup"));
+    }
     if (request.header.deposit) {
       GRADWIRE_TRY(Require(upload->purpose == wire::Purpose::Replace && !upload->job->settings &&
                                upload->founders->world_size() == 0,
@@ -112,6 +119,10 @@ Status CheckRequest(const Message& request, wire::Place place) {
   if (const auto* contribute = request.As<wire::ContributeT>())
     return CheckMerges(*contribute, request.payload);
 
+  if (const auto* control = request.As<wire::ControlT>()) {
+    return Require(control->order <= wire::Order::MAX && control->rank < kMaxWorkers,
+                   "an unknown order or rank");
+  }
   if (const auto* vote = request.As<wire::VoteT>()) return CheckWorldSize(vote->world_size);
   if (const auto* catch_up = request.As<wire::CatchUpT>()) return CheckRound(catch_up->until);
   if (const auto* roll = request.As<wire::RollT>())

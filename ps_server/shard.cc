@@ -4,6 +4,7 @@
 #include "gradwire/base/log.h"
 #include "gradwire/base/version.h"
 #include "gradwire/ps_server/request_checks.h"
+#include "gradwire/ps_server/rights.h"
 #include "gradwire/transport/wire_bytes.h"
 
 namespace gradwire {
@@ -34,8 +35,8 @@ void AddDeposit(const Catalog::Entry& deposit, wire::JobStatusT& job) {
 // All that can be done with a deposit.
 bool IsTransfer(const Message& request) {
   using wire::Body;
-  constexpr std::array kKinds = {Body::Upload, Body::UploadPage, Body::Commit, Body::Describe,
-                                 Body::Pull};
+  constexpr std::array kKinds = {Body::Upload,   Body::UploadPage, Body::Commit,
+                                 Body::Describe, Body::Pull,       Body::Dump};
   return std::count(kKinds.begin(), kKinds.end(), request.header.body.type) > 0;
 }
 
@@ -43,7 +44,8 @@ bool IsTransfer(const Message& request) {
 bool OnlyLooks(const Message& request) {
   if (const auto* want = request.As<wire::WantT>()) return want->worker->incarnation() == 0;
   return IsObserversDownload(request) || request.As<wire::InspectT>() != nullptr ||
-         request.As<wire::DescribeT>() != nullptr || request.As<wire::EchoT>() != nullptr;
+         request.As<wire::DescribeT>() != nullptr || request.As<wire::EchoT>() != nullptr ||
+         request.As<wire::DumpT>() != nullptr;
 }
 
 // All that is worth doing on a connection that is about to be closed.
@@ -160,15 +162,27 @@ void Shard::WhileHolding(const Origin& origin, const Message& request) {
   Respond({}, {origin, wire::PongT{.holding = ping->awaited != 0, .shortage = shortage_}});
 }
 
-Status Shard::Admit(const Peer& from, const Message& request) const {
+Status Shard::Admit(const Peer& from, Message& request) const {
   const std::string& name = request.header.job;
-  if (!from.admin && !(options_.token && options_.token->Grants(name, request.header.grant))) {
+  std::optional<Bearer> bearer;
+  if (from.admin) {
+    bearer.emplace();
+  } else if (options_.token) {
+    bearer = options_.token->BearerOf(name, request.header.grant);
+  }
+  if (!bearer) {
     return Error(StatusCode::kDenied, "the token does not open ",
                  name.empty() ? "all jobs. Name the one that it was made for"
                               : Cat("job ", Quote(name.substr(0, kMaxJobNameBytes)),
                                     ". Make one with `gradwire token --job`"));
   }
-  return CheckRequest(request, place());
+  GRADWIRE_TRY(CheckRequest(request, place()));
+  const Catalog::Entry* const entry = catalog_->Find(name);
+  if (auto* const upload = request.As<wire::UploadT>(); upload && upload->job->deposit) {
+    upload->job->plain = upload->job->plain || bearer->rank.has_value() ||
+                         (entry != nullptr && entry->job->state().spec().plain);
+  }
+  return CheckRights(*bearer, request, entry, catalog_->revocations());
 }
 
 std::optional<Message> Shard::Route(const Origin& origin, Message& request) {
@@ -190,6 +204,11 @@ std::optional<Message> Shard::Route(const Origin& origin, Message& request) {
     return catalog_->OnCommit(name, *commit, part);
   if (request.As<wire::DeleteT>() != nullptr) return catalog_->OnDelete(name);
   if (const auto* ping = request.As<wire::PingT>()) catalog_->OnPing(name, *ping);
+  if (const auto* control = request.As<wire::ControlT>();
+      control != nullptr && control->order == wire::Order::Remove) {
+    const Status revoked = catalog_->Revoke(name, *control);
+    if (!revoked.ok()) return FailureMessage(revoked);
+  }
 
   Catalog::Entry* const entry = catalog_->Find(name);
   // A job that does not fit on the disk has to be found before it can be deleted.
@@ -203,14 +222,8 @@ std::optional<Message> Shard::RouteToJob(const Origin& origin, Message& request,
                                          Catalog::Entry& entry) {
   const std::string& name = request.header.job;
   Job& job = *entry.job;
-  if (request.As<wire::DescribeT>() != nullptr) {
-    wire::DescriptionT description;
-    description.job = Box(job.state().spec());
-    description.epoch = job.state().ledger().epoch;
-    description.lost = job.lost();
-    description.round = job.state().round();
-    return description;
-  }
+  if (request.As<wire::DescribeT>() != nullptr) return catalog_->OnDescribe(name);
+  if (const auto* dump = request.As<wire::DumpT>()) return catalog_->OnDump(name, *dump);
   if (const auto* rewind = request.As<wire::RewindT>()) return catalog_->OnRewind(name, *rewind);
   if (const auto* hello = request.As<wire::HelloT>();
       hello != nullptr && hello->job->generation == 0) {
@@ -325,10 +338,10 @@ bool Shard::WriteCheckpoints() {
   for (auto& [name, entry] : catalog_->entries()) {
     if (!journal_ || !journal_->IsWriting(name) || IsHolding()) continue;
     const bool awaited =
-        closing_ || entry.creating || entry.job->paused() || entry.job->state().ledger().finished;
+        closing_ || entry.creating || entry.job->pinning() || entry.job->state().ledger().finished;
     if (!awaited && !journal_->IsSliceDue(name)) continue;
     wrote = true;
-    if (entry.creating || entry.job->paused()) entry.since_writing = {};
+    if (entry.creating || entry.job->pinning()) entry.since_writing = {};
     if (!entry.checkpoint_begun_at) {
       LogDebug(JobLabel(name), ": checkpointing from round ", entry.job->state().round());
     }
@@ -341,7 +354,7 @@ bool Shard::WriteCheckpoints() {
     ++entry.counters.checkpoints;
     LogDebug(JobLabel(name), ": checkpointed at round ", entry.job->state().round());
     entry.creating = false;
-    entry.job->Pause(false);
+    entry.job->SetPinning(false);
   }
   return wrote;
 }
@@ -350,7 +363,7 @@ Status Shard::Close() {
   if (!journal_) return {};
   closing_ = true;
   for (auto& [name, entry] : catalog_->entries()) {
-    const bool must_finish = entry.creating || entry.job->paused();
+    const bool must_finish = entry.creating || entry.job->pinning();
     if (!must_finish && !entry.job->lost() && journal_->HasChanges(name)) {
       journal_->Checkpoint(name, entry.job->state());
     }
@@ -391,7 +404,8 @@ wire::ShardStatusT Shard::Inspect() {
       AddDeposit(*deposit, job);
     if (!journal_) continue;
     job.checkpoint_age = options_.stopwatch() - entry.checkpoint_done_at;
-    for (const wire::Mark& pin : journal_->Pins(name)) job.pinned_rounds.push_back(pin.round());
+    for (const wire::Kept& pin : journal_->Pins(name))
+      job.pinned_rounds.push_back(pin.mark().round());
   }
   return status;
 }

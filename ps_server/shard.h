@@ -77,7 +77,7 @@ class Shard {
   bool IsHolding();
   Status CheckRoom();
   void WhileHolding(const Origin& origin, const Message& request);
-  Status Admit(const Peer& from, const Message& request) const;
+  Status Admit(const Peer& from, Message& request) const;
   std::optional<Message> Route(const Origin& origin, Message& request);
   std::optional<Message> RouteToJob(const Origin& origin, Message& request, Catalog::Entry& entry);
   std::optional<Message> DelayHello(const std::string& name, const wire::HelloT& hello, Job& job);

@@ -11,7 +11,7 @@ namespace gradwire {
 inline constexpr std::uint16_t kProtocolVersion = 1;
 
 // A shard ignores fields that it does not know, so a worker that relies on some looks at this.
-// Revision 1 has parts, and the weight, pace and note of a push.
+// Revision 1 has parts, the weight, pace and note of a push, screening and the operator's controls.
 inline constexpr std::uint32_t kProtocolRevision = 1;
 
 // A request or a response, unpacked.

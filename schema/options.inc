@@ -129,6 +129,8 @@ GRADWIRE_OPTION(pace, std::optional<double>, {}, kOwn, kDelta | kTrainers, Pace(
 GRADWIRE_OPTION(weight, std::optional<double>, {}, kOwn, kTrainers,
     From(v, 1 / kMaxWeight, kMaxWeight), "The samples in its step, in a unit that all share.")
 GRADWIRE_FIELD(std::optional<PartOptions> part)
+GRADWIRE_OPTION(screening, std::string, "faults", kJob, kAll, OneOf(v, kScreeningNames),
+    "What the shards do about a worker whose pushes are out of line.")
 
 #undef GRADWIRE_OPTION
 #undef GRADWIRE_FIELD

@@ -13,6 +13,9 @@ namespace gradwire {
 // By wire::OuterOptimizer.
 inline constexpr std::array<std::string_view, 3> kOuterOptimizerNames = {"sgd", "nesterov", "adam"};
 
+// By wire::Screening.
+inline constexpr std::array<std::string_view, 3> kScreeningNames = {"faults", "robust", "off"};
+
 // By wire::Plan.
 inline constexpr std::array<std::string_view, 3> kPlanNames = {"sparse", "near", "far"};
 

@@ -30,6 +30,10 @@ Json WorkerJson(const wire::WorkerStatusT& worker) {
       {"member", worker.member},
       {"lag_rounds", worker.lag_rounds},
       {"lag_seconds", worker.lag_seconds},
+      {"silent_seconds", worker.silent_seconds},
+      {"steps_per_second", worker.steps_per_second},
+      {"pushes_left_out", worker.pushes_left_out},
+      {"set_aside", worker.aside},
       {"report", report},
   };
 }
@@ -60,6 +64,7 @@ Json JobJson(const wire::JobStatusT& job) {
       {"contributors", job.contributors},
       {"rounds_skipped", job.rounds_skipped},
       {"late_pushes", job.late_pushes},
+      {"pushes_left_out", job.pushes_left_out},
       {"evictions", job.evictions},
       {"reseeds", job.reseeds},
       {"checkpoints", job.checkpoints},

@@ -9,7 +9,7 @@
 namespace gradwire {
 
 inline constexpr std::array kJobStates = {"training", "waiting",  "idle", "finished",
-                                          "lost",     "diverged", "held"};
+                                          "lost",     "diverged", "held", "paused"};
 
 // The upper bounds of JobStatus.waiting_histogram, in seconds.
 inline constexpr std::array kWaitingBounds = {0.005, 0.01, 0.025, 0.05, 0.1,  0.25, 0.5,

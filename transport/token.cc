@@ -3,6 +3,7 @@
 #include <sodium.h>
 
 #include <algorithm>
+#include <chrono>
 #include <cstring>
 #include <fstream>
 
@@ -14,10 +15,11 @@ namespace {
 
 constexpr std::string_view kAdminPrefix = "gwa1_";
 constexpr std::string_view kJobPrefix = "gwj1_";
+constexpr std::string_view kWorkerPrefix = "gww1_";
 constexpr std::size_t kMinSecretBytes = 16;
 constexpr std::size_t kMaxTokenBytes = 4096;
-constexpr std::size_t kGrantBytes = 16;
-constexpr std::size_t kJobTokenBytes = 2 * sizeof(Key) + kGrantBytes;
+constexpr std::size_t kMacBytes = 16;
+constexpr std::size_t kSeatBytes = sizeof(Bearer::issued) + sizeof(std::uint32_t);
 constexpr int kBase64 = sodium_base64_VARIANT_URLSAFE_NO_PADDING;
 
 Key Mac(ByteView key, std::string_view text) {
@@ -65,14 +67,15 @@ Result<Token> Token::Parse(std::string_view text) {
                  "Make one with `gradwire token`");
   }
   Token token;
-  if (!text.starts_with(kJobPrefix)) {
+  const bool for_worker = text.starts_with(kWorkerPrefix);
+  if (!for_worker && !text.starts_with(kJobPrefix)) {
     token.master_ = Mac({}, Cat("gradwire admin secret\n", text));
     token.server_public_key_ = token.ServerKeys().public_key;
     token.client_keys_ = token.Derive("admin");
     return token;
   }
   text.remove_prefix(kJobPrefix.size());
-  std::array<std::uint8_t, kJobTokenBytes> bytes{};
+  Bytes bytes(2 * sizeof(Key) + kMacBytes + (for_worker ? kSeatBytes : 0));
   std::size_t size = 0;
   if (sodium_base642bin(bytes.data(), bytes.size(), text.data(), text.size(), nullptr, &size,
                         nullptr, kBase64) != 0 ||
@@ -84,7 +87,7 @@ Result<Token> Token::Parse(std::string_view text) {
   std::memcpy(token.server_public_key_.data(), bytes.data(), sizeof(Key));
   std::memcpy(secret_key.data(), &bytes[sizeof(Key)], sizeof(Key));
   token.client_keys_ = PairFor(secret_key);
-  token.grant_.assign(bytes.end() - kGrantBytes, bytes.end());
+  token.grant_.assign(bytes.begin() + 2 * sizeof(Key), bytes.end());
   return token;
 }
 
@@ -112,25 +115,46 @@ std::string Token::NewAdminSecret() {
   return ToText(kAdminPrefix, secret);
 }
 
+std::uint64_t Token::Now() {
+  return std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1);
+}
+
 std::string Token::NewJobToken(std::string_view job) const {
+  return TokenFor({std::string(job), {}});
+}
+
+std::string Token::NewWorkerToken(std::string_view job, std::uint32_t rank) const {
+  return TokenFor({std::string(job), rank, Now()});
+}
+
+std::string Token::TokenFor(const Bearer& bearer) const {
   const Key secret_key = WorkerKeys().secret_key;
-  const Bytes grant = GrantFor(job);
+  const Bytes grant = GrantFor(bearer);
   Bytes bytes;
   for (const ByteView part :
        {ByteView(server_public_key_), ByteView(secret_key), ByteView(grant)}) {
     bytes.insert(bytes.end(), part.begin(), part.end());
   }
-  return ToText(kJobPrefix, bytes);
+  return ToText(bearer.rank ? kWorkerPrefix : kJobPrefix, bytes);
 }
 
-bool Token::Grants(std::string_view job, ByteView grant) const {
+std::optional<Bearer> Token::BearerOf(std::string_view job, ByteView grant) const {
+  Bearer bearer;
+  if (grant.size() == kMacBytes + kSeatBytes) {
+    std::memcpy(&bearer.issued, &grant[kMacBytes], sizeof(bearer.issued));
+    std::memcpy(&bearer.rank.emplace(), &grant[kMacBytes + sizeof(bearer.issued)],
+                sizeof(*bearer.rank));
+  }
   const auto is_for = [&](std::string_view name) {
-    return grant.size() == kGrantBytes &&
-           sodium_memcmp(grant.data(), GrantFor(name).data(), kGrantBytes) == 0;
+    bearer.job = name;
+    const Bytes expected = GrantFor(bearer);
+    return grant.size() == expected.size() &&
+           sodium_memcmp(grant.data(), expected.data(), expected.size()) == 0;
   };
   const std::size_t mark = job.find_last_not_of("0123456789");
   const bool numbered = mark != std::string_view::npos && mark + 1 < job.size() && job[mark] == '#';
-  return is_for(job) || (numbered && is_for(job.substr(0, mark)));
+  if (is_for(job) || (numbered && is_for(job.substr(0, mark)))) return bearer;
+  return {};
 }
 
 KeyPair Token::Derive(std::string_view purpose) const {
@@ -138,10 +162,16 @@ KeyPair Token::Derive(std::string_view purpose) const {
   return PairFor(Mac(*master_, Cat("key\n", purpose)));
 }
 
-Bytes Token::GrantFor(std::string_view job) const {
+Bytes Token::GrantFor(const Bearer& bearer) const {
   GRADWIRE_CHECK(master_.has_value());
-  const Key mac = Mac(*master_, Cat("job\n", job));
-  return {mac.begin(), mac.begin() + kGrantBytes};
+  const std::string holder = bearer.rank ? Cat("rank ", *bearer.rank, " ", bearer.issued) : "job";
+  const Key mac = Mac(*master_, Cat(holder, "\n", bearer.job));
+  Bytes grant(mac.begin(), mac.begin() + kMacBytes);
+  if (!bearer.rank) return grant;
+  grant.resize(kMacBytes + kSeatBytes);
+  std::memcpy(&grant[kMacBytes], &bearer.issued, sizeof(bearer.issued));
+  std::memcpy(&grant[kMacBytes + sizeof(bearer.issued)], &*bearer.rank, sizeof(*bearer.rank));
+  return grant;
 }
 
 }  // namespace gradwire

@@ -18,10 +18,18 @@ struct KeyPair {
   Key secret_key{};
 };
 
+// What a grant shows of its sender.
+struct Bearer {
+  std::string job;                    // The name that the token was made for.
+  std::optional<std::uint32_t> rank;  // For a worker's token.
+  std::uint64_t issued = 0;           // Of such a token, as from Token::Now.
+};
+
 // The secret that opens a fleet of shards. docs/reference/security.md describes the keys behind it.
 //
 // From an admin secret every key can be derived. A job token holds only the server's public key,
-// the workers' key pair, and a grant for one job's name. No error repeats a token's text.
+// the workers' key pair, and a grant for one job's name. A worker's token is the same, but its
+// grant is for one rank. No error repeats a token's text.
 class Token {
  public:
   // Ignores white space around the text.
@@ -32,6 +40,9 @@ class Token {
   static Result<std::optional<Token>> Find(std::string text, std::string path);
 
   static std::string NewAdminSecret();
+
+  // In microseconds of Unix time.
+  static std::uint64_t Now();
 
   [[nodiscard]] bool is_admin() const { return master_.has_value(); }
   [[nodiscard]] const Key& server_public_key() const { return server_public_key_; }
@@ -44,13 +55,16 @@ class Token {
   [[nodiscard]] KeyPair ServerKeys() const { return Derive("server"); }
   [[nodiscard]] KeyPair WorkerKeys() const { return Derive("worker"); }
   [[nodiscard]] std::string NewJobToken(std::string_view job) const;
-  // A job's token also opens the jobs of a trainer's further optimizers, such as "name#2".
-  [[nodiscard]] bool Grants(std::string_view job, ByteView grant) const;
+  [[nodiscard]] std::string NewWorkerToken(std::string_view job, std::uint32_t rank) const;
+  // Nothing if the grant does not open the job.
+  // A token also opens the jobs of a trainer's further optimizers, such as "name#2".
+  [[nodiscard]] std::optional<Bearer> BearerOf(std::string_view job, ByteView grant) const;
 
  private:
   Token() = default;
   [[nodiscard]] KeyPair Derive(std::string_view purpose) const;
-  [[nodiscard]] Bytes GrantFor(std::string_view job) const;
+  [[nodiscard]] Bytes GrantFor(const Bearer& bearer) const;
+  [[nodiscard]] std::string TokenFor(const Bearer& bearer) const;
 
   std::optional<Key> master_;
   Key server_public_key_{};

@@ -50,17 +50,18 @@ def tune(pool: Executor, names: Sequence[str]) -> None:
 
 def judge(pool: Executor, names: list[str], seeds: list[int], options: dict[str, Any]) -> None:
     futures = {name: [pool.submit(compare, name, s, options) for s in seeds] for name in names}
-    columns = ("Dense loss", "Its spread, %", "Loss above it, %", "Progress, %", "Ratio")
+    columns = ("Dense loss", "Its spread, %", "Loss above it, %", "Progress, %", "Ratio", "Alarms")
     table = Table("suite", "Run", "Workers", *columns)
     excesses = {}
     for name, each in futures.items():
         theirs, ours = zip(*(future.result() for future in each), strict=True)
-        first, goal, _ = map(mean, zip(*theirs, strict=True))
-        _, loss, ratio = map(mean, zip(*ours, strict=True))
+        first, goal = mean(r.first_loss for r in theirs), mean(r.loss for r in theirs)
+        loss, ratio = mean(r.loss for r in ours), mean(r.ratio for r in ours)
         spread = (max(r.loss for r in theirs) - min(r.loss for r in theirs)) / goal
         excesses[name] = 100 * (loss / goal - 1)
         shares = (100 * spread, excesses[name], 100 * (first - loss) / (first - goal))
-        table.add(name, RUNS[name].workers, f"{goal:.4g}", *(f"{s:.1f}" for s in shares), ratio)
+        figures = (f"{goal:.4g}", *(f"{s:.1f}" for s in shares), ratio)
+        table.add(name, RUNS[name].workers, *figures, sum(len(r.named) for r in ours))
     for group, runs in GROUPS.items():
         if found := [excesses[name] for name in names if name in runs]:
             print(f"{group}: median {median(found):+.1f}%, worst {max(found):+.1f}%")

@@ -2,9 +2,10 @@
 
 import copy
 import itertools
+import re
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +25,10 @@ class Result(NamedTuple):
     first_loss: float
     loss: float  # Infinite if training diverged.
     ratio: float  # 8 bytes for each trained element, step and worker, over the workers' bytes.
+    named: tuple[int, ...] = ()  # The ranks of which the shard left out a push.
+
+
+Sabotage = Callable[[gradwire.Optimizer, torch.optim.Optimizer], None]
 
 
 def loss_of(model: nn.Module, rows: Rows) -> torch.Tensor:
@@ -98,7 +103,11 @@ def densely(run: Run, seed: int) -> Result:
     return Result(first_loss, held_out_loss(run, model), 1)
 
 
-def by_gradwire(run: Run, seed: int, options: Mapping[str, Any]) -> Result:
+def by_gradwire(
+    run: Run, seed: int, options: Mapping[str, Any], faults: Mapping[int, Sabotage] | None = None
+) -> Result:
+    """Each of `faults` gets its rank's optimizer and the inner one, before the first step."""
+    faulty = faults or {}
     first = new_model(run, seed)
     first_loss = held_out_loss(run, first)
     models = [first, *(copy.deepcopy(first) for _ in range(1, run.workers))]
@@ -117,13 +126,15 @@ def by_gradwire(run: Run, seed: int, options: Mapping[str, Any]) -> Result:
         }
         try:
             with gradwire.Optimizer(inner, model, **place, **options) as optimizer:
+                if rank in faulty:
+                    faulty[rank](optimizer, inner)
                 for rows in batches(run, seed, rank):
                     with turn:
                         prepare_step(run, optimizer.steps, model, optimizer, [rows])
                     clip(run, model)
                     optimizer.step()
         except gradwire.NotFiniteError:
-            return None
+            return 0 if rank in faulty else None
         return optimizer.stats()["bytes_pushed"] + optimizer.stats()["bytes_pulled"]
 
     with (
@@ -132,8 +143,11 @@ def by_gradwire(run: Run, seed: int, options: Mapping[str, Any]) -> Result:
         ThreadPoolExecutor(run.workers, initializer=torch.set_num_threads, initargs=(1,)) as pool,
     ):
         moved = list(pool.map(work, range(run.workers)))
+        log = shards[0].log()
+    named = tuple(sorted(set(map(int, re.findall(r"rank (\d+) is left out", log)))))
     if None in moved:
-        return Result(first_loss, torch.inf, torch.nan)
+        return Result(first_loss, torch.inf, torch.nan, named)
     steps = sum(map(run.steps_of, range(run.workers)))
     dense_bytes = 8 * sum(each.numel() for each in trained(first)) * steps
-    return Result(first_loss, held_out_loss(run, first), dense_bytes / sum(filter(None, moved)))
+    ratio = dense_bytes / sum(filter(None, moved))
+    return Result(first_loss, held_out_loss(run, first), ratio, named)

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <mutex>
 
 #include "gradwire/base/text.h"
 #include "gradwire/compression/format/bit_stream.h"
+#include "gradwire/compression/simd/kernels.h"
 
 namespace gradwire {
 namespace {
@@ -101,17 +103,25 @@ Update Update::Gather(std::size_t blocks, const std::function<Source(std::size_t
 }
 
 Result<Update> Update::Parse(Frames frames, std::span<const std::uint32_t> block_sizes,
-                             ThreadPool& pool) {
+                             ThreadPool& pool, Size* size) {
   GRADWIRE_LET(update, Index(std::move(frames), block_sizes.size()));
   const std::vector<Part>& parts = update.body_->parts;
   const std::vector<Part>& edits = update.body_->edits;
   std::vector<Entries> scratch(pool.threads());
   std::vector<Status> verdicts(parts.size() + edits.size());
+  std::vector<Size> sizes(size == nullptr ? 0 : verdicts.size());
   pool.ForEach(verdicts.size(), [&](std::size_t i, std::size_t lane) {
     const Part& part = i < parts.size() ? parts[i] : edits[i - parts.size()];
     verdicts[i] = DecodeBlock(part.bytes, block_sizes[part.block], scratch[lane]);
+    if (size == nullptr || !verdicts[i].ok()) return;
+    if (i < parts.size()) {
+      sizes[i].squares = simd::SumOfSquares(scratch[lane].values);
+    } else {
+      sizes[i].largest_edit = std::bit_cast<float>(simd::MaxMagnitude(scratch[lane].values));
+    }
   });
   for (const Status& verdict : verdicts) GRADWIRE_TRY(verdict);
+  for (const Size& each : sizes) *size += each;
   return update;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -54,9 +55,19 @@ class Update {
   };
   static Update Gather(std::size_t blocks, const std::function<Source(std::size_t)>& source_of);
 
-  // Checks untrusted frames against the sizes of the shard's blocks.
+  struct Size {
+    void operator+=(const Size& other) {
+      squares += other.squares;
+      largest_edit = std::max(largest_edit, other.largest_edit);
+    }
+
+    double squares = 0;  // Of the change's values.
+    float largest_edit = 0;
+  };
+
+  // Checks untrusted frames against the sizes of the shard's blocks, and adds to any `size`.
   static Result<Update> Parse(Frames frames, std::span<const std::uint32_t> block_sizes,
-                              ThreadPool& pool);
+                              ThreadPool& pool, Size* size = nullptr);
 
   // This one, which must have no edits, with the blocks of `edits` as its edits.
   [[nodiscard]] Update WithEdits(const Update& edits) const;

@@ -122,9 +122,16 @@ bool JobState::HasCounted(const wire::PushT& push) const {
   return seat != seats_.end() && push.round < seat->second.pushed_until;
 }
 
+bool JobState::IsAside(std::uint32_t rank) const {
+  const auto found = conducts_.find(rank);
+  return found != conducts_.end() && found->second.aside && seats_.contains(rank) &&
+         found->second.worker->incarnation() == seats_.at(rank).incarnation;
+}
+
 wire::LedgerT JobState::SaveLedger() const {
   wire::LedgerT ledger = ledger_;
   for (const auto& [rank, seat] : seats_) ledger.seats.push_back(Box(seat));
+  for (const auto& [rank, conduct] : conducts_) ledger.conducts.push_back(Box(conduct));
   clients_.SaveReceipts(ledger);
   return ledger;
 }
@@ -135,6 +142,9 @@ void JobState::Reset(std::uint64_t generation, const wire::LedgerT& ledger) {
   seats_.clear();
   for (const auto& seat : ledger_.seats) seats_[seat->rank] = *seat;
   ledger_.seats.clear();
+  conducts_.clear();
+  for (const auto& each : std::exchange(ledger_.conducts, {}))
+    conducts_[each->worker->rank()] = *each;
   clients_.LoadReceipts(std::exchange(ledger_.receipts, {}));
   held_.clear();
   relayed_.reset();
@@ -197,11 +207,12 @@ Result<HeldPush> JobState::ParsePush(const wire::PushT& push, std::uint64_t into
   if (!push.hyper && !payload.empty() && payload[0].size() != 0)
     return Error(StatusCode::kCorrupt, "a pass has a payload");
   if (federated() != nullptr) GRADWIRE_TRY(clients_.Check(push, *federated()));
-  GRADWIRE_LET(update,
-               Update::Parse(std::move(payload), portion.Of(weights_.share().block_sizes), pool_));
+  Update::Size size;
+  GRADWIRE_LET(update, Update::Parse(std::move(payload), portion.Of(weights_.share().block_sizes),
+                                     pool_, &size));
   if (update.has_edits() && !rule_->traits().takes_edits)
     return Error(StatusCode::kCorrupt, "this kind of job takes no edits");
-  HeldPush parsed{{}, std::move(update)};
+  HeldPush parsed{{}, std::move(update), size};
   parsed.held.push = Box(push);
   parsed.held.into = into;
   return parsed;
@@ -234,15 +245,36 @@ void JobState::Insert(HeldPush push) {
   pushes.insert(after, std::move(push));
 }
 
-RoundInput JobState::OpenRound(bool even_rates, Delta& delta) {
+// A push that is left out becomes a pass.
+void JobState::Enforce(const wire::ClosedT& closed) {
+  for (const auto& each : closed.conducts) conducts_[each->worker->rank()] = *each;
+  for (std::size_t p = 0; p < closed.shares.size(); ++p) {
+    HeldPush& each = held_.begin()->second[p];
+    each.share = closed.shares[p];
+    if (each.share > 0) continue;
+    held_bytes_ -= TotalBytes(std::exchange(each.update, {}).frames());
+    each.held.push->hyper.reset();
+    each.held.push->keeps = false;
+  }
+}
+
+RoundInput JobState::OpenRound(const wire::ClosedT& closed, Delta& delta) {
+  Enforce(closed);
   const auto& [round, held] = *held_.begin();
   const UpdateRule::Traits& traits = rule_->traits();
-  const Aggregator::Options options{.by_samples = federated() != nullptr && federated()->weighted,
-                                    .rates_in_groups = traits.rates_in_groups,
-                                    .even_rates = even_rates,
-                                    .method = rule_->method()};
+  const bool robust = spec_.settings->screening == wire::Screening::Robust;
+  const auto voters = std::ranges::count_if(
+      seats_, [](const auto& entry) { return entry.second.member || entry.second.finished; });
+  const Aggregator::Options options{
+      .by_samples = federated() != nullptr && federated()->weighted,
+      .rates_in_groups = traits.rates_in_groups,
+      .even_rates = closed.evened,
+      .voters = robust ? std::max<std::size_t>(voters, held.size()) : 0,
+      .method = rule_->method()};
   Aggregator pushes(held, options, model_, weights_.share());
-  ledger_.rates = pushes.leading_rates();
+  // A wrong learning rate may be why a push was left out.
+  const bool left_out = std::ranges::count(closed.shares, 0) > 0;
+  ledger_.rates = left_out ? pushes.leaders_own_rates() : pushes.leading_rates();
   ledger_.decaying = ledger_.decaying || (traits.decays && HasWeightDecay(pushes.hyper()));
 
   delta.base = ledger_.round;
@@ -276,11 +308,16 @@ void JobState::FinishRound(const Delta& delta) {
   relayed_ = irreplaceable ? std::optional(delta) : std::nullopt;
 }
 
-Result<Record> JobState::CloseRound(Delta& delta, bool& disagree) {
-  const RoundInput input = OpenRound(rule_->traits().even_rates, delta);
-  disagree = input.pushes.disagree();
-  GRADWIRE_LET(checksum, weights_.Step(input, delta));
+Result<Record> JobState::CloseRound(Delta& delta, RoundNotes& notes) {
   wire::ClosedT closed;
+  closed.evened = rule_->traits().even_rates;
+  Verdict verdict = Screen(*spec_.settings, held_.begin()->second, conducts_, closed.evened,
+                           weights_.share(), pool_);
+  closed.shares = std::move(verdict.shares);
+  for (const wire::ConductT& each : verdict.conducts) closed.conducts.push_back(Box(each));
+  const RoundInput input = OpenRound(closed, delta);
+  notes = {input.pushes.disagree(), std::move(verdict.findings)};
+  GRADWIRE_LET(checksum, weights_.Step(input, delta));
   closed.round = input.number;
   closed.checksum = checksum;
   closed.evened = input.pushes.evened();
@@ -306,6 +343,11 @@ Record JobState::Skip(std::uint64_t next, Delta& delta) {
   delta.next = next;
   ledger_.contributors = 0;
   return wire::SkippedT{.next = next};
+}
+
+Record JobState::Pause(bool paused) {
+  ledger_.paused = paused;
+  return wire::PausedT{.paused = paused};
 }
 
 Record JobState::Finish() {
@@ -343,6 +385,8 @@ Status JobState::Replay(const Record& record, std::optional<LoggedRound>& ended)
     return Fill(*filled, record.payload).status();
   } else if (record.As<wire::FinishedT>() != nullptr) {
     Finish();
+  } else if (const auto* const paused = record.As<wire::PausedT>()) {
+    Pause(paused->paused);
   } else if (const auto* const held = record.As<wire::HeldT>()) {
     const bool seated = spec_.settings && seats_.contains(held->push->worker->rank());
     if (federated() == nullptr && !seated)
@@ -353,10 +397,12 @@ Status JobState::Replay(const Record& record, std::optional<LoggedRound>& ended)
     if (held_.empty() || open_round() != closed->round) {
       return Damaged(Cat("closes round ", closed->round, ", which was not open"));
     }
+    if (!closed->shares.empty() && closed->shares.size() != held_.begin()->second.size())
+      return Damaged("weighs pushes that it does not have");
     GRADWIRE_LET(update, Update::Parse(record.payload, weights_.share().block_sizes, pool_));
     ended.emplace().checksum = closed->checksum;
     ended->delta.update = std::move(update);
-    ended->input = OpenRound(closed->evened, ended->delta);
+    ended->input = OpenRound(*closed, ended->delta);
     if (closed->guard) SetGuard(*closed->guard);
     FinishRound(ended->delta);
   } else {

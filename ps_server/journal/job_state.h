@@ -7,6 +7,7 @@
 
 #include "gradwire/ps_server/journal/client_receipts.h"
 #include "gradwire/ps_server/journal/portion.h"
+#include "gradwire/ps_server/update/screen.h"
 #include "gradwire/ps_server/update/weights.h"
 #include "gradwire/schema/record.h"
 
@@ -24,6 +25,12 @@ struct LoggedRound {
   std::optional<RoundInput> input;  // Nothing if it was skipped.
   Delta delta;
   std::uint64_t checksum = 0;
+};
+
+// What the operator may want to hear of a round.
+struct RoundNotes {
+  bool disagree = false;  // The workers' hyperparameters differed.
+  std::vector<Finding> findings;
 };
 
 // Everything about a job that must outlive the shard's process. Each change returns the record
@@ -50,12 +57,15 @@ class JobState {
   // An imported job has that of the default settings, until it is claimed.
   [[nodiscard]] const UpdateRule& rule() const { return *rule_; }
 
-  // Without its seats and receipts, which are in seats() and clients().
+  // Without its seats, receipts and conducts.
   [[nodiscard]] const wire::LedgerT& ledger() const { return ledger_; }
   [[nodiscard]] wire::Guard guard() const { return ledger_.guard ? *ledger_.guard : wire::Guard(); }
   void SetGuard(const wire::Guard& guard) { ledger_.guard = std::make_unique<wire::Guard>(guard); }
   [[nodiscard]] std::uint64_t round() const { return ledger_.round; }
   [[nodiscard]] const std::map<std::uint32_t, wire::SeatT>& seats() const { return seats_; }
+
+  // Whether screening lets none of the pushes of the rank's present process count.
+  [[nodiscard]] bool IsAside(std::uint32_t rank) const;
 
   // Null unless the job is federated.
   [[nodiscard]] const wire::FederatedT* federated() const {
@@ -105,9 +115,9 @@ class JobState {
                              const Portion& portion = {}) const;
   Record Hold(HeldPush push);
 
-  // Closes the lowest round that holds a push. `disagree` tells whether the workers'
-  // hyperparameters differed. After an error the job cannot go on.
-  Result<Record> CloseRound(Delta& delta, bool& disagree);
+  // Closes the lowest round that holds a push. After an error the job cannot go on.
+  Result<Record> CloseRound(Delta& delta, RoundNotes& notes);
+  Record Pause(bool paused);
 
   // For a federated job. Skip opens the later round `next`, and moves the held pushes there.
   Record Skip(std::uint64_t next, Delta& delta);
@@ -127,7 +137,8 @@ class JobState {
            ThreadPool& pool);
 
   void Insert(HeldPush push);
-  RoundInput OpenRound(bool even_rates, Delta& delta);
+  void Enforce(const wire::ClosedT& closed);
+  RoundInput OpenRound(const wire::ClosedT& closed, Delta& delta);
   void FinishRound(const Delta& delta);
 
   wire::JobSpecT spec_;
@@ -140,6 +151,7 @@ class JobState {
   wire::LedgerT ledger_;
   std::map<std::uint32_t, wire::SeatT> seats_;
   ClientReceipts clients_;
+  Conducts conducts_;
   std::map<std::uint64_t, std::vector<HeldPush>> held_;
   std::uint64_t held_bytes_ = 0;
   std::optional<Delta> relayed_;

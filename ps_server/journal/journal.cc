@@ -51,6 +51,14 @@ void AddPin(wire::HeadT& head, wire::Mark mark) {
 
 }  // namespace
 
+void AddRevocation(const wire::Revocation& added, std::vector<wire::Revocation>& all) {
+  const auto same = std::ranges::find_if(all, [&](const wire::Revocation& each) {
+    return each.job() == added.job() && each.rank() == added.rank();
+  });
+  if (same == all.end()) return all.push_back(added);
+  if (same->until() < added.until()) *same = added;
+}
+
 Result<std::unique_ptr<Journal>> Journal::Open(Store& store, wire::Place place,
                                                const JournalOptions& options) {
   std::unique_ptr<Journal> journal(new Journal(store, options));
@@ -254,9 +262,20 @@ void Journal::FinishDraft(const std::string& job, Log& log) {
   needs_sync_ = true;
 }
 
-std::vector<wire::Mark> Journal::Pins(const std::string& job) const {
+std::vector<wire::Kept> Journal::Pins(const std::string& job) const {
   const Log& log = logs_.at(job);
-  return log.head ? log.head->pin_marks : std::vector<wire::Mark>();
+  return log.head ? PinsOf(*log.head) : std::vector<wire::Kept>();
+}
+
+Result<Record> Journal::ReadPinned(const std::string& job, wire::Mark mark, std::size_t block) {
+  GRADWIRE_TRY(records_.Commit(/*sync=*/false));
+  return ReadBlock(records_, FindPin(*logs_.at(job).head, mark).value(), block);
+}
+
+void Journal::SetRevocations(std::vector<wire::Revocation> revocations) {
+  manifest_.revocations = std::move(revocations);
+  if (!hiding_new_jobs_) records_.Put(ManifestKey(), manifest_);
+  needs_sync_ = true;
 }
 
 bool Journal::HasPin(const std::string& job, wire::Mark mark) const {

@@ -19,6 +19,9 @@ struct JournalOptions {
   std::size_t checkpoint_slice_bytes = std::size_t{512} << 10;
 };
 
+// Keeps one for each job and rank: that which reaches furthest.
+void AddRevocation(const wire::Revocation& added, std::vector<wire::Revocation>& all);
+
 // Makes a shard's jobs durable: a checkpoint of each, and a log of what happened since.
 //
 // A checkpoint is written a slice at a time between rounds, with no copy of the arrays. So its
@@ -35,6 +38,11 @@ class Journal {
   [[nodiscard]] const std::vector<std::uint64_t>& deleted_runs() const {
     return manifest_.deleted_runs;
   }
+
+  [[nodiscard]] const std::vector<wire::Revocation>& revocations() const {
+    return manifest_.revocations;
+  }
+  void SetRevocations(std::vector<wire::Revocation> revocations);
 
   // How many unfinished checkpoints Open found and erased.
   [[nodiscard]] std::uint64_t cut_short() const { return cut_short_; }
@@ -63,9 +71,12 @@ class Journal {
   // Writes one slice of the job's checkpoint. True if that completed it.
   bool WriteSlice(const std::string& job);
 
-  [[nodiscard]] std::vector<wire::Mark> Pins(const std::string& job) const;
+  [[nodiscard]] std::vector<wire::Kept> Pins(const std::string& job) const;
   [[nodiscard]] bool HasPin(const std::string& job, wire::Mark mark) const;
   Status ReadPin(const std::string& job, wire::Mark mark, JobState& into);
+
+  // One block of a pin that the job has, as the checkpoint holds it.
+  Result<Record> ReadPinned(const std::string& job, wire::Mark mark, std::size_t block);
 
   void Delete(const std::string& job, const std::vector<std::uint64_t>& deleted_runs);
 

@@ -68,7 +68,7 @@ Status RecoverPin(RecordStore& records, const wire::HeadT& head, wire::Mark mark
   const std::uint64_t checkpoint = FindPin(head, mark).value();
   const std::size_t i =
       std::ranges::find(head.pin_checkpoints, checkpoint) - head.pin_checkpoints.begin();
-  state.SetGuard(i < head.pin_guards.size() ? head.pin_guards[i] : wire::Guard());
+  state.SetGuard(PinsOf(head)[i].guard());
   return ReadCheckpoint(records, checkpoint, state).status();
 }
 
@@ -82,16 +82,29 @@ std::optional<std::uint64_t> FindPin(const wire::HeadT& head, wire::Mark mark) {
   return {};
 }
 
+std::vector<wire::Kept> PinsOf(const wire::HeadT& head) {
+  std::vector<wire::Kept> pins;
+  for (const wire::Mark& mark : head.pin_marks) {
+    const std::size_t i = pins.size();
+    pins.emplace_back(mark, i < head.pin_guards.size() ? head.pin_guards[i] : wire::Guard(),
+                      head.ledger->decaying);
+  }
+  return pins;
+}
+
+Result<Record> ReadBlock(RecordStore& records, std::uint64_t checkpoint, std::size_t block) {
+  GRADWIRE_LET(record, Require<wire::BlockT>(records, StreamKey(checkpoint, block),
+                                             "a block of the checkpoint"));
+  if (record.payload.size() == Weights::kPlanes - 1) record.payload.emplace_back();
+  if (record.payload.size() == Weights::kPlanes) return std::move(record);
+  return Error(StatusCode::kCorrupt, "a block of the checkpoint is incomplete");
+}
+
 Result<std::vector<std::uint64_t>> ReadCheckpoint(RecordStore& records, std::uint64_t checkpoint,
                                                   JobState& state) {
   std::vector<std::uint64_t> block_rounds(state.weights().share().blocks.size());
   for (std::size_t b = 0; b < block_rounds.size(); ++b) {
-    GRADWIRE_LET(record, Require<wire::BlockT>(records, StreamKey(checkpoint, b),
-                                               "a block of the checkpoint"));
-    if (record.payload.size() == Weights::kPlanes - 1) record.payload.emplace_back();
-    if (record.payload.size() != Weights::kPlanes) {
-      return Error(StatusCode::kCorrupt, "a block of the checkpoint is incomplete");
-    }
+    GRADWIRE_LET(record, ReadBlock(records, checkpoint, b));
     GRADWIRE_TRY(WritePage(record.payload, state.weights().planes(b)));
     GRADWIRE_TRY(state.SetStub(b, Stub::From(record.As<wire::BlockT>()->stub)));
     block_rounds[b] = record.As<wire::BlockT>()->round;

@@ -36,4 +36,9 @@ struct RecoveredJob {
 Result<RecoveredJob> RecoverJob(RecordStore& records, const wire::HeadT& head, wire::Place place,
                                 std::uint64_t free_bytes, ThreadPool& pool);
 
+std::vector<wire::Kept> PinsOf(const wire::HeadT& head);
+
+// A Block, with a frame for every plane.
+Result<Record> ReadBlock(RecordStore& records, std::uint64_t checkpoint, std::size_t block);
+
 }  // namespace gradwire

@@ -7,6 +7,7 @@
 
 #include "gradwire/base/log.h"
 #include "gradwire/base/random.h"
+#include "gradwire/ps_server/journal/backup.h"
 #include "gradwire/ps_server/journal/job_name.h"
 
 namespace gradwire {
@@ -81,9 +82,7 @@ Status CopyTo(Store& store, Journal& journal, wire::Place place, const std::stri
       CopyFloats(from, to);
       return true;
     });
-    journal.CreateJob(job, *state, pin);
-    while (!journal.WriteSlice(job)) GRADWIRE_TRY(journal.Commit(/*replying=*/false));
-    GRADWIRE_TRY(journal.Commit(/*replying=*/true));
+    GRADWIRE_TRY(WriteJob(journal, job, *state, pin));
   }
   RecordStore records(store);
   GRADWIRE_LET(head, ReadHead(records, job));
@@ -125,6 +124,8 @@ Result<std::unique_ptr<Resharder>> Resharder::Open(std::vector<NamedStore> sourc
                    place.shards(), ", which does not fit the ", ordered.size(),
                    " directories given. Name the directory of each shard once");
     }
+    for (const wire::Revocation& each : (*manifest)->revocations)
+      AddRevocation(each, resharder->revocations_);
     for (const std::string& job : (*manifest)->jobs) {
       if (IsDeposit(job)) {
         resharder->deposits_.insert(job);
@@ -194,6 +195,9 @@ Result<std::vector<std::uint64_t>> Resharder::Copy(const std::vector<std::string
     rounds.push_back(round);
   }
   for (std::size_t t = 0; t < targets.size(); ++t) {
+    std::vector<wire::Revocation> revocations = journals[t]->revocations();
+    for (const wire::Revocation& each : revocations_) AddRevocation(each, revocations);
+    journals[t]->SetRevocations(std::move(revocations));
     journals[t]->ShowNewJobs();
     GRADWIRE_TRY(journals[t]->Commit(/*replying=*/true).Within(targets[t].name));
   }

@@ -43,6 +43,7 @@ class Resharder {
   std::vector<NamedStore> sources_;  // In shard order.
   std::vector<std::string> jobs_;
   std::multiset<std::string> deposits_;  // Once for each source that has it.
+  std::vector<wire::Revocation> revocations_;
   ThreadPool pool_{1};
 };
 

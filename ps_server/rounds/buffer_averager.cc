@@ -121,18 +121,21 @@ std::uint64_t BufferAverager::WantedFrom(std::uint32_t rank) const {
 }
 
 Frames BufferAverager::Merge() const {
+  auto heeded = open_;
+  std::erase_if(heeded, [this](const auto& entry) { return state_.IsAside(entry.first); });
+  if (heeded.empty()) heeded = open_;
   const auto keeps = [](const auto& entry) { return entry.second.request.keeps; };
-  const auto keeper = std::ranges::find_if(open_, keeps);
-  if (keeper != open_.end() && !std::ranges::all_of(open_, keeps)) return keeper->second.frames;
-  const Contribution& first = open_.begin()->second;
+  const auto keeper = std::ranges::find_if(heeded, keeps);
+  if (keeper != heeded.end() && !std::ranges::all_of(heeded, keeps)) return keeper->second.frames;
+  const Contribution& first = heeded.begin()->second;
   Frames merged = first.frames;
   std::vector<double> weights;
-  weights.reserve(open_.size());
-  for (const auto& [rank, given] : open_) weights.push_back(given.request.weight);
+  weights.reserve(heeded.size());
+  for (const auto& [rank, given] : heeded) weights.push_back(given.request.weight);
   for (std::size_t f = 0; f < merged.size(); ++f) {
     std::vector<ByteView> parts;
-    parts.reserve(open_.size());
-    for (const auto& [rank, given] : open_) parts.push_back(given.frames[f].view());
+    parts.reserve(heeded.size());
+    for (const auto& [rank, given] : heeded) parts.push_back(given.frames[f].view());
     merged[f] = Frame(Merged(first.request.merges[f], parts, weights));
   }
   return merged;

@@ -12,6 +12,9 @@ namespace {
 // Any more ask again instead.
 constexpr std::size_t kMaxWaitingHosts = 65'536;
 
+// In case the operator's program dies before it ends the stop.
+constexpr Millis kLongestStop{30'000};
+
 bool IsFromHost(const Message& request) {
   if (const auto* catch_up = request.As<wire::CatchUpT>())
     return catch_up->worker->incarnation() != 0;
@@ -62,12 +65,14 @@ bool Job::IsOrphaned(const wire::HelloT& hello) {
 
 void Job::OnTick(Millis elapsed, Effects& effects) {
   if (lost_) orphaned_for_ += elapsed;
+  stop_for_ = std::max(stop_for_ - elapsed, Millis(0));
+  meter_.Tick(elapsed);
   snapshots_.Tick(elapsed);
   stub_filler_.Tick(elapsed);
   deposit_requests_.Tick(elapsed);
   buffers_.Tick(elapsed);
   round_age_ = roster_.AnyLive() ? round_age_ + elapsed : Millis(0);
-  policy_->Tick(elapsed);
+  if (!state_->ledger().paused) policy_->Tick(elapsed);
   counters_.evictions += roster_.Tick(elapsed, effects);
   if (!state_->held().empty()) meter_.CountWait(elapsed);
   Advance(effects);
@@ -100,6 +105,7 @@ Job::Response Job::Dispatch(const Origin& origin, Message& request, Effects& eff
     return OnLeave(*leave, portion, effects);
   }
   if (const auto* vote = request.As<wire::VoteT>()) return OnVote(*vote);
+  if (const auto* control = request.As<wire::ControlT>()) return OnControl(*control, effects);
   if (const auto* want = request.As<wire::WantT>()) return OnWant(*want, effects);
   if (const auto* contribute = request.As<wire::ContributeT>()) {
     if (roster_.Renew(*contribute->worker) == nullptr) return wire::StaleT();
@@ -301,6 +307,7 @@ Job::Response Job::Await(Waiter waiter) {
 Job::Response Job::OnPing(const Origin& origin, const wire::PingT& ping, const Portion& portion) {
   if (lost_ && !newcomers_.contains(ping.worker->incarnation())) orphaned_for_ = {};
   wire::PongT pong;
+  pong.paused = state_->ledger().paused;
   pong.deposit_until = deposit_requests_.WantedFrom(*ping.worker);
   pong.buffers_wanted = buffers_.WantedFrom(ping.worker->rank());
   const auto waiter = waiters_.find({policy_->KeyOf(*ping.worker), portion.part().index()});
@@ -345,6 +352,36 @@ Job::Response Job::OnRoll(const wire::RollT& roll) {
   return standing;
 }
 
+Job::Response Job::OnControl(const wire::ControlT& control, Effects& effects) {
+  const bool pause = control.order == wire::Order::Pause;
+  switch (control.order) {
+    case wire::Order::Pause:
+    case wire::Order::Resume:
+      if (state_->ledger().paused == pause) break;
+      effects.journal.push_back(state_->Pause(pause));
+      LogInfo(label_, pause ? ": paused" : ": resumed", " at round ", state_->round());
+      break;
+    case wire::Order::Stop:
+    case wire::Order::Proceed:
+      stop_round_ = control.round;
+      stop_for_ = control.order == wire::Order::Stop ? kLongestStop : Millis(0);
+      break;
+    case wire::Order::Remove:
+      if (!policy_->has_seats()) break;
+      waiters_.erase(waiters_.lower_bound({control.rank, 0}),
+                     waiters_.lower_bound({control.rank + 1, 0}));
+      roster_.Remove(control.rank, effects);
+  }
+  return wire::DoneT();
+}
+
+bool Job::MayBeRewoundBy(std::uint32_t rank) const {
+  return rewind_vote_.carried() || std::ranges::none_of(state_->seats(), [&](const auto& entry) {
+           const wire::SeatT& seat = entry.second;
+           return seat.rank != rank && seat.pushed_until > 0 && roster_.MayReturn(seat);
+         });
+}
+
 Job::Response Job::OnWant(const wire::WantT& want, Effects& effects) {
   if (want.worker->incarnation() != 0) {
     const wire::SeatT* const seat = roster_.Renew(*want.worker);
@@ -365,7 +402,11 @@ Job::Response Job::OnVote(const wire::VoteT& vote) {
 
 void Job::Advance(Effects& effects) {
   const auto can_end = [this] {
-    return !paused_ && !lost_ && failure_.ok() && policy_->IsOver() && !stub_filler_.HoldsRounds();
+    // A stop brings the shards level, so it lets even a paused one reach its round.
+    const bool stands =
+        stop_for_ > Millis(0) ? state_->open_round() >= stop_round_ : state_->ledger().paused;
+    return !stands && !pinning_ && !lost_ && failure_.ok() && policy_->IsOver() &&
+           !stub_filler_.HoldsRounds();
   };
   DropUselessParts();
   if (!can_end()) return;
@@ -402,6 +443,7 @@ Message Job::OutcomeFor(const Waiter& waiter, bool handed_back) {
     outcome.guard = Box(state_->guard());
   if (state_->ledger().workforce) outcome.workforce = Box(*state_->ledger().workforce);
   outcome.outdated = deposit_requests_.IsOutdated(waiter.worker.incarnation());
+  outcome.aside = state_->IsAside(waiter.worker.rank());
   if (policy_->has_seats()) return response;
   if (!outcome.deltas.empty()) meter_.CountDownload();
   if (waiter.buffers) response.payload.push_back(state_->clients().buffers());
@@ -412,18 +454,19 @@ void Job::CloseRound(Effects& effects) {
   snapshots_.Detach();
   history_.MakeRoom(*state_);
   Delta delta;
-  bool disagree = false;
-  Result<Record> record = state_->CloseRound(delta, disagree);
+  RoundNotes notes;
+  Result<Record> record = state_->CloseRound(delta, notes);
   if (!record.ok()) {
     failure_ = record.status().Within(Cat(label_, " stopped in round ", delta.next - 1));
     return LogError(failure_.message());
   }
-  if (disagree && !disagreeing_) {
+  if (notes.disagree && !disagreeing_) {
     LogWarning(label_, ": from round ", delta.next - 1, " the workers' learning rates or other ",
                "hyperparameters differ. The job goes by the learning rates of the lowest ",
                "rank among those that have missed the fewest rounds");
   }
-  disagreeing_ = disagree;
+  disagreeing_ = notes.disagree;
+  for (const Finding& finding : notes.findings) meter_.CountFinding(finding);
   effects.journal.push_back(std::move(*record));
   history_.Add(std::move(delta), *state_);
   meter_.CountRound();
@@ -456,6 +499,8 @@ void Job::Report(wire::JobStatusT& status) const {
   const bool held_up = late || policy_->IsBlocked() || !rewind_vote_.missing().empty();
   status.round = state_->round();
   meter_.Report(status);
+  for (const auto& worker : status.workers)
+    worker->silent_seconds = ToSeconds(roster_.Silence(worker->rank));
   status.members = roster_.Members();
   status.waiting_for = policy_->Missing(SIZE_MAX);
   status.state = status.members.empty() ? "idle" : "training";
@@ -466,6 +511,7 @@ void Job::Report(wire::JobStatusT& status) const {
           rewind_vote_.missing().empty() ? roster_.Missing(status.round) : rewind_vote_.missing();
   }
   policy_->Report(status);
+  if (state_->ledger().paused) status.state = "paused";
   if (state_->ledger().finished) status.state = "finished";
   if (lost_) status.state = "lost";
   if (!failure_.ok()) status.state = "diverged";

@@ -61,9 +61,12 @@ class Job {
     policy_->NoteMoving();
   }
 
-  // While paused, pushes are taken but no round closes.
-  [[nodiscard]] bool paused() const { return paused_; }
-  void Pause(bool paused) { paused_ = paused; }
+  // While a pin is being written, pushes are taken but no round closes.
+  [[nodiscard]] bool pinning() const { return pinning_; }
+  void SetPinning(bool pinning) { pinning_ = pinning; }
+
+  // Whether the ranks have voted to rewind, or no rank but this one is in the midst of training.
+  [[nodiscard]] bool MayBeRewoundBy(std::uint32_t rank) const;
 
   void Report(wire::JobStatusT& status) const;
 
@@ -95,6 +98,7 @@ class Job {
   Response OnWant(const wire::WantT& want, Effects& effects);
   Response OnHostLeave(const wire::LeaveT& leave, Effects& effects);
   Response OnRoll(const wire::RollT& roll);
+  Response OnControl(const wire::ControlT& control, Effects& effects);
   Response Await(Waiter waiter);
 
   Response CheckReplica(std::uint64_t epoch, std::uint64_t base, const wire::Identity& worker,
@@ -128,9 +132,11 @@ class Job {
   Millis last_round_took_{0};
   std::set<std::uint64_t> newcomers_;
   Millis orphaned_for_{0};
+  std::uint64_t stop_round_ = 0;  // No round from this one on closes, for so long.
+  Millis stop_for_{0};
   Status failure_;
   bool lost_ = false;
-  bool paused_ = false;
+  bool pinning_ = false;
   bool disagreeing_ = false;
 };
 

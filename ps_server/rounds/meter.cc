@@ -17,6 +17,7 @@ Meter::Meter(std::string label, const JobState& state, wire::JobStatusT& counter
 void Meter::CountPush(const wire::PushT& push, bool late) {
   counters_.late_pushes += late ? 1 : 0;
   if (!push.hyper) return;
+  if (state_.federated() == nullptr) TimeSteps(push);
   // What the same steps would have moved as plain float32: each gradient up, and as much down.
   for (const Block& block : state_.weights().share().blocks) {
     if (GroupOf(*push.hyper, block.tensor) == nullptr) continue;
@@ -26,6 +27,41 @@ void Meter::CountPush(const wire::PushT& push, bool late) {
     if (state_.federated() == nullptr) counters_.dense_bytes_pulled += bytes;
   }
   counters_.dense_bytes_pushed += push.buffers.size();
+}
+
+void Meter::TimeSteps(const wire::PushT& push) {
+  constexpr Millis kWindow{10'000};
+  Worker& worker = workers_[push.worker->rank()];
+  if (!worker.timed_since) {
+    worker.timed_since = now_;
+    return;
+  }
+  worker.timed_steps += push.steps;
+  const Millis timed = now_ - *worker.timed_since;
+  if (timed < (worker.steps_per_second > 0 ? kWindow : Millis(1))) return;
+  worker.steps_per_second =
+      static_cast<double>(std::exchange(worker.timed_steps, 0)) / ToSeconds(timed);
+  worker.timed_since = now_;
+}
+
+void Meter::CountFinding(const Finding& finding) {
+  const bool seated = state_.federated() == nullptr;
+  const std::string who = Cat(seated ? "rank " : "client ", finding.rank);
+  const std::uint64_t round = state_.round() - 1;
+  switch (finding.kind) {
+    case Finding::Kind::kLeftOut:
+      ++counters_.pushes_left_out;
+      if (seated) ++workers_[finding.rank].left_out;
+      if (finding.reason.empty()) return;
+      return LogWarning(label_, ": the push of ", who, " is left out of round ", round, ", since ",
+                        finding.reason);
+    case Finding::Kind::kSetAside:
+      return LogError(label_, ": ", who, " is set aside from round ", round, ", since its pushes ",
+                      "stay out of line. Check its hardware, data and learning rate, or drop it ",
+                      "with `gradwire remove --rank ", finding.rank, "`");
+    case Finding::Kind::kTakenBack:
+      return LogInfo(label_, ": the pushes of ", who, " count again from round ", round);
+  }
 }
 
 void Meter::CountDownload() {
@@ -98,10 +134,13 @@ void Meter::Report(wire::JobStatusT& status) const {
     wire::WorkerStatusT& shown = *status.workers.emplace_back(Box(wire::WorkerStatusT()));
     shown.rank = rank;
     shown.member = seat.member;
+    shown.aside = state_.IsAside(rank);
     shown.lag_rounds = seat.rank_pushed_until == 0 ? 0 : front - seat.rank_pushed_until;
     const auto worker = workers_.find(rank);
     if (worker == workers_.end()) continue;
     shown.lag_seconds = ToSeconds(worker->second.lag);
+    shown.pushes_left_out = worker->second.left_out;
+    shown.steps_per_second = worker->second.steps_per_second;
     if (!worker->second.report) continue;
     shown.report = Box(*worker->second.report);
     for (const auto& [name, value] : worker->second.scalars) {

@@ -23,6 +23,8 @@ class Meter {
   // Time in which a round was open, with at least one push.
   void CountWait(Millis elapsed);
   void CountRound();
+  void CountFinding(const Finding& finding);
+  void Tick(Millis elapsed) { now_ += elapsed; }
 
   // Takes a checked report, or null. It counts only if the process holds its seat.
   void NoteReport(const wire::Identity& sender, const wire::ReportT* report);
@@ -38,6 +40,10 @@ class Meter {
  private:
   struct Worker {
     Millis lag{0};
+    std::uint64_t left_out = 0;
+    double steps_per_second = 0;
+    std::optional<Millis> timed_since;  // A push.
+    std::uint64_t timed_steps = 0;
     std::optional<wire::ReportT> report;  // Without its scalars.
     std::map<std::string, double> scalars;
   };
@@ -49,12 +55,14 @@ class Meter {
     double count = 0;
   };
 
+  void TimeSteps(const wire::PushT& push);
   bool AdmitScalar(const std::string& name);
   void ReportScalars(wire::JobStatusT& status) const;
 
   std::string label_;
   const JobState& state_;
   wire::JobStatusT& counters_;
+  Millis now_{0};
   Millis waited_{0};  // By the open round.
   std::map<std::uint32_t, Worker> workers_;
   std::map<std::string, Tally> tallies_;

@@ -50,14 +50,17 @@ std::optional<HeldPush> PushAssembler::Add(HeldPush push, const Portion& portion
 HeldPush PushAssembler::Join(Pieces pieces, std::uint64_t into) const {
   std::vector<Update::Source> sources(state_.weights().share().blocks.size());
   wire::PushT whole = *pieces.at(0).push.held.push;
+  Update::Size size;
   for (const auto& [index, piece] : pieces) {
     AddPart(*piece.push.held.push, whole);
+    size += piece.push.size;
     for (std::size_t b = 0; piece.portion.InShare(b) < sources.size(); ++b)
       sources[piece.portion.InShare(b)] = {&piece.push.update, b};
   }
   HeldPush joined{{}, Update::Gather(sources.size(), [&](std::size_t b) { return sources[b]; })};
   joined.held.push = Box(std::move(whole));
   joined.held.into = into;
+  joined.size = size;
   return joined;
 }
 

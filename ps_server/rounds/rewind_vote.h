@@ -21,6 +21,8 @@ class RewindVote {
   // Call it on each sign that `rank` is training.
   void Veto(std::uint32_t rank);
 
+  [[nodiscard]] bool carried() const { return carried_; }
+
   // Some of the ranks that the voters are waiting for.
   [[nodiscard]] const std::vector<std::uint32_t>& missing() const { return missing_; }
 

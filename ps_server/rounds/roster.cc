@@ -198,8 +198,8 @@ void Roster::AwaitLapsed(const wire::SeatT& first_back, Effects& effects) {
 }
 
 Status Roster::Fenced(const wire::Identity& worker) {
-  return Error(StatusCode::kFenced, "this process has left the job, or another has taken rank ",
-               worker.rank(), " in it. Stop this one");
+  return Error(StatusCode::kFenced, "this process has left the job or was removed from it, or ",
+               "another has taken rank ", worker.rank(), " in it. Stop this one");
 }
 
 void Roster::MakeMember(const wire::SeatT& seat, Effects& effects) {
@@ -228,6 +228,16 @@ void Roster::Leave(const wire::SeatT& seat, const wire::LeaveT& leave, Effects& 
   }
   Put(left, effects);
   if (state_.ledger().finished) LogInfo(label_, ": finished at round ", state_.round());
+}
+
+void Roster::Remove(std::uint32_t rank, Effects& effects) {
+  if (!state_.seats().contains(rank)) return;
+  wire::SeatT removed = SeatOf(rank);
+  removed.member = false;
+  removed.left = true;
+  removed.patience_ms = 0;
+  Put(removed, effects);
+  LogWarning(label_, ": the operator removes rank ", rank, " at round ", state_.round());
 }
 
 std::size_t Roster::Tick(Millis elapsed, Effects& effects) {

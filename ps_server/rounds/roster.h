@@ -43,6 +43,9 @@ class Roster {
   bool NoteReadyToLeave(const wire::SeatT& seat, const wire::Part& part);
   void Leave(const wire::SeatT& seat, const wire::LeaveT& leave, Effects& effects);
 
+  // Fences the rank's process. Rounds stop waiting for it, or for one to come.
+  void Remove(std::uint32_t rank, Effects& effects);
+
   // Starts the wait for the founders anew, since they may be held up by a transfer.
   void RenewPatience() {
     for (auto& [rank, presence] : presence_) presence.awaited = {};
@@ -59,6 +62,8 @@ class Roster {
   // Whether a process holds the seat and a lease, and whether any does.
   [[nodiscard]] bool IsLive(const wire::SeatT& seat) const;
   [[nodiscard]] bool AnyLive() const;
+
+  [[nodiscard]] Millis Silence(std::uint32_t rank) const { return presence_.at(rank).silent(); }
 
   // Whether its process is live, or may only be behind a link that is down.
   [[nodiscard]] bool MayReturn(const wire::SeatT& seat) const;

@@ -13,34 +13,27 @@
 namespace gradwire {
 namespace {
 
-std::vector<float> WeightsBySamples(std::span<const HeldPush> pushes) {
+std::vector<float> WeightsBySamples(Pushes pushes) {
   double total = 0;
-  for (const HeldPush& push : pushes) total += push.held.push->hyper ? push.held.push->samples : 0;
+  for (const wire::PushT* const push : pushes) total += push->samples;
   std::vector<float> weights;
-  for (const HeldPush& push : pushes) {
-    if (push.held.push->hyper)
-      weights.push_back(static_cast<float>(push.held.push->samples / total));
-  }
+  for (const wire::PushT* const push : pushes)
+    weights.push_back(static_cast<float>(push->samples / total));
   return weights;
 }
 
-// A trainer that was stopped earlier, joined late or takes fewer steps has a schedule that may lag
-// behind the job. The pushes are elements of one array, whose order breaks ties.
+// The pushes are elements of one array, whose order breaks ties.
 std::vector<const HeldPush*> LeadersFirst(std::vector<const HeldPush*> pushes) {
-  std::ranges::sort(pushes, {}, [](const HeldPush* each) {
-    const wire::PushT& push = *each->held.push;
-    return std::tuple(!each->on_time(), push.missed_rounds, -push.pace, each);
-  });
+  std::ranges::sort(pushes, {},
+                    [](const HeldPush* each) { return std::pair(Precedence(*each), each); });
   return pushes;
 }
 
 std::vector<float> LeadingRates(std::span<const HeldPush* const> pushes, bool rates_in_groups) {
   std::vector<float> first;
   for (const HeldPush* const each : pushes) {
-    const wire::PushT& push = *each->held.push;
     if (!each->on_time()) continue;
-    const std::vector<float> rates =
-        push.rates.empty() && rates_in_groups ? RatesOf(*push.hyper) : push.rates;
+    const std::vector<float> rates = OwnRates(*each->held.push, rates_in_groups);
     if (first.empty()) first = rates;
     if (!rates.empty() && rates != first) return first;
   }
@@ -49,12 +42,17 @@ std::vector<float> LeadingRates(std::span<const HeldPush* const> pushes, bool ra
 
 }  // namespace
 
+std::vector<float> OwnRates(const wire::PushT& push, bool rates_in_groups) {
+  return push.rates.empty() && rates_in_groups ? RatesOf(*push.hyper) : push.rates;
+}
+
 Aggregator::Aggregator(std::span<const HeldPush> pushes, const Options& options, const Model& model,
                        const Share& share)
     : method_(options.method),
       model_(&model),
       share_(&share),
-      last_(std::ranges::all_of(pushes, [](const auto& each) { return each.held.push->closing; })) {
+      last_(std::ranges::all_of(pushes, [](const auto& each) { return each.held.push->closing; })),
+      voters_(options.voters) {
   // Workers that close together leave the job with the model of the first that keeps its own.
   // While any trains on, those that close do not edit it.
   const auto keeper =
@@ -62,7 +60,7 @@ Aggregator::Aggregator(std::span<const HeldPush> pushes, const Options& options,
   std::vector<const HeldPush*> counted;
   std::vector<const wire::PushT*> workers;
   for (const HeldPush& each : pushes) {
-    if (last_ && keeper != pushes.end() && &each != &*keeper) continue;
+    if (last_ && voters_ == 0 && keeper != pushes.end() && &each != &*keeper) continue;
     const wire::PushT& push = *each.held.push;
     if (each.update.has_edits() && (last_ || !push.closing)) edits_.push_back(each.update);
     if (!push.hyper) continue;
@@ -74,10 +72,17 @@ Aggregator::Aggregator(std::span<const HeldPush> pushes, const Options& options,
   }
   const std::vector<const HeldPush*> leaders = LeadersFirst(counted);
   leading_rates_ = LeadingRates(leaders, options.rates_in_groups);
+  if (!leaders.empty() && leaders[0]->on_time())
+    leaders_own_rates_ = OwnRates(*leaders[0]->held.push, options.rates_in_groups);
   std::vector<const wire::HyperT*> hypers;
   hypers.reserve(leaders.size());
   for (const HeldPush* const each : leaders) hypers.push_back(each->held.push->hyper.get());
-  weights_ = options.by_samples ? WeightsBySamples(pushes) : WeightsByWork(workers);
+  weights_ = options.by_samples ? WeightsBySamples(workers) : WeightsByWork(workers);
+  for (std::size_t p = 0; p < counted.size(); ++p) {
+    if (counted[p]->share == 1) continue;
+    weights_.resize(counted.size(), 1 / static_cast<float>(counted.size()));
+    weights_[p] *= counted[p]->share;
+  }
   workers_ = EffectiveWorkers(workers);
   hyper_ = MergeHypers(hypers, model.tensors().size(), hypers_differ_);
   hypers_differ_ = hypers_differ_ && pushes.back().on_time();  // A late one's rate is old.
@@ -180,6 +185,22 @@ Update Aggregator::ExactMean(ThreadPool& pool) const {
   return Update::Pack(encoded.size(), [&](std::size_t b) { return ByteView(encoded[b]); });
 }
 
+// Of the values in `scratch`, which are NaN where no push has an edit.
+void Aggregator::KeepMajority(std::size_t block, Scratch& scratch) const {
+  std::vector<std::vector<float>> asked(scratch.values.size());
+  const Entries& entries = scratch.entries;
+  for (const Update& update : edits_) {
+    update.ReadEdits(block, share_->block_sizes[block], scratch.entries);
+    for (std::size_t i = 0; i < entries.values.size(); ++i)
+      asked[entries.whole() ? i : entries.positions[i]].push_back(entries.values[i]);
+  }
+  for (std::size_t i = 0; i < asked.size(); ++i) {
+    std::ranges::sort(asked[i]);
+    const bool carried = 2 * asked[i].size() > voters_;
+    scratch.values[i] = carried ? asked[i][asked[i].size() / 2] : NAN;
+  }
+}
+
 void Aggregator::MergeEdits(std::size_t block, Scratch& scratch, Bytes& out) const {
   const std::size_t size = share_->block_sizes[block];
   Entries& entries = scratch.entries;
@@ -190,6 +211,7 @@ void Aggregator::MergeEdits(std::size_t block, Scratch& scratch, Bytes& out) con
     if (!entries.values.empty()) values.resize(size, NAN);  // No edit is NaN.
     entries.AssignTo(values);
   }
+  if (voters_ > 0) KeepMajority(block, scratch);
   entries.clear();
   for (std::size_t i = 0; i < values.size(); ++i) {
     if (std::isnan(values[i])) continue;

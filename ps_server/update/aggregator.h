@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <span>
+#include <tuple>
 #include <vector>
 
 #include "gradwire/compression/codecs/method.h"
@@ -19,7 +20,18 @@ struct HeldPush {
 
   wire::HeldT held;
   Update update;
+  Update::Size size = {};
+  float share = 1;  // Below 1 if screening has clipped it.
 };
+
+// The push with the least leads. A trainer that was stopped earlier, joined late or takes fewer
+// steps has a schedule that may lag behind the job.
+inline auto Precedence(const HeldPush& each) {
+  return std::tuple(!each.on_time(), each.held.push->missed_rounds, -each.held.push->pace);
+}
+
+// The trainer's own learning rates, if the push tells them.
+std::vector<float> OwnRates(const wire::PushT& push, bool rates_in_groups);
 
 // How one round's pushes combine: which of them count, whose hyperparameters and edits hold, and
 // what each one weighs in the mean. It depends only on what is journaled, so a replay gets the same
@@ -27,9 +39,10 @@ struct HeldPush {
 class Aggregator {
  public:
   struct Options {
-    bool by_samples = false;         // A push weighs as much as its samples. Otherwise as its work.
-    bool rates_in_groups = false;    // A push that lists no learning rates has them in its groups.
-    bool even_rates = false;         // Scale each push from its own learning rates to the round's.
+    bool by_samples = false;       // A push weighs as much as its samples. Otherwise as its work.
+    bool rates_in_groups = false;  // A push that lists no learning rates has them in its groups.
+    bool even_rates = false;       // Scale each push from its own learning rates to the round's.
+    std::size_t voters = 0;  // If not 0, an edit needs most of so many, and takes their median.
     const Method* method = nullptr;  // Its reducers take the place of the mean.
   };
 
@@ -64,6 +77,7 @@ class Aggregator {
   // Of the ranks that have missed the fewest rounds, the lowest of the fastest leads. These are its
   // learning rates if another push that is on time has others, and else none.
   [[nodiscard]] const std::vector<float>& leading_rates() const { return leading_rates_; }
+  [[nodiscard]] const std::vector<float>& leaders_own_rates() const { return leaders_own_rates_; }
   [[nodiscard]] bool disagree() const { return hypers_differ_ || !leading_rates_.empty(); }
   [[nodiscard]] bool evened() const { return !own_hypers_.empty(); }
 
@@ -86,12 +100,14 @@ class Aggregator {
   // Nothing for the plain mean.
   [[nodiscard]] std::optional<Aggregate> ReducerOf(std::size_t block) const;
   [[nodiscard]] float PartOf(std::size_t push, std::size_t block, float scale) const;
+  void KeepMajority(std::size_t block, Scratch& scratch) const;
   const Entries& Read(std::size_t push, std::size_t block, Scratch& scratch) const;
 
   const Method* method_;
   const Model* model_;
   const Share* share_;
   bool last_;
+  std::size_t voters_;
   double workers_ = 0;
   float boost_ = 1;
   float assumed_agreement_ = 0;
@@ -101,6 +117,7 @@ class Aggregator {
   std::vector<Update> edits_;
   wire::HyperT hyper_;
   std::vector<float> leading_rates_;
+  std::vector<float> leaders_own_rates_;
   bool hypers_differ_ = false;
 };
 

@@ -33,6 +33,14 @@ Slices Weights::ReplicaSlices(const UpdateRule& rule) const {
   return slices;
 }
 
+Slices Weights::AllSlices() const {
+  Slices slices;
+  for (std::size_t plane = 0; plane < kPlanes; ++plane) {
+    for (std::size_t b = 0; b < share_.blocks.size(); ++b) slices.push_back(planes(b)[plane]);
+  }
+  return slices;
+}
+
 void Weights::Report(wire::JobStatusT& status) const {
   status.elements = share_.elements;
   status.residual_norm = residual_.RecentNorm();

@@ -32,6 +32,9 @@ class Weights {
   // What a replica holds: every block's published weights and then any decay momentum.
   [[nodiscard]] Slices ReplicaSlices(const UpdateRule& rule) const;
 
+  // Every block of the first plane, then of the second, and so on.
+  [[nodiscard]] Slices AllSlices() const;
+
   // For monitoring: the residual's norm, and what fraction of the elements the last Step moved.
   void Report(wire::JobStatusT& status) const;
 

@@ -21,6 +21,7 @@ bool NamesCodec(const WorkerOptions& o) { return NamesPushCodec(o) || !o.pull_co
 bool IsTuned(WorkerOptions o) {
   const WorkerOptions plain;
   o.recipe = plain.recipe;
+  o.screening = plain.screening;
   o.local_steps = o.fragments = std::nullopt;
   o.guard = o.traffic = std::nullopt;
   o.quorum = o.max_staleness = 0;

@@ -198,6 +198,9 @@ void RpcClient::OnPong(std::size_t shard, std::uint64_t id, const wire::PongT& p
   line.out_of_room = !pong.shortage.empty();
   if (line.out_of_room) {
     line.waiting_for = Cat("room to write: ", pong.shortage);
+  } else if (pong.paused) {
+    line.waiting_for = "`gradwire resume`, since the job is paused";
+    moved_at_ = now_;
   } else if (pong.missing.empty()) {
     line.waiting_for = "its round to close";
   } else {

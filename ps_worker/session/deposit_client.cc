@@ -44,6 +44,7 @@ Result<std::optional<DepositClient::Listing>> DepositClient::Look() {
     seen_[shard] = description == nullptr ? 0 : description->job->generation;
     if (description == nullptr) continue;
     listing.epochs.push_back(description->epoch);
+    listing.plain = listing.plain || description->job->plain;
     if (shard > 0) continue;
     GRADWIRE_LET(model, Model::FromWire(*description->job->model));
     listing.generation = description->job->run;
@@ -94,6 +95,10 @@ Result<std::optional<Extras>> DepositClient::Fetch(const Listing& listing,
     dense_bytes_received_ += transfer.dense_bytes_received();
   if (!fetched) return std::optional<Extras>();
   GRADWIRE_LET(extras, UnpackExtras(packed.span()));
+  if (listing.plain && !extras.optimizer_state.empty() && !IsPlainState(extras.optimizer_state)) {
+    return Error(StatusCode::kDenied, "the optimizer's state that another worker has left is a ",
+                 "pickle or a LibTorch archive, which could run code here. Upgrade all workers");
+  }
   return std::optional(std::move(extras));
 }
 

@@ -19,6 +19,7 @@ class DepositClient {
     std::uint64_t round = 0;
     std::uint64_t extras_floats = 0;
     std::vector<std::uint64_t> epochs;
+    bool plain = false;  // As in JobSpec, on any shard.
 
     [[nodiscard]] bool Reaches(std::uint64_t job_generation, std::uint64_t wanted_round) const {
       return generation == job_generation && round >= wanted_round;

@@ -6,6 +6,18 @@
 #include "gradwire/schema/settings.h"
 
 namespace gradwire {
+namespace {
+
+// One that the worker relies on and that a shard of the first release would silently ignore.
+std::string_view LaterFeatureOf(const WorkerConfig& config) {
+  const wire::SettingsT& s = config.settings;
+  if (config.part || config.pace || config.weight != 1) return "islands or unequal workers";
+  if (s.screening != wire::Screening::Faults) return "screening";
+  if (s.plan != wire::Plan::Sparse) return R"(any plan but "sparse")";
+  return s.fragments > 1 || s.guard > 1 || s.traffic != 1 ? "fragments, guard or traffic" : "";
+}
+
+}  // namespace
 
 std::unique_ptr<RankSession> RankSession::Create(WorkerConfig config, Model model,
                                                  const std::vector<Parameter>& parameters,
@@ -65,8 +77,8 @@ Task<> RankSession::Join(JoinOptions options) {
                      ". Start it with the same servers and job name");
   };
   co_await Find(config_.if_exists, search);
-  if (config_.part || config_.pace || config_.weight != 1) {
-    const Status known = RequireRevision("islands or unequal workers");
+  if (const std::string_view feature = LaterFeatureOf(config_); !feature.empty()) {
+    const Status known = RequireRevision(feature);
     if (!known.ok()) co_await rpc_.Fail(known);
   }
   if (hello_.any_lookahead)

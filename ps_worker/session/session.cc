@@ -20,6 +20,7 @@ Session::Session(const WorkerConfig& config, Model model, const std::vector<Para
       longest_upload_(config.longest_upload) {
   hello_.worker = Box(rpc_.options().worker);
   hello_.job = Box(wire::JobSpecT());
+  hello_.job->plain = true;
   hello_.job->model = Box(model_.ToWire());
   hello_.job->settings = Box(config.settings);
   hello_.founders = Box(founders);

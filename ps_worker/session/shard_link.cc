@@ -162,6 +162,11 @@ Task<Message> ShardLink::Push(wire::PushT push, Frames update) {
     workforce_ = outcome->workforce ? *outcome->workforce : wire::WorkforceT();
     if (!(workforce_.workers > 0)) workforce_.workers = static_cast<float>(outcome->contributors);
     outdated_ = outcome->outdated;
+    if (!std::exchange(aside_, outcome->aside) && aside_) {
+      LogError(rpc_.Name(shard_), " has set rank ", hello_.worker->rank(), " aside, since its ",
+               "pushes are out of line with the other workers'. It follows the job, but adds ",
+               "nothing. Check its hardware, data and learning rate");
+    }
   }
   co_return response;
 }

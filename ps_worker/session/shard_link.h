@@ -118,6 +118,7 @@ class ShardLink {
   std::uint64_t counted_until_ = 0;
   std::vector<float> leading_rates_;
   wire::WorkforceT workforce_;
+  bool aside_ = false;
   std::optional<wire::Cadence> cadence_;
   wire::Guard guard_;
   std::uint64_t first_hash_ = 0;  // Of the weights that it came with, if they may replace stubs.

@@ -14,6 +14,7 @@
 #include "gradwire/ps_worker/torch/archive.h"
 #include "gradwire/ps_worker/torch/lending.h"
 #include "gradwire/ps_worker/torch/placement.h"
+#include "gradwire/ps_worker/torch/plain_state.h"
 #include "gradwire/ps_worker/torch/rendezvous.h"
 
 namespace gradwire {
@@ -132,13 +133,8 @@ ExtrasAccess Optimizer::Access() {
     GRADWIRE_LET(extras, replicas_->ReadBuffers(share_buffers_));
     if (whole) replicas_->Stage();
     if (whole && !inner_->state().empty()) {
-      torch::serialize::OutputArchive archive;
-      inner_->save(archive);
-      archive.save_to([&bytes = extras.optimizer_state](const void* data, std::size_t size) {
-        const auto* const first = static_cast<const std::uint8_t*>(data);
-        bytes.insert(bytes.end(), first, first + size);
-        return size;
-      });
+      GRADWIRE_LET(state, PlainStateOf(*inner_));
+      extras.optimizer_state = std::move(state);
     }
     return std::move(extras);
   };
@@ -148,17 +144,7 @@ ExtrasAccess Optimizer::Access() {
     replicas_->Publish();
     inner_->state().clear();
     if (extras.optimizer_state.empty()) return {};
-    try {
-      torch::serialize::InputArchive archive;
-      archive.load_from(reinterpret_cast<const char*>(extras.optimizer_state.data()),
-                        extras.optimizer_state.size(), replicas_->slots()[0].master.device());
-      inner_->load(archive);
-    } catch (const c10::Error& error) {
-      return Error(StatusCode::kMismatch,
-                   "another worker's optimizer state does not load. Use the ",
-                   "same optimizer and language on all: ", error.what_without_backtrace());
-    }
-    return {};
+    return LoadState(extras.optimizer_state, replicas_->slots()[0].master.device(), *inner_);
   };
   return {read, write, [this] { return replicas_->ReadBuffers(share_buffers_); }};
 }

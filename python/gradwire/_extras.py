@@ -1,12 +1,12 @@
 """What a trainer has besides its parameters: buffers, tied names and the optimizer's state."""
 
 import copy
-import io
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
+from gradwire import _plain_state
 from gradwire._replicas import Replicas, is_trainable
 from gradwire.errors import InvalidArgumentError, MismatchError
 
@@ -134,12 +134,12 @@ class Extras(Buffers):
 
     def read(self, whole: bool) -> Packed:
         buffers, aliases, pairs, _ = super().read(whole)
-        state = io.BytesIO()
+        state = b""
         if whole:
             self._replicas.stage()
             if self._optimizer.state:
-                torch.save(self.optimizer_state(), state)
-        return buffers, aliases, pairs, state.getvalue()
+                state = _plain_state.dumps(self.optimizer_state())
+        return buffers, aliases, pairs, state
 
     def write(self, extras: Packed, whole: bool) -> None:
         super().write(extras, whole)
@@ -149,7 +149,7 @@ class Extras(Buffers):
         self.replacements += 1
         self._replicas.publish()
         if state:
-            self._load_all_but_rates(torch.load(io.BytesIO(state), "cpu", weights_only=True))
+            self._load_all_but_rates(_plain_state.loads(state))
         else:
             self._optimizer.state.clear()
 

@@ -98,6 +98,20 @@ tests:
         exp_samples:
           - {labels: '{alertname="GradwireStraggler", training_job="uneven", rank="1"}', value: 1}
 
+  - name: out of line
+    interval: 1m
+    input_series:
+      - {series: 'gradwire_worker_set_aside{job="f", training_job="j", rank="0"}', values: 0+0x30}
+      - {series: 'gradwire_worker_pushes_left_out_total{job="f", training_job="j", rank="0"}', values: 0+0x30}
+      - {series: 'gradwire_worker_set_aside{job="f", training_job="j", rank="1"}', values: 0+0x30}
+      - {series: 'gradwire_worker_pushes_left_out_total{job="f", training_job="j", rank="1"}', values: 0+0x5 1+0x25}
+    promql_expr_test:
+      - eval_time: 7m
+        expr: count by (alertname, rank) (ALERTS{alertstate="firing"})
+        exp_samples:
+          - {labels: '{alertname="GradwireWorkerOutOfLine", rank="1"}', value: 1}
+      - {eval_time: 25m, expr: 'ALERTS{alertstate="firing"}', exp_samples: []}
+
   - name: shortages
     interval: 1m
     input_series:

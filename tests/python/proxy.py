@@ -26,7 +26,15 @@ class Proxy:
         return self
 
     def __exit__(self, *_):
-        for each in self._sockets:
+        self._close(self._sockets)
+
+    def cut(self):
+        """Ends the connections that it has, with whatever is on its way."""
+        self._close([self._sockets.pop(1) for _ in self._sockets[1:]])
+
+    @staticmethod
+    def _close(sockets):
+        for each in sockets:
             with contextlib.suppress(OSError), each:
                 each.shutdown(socket.SHUT_RDWR)
 

@@ -38,7 +38,9 @@ def run(ranks, start):
 
 
 def traffic(result):
-    return result["stats"]["bytes_pushed"] + result["stats"]["bytes_pulled"]
+    """The elements that travel. The bytes include pings, whose number depends on the clock."""
+    stats = result["stats"]
+    return stats["density"] * (stats["dense_bytes_pushed"] + stats["dense_bytes_pulled"])
 
 
 @pytest.mark.parametrize(
@@ -59,7 +61,7 @@ def test_uncompressed_islands_are_single_workers_with_larger_batches(run, island
 
 
 @pytest.mark.parametrize("plan", ["near", "far"])
-def test_each_island_sends_one_workers_bytes_and_no_sliced_rank_holds_the_model(run, plan):
+def test_each_island_sends_what_one_worker_does_and_no_sliced_rank_holds_the_model(run, plan):
     singles, islands = (run(each, plan=plan, steps=32, guard=1) for each in (SINGLES, MIXED))
     agreed(islands)
     assert [each["place"] for each in islands] == [(0, 2), (0, 2), (1, 2), (1, 2)]

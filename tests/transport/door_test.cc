@@ -144,9 +144,9 @@ TEST(Door, IsNotOpenedToTheNetworkByAccident) {
 TEST(Token, ForAJobOpensThatJobAndCannotServe) {
   const Token admin = NewAdmin();
   const Token job = *Token::Parse(admin.NewJobToken("a"));
-  EXPECT_TRUE(admin.Grants("a", job.grant()));
-  EXPECT_FALSE(admin.Grants("b", job.grant()));
-  EXPECT_FALSE(NewAdmin().Grants("a", job.grant()));
+  EXPECT_TRUE(admin.BearerOf("a", job.grant()));
+  EXPECT_FALSE(admin.BearerOf("b", job.grant()));
+  EXPECT_FALSE(NewAdmin().BearerOf("a", job.grant()));
   EXPECT_NE(job.client_keys().secret_key, admin.ServerKeys().secret_key);
   EXPECT_TRUE(
       Fails(Listener::Bind({{"127.0.0.1", 0}, job}).status(), StatusCode::kDenied, "admin secret"));

@@ -9,7 +9,7 @@ groups:
           max by (namespace, job, training_job) (increase(gradwire_rounds_total[10m])) == 0
           and on (namespace, job, training_job)
             (gradwire_members > 0 or increase(gradwire_rounds_total[6h]) > 0)
-          unless on (namespace, job, training_job) gradwire_job_state{state="finished"} == 1
+          unless on (namespace, job, training_job) gradwire_job_state{state=~"finished|paused"} == 1
         for: 5m
         labels:
           severity: critical
@@ -78,6 +78,17 @@ groups:
         annotations:
           summary: A residual of job {{ $labels.training_job }} has more than doubled in half an hour.
           description: Unless the learning rate is rising, compression is falling behind. Raise the densities.
+
+      - alert: GradwireWorkerOutOfLine
+        expr: |
+          max by (namespace, job, training_job, rank) (
+            gradwire_worker_set_aside + increase(gradwire_worker_pushes_left_out_total[10m])
+          ) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: Pushes of rank {{ $labels.rank }} are left out of job {{ $labels.training_job }}.
+          description: The shard's log says why. Check its hardware, data and learning rate, or drop it with `gradwire remove`.
 
       # Someone is always last, so a worker is measured against the quicker ones.
       - alert: GradwireStraggler

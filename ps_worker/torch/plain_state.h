@@ -1,0 +1,17 @@
+#pragma once
+
+#include <torch/optim/optimizer.h>
+
+#include "gradwire/base/bytes.h"
+#include "gradwire/base/status.h"
+
+// An optimizer's state as it goes to other workers. A LibTorch archive holds code, so none travels:
+// the sender takes its own apart, and the receiver builds one from the values.
+namespace gradwire {
+
+Result<Bytes> PlainStateOf(const torch::optim::Optimizer& optimizer);
+
+// Takes untrusted bytes if IsPlainState holds. Any others must be an archive that it may trust.
+Status LoadState(ByteView state, torch::Device device, torch::optim::Optimizer& optimizer);
+
+}  // namespace gradwire
