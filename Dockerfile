@@ -1,6 +1,8 @@
 # The gradwire program, without Python or LibTorch. docs/guide/install.md says how to run it.
 
-FROM debian:12-slim AS build
+ARG BASE=debian:12-slim
+
+FROM $BASE AS build
 WORKDIR /src
 COPY packages.txt ./
 RUN apt-get update \
@@ -12,7 +14,7 @@ RUN cmake -S . -B /build -G Ninja -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BAT
  && cmake --build /build --parallel "$(nproc)" \
  && cmake --install /build --component program --strip
 
-FROM debian:12-slim
+FROM $BASE
 # curl is for the chart's Job that stores a token.
 RUN apt-get update \
  && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \

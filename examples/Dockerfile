@@ -2,7 +2,9 @@
 #
 #   docker build -f examples/Dockerfile -t gradwire-trainer .
 
-FROM debian:12-slim AS build
+ARG BASE=debian:12-slim
+
+FROM $BASE AS build
 WORKDIR /src
 COPY packages.txt ./
 RUN apt-get update \
@@ -15,7 +17,7 @@ RUN /opt/venv/bin/pip wheel --no-deps --wheel-dir /wheels \
       --config-settings cmake.define.GRADWIRE_PROGRAM=OFF . \
  && /opt/venv/bin/pip install --no-deps --target /package /wheels/*.whl
 
-FROM debian:12-slim
+FROM $BASE
 RUN apt-get update \
  && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
       dataset-fashion-mnist libhwy1 libsodium23 libspdlog1.10 libxxhash0 libzmq5 python3-venv \

@@ -1,176 +1,85 @@
-"""Follows a Dockerfile in clean Debian roots, and runs the result, with no container engine.
+"""Builds the container images with Podman."""
 
-It knows only the instructions and forms that our Dockerfiles use, and refuses the rest. Every
-mount is in a namespace that ends with its command. Needs root.
-"""
-
-import json
+import argparse
 import re
-import shlex
-import shutil
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
-from string import Template
+import tempfile
+from pathlib import Path
 
-from tools.processes import output_of
+from tools.processes import ROOT, output_of
 
-BASE_IMAGE = "debian:12-slim"
+DOCKERFILES = {"gradwire": "Dockerfile", "gradwire-trainer": "examples/Dockerfile"}
 BASE_RELEASE = "bookworm"
+LOCAL_BASE = f"localhost/gradwire-base:{BASE_RELEASE}"
 BASE_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-# As in the base image, apt keeps neither packages nor its caches.
+# As in Debian's own image, apt keeps neither packages nor its caches.
 BASE_APT_CONFIG = """APT::Keep-Downloaded-Packages "false";
 Dir::Cache { pkgcache ""; srcpkgcache ""; };
-DPkg::Options { "--force-unsafe-io"; };
 """
-# Killing a command with this prefix ends all of its processes and mounts. bubblewrap alone cannot
-# end a child that has changed its user.
-CONTAINED = ("unshare", "--mount-proc", "--pid", "--fork", "--kill-child")
 
 
-@dataclass
-class Image:
-    root: Path
-    env: dict[str, str] = field(default_factory=lambda: {"PATH": BASE_PATH})
-    workdir: PurePosixPath = field(default_factory=lambda: PurePosixPath("/"))
-    user: str = "0:0"
-    entrypoint: list[str] = field(default_factory=list)
-    cmd: list[str] = field(default_factory=list)
-    ports: list[int] = field(default_factory=list)
-
-    def path(self, inside: str) -> Path:
-        return self.root / (self.workdir / inside).relative_to("/")
-
-    def command(
-        self,
-        arguments: Sequence[object] = (),
-        env: Mapping[str, object] | None = None,
-        volumes: Mapping[str, Path] | None = None,
-    ) -> list[str]:
-        """Like `docker run --read-only --cap-drop ALL`, on the caller's network."""
-        mounts: list[object] = ["--ro-bind", self.root, "/"]
-        for inside, outside in (volumes or {}).items():
-            mounts += ["--bind", outside, inside]
-        program = [*self.entrypoint, *(arguments or self.cmd)]
-        return self._enter(mounts, env or {}, ["--bounding-set=-all", "--inh-caps=-all", *program])
-
-    def run_step(self, script: str, env: Mapping[str, str]) -> None:
-        """A RUN instruction. It reaches the mirrors as this machine's apt and pip do."""
-        mounts: list[object] = ["--bind", self.root, "/", "--tmpfs", "/run"]
-        mounts += ["--ro-bind", "/etc/resolv.conf", "/etc/resolv.conf"]
-        pip = pip_settings()
-        if certificates := pip.get("PIP_CERT"):
-            pip["PIP_CERT"] = "/run/certificates.pem"
-            mounts += ["--ro-bind", certificates, pip["PIP_CERT"]]
-        subprocess.run(self._enter(mounts, {**pip, **env}, ["/bin/sh", "-c", script]), check=True)
-
-    def _enter(
-        self, mounts: Sequence[object], env: Mapping[str, object], setpriv: Sequence[object]
-    ) -> list[str]:
-        uid, gid = map(int, self.user.split(":"))
-        words = [*CONTAINED, "bwrap", *mounts, "--dev", "/dev", "--proc", "/proc"]
-        words += ["--chdir", self.workdir, "--unshare-pid", "--as-pid-1", "--clearenv"]
-        for name, value in {**self.env, **env}.items():
-            words += ["--setenv", name, value]
-        words += ["setpriv", "--reuid", uid, "--regid", gid, "--clear-groups"]
-        return [str(word) for word in (*words, *setpriv)]
-
-
-def pip_settings() -> dict[str, str]:
-    """This machine's index and certificates, as pip's variables."""
-    listed = output_of(sys.executable, "-m", "pip", "config", "list")
-    found = re.findall(r"^\S+\.(index-url|cert)='(.*)'$", listed, re.MULTILINE)
-    # pip lists the environment first, and that wins over the files.
-    return {f"PIP_{name.upper().replace('-', '_')}": value for name, value in reversed(found)}
-
-
-def bootstrap(root: Path) -> None:
-    """Makes the stand-in for the base image, from the mirror that this machine's apt uses."""
-    query = ["--format", "$(REPO_URI)", "Origin: Debian", f"Codename: {BASE_RELEASE}"]
+def debian_mirror() -> str:
+    """The one that this machine's apt uses."""
+    query = ["--format", "$(REPO_URI)", "Origin: Debian", "Label: Debian"]
     mirrors = output_of("apt-get", "indextargets", *query).split()
     if not mirrors:
-        raise LookupError(f"apt knows no mirror of Debian {BASE_RELEASE}. Run apt-get update")
-    command = ["debootstrap", "--variant=minbase", BASE_RELEASE, str(root), mirrors[0]]
-    subprocess.run([*CONTAINED, *command], check=True, stdout=subprocess.DEVNULL)
-    for downloads in ("var/cache/apt", "var/lib/apt/lists"):
-        shutil.rmtree(root / downloads)
-        (root / downloads).mkdir()
-    (root / "etc/apt/apt.conf.d/base-image").write_text(BASE_APT_CONFIG)
+        raise LookupError("apt knows no mirror of Debian. On Debian, run apt-get update")
+    return mirrors[0]
 
 
-def copy_context(source: Path, destination: Path) -> None:
-    """Copies what .dockerignore lets through."""
-    ignored: set[Path] = set()
-    for pattern in lines(source / ".dockerignore"):
-        if pattern.startswith("!"):
-            raise NotImplementedError(f".dockerignore: {pattern}")
-        ignored.update(source.glob(pattern))
-    shutil.copytree(
-        source,
-        destination,
-        symlinks=True,
-        ignore=lambda folder, names: [name for name in names if Path(folder, name) in ignored],
+def bootstrap(name: str = LOCAL_BASE, release: str = BASE_RELEASE) -> str:
+    """Makes a minimal Debian image with no registry, and returns its name."""
+    with tempfile.TemporaryDirectory() as scratch:
+        archive, config = Path(scratch, "root.tar"), Path(scratch, "apt.conf")
+        config.write_text(BASE_APT_CONFIG)
+        hook = f"--customize-hook=upload {config} /etc/apt/apt.conf.d/base-image"
+        options = ["--quiet", "--variant=minbase", hook]
+        output_of("mmdebstrap", *options, release, archive, debian_mirror())
+        output_of("podman", "import", "--quiet", f"--change=ENV=PATH={BASE_PATH}", archive, name)
+    return name
+
+
+def pip_mounts(scratch: Path) -> list[str]:
+    """Lends a build this machine's package index and certificates, which stay out of the image."""
+    listed = output_of(sys.executable, "-m", "pip", "config", "list")
+    found = re.findall(r"^\S+\.(index-url|cert)='(.*)'$", listed, re.MULTILINE)
+    settings = dict(reversed(found))  # pip lists the environment first, which wins over the files.
+    mounts = {"/etc/pip.conf": str(scratch / "pip.conf")}
+    if "cert" in settings:
+        mounts["/etc/pip.pem"], settings["cert"] = settings["cert"], "/etc/pip.pem"
+    lines = [f"{name} = {value}\n" for name, value in settings.items()]
+    (scratch / "pip.conf").write_text("".join(["[global]\n", *lines]))
+    return [f"--volume={outside}:{inside}:ro" for inside, outside in mounts.items()]
+
+
+def build(name: str, base: str | None = None) -> str:
+    """Builds one of DOCKERFILES, on its own base unless given another, and returns its name."""
+    with tempfile.TemporaryDirectory() as scratch:
+        options = ["--network=host", *pip_mounts(Path(scratch))]
+        options += [f"--build-arg=BASE={base}"] if base else []
+        options += [f"--file={DOCKERFILES[name]}", f"--tag={name}"]
+        subprocess.run(["podman", "build", *options, "."], cwd=ROOT, check=True)
+    return f"localhost/{name}"
+
+
+def megabytes(image: str) -> float:
+    return int(output_of("podman", "image", "inspect", "--format={{.Size}}", image)) / 1e6
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="./dev images", description=__doc__)
+    parser.add_argument("--only", choices=DOCKERFILES, help="build just this one")
+    bases = parser.add_mutually_exclusive_group()
+    bases.add_argument("--base", help="an image of Debian 12, in place of debian:12-slim")
+    bases.add_argument(
+        "--bootstrap", action="store_true", help="make the base from apt's mirror, with no registry"
     )
+    args = parser.parse_args()
+    base = bootstrap() if args.bootstrap else args.base
+    for image in [build(name, base) for name in ([args.only] if args.only else DOCKERFILES)]:
+        print(f"{image}: {megabytes(image):.0f} MB")
 
 
-def lines(file: Path) -> Iterator[str]:
-    """Without comments and blank lines, and with continued lines joined."""
-    text = re.sub(r"(?m)^[ \t]*#.*\n", "", file.read_text()).replace("\\\n", "")
-    return filter(None, map(str.strip, text.splitlines()))
-
-
-def copy(source: Path, folder: Path) -> None:
-    """As COPY does: a file goes into `folder`, and of a folder only the contents."""
-    folder.mkdir(parents=True, exist_ok=True)
-    if source.is_dir():
-        shutil.copytree(source, folder, symlinks=True, dirs_exist_ok=True)
-    else:
-        shutil.copy2(source, folder)
-
-
-def build(dockerfile: Path, context: Path, base: Path, folder: Path) -> Image:
-    """Returns the last stage. Its files are all that it leaves in `folder`."""
-    sources = {"": folder / "context"}  # What COPY can read, by the name in its --from.
-    copy_context(context, sources[""])
-    for number, line in enumerate(lines(dockerfile)):
-        print(f"{dockerfile}: {line}", flush=True)
-        instruction, rest = line.split(maxsplit=1)
-        match instruction, shlex.split(rest):
-            case "FROM", [name, *alias] if name == BASE_IMAGE:
-                image = Image(folder / f"stage{number}")
-                arguments: dict[str, str] = {}
-                subprocess.run(["cp", "--archive", base, image.root], check=True)
-                sources[alias[-1] if alias else image.root.name] = image.root
-            case "RUN", _ if not rest.startswith(("[", "--")):
-                image.run_step(rest, arguments)
-            case "COPY", [source, into] if into.endswith("/"):
-                copy(sources[""] / source, image.path(into))
-            case "COPY", [flag, source, into] if flag.startswith("--from=") and into.endswith("/"):
-                copy(sources[flag.removeprefix("--from=")] / source.lstrip("/"), image.path(into))
-            case "WORKDIR", [path]:
-                image.workdir /= path
-                image.path(".").mkdir(parents=True, exist_ok=True)
-            case "ENV", pairs:
-                expanded = (Template(pair).substitute(image.env) for pair in pairs)
-                image.env |= dict(pair.split("=", 1) for pair in expanded)
-            case "ARG", [pair]:
-                name, _, arguments[name] = pair.partition("=")
-            case "USER", [user]:
-                image.user = user
-            case "EXPOSE", ports:
-                image.ports += map(int, ports)
-            case "ENTRYPOINT", _:
-                image.entrypoint = json.loads(rest)
-            case "CMD", _:
-                image.cmd = json.loads(rest)
-            case _:
-                raise NotImplementedError(f"{dockerfile}: {line}")
-    for root in set(sources.values()) - {image.root}:
-        shutil.rmtree(root)
-    return image
-
-
-def megabytes(root: Path) -> float:
-    return int(output_of("du", "--summarize", "--bytes", root).split()[0]) / 1e6
+if __name__ == "__main__":
+    main()
