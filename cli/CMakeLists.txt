@@ -1,6 +1,7 @@
 gradwire_component(commands
-  SOURCES backup.cc connect.cc controls.cc delete.cc doctor.cc export.cc fleet_job.cc host.cc
-          import.cc reshard.cc safetensors.cc serve.cc status.cc stores.cc token.cc
+  SOURCES backup.cc connect.cc controls.cc delete.cc doctor.cc export.cc fleet_job.cc
+          fresh_deposit.cc host.cc import.cc reshard.cc restore.cc safetensors.cc serve.cc
+          status.cc stores.cc token.cc
   PUBLIC gradwire::worker gradwire::monitoring gradwire::storage
   PRIVATE nlohmann_json::nlohmann_json)
 

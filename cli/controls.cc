@@ -24,9 +24,13 @@ Status Remove(const FleetArguments& arguments, std::uint32_t rank) {
     if (status == nullptr || status->jobs.empty()) continue;
     known = known || std::ranges::count(status->jobs[0]->workers, rank, &wire::WorkerStatusT::rank);
   }
-  std::cout << (known ? "removed rank " : "there is no rank ") << rank
-            << (known ? " from job " : " in job ") << Quote(arguments.job)
-            << ". The tokens that were made for that rank are revoked\n";
+  if (!known) {
+    return Error(StatusCode::kNotFound, "the shards have no job ", Quote(arguments.job),
+                 " with a rank ", rank, ". Ranks count from 0, and `gradwire status` lists them. ",
+                 "Any tokens that were made for that name and rank are revoked");
+  }
+  std::cout << "removed rank " << rank << " from job " << Quote(arguments.job)
+            << ", and revoked its worker tokens\n";
   return {};
 }
 
@@ -53,7 +57,7 @@ Status RollBack(const FleetArguments& arguments, std::uint64_t round) {
                  ". Run this again before any worker starts");
   }
   std::cout << "rolled " << job.label() << " back to round " << round
-            << ". Restart its workers, with their saved states of that round or with none\n";
+            << ". Restart its workers with their saved states of that round\n";
   return {};
 }
 

@@ -2,7 +2,8 @@
 #include <iostream>
 
 #include "gradwire/base/log.h"
-#include "gradwire/cli/fleet_job.h"
+#include "gradwire/cli/connect.h"
+#include "gradwire/cli/fresh_deposit.h"
 #include "gradwire/cli/safetensors.h"
 #include "gradwire/ps_worker/session/deposit_client.h"
 #include "gradwire/ps_worker/session/transfer.h"

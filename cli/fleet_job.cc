@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <ranges>
 
+#include "gradwire/base/log.h"
 #include "gradwire/ps_worker/session/transfer.h"
 #include "gradwire/schema/settings.h"
 
@@ -97,7 +98,12 @@ Result<wire::Mark> FleetJob::PinLevel() {
 
 Result<wire::Mark> FleetJob::Pin() {
   GRADWIRE_TRY(CheckKeepable());
+  const std::vector<wire::Kept> before = shards_[0].pins;
   Result<wire::Mark> mark = PinLevel();
+  for (const wire::Kept& each : before) {
+    if (KeptAt(shards_[0], each.mark()) == nullptr)
+      LogInfo("the new checkpoint replaces that of round ", each.mark().round());
+  }
   const Status released = Order({.order = wire::Order::Proceed});
   if (mark.ok()) GRADWIRE_TRY(released);
   return mark;
@@ -122,22 +128,6 @@ const wire::Kept* KeptAt(const wire::DescriptionT& shard, wire::Mark mark) {
     return each.mark().generation() == mark.generation() && each.mark().round() == mark.round();
   });
   return found == shard.pins.end() ? nullptr : &*found;
-}
-
-Result<FoundDeposit> AwaitDeposit(DepositClient& deposits, const wire::JobSpecT& spec,
-                                  Millis timeout) {
-  const RpcClient& rpc = deposits.client().rpc();
-  for (std::uint64_t round = UINT64_MAX;;) {
-    GRADWIRE_LET(offer, deposits.Ask({}, /*holding=*/false, round));
-    GRADWIRE_LET(listing, deposits.Look());
-    if (offer) round = offer->round;
-    const bool imported = !spec.settings;
-    if (imported || (listing && listing->Reaches(spec.generation, round)))
-      return FoundDeposit{listing};
-    const bool hopeless = !offer || (offer->donor == wire::Donor::Nobody && !offer->finished);
-    if (hopeless || rpc.Waited({}) >= timeout) return FoundDeposit{listing, /*fresh=*/false};
-    GRADWIRE_TRY(deposits.client().Pause(rpc.now(), ""));
-  }
 }
 
 }  // namespace gradwire::cli

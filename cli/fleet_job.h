@@ -1,7 +1,6 @@
 #pragma once
 
 #include "gradwire/cli/connect.h"
-#include "gradwire/ps_worker/session/deposit_client.h"
 
 namespace gradwire::cli {
 
@@ -39,14 +38,5 @@ class FleetJob {
 
 // Null if the shard has no pin with that mark.
 const wire::Kept* KeptAt(const wire::DescriptionT& shard, wire::Mark mark);
-
-struct FoundDeposit {
-  std::optional<DepositClient::Listing> listing;
-  bool fresh = true;
-};
-
-// Asks the workers for a fresh deposit, and settles for an older one if none comes in time.
-Result<FoundDeposit> AwaitDeposit(DepositClient& deposits, const wire::JobSpecT& spec,
-                                  Millis timeout);
 
 }  // namespace gradwire::cli

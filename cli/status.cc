@@ -42,7 +42,7 @@ void AddNotes(const wire::ShardStatusT& status, const std::string& server,
   }
   for (const auto& job : status.jobs) {
     for (const auto& worker : job->workers) {
-      if (worker->member && worker->aside)
+      if (worker->aside)
         notes.push_back(
             Cat(shard, " has set rank ", worker->rank, " of job ", Quote(job->name), " aside."));
     }

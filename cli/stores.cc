@@ -29,4 +29,10 @@ Result<std::vector<NamedStore>> OpenStores(const std::vector<std::string>& direc
   return stores;
 }
 
+std::vector<std::string> ShardFolders(const std::filesystem::path& backup, std::size_t shards) {
+  std::vector<std::string> folders(shards);
+  for (std::size_t shard = 0; shard < shards; ++shard) folders[shard] = backup / Cat(shard);
+  return folders;
+}
+
 }  // namespace gradwire::cli

@@ -13,6 +13,8 @@ set -euo pipefail
 gradwire doctor
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 # If a rank dies, torchrun starts this site's ranks anew, and they rejoin the other sites.
+# Without this variable, they would find the dead ranks' addresses in torchrun's store.
+export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
 srun torchrun --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "$SLURM_GPUS_PER_NODE" \
   --rdzv-backend c10d --rdzv-endpoint "$first_node:${RENDEZVOUS_PORT:-29500}" \
   --rdzv-id "$SLURM_JOB_ID" --max-restarts 10 "$@"

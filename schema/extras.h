@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <set>
@@ -25,7 +24,7 @@ struct Buffer {
 struct Extras {
   std::vector<Buffer> buffers;
   std::map<std::string, std::string> aliases;  // Other names of tied parameters and buffers.
-  std::vector<std::uint8_t> optimizer_state;   // See IsPlainState.
+  std::vector<std::uint8_t> optimizer_state;   // In the trainer's own format.
   std::set<std::string>
       complex;  // Parameters whose last dimension is a real and an imaginary part.
 
@@ -38,13 +37,10 @@ struct Extras {
 // The size of one element of a Buffer's type, or 0 if there is no such type.
 std::size_t ElementBytes(std::string_view type);
 
-// An optimizer's state begins with this, and is then only JSON and numbers. Format 1 had an archive
-// of torch's. docs/internals/formats.md has both.
-inline constexpr std::string_view kPlainStateMark = "gwstate2";
-
-inline bool IsPlainState(std::span<const std::uint8_t> state) {
-  return state.size() >= kPlainStateMark.size() &&
-         std::equal(kPlainStateMark.begin(), kPlainStateMark.end(), state.begin());
+// In format 1, gradwire's optimizers gave their state as a ZIP archive of torch's, which holds
+// code. A worker passes one on only from a job that the first release created.
+inline bool IsArchive(std::span<const std::uint8_t> state) {
+  return state.size() >= 2 && state[0] == 'P' && state[1] == 'K';
 }
 
 Status CheckExtras(const Extras& extras);

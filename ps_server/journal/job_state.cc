@@ -245,9 +245,15 @@ void JobState::Insert(HeldPush push) {
   pushes.insert(after, std::move(push));
 }
 
-// A push that is left out becomes a pass.
+// A push that is left out becomes a pass. No stranger's word is taken for what its push weighs.
 void JobState::Enforce(const wire::ClosedT& closed) {
   for (const auto& each : closed.conducts) conducts_[each->worker->rank()] = *each;
+  if (spec_.settings->screening == wire::Screening::Robust) {
+    for (HeldPush& each : held_.begin()->second) {
+      each.held.push->weight = 1;
+      each.held.push->samples = 1;
+    }
+  }
   for (std::size_t p = 0; p < closed.shares.size(); ++p) {
     HeldPush& each = held_.begin()->second[p];
     each.share = closed.shares[p];

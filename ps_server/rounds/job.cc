@@ -130,8 +130,9 @@ Job::Response Job::Dispatch(const Origin& origin, Message& request, Effects& eff
 Job::Response Job::OnHello(const wire::HelloT& hello, const Portion& portion, Effects& effects) {
   const wire::JobSpecT& spec = state_->spec();
   if (hello.job->generation != 0 && hello.job->generation != spec.generation) {
-    return FailureMessage(Error(StatusCode::kFenced, label_,
-                                " was replaced or rewound by other workers. Stop this one"));
+    return FailureMessage(
+        Error(StatusCode::kFenced, label_,
+              " was replaced or rewound, by other workers or its operator. Stop this one"));
   }
   Result<Model> model = Model::FromWire(*hello.job->model);
   if (!model.ok()) return FailureMessage(model.status());
@@ -322,13 +323,16 @@ Job::Response Job::OnPing(const Origin& origin, const wire::PingT& ping, const P
   return pong;
 }
 
+void Job::DropWaiters(std::uint32_t rank) {
+  waiters_.erase(waiters_.lower_bound({rank, 0}), waiters_.lower_bound({rank + 1, 0}));
+}
+
 Job::Response Job::OnLeave(const wire::LeaveT& leave, const Portion& portion, Effects& effects) {
   if (const wire::SeatT* const seat = roster_.Renew(*leave.worker)) {
     const bool orderly = leave.finished || leave.interrupted;
     if (orderly && !roster_.NoteReadyToLeave(*seat, portion.part()))
       return WaitMessage("the other ranks of this island to close");
-    waiters_.erase(waiters_.lower_bound({seat->rank, 0}),
-                   waiters_.lower_bound({seat->rank + 1, 0}));
+    DropWaiters(seat->rank);
     roster_.Leave(*seat, leave, effects);
   }
   return wire::DoneT{.last = roster_.Members().empty()};
@@ -368,8 +372,7 @@ Job::Response Job::OnControl(const wire::ControlT& control, Effects& effects) {
       break;
     case wire::Order::Remove:
       if (!policy_->has_seats()) break;
-      waiters_.erase(waiters_.lower_bound({control.rank, 0}),
-                     waiters_.lower_bound({control.rank + 1, 0}));
+      DropWaiters(control.rank);
       roster_.Remove(control.rank, effects);
   }
   return wire::DoneT();

@@ -105,6 +105,7 @@ class Job {
                         Effects& effects);
   void Take(HeldPush push, Effects& effects);
   void DropUselessParts();
+  void DropWaiters(std::uint32_t rank);
   void Advance(Effects& effects);
   void Answer(Effects& effects);
   void CloseRound(Effects& effects);

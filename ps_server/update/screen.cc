@@ -70,13 +70,20 @@ double LowerMedian(std::vector<double> values) {
   return *middle;
 }
 
-// Over the trusted workers that have sent this shard something.
+double UpperMedian(std::vector<double> values) {
+  for (double& each : values) each = -each;
+  return -LowerMedian(std::move(values));
+}
+
+// Over the trusted workers that have sent this shard something. While none has a past, a tie cannot
+// tell whether one half is too loud or the other too quiet.
 double Typical(std::span<const Case> cases, const auto& value_of) {
   std::vector<double> values;
   for (const Case& each : cases) {
     if (!each.conduct.aside && each.size > 0) values.push_back(value_of(each));
   }
-  return LowerMedian(std::move(values));
+  const bool known = std::ranges::any_of(cases, [](const Case& c) { return c.conduct.peak > 0; });
+  return known ? LowerMedian(std::move(values)) : UpperMedian(std::move(values));
 }
 
 std::vector<Case> CasesOf(std::span<const HeldPush> pushes, const Conducts& conducts,
@@ -157,8 +164,11 @@ void JudgeRates(std::span<Case> cases) {
     equals.push_back(&each);
     rates.push_back(rate_of(each));
   }
-  const double usual = LowerMedian(std::move(rates));
+  const double lower = LowerMedian(rates);
+  const double upper = UpperMedian(rates);
   for (Case* const each : equals) {
+    // A tie goes against it only if its pushes have jumped too.
+    const double usual = each->conduct.strikes > 0 ? lower : upper;
     if (usual > 0 && rate_of(*each) > kMostJump * usual) {
       each->offence = Cat("its learning rate is ", Times(rate_of(*each) / usual), " the others'");
     } else if (each->offence.empty() && !each->conduct.aside) {
@@ -179,9 +189,9 @@ void JudgeAccord(std::span<Case* const> cases, std::span<const Bearing> bearings
   const auto typical = [&](const auto& value_of) {
     std::vector<double> values;
     for (std::size_t p = 0; p < cases.size(); ++p) {
-      if (!cases[p]->conduct.aside) values.push_back(-value_of(p));
+      if (!cases[p]->conduct.aside) values.push_back(value_of(p));
     }
-    return -LowerMedian(std::move(values));  // The upper one.
+    return UpperMedian(std::move(values));
   };
   const auto accord_of = [&](std::size_t p) -> double { return cases[p]->conduct.accord; };
   const double shared = typical([&](std::size_t p) { return bearings[p].cosine - accord_of(p); });

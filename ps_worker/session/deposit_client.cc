@@ -95,7 +95,7 @@ Result<std::optional<Extras>> DepositClient::Fetch(const Listing& listing,
     dense_bytes_received_ += transfer.dense_bytes_received();
   if (!fetched) return std::optional<Extras>();
   GRADWIRE_LET(extras, UnpackExtras(packed.span()));
-  if (listing.plain && !extras.optimizer_state.empty() && !IsPlainState(extras.optimizer_state)) {
+  if (listing.plain && IsArchive(extras.optimizer_state)) {
     return Error(StatusCode::kDenied, "the optimizer's state that another worker has left is a ",
                  "pickle or a LibTorch archive, which could run code here. Upgrade all workers");
   }

@@ -16,6 +16,7 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
+constexpr std::string_view kPlainStateMark = "gwstate2";
 constexpr int kDeepestState = 16;
 constexpr std::array kStateTypes = {torch::kFloat,    torch::kDouble,       torch::kHalf,
                                     torch::kBFloat16, torch::kLong,         torch::kInt,
@@ -106,6 +107,9 @@ void WriteFromJson(const Json& json, ByteView& numbers, int depth,
 }
 
 std::string ArchiveFrom(ByteView state) {
+  TORCH_CHECK(state.size() >= kPlainStateMark.size() &&
+                  std::ranges::equal(state.first(kPlainStateMark.size()), AsBytes(kPlainStateMark)),
+              "its format is unknown");
   state = state.subspan(kPlainStateMark.size());
   const auto end = std::ranges::find(state, '\n');
   TORCH_CHECK(end != state.end(), "it is cut short");
@@ -145,7 +149,7 @@ Status LoadState(ByteView state, torch::Device device, torch::optim::Optimizer& 
   };
   try {
     const std::string bytes =
-        IsPlainState(state) ? ArchiveFrom(state) : std::string(state.begin(), state.end());
+        IsArchive(state) ? std::string(state.begin(), state.end()) : ArchiveFrom(state);
     torch::serialize::InputArchive archive;
     archive.load_from(bytes.data(), bytes.size(), device);
     optimizer.load(archive);

@@ -11,7 +11,7 @@ namespace gradwire {
 
 Result<Bytes> PlainStateOf(const torch::optim::Optimizer& optimizer);
 
-// Takes untrusted bytes if IsPlainState holds. Any others must be an archive that it may trust.
+// The bytes need to be trusted only if IsArchive holds.
 Status LoadState(ByteView state, torch::Device device, torch::optim::Optimizer& optimizer);
 
 }  // namespace gradwire

@@ -105,6 +105,7 @@ class Dealer:
             min(next_, self.end),
             lack + spare if lack > 0 else 0,
             hand,
+            self._lanes,
         )
         return json.dumps(fields, separators=(",", ":")) + "\n"
 
@@ -115,8 +116,12 @@ class Dealer:
         self._heard = text
         notes = [json.loads(line) for line in text.splitlines()]
         first = dealt = max(note[2] for note in notes)
+        if not self._next and len({note[5] for note in notes} - {0}) > 1:
+            # The founders have counted each other differently, so their lanes cross or leave gaps.
+            first = dealt = 0
+            self._drawn = deque(0 for _ in self._drawn)
         hands, grants = {}, {}
-        for name, _, _, wanted, hand in notes:
+        for name, _, _, wanted, hand, _ in notes:
             grants[name] = _below([range(dealt, dealt + wanted)], self.end)
             hands[name] = _below(_unpacked(hand), first) + grants[name]
             dealt += wanted

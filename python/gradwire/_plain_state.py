@@ -9,7 +9,8 @@ import torch
 
 from gradwire.errors import InvalidArgumentError, MismatchError
 
-_MARK = b"gwstate2"  # As in schema/extras.h.
+_MARK = b"gwstate2"
+_ARCHIVE_MARK = b"PK"  # As in schema/extras.h.
 _TYPES = {str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
 _COLLECTIONS: dict[str, type] = {"size": torch.Size, "tuple": tuple, "set": set}
 
@@ -47,8 +48,8 @@ def dumps(state: Any) -> bytes:
 
 
 def loads(data: bytes) -> Any:
-    """Takes untrusted bytes. The worker library lets format 1 through only from its own jobs."""
-    if not data.startswith(_MARK):
+    """Takes untrusted bytes. The worker library lets an archive through only from old jobs."""
+    if data.startswith(_ARCHIVE_MARK):
         return torch.load(io.BytesIO(data), "cpu", weights_only=True)
     stream = io.BytesIO(data)
 

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import random
+import warnings
 from collections.abc import Iterator, Sized
 
 import torch
@@ -70,9 +71,16 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
 
     def __iter__(self) -> Iterator[list[int]]:
         optimizer = self._optimizer
-        founder = (optimizer.rank, optimizer.world_size) if optimizer.steps == 0 else None
+        first_step = optimizer.steps
+        founder = (optimizer.rank, optimizer.world_size) if first_step == 0 else None
         self._feed.dealer.start(self._end, founder)
         while positions := self._draw():
+            if positions[0] == 0 and first_step > 0:
+                warnings.warn(
+                    f"the job is at step {first_step}, but the sampler starts from its first "
+                    "epoch. Load the optimizer's saved state to go on where it was",
+                    stacklevel=2,
+                )
             # Every rank of an island needs a sample, so the very last batch may repeat some.
             filled = list(
                 itertools.islice(itertools.cycle(positions), max(len(positions), self._ranks))

@@ -14,6 +14,7 @@ from support import (
     admin,
     attach,
     digest,
+    fit,
     get,
     job_status,
     loss_of,
@@ -158,6 +159,27 @@ def test_a_wrong_learning_rate_on_the_leading_rank_does_not_spread(start):
     healthy = held_out(run(shards, job="healthy", **options))
     assert held_out(run(shards, spoil, **options)) < 1.5 * healthy
     assert named(shards) == {0}
+
+
+def test_of_two_workers_the_one_with_too_low_a_rate_does_not_win(start):
+    def spoil(rank, _step, _model, optimizer):
+        optimizer.param_groups[0]["lr"] = [1e-2, 1e-4][rank]
+
+    shards = start()
+    run(shards, spoil, 2, new_inner=lambda model: adamw(model.parameters()))
+    assert not named(shards)
+
+
+def test_under_robust_screening_no_worker_can_claim_more_weight(start):
+    def work(rank, weight):
+        model, options = new_model(), {"job": str(weight), "screening": "robust"}
+        options["weight"] = [1, 1, weight][rank]
+        with attach(shards, new_sgd(model), model, rank, 3, **options) as optimizer:
+            fit(optimizer, model, 10)
+        return digest(model)
+
+    shards = start()
+    assert on_ranks(3, lambda rank: work(rank, 100)) == on_ranks(3, lambda rank: work(rank, 1))
 
 
 def test_a_flipped_bit_in_one_workers_weights_stays_there(start):

@@ -110,7 +110,7 @@ def test_a_removed_worker_stops_and_the_others_go_on(start):
     table = command("status", shards)
     assert re.search(r"RANK +STATE +STEPS/S +LAST HEARD +BEHIND", table)
     assert "removed rank 1" in command("remove", shards, "--rank", "01")
-    assert "there is no rank 7" in command("remove", shards, "--rank", "7")
+    assert "with a rank 7" in refusal("remove", shards, "--rank", "7")
     with workers[0][0]:
         fit(*workers[0], 6)
         with pytest.raises(gradwire.FencedError, match="removed"):
@@ -146,6 +146,8 @@ def test_a_restore_gives_the_bits_of_the_backup(start, tmp_path):
     shards, new = start(2), start(2, "new")
     states, kept, last = run_past_a_checkpoint(shards)
     command("backup", shards, tmp_path / "backup", "--round", "4")
+    assert "cannot be created" in refusal("backup", shards, shards[0].log_path / "backup")
+    assert job_status(shards[0])["pinned_rounds"] == [4]
     assert "exists" in refusal("backup", shards, tmp_path / "backup")
     assert "exists" in refusal("restore", shards, tmp_path / "backup")
     assert "at round 4" in command("restore", new, tmp_path / "backup")

@@ -152,6 +152,21 @@ def consume(optimizer, model, length, seen, before_step=None, ahead=0, **options
     return sampler.epoch
 
 
+@pytest.mark.parametrize("world_sizes", [(2, 3, 3), (2, 2, 3), (1, 2)])
+def test_founders_that_count_each_other_differently_lose_no_position(world_sizes):
+    dealers, seen = [Dealer() for _ in world_sizes], []
+    for rank, dealer in enumerate(dealers):
+        dealer.start(100, (rank, world_sizes[rank]))
+    for _ in range(60):
+        seen.append([position for each in dealers for position in each.draw(2) or []])
+        for dealer in dealers:
+            dealer.spend(1)
+        notes = "".join(dealer.note(2) for dealer in dealers)
+        for dealer in dealers:
+            dealer.hear(notes)
+    assert sorted(position for batch in seen[1:] for position in batch) == list(range(100))
+
+
 def test_the_sampler_feeds_unequal_workers_and_resumes_where_it_was(start):
     shards, states, kept = start(2), {}, {}
 
