@@ -27,9 +27,12 @@ constexpr const char* kPagePolicy =
 // Each request that waits has a descriptor. So once a few do, the rest wait to be accepted.
 class BoundedPool final : public httplib::TaskQueue {
  public:
-  void enqueue(std::function<void()> request) override {
+  // void in cpp-httplib 0.11. In later ones it is bool, and always true of a pool with no limit.
+  using Queued = decltype(std::declval<httplib::TaskQueue&>().enqueue({}));
+
+  Queued enqueue(std::function<void()> request) override {
     places_.acquire();
-    pool_.enqueue([this, request = std::move(request)] {
+    return pool_.enqueue([this, request = std::move(request)] {
       request();
       places_.release();
     });
