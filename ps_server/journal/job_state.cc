@@ -258,9 +258,11 @@ void JobState::Enforce(const wire::ClosedT& closed) {
     HeldPush& each = held_.begin()->second[p];
     each.share = closed.shares[p];
     if (each.share > 0) continue;
-    held_bytes_ -= TotalBytes(std::exchange(each.update, {}).frames());
     each.held.push->hyper.reset();
     each.held.push->keeps = false;
+    // New weights may be why its change was so large, and they are meant.
+    if (!IsAside(each.held.push->worker->rank()) && each.size.largest_edit < kWildEdit) continue;
+    held_bytes_ -= TotalBytes(std::exchange(each.update, {}).frames());
   }
 }
 

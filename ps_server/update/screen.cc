@@ -36,9 +36,6 @@ constexpr double kCalm = 3;
 constexpr std::uint32_t kStrikesToSetAside = 4;
 constexpr std::uint32_t kMostStrikes = 32;
 
-// No trained weight is so large. One whose exponent has had a bit flipped is.
-constexpr float kWildEdit = 1e6;
-
 // Robust screening clips to these multiples of the median norm and the median largest value.
 constexpr double kRobustNorm = 2;
 constexpr double kRobustValue = 4;

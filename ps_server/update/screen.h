@@ -29,6 +29,9 @@ struct Verdict {
   std::vector<Finding> findings;
 };
 
+// No trained weight is so large. One whose exponent has had a bit flipped is.
+inline constexpr float kWildEdit = 1e6;
+
 // With `by_rate`, the aggregator will even out the pushes' learning rates.
 Verdict Screen(const wire::SettingsT& settings, std::span<const HeldPush> pushes,
                const Conducts& conducts, bool by_rate, const Share& share, ThreadPool& pool);

@@ -197,7 +197,7 @@ def test_each_alert_fires():
     cases = ROOT / "tests/monitoring/alerts_test.yaml"
     subprocess.run(["promtool", "test", "rules", cases], check=True)
     alerts = re.findall(r"- alert: (\w+)", (ROOT / "monitoring/alerts.yaml").read_text())
-    assert len(alerts) == 7
+    assert len(alerts) == 8
     assert all(alert in cases.read_text() for alert in alerts)
 
 
