@@ -60,7 +60,7 @@ def compare(pool: Executor, name: str, seed: int, dense_loss: float) -> None:
     table = Table("suite-rivals", "Method", "Setting", "Loss", "Above dense, %", "Ratio")
     points: dict[str, list[tuple[float, float]]] = {}
     for setting, future in zip(SETTINGS, futures, strict=True):
-        _, loss, ratio = future.result()
+        _, loss, ratio, _ = future.result()
         excess = 100 * (loss / dense_loss - 1)
         table.add(setting.method, setting.label, f"{loss:.4g}", f"{excess:.1f}", ratio)
         points.setdefault(setting.method, []).append((8 / ratio, loss))

@@ -51,7 +51,8 @@ Status RankSession::RequireRevision(std::string_view feature) const {
   for (const ShardLink& link : links_) {
     if (link.welcome()->revision >= kProtocolRevision) continue;
     return Error(StatusCode::kMismatch, rpc_.Name(link.shard()), " runs an earlier release, which ",
-                 "does not know ", feature, ". Upgrade the shards first");
+                 "does not know ", feature,
+                 ". Upgrade the shards first, and delete the job if this attempt created it");
   }
   return {};
 }

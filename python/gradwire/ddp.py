@@ -35,6 +35,8 @@ class HookState(Member):
         **options: See `Options`. The recipe is "gradient".
     """
 
+    _worker: _core.Worker  # Never an island's.
+
     def __init__(
         self,
         model: torch.nn.parallel.DistributedDataParallel,

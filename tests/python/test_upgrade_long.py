@@ -8,9 +8,9 @@ import sys
 import pytest
 
 import gradwire
-from support import admin, digest, fit, join, on, on_ranks
+from support import admin, cli, digest, fit, join, on, on_ranks
 from tools import processes
-from tools.processes import ROOT, output_of, reaped, spawn
+from tools.processes import ROOT, output_of, reaped, servers, spawn
 
 pytestmark = pytest.mark.long
 
@@ -97,6 +97,7 @@ def test_released_shards_refuse_what_they_cannot_do(old_shards):
         shard.stop()
         shard.start()
     for options in later:
+        assert cli("delete", "--servers", servers(old_shards), "--job", str(options))[0] == 0
         optimizer, model = join(old_shards, job=str(options), **options)
         with optimizer:
             fit(optimizer, model, 4)
