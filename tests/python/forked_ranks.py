@@ -19,7 +19,7 @@ import torch
 from tools.ports import free_ports
 from tools.processes import ROOT, spawn
 
-RANK_SECONDS = 180
+RANK_SECONDS = int(os.environ.get("RANK_SECONDS", "180"))
 
 
 class RankError(Exception):

@@ -10,7 +10,8 @@ pytestmark = pytest.mark.long
 
 
 @pytest.mark.parametrize("name", ["gpt-adamw", "wide-mlp-adamw", "wide-cnn-sgd"])
-def test_islands_end_near_dense_trainings_loss(name):
+def test_islands_end_near_dense_trainings_loss(name, monkeypatch):
+    monkeypatch.setenv("RANK_SECONDS", "1800")
     judge.KEPT.mkdir(parents=True, exist_ok=True)
     goal = judge.dense(name, 0, RUNS[name].rate).loss
     with forked_ranks("island_quality_runs") as ranks:

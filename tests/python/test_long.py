@@ -18,9 +18,9 @@ def resident_bytes(pid):
     return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * 4096
 
 
-def disk_bytes(folder):
+def disk_bytes(folder, pattern="*"):
     sizes = []
-    for path in folder.rglob("*"):
+    for path in folder.rglob(pattern):
         try:
             sizes.append(path.stat().st_blocks * 512)
         except FileNotFoundError:

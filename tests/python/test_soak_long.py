@@ -15,7 +15,7 @@ import gradwire
 from proxy import Proxy
 from support import adamw, digest, fit, new_model, wait_until
 from test_long import disk_bytes, resident_bytes
-from test_shortages import await_hold, disk  # noqa: F401
+from test_shortages import disk, shard_status  # noqa: F401
 from tools.processes import new_token, servers
 
 pytestmark = pytest.mark.long
@@ -107,13 +107,17 @@ def test_a_thousand_kills_change_no_bit_and_leak_nothing(start, disk, tmp_path):
             elif event == "link":
                 chance.choice(links).cut()
             else:
-                await_hold(shards[0], disk)
+                # The first shard to run out holds the job, so the others may write nothing.
+                wait_until(lambda: disk.fill() or any(shard_status(s)["shortage"] for s in shards))
                 disk.free()
             if chance.random() < 0.7:  # The others strike during the recovery.
                 job.await_steps(chance.randrange(1, 16))
             time.sleep(chance.random() / 50)
             descriptors = len(os.listdir(f"/proc/{spared}/fd"))
-            samples.append((resident_bytes(spared) / 1e6, disk_bytes(stored) / 1e6, descriptors))
+            # RocksDB's MANIFEST grows to a limit of its own, which is more than this job's data.
+            manifests = disk_bytes(stored, "MANIFEST-0*")
+            data = disk_bytes(stored) - manifests
+            samples.append((resident_bytes(spared) / 1e6, data / 1e6, descriptors))
         job.kill()
         job.last.value = job.saved() + 2 * SAVE_EVERY
         job.start()
@@ -122,7 +126,7 @@ def test_a_thousand_kills_change_no_bit_and_leak_nothing(start, disk, tmp_path):
         undisturbed = Launcher(tmp_path / "calm", job.last.value, **calm)
         stack.callback(undisturbed.kill)
         undisturbed.start()
-        print(f"\n{dict(done)} in {job.last.value} steps")
+        print(f"\n{dict(done)} in {job.last.value} steps; the manifests have {manifests} bytes")
         assert result == undisturbed.result()
     quarter = len(samples) // 4
     names = ["memory, MB", "disk, MB", "descriptors"]
