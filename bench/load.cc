@@ -68,7 +68,7 @@ Status CreateJob(const WorkerConfig& config, const Model& model, const wire::Hel
   }
   std::vector<float> weights(model.elements(), 1);
   ThreadPool pool(1);
-  GRADWIRE_LET(transfers, TransfersOf(fleet->rpc(), model, {weights}, {}, pool));
+  GRADWIRE_LET(transfers, TransfersOf(fleet->rpc(), FreshSeed(), model, {weights}, {}, pool));
   wire::UploadT upload;
   upload.purpose = wire::Purpose::Replace;
   upload.job = Box(*hello.job);

@@ -101,8 +101,9 @@ Result<std::optional<std::uint64_t>> ReadShards(BlockingClient& fleet, const wir
   const bool decays = spec.settings && ReplicasDecay(*spec.settings);
   const FloatBuffer decay(decays ? model.elements() : 0);
   ThreadPool pool(1);
-  GRADWIRE_LET(transfers, TransfersOf(fleet.rpc(), model, model.Split(file.values.span()),
-                                      decays ? model.Split(decay.span()) : Slices(), pool));
+  GRADWIRE_LET(transfers,
+               TransfersOf(fleet.rpc(), FreshSeed(), model, model.Split(file.values.span()),
+                           decays ? model.Split(decay.span()) : Slices(), pool));
   Snapshot snapshot(fleet.rpc(), transfers, std::move(epochs));
   GRADWIRE_LET(taken, fleet.Run(snapshot.Take()));
   for (const Transfer& transfer : transfers) {

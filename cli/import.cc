@@ -15,8 +15,8 @@ Status Import(const FleetArguments& arguments, const std::string& path) {
   GRADWIRE_LET(options, OptionsOf(arguments));
   GRADWIRE_LET(fleet, BlockingClient::Connect(options));
   ThreadPool pool(1);
-  GRADWIRE_LET(transfers,
-               TransfersOf(fleet->rpc(), model, model.Split(file->values.span()), {}, pool));
+  GRADWIRE_LET(transfers, TransfersOf(fleet->rpc(), FreshSeed(), model,
+                                      model.Split(file->values.span()), {}, pool));
 
   wire::UploadT upload;
   upload.purpose = wire::Purpose::Import;

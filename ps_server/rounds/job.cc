@@ -4,16 +4,10 @@
 
 #include "gradwire/base/limits.h"
 #include "gradwire/base/log.h"
-#include "gradwire/schema/settings.h"
+#include "gradwire/ps_server/rounds/greeting.h"
 
 namespace gradwire {
 namespace {
-
-// Any more ask again instead.
-constexpr std::size_t kMaxWaitingHosts = 65'536;
-
-// In case the operator's program dies before it ends the stop.
-constexpr Millis kLongestStop{30'000};
 
 bool IsFromHost(const Message& request) {
   if (const auto* catch_up = request.As<wire::CatchUpT>())
@@ -47,7 +41,8 @@ Job::Job(std::string_view name, std::unique_ptr<JobState> state, History history
       gradients_(*state_),
       deposit_requests_(*state_, roster_),
       policy_(RoundPolicy::For(*state_, roster_)),
-      assembler_(*state_) {}
+      assembler_(*state_),
+      brake_(*state_) {}
 
 void Job::OnRequest(const Origin& origin, Message& request, Effects& effects) {
   if (Response response = Dispatch(origin, request, effects)) {
@@ -65,7 +60,7 @@ bool Job::IsOrphaned(const wire::HelloT& hello) {
 
 void Job::OnTick(Millis elapsed, Effects& effects) {
   if (lost_) orphaned_for_ += elapsed;
-  stop_for_ = std::max(stop_for_ - elapsed, Millis(0));
+  brake_.Tick(elapsed);
   meter_.Tick(elapsed);
   snapshots_.Tick(elapsed);
   stub_filler_.Tick(elapsed);
@@ -128,40 +123,13 @@ Job::Response Job::Dispatch(const Origin& origin, Message& request, Effects& eff
 }
 
 Job::Response Job::OnHello(const wire::HelloT& hello, const Portion& portion, Effects& effects) {
-  const wire::JobSpecT& spec = state_->spec();
-  if (hello.job->generation != 0 && hello.job->generation != spec.generation) {
-    return FailureMessage(
-        Error(StatusCode::kFenced, label_,
-              " was replaced or rewound, by other workers or its operator. Stop this one"));
-  }
-  Result<Model> model = Model::FromWire(*hello.job->model);
-  if (!model.ok()) return FailureMessage(model.status());
-  Status same = model->CheckSame("this worker", state_->model(), "the job");
-  if (!same.ok() && !spec.settings) {
-    return FailureMessage(
-        Error(same.code(), label_, " was imported and differs: ", same.message(),
-              ". Import a file with just the model's parameters, or one that export wrote"));
-  }
-  if (!spec.settings && !UpdateRule(*hello.job->settings).traits().holds_weights) {
-    return FailureMessage(Error(StatusCode::kMismatch, label_, " was imported, but in the recipe ",
-                                R"("gradient" the workers hold the weights. Load the file into )",
-                                "the model instead, and choose another job name"));
-  }
-  wire::SettingsT asked = *hello.job->settings;
-  const bool seated = !asked.federated;
-  if (hello.any_lookahead && spec.settings) asked.lookahead = spec.settings->lookahead;
-  if (same.ok() && spec.settings) same = CheckSameSettings(asked, *spec.settings);
-  if (same.ok() && !policy_->has_seats())
-    same = state_->clients().CheckSameExtras(hello.job->extras);
-  if (!same.ok()) {
-    return FailureMessage(Error(same.code(), label_, " differs: ", same.message(),
-                                ". Run the same model and settings on every worker, choose another "
-                                R"(job name, or set if_exists to "replace")"));
-  }
+  if (const Status belongs = CheckBelongs(hello, *state_, label_); !belongs.ok())
+    return FailureMessage(belongs);
+  const bool seated = !hello.job->settings->federated;
   const bool has_first = state_->incomplete() && snapshots_.Matches(hello.hash, portion);
   if (Response refusal = seated ? roster_.Admit(hello, has_first, effects) : Response())
     return refusal;
-  if (!spec.settings) {
+  if (!state_->spec().settings) {
     Result<Record> claimed =
         state_->Claim(*hello.job->settings, seated ? std::vector<float>() : hello.job->extras);
     if (!claimed.ok()) return FailureMessage(claimed.status());
@@ -170,19 +138,7 @@ Job::Response Job::OnHello(const wire::HelloT& hello, const Portion& portion, Ef
     policy_ = RoundPolicy::For(*state_, roster_);
   }
 
-  wire::WelcomeT welcome;
-  welcome.revision = kProtocolRevision;
-  welcome.run = spec.run;
-  welcome.generation = spec.generation;
-  welcome.epoch = state_->ledger().epoch;
-  welcome.round = state_->round();
-  welcome.untrained = !state_->ledger().trained;
-  welcome.behind = state_->ledger().behind;
-  if (hello.any_lookahead) welcome.lookahead = asked.lookahead;
-  if (seated)
-    welcome.rank_pushed_until = state_->seats().at(hello.worker->rank()).rank_pushed_until;
-  if (state_->ledger().cadence) welcome.cadence = Box(*state_->ledger().cadence);
-  welcome.guard = Box(state_->guard());
+  wire::WelcomeT welcome = WelcomeFor(hello, *state_);
   welcome.waits = state_->incomplete() && !has_first && hello.job->generation == 0;
   if (welcome.waits) stub_filler_.Demand(/*whole=*/false);
   if (!state_->stubs().empty()) welcome.lack = Box(stub_filler_.Describe());
@@ -207,7 +163,7 @@ Job::Response Job::CheckReplica(std::uint64_t epoch, std::uint64_t base,
              ", but the store ends at round ", state_->round(), ". Is it an old copy?");
     effects.journal.emplace_back(wire::GapT());
     lost_ = true;
-    waiters_.clear();
+    waiters_.Clear();
     return wire::StaleT();
   }
   if (!policy_->Recognize(worker)) return FailureMessage(Roster::Fenced(worker));
@@ -247,7 +203,7 @@ Job::Response Job::OnPush(const Origin& origin, const wire::PushT& push, Frames 
       Take(std::move(*parsed), effects);
     } else if (std::optional<HeldPush> whole = assembler_.Add(std::move(*parsed), portion)) {
       Take(std::move(*whole), effects);
-      for (auto& [key, waiter] : waiters_) waiter.unassembled &= key.first != worker.rank();
+      waiters_.NoteAssembled(worker.rank());
       Answer(effects);
     } else {
       unassembled = true;
@@ -269,13 +225,14 @@ void Job::Take(HeldPush push, Effects& effects) {
 
 // Their senders then find by a ping that they are not held, and ask again.
 void Job::DropUselessParts() {
+  if (assembler_.empty()) return;
   assembler_.Drop([this](const wire::PushT& push) {
     const wire::SeatT& seat = state_->seats().at(push.worker->rank());
     return seat.left || seat.incarnation != push.worker->incarnation() ||
            state_->HasCounted(push) || policy_->Judge(push) != RoundPolicy::Intake::kTake;
   });
-  std::erase_if(waiters_, [this](const auto& entry) {
-    return entry.second.unassembled && !assembler_.Has(entry.second.worker, entry.second.portion);
+  waiters_.TakeIf([this](const Waiter& each) {
+    return each.unassembled && !assembler_.Has(each.worker, each.portion);
   });
 }
 
@@ -295,13 +252,9 @@ Job::Response Job::OnCatchUp(const Origin& origin, const wire::CatchUpT& catch_u
 }
 
 Job::Response Job::Await(Waiter waiter) {
-  if (!waiter.unassembled && waiter.until <= state_->round()) return OutcomeFor(waiter);
-  if (waiters_.size() >= kMaxWaitingHosts) return WaitMessage("the round to end");
-  Waiter& current = waiters_[{policy_->KeyOf(waiter.worker), waiter.portion.part().index()}];
-  if (current.worker.incarnation() != waiter.worker.incarnation() ||
-      current.origin.id <= waiter.origin.id) {
-    current = std::move(waiter);
-  }
+  if (waiter.IsDueAt(state_->round())) return OutcomeFor(waiter);
+  const std::uint64_t key = policy_->KeyOf(waiter.worker);
+  if (!waiters_.Add(key, std::move(waiter))) return WaitMessage("the round to end");
   return {};
 }
 
@@ -311,11 +264,9 @@ Job::Response Job::OnPing(const Origin& origin, const wire::PingT& ping, const P
   pong.paused = state_->ledger().paused;
   pong.deposit_until = deposit_requests_.WantedFrom(*ping.worker);
   pong.buffers_wanted = buffers_.WantedFrom(ping.worker->rank());
-  const auto waiter = waiters_.find({policy_->KeyOf(*ping.worker), portion.part().index()});
-  if (policy_->Recognize(*ping.worker) && waiter != waiters_.end() &&
-      waiter->second.worker.incarnation() == ping.worker->incarnation() &&
-      waiter->second.origin.id == ping.awaited) {
-    waiter->second.origin.peer = origin.peer;  // The worker may have reconnected.
+  Waiter* const waiter = waiters_.Find(policy_->KeyOf(*ping.worker), portion, ping);
+  if (policy_->Recognize(*ping.worker) && waiter != nullptr) {
+    waiter->origin.peer = origin.peer;  // The worker may have reconnected.
     rewind_vote_.Veto(ping.worker->rank());
     pong.holding = true;
     pong.missing = policy_->Missing(Roster::kMissingRanksNamed);
@@ -323,16 +274,12 @@ Job::Response Job::OnPing(const Origin& origin, const wire::PingT& ping, const P
   return pong;
 }
 
-void Job::DropWaiters(std::uint32_t rank) {
-  waiters_.erase(waiters_.lower_bound({rank, 0}), waiters_.lower_bound({rank + 1, 0}));
-}
-
 Job::Response Job::OnLeave(const wire::LeaveT& leave, const Portion& portion, Effects& effects) {
   if (const wire::SeatT* const seat = roster_.Renew(*leave.worker)) {
     const bool orderly = leave.finished || leave.interrupted;
     if (orderly && !roster_.NoteReadyToLeave(*seat, portion.part()))
       return WaitMessage("the other ranks of this island to close");
-    DropWaiters(seat->rank);
+    waiters_.Drop(seat->rank);
     roster_.Leave(*seat, leave, effects);
   }
   return wire::DoneT{.last = roster_.Members().empty()};
@@ -366,13 +313,14 @@ Job::Response Job::OnControl(const wire::ControlT& control, Effects& effects) {
       LogInfo(label_, pause ? ": paused" : ": resumed", " at round ", state_->round());
       break;
     case wire::Order::Stop:
+      brake_.StopAt(control.round);
+      break;
     case wire::Order::Proceed:
-      stop_round_ = control.round;
-      stop_for_ = control.order == wire::Order::Stop ? kLongestStop : Millis(0);
+      brake_.Proceed();
       break;
     case wire::Order::Remove:
       if (!policy_->has_seats()) break;
-      DropWaiters(control.rank);
+      waiters_.Drop(control.rank);
       roster_.Remove(control.rank, effects);
   }
   return wire::DoneT();
@@ -405,10 +353,7 @@ Job::Response Job::OnVote(const wire::VoteT& vote) {
 
 void Job::Advance(Effects& effects) {
   const auto can_end = [this] {
-    // A stop brings the shards level, so it lets even a paused one reach its round.
-    const bool stands =
-        stop_for_ > Millis(0) ? state_->open_round() >= stop_round_ : state_->ledger().paused;
-    return !stands && !pinning_ && !lost_ && failure_.ok() && policy_->IsOver() &&
+    return !brake_.HoldsRounds() && !pinning_ && !lost_ && failure_.ok() && policy_->IsOver() &&
            !stub_filler_.HoldsRounds();
   };
   DropUselessParts();
@@ -426,13 +371,13 @@ void Job::Advance(Effects& effects) {
 }
 
 void Job::Answer(Effects& effects) {
-  std::erase_if(waiters_, [&](const auto& entry) {
-    const Waiter& waiter = entry.second;
-    if (failure_.ok() && (waiter.unassembled || waiter.until > state_->round())) return false;
+  const auto due = [&](const Waiter& each) {
+    return !failure_.ok() || each.IsDueAt(state_->round());
+  };
+  for (const Waiter& waiter : waiters_.TakeIf(due)) {
     effects.replies.push_back(
         {waiter.origin, failure_.ok() ? OutcomeFor(waiter) : FailureMessage(failure_)});
-    return true;
-  });
+  }
 }
 
 Message Job::OutcomeFor(const Waiter& waiter, bool handed_back) {

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
 #include <memory>
 #include <set>
 #include <string>
@@ -9,6 +8,7 @@
 #include "gradwire/base/clock.h"
 #include "gradwire/ps_server/journal/history.h"
 #include "gradwire/ps_server/journal/job_name.h"
+#include "gradwire/ps_server/rounds/brake.h"
 #include "gradwire/ps_server/rounds/buffer_averager.h"
 #include "gradwire/ps_server/rounds/deposit_requests.h"
 #include "gradwire/ps_server/rounds/meter.h"
@@ -17,6 +17,7 @@
 #include "gradwire/ps_server/rounds/round_policy.h"
 #include "gradwire/ps_server/rounds/snapshots.h"
 #include "gradwire/ps_server/rounds/stub_filler.h"
+#include "gradwire/ps_server/rounds/waiters.h"
 
 namespace gradwire {
 
@@ -71,18 +72,6 @@ class Job {
   void Report(wire::JobStatusT& status) const;
 
  private:
-  // A request that is answered once the shard reaches round `until`.
-  struct Waiter {
-    Origin origin;
-    Portion portion;
-    wire::Identity worker;
-    std::uint64_t base = 0;
-    std::uint64_t until = 0;
-    bool buffers = false;      // A host wants the clients' buffers too.
-    bool unassembled = false;  // Its push waits for the rank's other parts.
-  };
-  using WaiterKey = std::pair<std::uint64_t, std::uint32_t>;  // RoundPolicy::KeyOf, and the part.
-
   // Each returns the response, or nothing if a waiter will get it.
   using Response = std::optional<Message>;
   Response Dispatch(const Origin& origin, Message& request, Effects& effects);
@@ -105,7 +94,6 @@ class Job {
                         Effects& effects);
   void Take(HeldPush push, Effects& effects);
   void DropUselessParts();
-  void DropWaiters(std::uint32_t rank);
   void Advance(Effects& effects);
   void Answer(Effects& effects);
   void CloseRound(Effects& effects);
@@ -127,14 +115,13 @@ class Job {
   DepositRequests deposit_requests_;
   std::unique_ptr<RoundPolicy> policy_;
   PushAssembler assembler_;
-  std::map<WaiterKey, Waiter> waiters_;
+  Waiters waiters_;
+  Brake brake_;
 
   Millis round_age_{0};  // Since the last round closed, while there were members.
   Millis last_round_took_{0};
   std::set<std::uint64_t> newcomers_;
   Millis orphaned_for_{0};
-  std::uint64_t stop_round_ = 0;  // No round from this one on closes, for so long.
-  Millis stop_for_{0};
   Status failure_;
   bool lost_ = false;
   bool pinning_ = false;

@@ -17,6 +17,7 @@ class PushAssembler {
   // Returns the rank's whole push if this was the last part that it lacked.
   std::optional<HeldPush> Add(HeldPush push, const Portion& portion);
 
+  [[nodiscard]] bool empty() const { return by_rank_.empty(); }
   [[nodiscard]] bool Has(const wire::Identity& worker, const Portion& portion) const;
 
   // Forgets the parts of each rank for one of whose pushes `useless` is true.

@@ -61,7 +61,8 @@ Result<bool> DepositClient::Put(std::uint64_t generation, std::uint64_t round,
   std::vector<float> packed = PackExtras(extras);
   GRADWIRE_LET(parcel, Wrap(weights, packed));
   ThreadPool pool(1);
-  GRADWIRE_LET(transfers, TransfersOf(client_->rpc(), parcel.model, parcel.tensors, {}, pool));
+  GRADWIRE_LET(transfers, TransfersOf(client_->rpc(), client_->driver().NewSeed(), parcel.model,
+                                      parcel.tensors, {}, pool));
   wire::UploadT upload;
   upload.purpose = wire::Purpose::Replace;
   upload.founders = Box(wire::Founders());
@@ -84,7 +85,8 @@ Result<std::optional<Extras>> DepositClient::Fetch(const Listing& listing,
   if (guessed.size() == listing.extras_floats) CopyFloats(guessed, packed.span());
   GRADWIRE_LET(parcel, Wrap(weights, packed.span()));
   ThreadPool pool(1);
-  GRADWIRE_LET(transfers, TransfersOf(client_->rpc(), parcel.model, parcel.tensors, {}, pool));
+  GRADWIRE_LET(transfers, TransfersOf(client_->rpc(), client_->driver().NewSeed(), parcel.model,
+                                      parcel.tensors, {}, pool));
   const auto open = [&](Transfer& t) {
     return t.Open(listing.epochs[t.shard()], /*observer=*/true);
   };

@@ -195,10 +195,11 @@ Task<> Transfer::Fetch(std::string quantization) {
   co_return true;
 }
 
-Result<std::vector<Transfer>> TransfersOf(RpcClient& rpc, const Model& model, const Slices& tensors,
-                                          const Slices& decay_momentum, ThreadPool& pool) {
+Result<std::vector<Transfer>> TransfersOf(RpcClient& rpc, std::uint64_t seed, const Model& model,
+                                          const Slices& tensors, const Slices& decay_momentum,
+                                          ThreadPool& pool) {
   GRADWIRE_LET(shares, LayOut(model, static_cast<std::uint32_t>(rpc.shards())));
-  const std::uint64_t id = Random(FreshSeed()).NextId();
+  const std::uint64_t id = Random(seed).NextId();
   std::vector<Transfer> transfers;
   transfers.reserve(shares.size());
   for (Share& share : shares) {

@@ -92,9 +92,10 @@ class Transfer {
 };
 
 // One for each shard, for a client that is no worker. `tensors` has a span for each of the model's,
-// and so has `decay_momentum` unless it is empty.
-Result<std::vector<Transfer>> TransfersOf(RpcClient& rpc, const Model& model, const Slices& tensors,
-                                          const Slices& decay_momentum, ThreadPool& pool);
+// and so has `decay_momentum` unless it is empty. No other client may have this `seed`.
+Result<std::vector<Transfer>> TransfersOf(RpcClient& rpc, std::uint64_t seed, const Model& model,
+                                          const Slices& tensors, const Slices& decay_momentum,
+                                          ThreadPool& pool);
 
 // Stages on all shards, and only then commits. `replaces` has a generation for each.
 Task<> UploadAll(std::vector<Transfer>& transfers, wire::UploadT upload,

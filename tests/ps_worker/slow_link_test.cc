@@ -142,7 +142,7 @@ class SlowLinks : public ::testing::Test {
         RpcOptions{.servers = {"a:1", "b:1"}, .job = "j", .observer = true, .timeout = kTimeout});
     Slices tensors;
     for (const Parameter& each : ParametersOf(client)) tensors.push_back(each.values);
-    client.transfers = *TransfersOf(*client.rpc, ModelOf(client), tensors, {}, pool);
+    client.transfers = *TransfersOf(*client.rpc, FreshSeed(), ModelOf(client), tensors, {}, pool);
     return client;
   }
 

@@ -70,6 +70,7 @@ struct Report {
   std::uint64_t rounds_before_weights = 0;  // Those closed while shard 0 was still owed some.
   std::uint64_t lead = 0;  // The most steps that rank 0 was ahead of the last rank.
 
+  bool operator==(const Report&) const = default;
   void operator+=(const Report& other) {
     crashes += other.crashes;
     reseeds += other.reseeds;

@@ -25,6 +25,11 @@ TEST_P(SimulatorTest, KeepsEveryInvariant) {
 
 INSTANTIATE_TEST_SUITE_P(Seeds, SimulatorTest, ::testing::Values(0, 150, 300));
 
+TEST(Simulator, ReplaysASeed) {
+  for (std::uint64_t seed = 30; seed < 70; ++seed)
+    EXPECT_EQ(Simulate(Scenario::FromSeed(seed)), Simulate(Scenario::FromSeed(seed))) << seed;
+}
+
 TEST(Simulator, ResumesWithTheSameBitsFromAStateSavedJustAfterAnEdit) {
   for (const int local_steps : {1, 3, 6}) {
     for (std::uint64_t seed = 0; seed < 12; ++seed) {
