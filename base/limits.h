@@ -22,6 +22,7 @@ inline constexpr std::uint32_t kMaxShards = 1024;
 inline constexpr std::uint32_t kMaxWorkers = 4096;
 inline constexpr std::uint32_t kMaxParts = 1024;
 inline constexpr std::size_t kMaxNoteBytes = 1024;
+inline constexpr std::size_t kMaxProfileBytes = std::size_t{4} << 20;
 inline constexpr std::uint32_t kMaxEchoBytes = 4 << 20;
 inline constexpr double kMaxWeight = 1e6;
 inline constexpr std::uint32_t kMaxClients = 1'000'000;

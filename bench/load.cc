@@ -241,6 +241,7 @@ int main(int argc, char** argv) {
   app.add_option("--elements", a.elements, "The model's parameters");
   app.add_option("--density", a.worker.density);
   app.add_option("--weight-decay", a.weight_decay);
+  app.add_option("--screening", a.worker.screening);
   app.add_option("--rounds", a.rounds);
   app.add_option("--pause", a.pause, "Seconds between rounds, in which real workers would compute")
       ->check(CLI::Range(0.0, 60.0));

@@ -1,6 +1,7 @@
-"""One shard under the load generator: more workers, more parameters, and a checkpoint."""
+"""One shard under the load generator: more workers, more parameters, a checkpoint, screening."""
 
 import argparse
+import itertools
 import json
 import os
 import re
@@ -46,7 +47,12 @@ def rounds_in_checkpoints(log: str, rounds: int) -> list[bool]:
 
 
 def run(
-    workers: int, size: int, rounds: int, decay: float = 0, flags: Sequence[object] = ()
+    workers: int,
+    size: int,
+    rounds: int,
+    decay: float = 0,
+    flags: Sequence[object] = (),
+    screening: str = "faults",
 ) -> Run:
     env = {"GRADWIRE_TOKEN": new_token()}
     rounds += SETTLING_ROUNDS
@@ -58,7 +64,8 @@ def run(
     with tempfile.TemporaryDirectory() as folder, fleet(Path(folder), 1, **options) as shards:
         job = ["--servers", servers(shards), "--job", "load", "--elements", size]
         pace = ["--workers", workers, "--rounds", rounds, "--pause", PAUSE_SECONDS]
-        output = output_of(LOAD, *job, *pace, "--weight-decay", decay, env=env)
+        settings = ["--weight-decay", decay, "--screening", screening]
+        output = output_of(LOAD, *job, *pace, *settings, env=env)
         checkpointing = rounds_in_checkpoints(shards[0].log(), rounds)
     kept = json.loads(output)[SETTLING_ROUNDS:]
     return Run(
@@ -106,9 +113,20 @@ def checkpoint(rounds: int) -> None:
         calm = slow
 
 
+def screening_cost() -> None:
+    """The settings take turns, so that a drift in the machine's speed falls on all alike."""
+    table = Table("scale-screening", "Workers", "Off, ms", "The default, % more", "Robust, % more")
+    for workers in (4, 16, 64):
+        medians: dict[str, list[float]] = {"off": [], "faults": [], "robust": []}
+        for _, screening in itertools.product(range(5), medians):
+            medians[screening].append(run(workers, ELEMENTS, 40, screening=screening).median)
+        off, *others = map(statistics.median, medians.values())
+        table.add(workers, off, *(f"{100 * (each / off - 1):.1f}" for each in others))
+
+
 def main(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="./dev bench scale", description=__doc__)
-    parts = ["workers", "size", "checkpoint"]
+    parts = ["workers", "size", "checkpoint", "screening"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--workers", nargs="+", type=int, default=[1, 4, 16, 64, 128, 256])
     parser.add_argument("--rounds", type=int, default=1500, help="of the part about checkpoints")
@@ -123,3 +141,5 @@ def main(arguments: Sequence[str]) -> None:
         vary_size()
     if "checkpoint" in args.parts:
         checkpoint(args.rounds)
+    if "screening" in args.parts:
+        screening_cost()

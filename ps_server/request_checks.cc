@@ -43,6 +43,7 @@ Status CheckMerges(const wire::ContributeT& contribute, const Frames& payload) {
 Status CheckWork(const wire::PushT& push) {
   GRADWIRE_TRY(Require(push.steps <= kMaxLocalSteps, "too many steps"));
   GRADWIRE_TRY(Require(push.note.size() <= kMaxNoteBytes, "too long a note"));
+  GRADWIRE_TRY(Require(push.moments.size() <= kMaxProfileBytes, "too long a profile"));
   return Require(IsWeight(push.weight) && push.pace >= 0.5 / kMaxLocalSteps && push.pace <= 1 &&
                      push.step_seconds >= 0 && push.step_seconds <= kMaxSeconds,
                  "an impossible weight or pace");

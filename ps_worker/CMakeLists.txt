@@ -7,7 +7,8 @@ gradwire_component(worker
 if(GRADWIRE_TORCH)
   add_library(gradwire_torch STATIC
     torch/archive.cc torch/decentralized_optimizer.cc torch/lending.cc torch/optimizer.cc
-    torch/placement.cc torch/plain_state.cc torch/rendezvous.cc torch/replicas.cc)
+    torch/placement.cc torch/plain_state.cc torch/rendezvous.cc torch/replicas.cc
+    torch/second_moments.cc)
   add_library(gradwire::torch ALIAS gradwire_torch)
   target_link_libraries(gradwire_torch PUBLIC gradwire::worker gradwire::collectives gradwire::libtorch
                         PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)

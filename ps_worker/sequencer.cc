@@ -293,6 +293,23 @@ void Sequencer::Align(const Stance& agreed) {
   recipe_->SetStepsDue(agreed.steps_due);
 }
 
+// A profile goes with the last round of a period, and the mean is taken just before the next.
+bool Sequencer::pools_moments() {
+  const std::uint64_t period = session_.config().pooling_rounds;
+  return period > 0 && next_step().moves_weights && stats().round + 1 >= period &&
+         (stats().round + 1) % period <= 1;
+}
+
+Result<MomentChanges> Sequencer::PoolMoments(RowMeans means) {
+  GRADWIRE_TRY(runtime_.CheckOpen());
+  if (!pools_moments()) return MomentChanges();
+  GRADWIRE_TRY(Settle());
+  const WorkerConfig& config = session_.config();
+  if (config.is_first_part() && (session_.round() + 1) % config.pooling_rounds == 0)
+    recipe_->OfferMoments(ProfileOf(means));
+  return ChangesToward(recipe_->TakeMoments(), means);
+}
+
 Result<Bytes> Sequencer::Notes() {
   GRADWIRE_TRY(runtime_.CheckOpen());
   const wire::SettingsT& settings = session_.config().settings;

@@ -9,6 +9,7 @@
 #include "gradwire/ps_worker/sharing/averager.h"
 #include "gradwire/ps_worker/sharing/backfill.h"
 #include "gradwire/ps_worker/sharing/state_sync.h"
+#include "gradwire/schema/moments.h"
 
 namespace gradwire {
 
@@ -40,6 +41,8 @@ class Sequencer final : private Rounds {
   Status Prepare();
   [[nodiscard]] Stance stance() const;
   void Align(const Stance& agreed);
+  [[nodiscard]] bool pools_moments();
+  Result<MomentChanges> PoolMoments(RowMeans means);
   Result<Bytes> Notes();
   Status SetNote(Bytes note);
   Result<bool> Checkpoint();

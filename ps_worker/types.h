@@ -157,6 +157,7 @@ struct WorkerState {
   // The fields of a Cadence in job.fbs. All are 0 in a state that is older than those.
   std::array<std::uint64_t, 5> cadence = {};
   float workers = 0;  // How many equal ones the job last amounted to, if that is known.
+  std::vector<std::uint8_t> moments = {};  // Pooled in the last round, and yet to be taken.
 };
 
 }  // namespace gradwire

@@ -160,6 +160,10 @@ Status Worker::Flush() { return impl_->Published(impl_->Flush()); }
 Status Worker::Prepare() { return impl_->Published(impl_->Prepare()); }
 Stance Worker::stance() const { return impl_->stance(); }
 void Worker::Align(const Stance& agreed) { impl_->Align(agreed); }
+bool Worker::pools_moments() const { return impl_->pools_moments(); }
+Result<MomentChanges> Worker::PoolMoments(RowMeans means) {
+  return impl_->Published(impl_->PoolMoments(means));
+}
 Status Worker::SetNote(Bytes note) { return impl_->Published(impl_->SetNote(std::move(note))); }
 Result<Bytes> Worker::Notes() { return impl_->Published(impl_->Notes()); }
 Result<bool> Worker::Checkpoint() { return impl_->Published(impl_->Checkpoint()); }

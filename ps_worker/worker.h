@@ -10,6 +10,7 @@
 #include "gradwire/base/status.h"
 #include "gradwire/ps_worker/options.h"
 #include "gradwire/ps_worker/types.h"
+#include "gradwire/schema/moments.h"
 #include "gradwire/schema/stretch.h"
 
 namespace gradwire {
@@ -78,6 +79,11 @@ class Worker {
   // Every `local_steps` steps it exchanges the change to the parameters and overwrites them. Edits
   // to the `untrained` parameters are kept exactly.
   Status EndLocalStep(std::span<const std::size_t> untrained = {});
+
+  // For an optimizer that keeps second moments, as Adam does. If the first is true just before
+  // EndLocalStep, give the second their means, on the host, and make the changes that it returns.
+  [[nodiscard]] bool pools_moments() const;
+  Result<MomentChanges> PoolMoments(RowMeans means);
 
   // BeginStep, for a trainer that knows its scheme. Step is for kDgc, where it is the whole step,
   // and for kGradient. BeginLocalStep is for kDelta, and tells whether the step moves the weights.

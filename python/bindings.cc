@@ -16,9 +16,9 @@ namespace gradwire {
 namespace {
 
 using Group = std::array<double, 6>;  // The fields of an SgdGroup.
-using Stamp =
-    std::tuple<std::uint64_t, std::uint64_t, std::uint32_t, std::uint64_t, std::uint32_t,
-               std::uint32_t, std::string, std::uint64_t, decltype(WorkerState::cadence), float>;
+using Stamp = std::tuple<std::uint64_t, std::uint64_t, std::uint32_t, std::uint64_t, std::uint32_t,
+                         std::uint32_t, std::string, std::uint64_t, decltype(WorkerState::cadence),
+                         float, nb::bytes>;
 using PackedStance = std::tuple<std::uint64_t, std::uint32_t, bool, bool>;
 using Spec = std::tuple<std::string, Shape, bool>;  // A Parameter without its values.
 using SavedTensor = std::tuple<std::string, Shape, std::map<std::string, Input>>;
@@ -191,6 +191,20 @@ class BoundWorker {
     return views;
   }
 
+  // `means` has so many `rows` of each parameter. If there are changes, it gets the scales.
+  [[nodiscard]] bool PoolMoments(const std::vector<std::size_t>& rows, const Array& means,
+                                 const Array& additions) const {
+    std::vector<std::span<const float>> spans;
+    spans.reserve(rows.size());
+    const float* next = means.data();
+    for (const std::size_t count : rows)
+      spans.emplace_back(std::exchange(next, next + count), count);
+    const MomentChanges changes = ValueOf(OnStream([&] { return worker_->PoolMoments(spans); }));
+    std::ranges::copy(changes.scales, means.data());
+    std::ranges::copy(changes.additions, additions.data());
+    return !changes.scales.empty();
+  }
+
   // For each tensor, its name, its shape, and the views of its arrays by name.
   [[nodiscard]] std::tuple<Stamp, nb::typed<nb::list, nb::any>> Save() const {
     const WorkerState state = ValueOf(OnStream([&] { return worker_->State(); }));
@@ -204,15 +218,18 @@ class BoundWorker {
       tensors.append(nb::make_tuple(tensor.name, tensor.shape, views));
     }
     return {{state.run, state.round, state.rank, state.incarnation, state.local_steps,
-             state.skipped_steps, state.method, state.missed_rounds, state.cadence, state.workers},
+             state.skipped_steps, state.method, state.missed_rounds, state.cadence, state.workers,
+             nb::bytes(state.moments.data(), state.moments.size())},
             tensors};
   }
 
   [[nodiscard]] bool Load(const Stamp& stamp, const std::vector<SavedTensor>& tensors) const {
     WorkerState state;
+    nb::bytes moments;
     std::tie(state.run, state.round, state.rank, state.incarnation, state.local_steps,
-             state.skipped_steps, state.method, state.missed_rounds, state.cadence, state.workers) =
-        stamp;
+             state.skipped_steps, state.method, state.missed_rounds, state.cadence, state.workers,
+             moments) = stamp;
+    state.moments.assign(moments.c_str(), moments.c_str() + moments.size());
     for (const auto& [name, shape, arrays] : tensors) {
       TensorState& tensor = state.tensors.emplace_back(TensorState{name, shape});
       for (const auto& [key, array] : kStateArrays) {
@@ -355,6 +372,8 @@ void BindWorker(nb::module_& module) {
            [](W w, const Array& values) {
              Raise(w.OnStream([&] { return w->AverageGradients(SpanOf(values)); }));
            })
+      .def("pools_moments", [](W w) { return w->pools_moments(); })
+      .def("pool_moments", &BoundWorker::PoolMoments)
       .def("shared_weights", &BoundWorker::SharedWeights)
       .def("take_shared_weights", [](W w) { w.Call(&Worker::TakeSharedWeights); })
       .def("note_saved", [](W w) { w->NoteSaved(); })

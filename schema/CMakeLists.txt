@@ -9,7 +9,7 @@ add_custom_command(
 
 gradwire_component(schema
   SOURCES ${headers} extras.cc guard.cc hyper.cc layout.cc message.cc model.cc pages.cc round_plan.cc settings.cc status_report.cc
-          buffers.cc codec_settings.cc parts.cc stub.cc
+          buffers.cc codec_settings.cc moments.cc parts.cc stub.cc
   PUBLIC gradwire::compression
   PRIVATE nlohmann_json::nlohmann_json)
 target_include_directories(gradwire_schema SYSTEM PUBLIC

@@ -99,6 +99,8 @@ GRADWIRE_OPTION(outer_eps, std::optional<double>, 1e-8, kJob, kDelta, From(v, 1e
 GRADWIRE_OPTION(overlap, std::optional<bool>, {}, kOwn, kDelta | kTrainers, Any(),
     "Exchanges while stepping.")
 GRADWIRE_OPTION(share_buffers, bool, true, kOwn, kAll, Any(), "Averages the model's buffers.")
+GRADWIRE_OPTION(share_moments, bool, true, kOwn, kTrainers, Any(),
+    "Pools the second moments of an adaptive optimizer.")
 GRADWIRE_OPTION(share_frozen, std::optional<bool>, {}, kOwn, kAll, Any(),
     "Whether the shards get frozen parameters. Unset: only when needed.")
 GRADWIRE_FIELD(OptimizerTraits optimizer)

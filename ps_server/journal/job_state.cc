@@ -208,8 +208,9 @@ Result<HeldPush> JobState::ParsePush(const wire::PushT& push, std::uint64_t into
     return Error(StatusCode::kCorrupt, "a pass has a payload");
   if (federated() != nullptr) GRADWIRE_TRY(clients_.Check(push, *federated()));
   Update::Size size;
+  const bool screens = spec_.settings->screening != wire::Screening::Off;
   GRADWIRE_LET(update, Update::Parse(std::move(payload), portion.Of(weights_.share().block_sizes),
-                                     pool_, &size));
+                                     pool_, screens ? &size : nullptr));
   if (update.has_edits() && !rule_->traits().takes_edits)
     return Error(StatusCode::kCorrupt, "this kind of job takes no edits");
   HeldPush parsed{{}, std::move(update), size};

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "gradwire/schema/moments.h"
+
 namespace gradwire {
 namespace {
 
@@ -45,13 +47,17 @@ double EffectiveWorkers(Pushes pushes) {
 std::unique_ptr<wire::WorkforceT> WorkforceOf(Pushes pushes) {
   auto all = std::make_unique<wire::WorkforceT>();
   if (!AreEqual(pushes)) all->workers = static_cast<float>(EffectiveWorkers(pushes));
+  std::vector<ByteView> profiles;
   for (const wire::PushT* const each : pushes) {
+    if (each->hyper && !each->moments.empty()) profiles.emplace_back(each->moments);
     const float seconds = each->step_seconds;
     if (seconds > 0 && (all->quickest_seconds == 0 || seconds < all->quickest_seconds))
       all->quickest_seconds = seconds;
     all->notes.insert(all->notes.end(), each->note.begin(), each->note.end());
   }
-  if (all->workers == 0 && all->quickest_seconds == 0 && all->notes.empty()) return nullptr;
+  all->moments = MeanOfProfiles(profiles);
+  if (all->workers == 0 && all->quickest_seconds == 0 && all->notes.empty() && all->moments.empty())
+    return nullptr;
   return all;
 }
 

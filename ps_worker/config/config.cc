@@ -52,6 +52,15 @@ Status SetJob(const WorkerOptions& options, WorkerConfig& config) {
   return {};
 }
 
+// Pooling after every step does no better than after 32, and two workers gain nothing from it. A
+// stranger's profile could slow any row.
+std::uint64_t PoolingRounds(const wire::SettingsT& settings, std::uint32_t workers) {
+  constexpr std::uint64_t kSteps = 32;
+  const bool pools = workers > 2 && settings.plan != wire::Plan::Sparse &&
+                     settings.screening != wire::Screening::Robust;
+  return pools ? (kSteps + settings.local_steps - 1) / settings.local_steps : 0;
+}
+
 Status SetExtras(const WorkerOptions& options, WorkerConfig& config) {
   config.share_buffers = options.share_buffers;
   config.device = options.device;
@@ -126,6 +135,7 @@ Result<WorkerConfig> WorkerConfig::From(const WorkerOptions& options,
   config.rank = launch.rank;
   config.world_size = launch.world_size;
   GRADWIRE_TRY(CheckOwnOptions(options, settings));
+  if (options.share_moments) config.pooling_rounds = PoolingRounds(settings, config.world_size);
   config.threads = std::min<std::int64_t>(options.threads.value_or(1), Allowance::Read().cores);
   config.timeout = FromSeconds(options.timeout);
   config.round_timeout = FromSeconds(options.round_timeout);

@@ -116,6 +116,10 @@ class Recipe {
   // Between exchanges: the next push carries it.
   void SetNote(Bytes note) { prepared_.note = std::move(note); }
 
+  // Between exchanges: the next push carries a profile, and the pooled one comes back with it.
+  void OfferMoments(Bytes profile) { prepared_.moments = std::move(profile); }
+  Bytes TakeMoments() { return std::exchange(pooled_moments_, {}); }
+
   // Whether some of them, or of earlier ones, have been in no push.
   [[nodiscard]] virtual bool has_steps_to_push() const { return false; }
 
@@ -226,6 +230,7 @@ class Recipe {
   std::uint64_t prepared_elements_ = 0;
   std::uint64_t own_rounds_ = 0;  // Those that the trainer took part in, also before a restart.
   std::uint32_t fitting_steps_ = 0;
+  Bytes pooled_moments_;
   WorkerStats stats_;
 };
 

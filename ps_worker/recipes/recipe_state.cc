@@ -49,7 +49,8 @@ WorkerState Recipe::Save() const {
                     missed_rounds(),
                     {cadence_.round(), cadence_.steps(), cadence_.former_local_steps(),
                      cadence_.local_steps(), cadence_.fitted() ? 1U : 0U},
-                    rates_.workers};
+                    rates_.workers,
+                    pooled_moments_};
   for (const std::size_t t : session_->tensors()) {
     TensorState& tensor = state.tensors.emplace_back(StateOf(t));
     if (edits_) tensor.edit_marks = edits_->marks(t);
@@ -150,6 +151,7 @@ void Recipe::Restore(const WorkerState& state, Arrays arrays) {
 }
 
 void Recipe::ClearUnsent() {
+  pooled_moments_.clear();
   Slices written;
   for (std::size_t t = 0; t < parameters_.size(); ++t) {
     const TensorState own = StateOf(t);
@@ -166,6 +168,7 @@ void Recipe::RestoreUnsent(const WorkerState& state) {
                   &TensorState::anchor, &TensorState::pending, &TensorState::codec_state});
   SetLocalSteps({state.local_steps, state.skipped_steps});
   if (state.workers >= 1 && state.workers <= kMaxWorkers) rates_.workers = state.workers;
+  pooled_moments_ = state.moments;
 }
 
 Task<Recipe::Loaded> Recipe::Load(const WorkerState& state) {

@@ -150,7 +150,7 @@ Task<Message> ShardLink::Push(wire::PushT push, Frames update) {
   push.worker = Box(*hello_.worker);
   push.epoch = welcome_->epoch;
   push.base = replica().round();
-  if (shard_ != 0) push.note.clear();
+  if (shard_ != 0) push.note = push.moments = {};
   Message request(std::move(push), std::move(update));
   request.header.report = std::move(report_);
   sent_until_ = round + 1;

@@ -34,6 +34,12 @@ torch::Tensor TensorOf(std::span<const Number> values) {
   return tensor;
 }
 
+Bytes BytesIn(const c10::IValue& tensor) {
+  const torch::Tensor bytes = tensor.toTensor().cpu();
+  const std::uint8_t* const data = bytes.data_ptr<std::uint8_t>();
+  return {data, data + bytes.numel()};
+}
+
 }  // namespace
 
 void WriteArchive(const SavedWorker& saved, torch::serialize::OutputArchive& archive) {
@@ -53,6 +59,7 @@ void WriteArchive(const SavedWorker& saved, torch::serialize::OutputArchive& arc
   header.push_back(std::bit_cast<std::int32_t>(state.workers));
   archive.write("gradwire", c10::IValue(header));
   archive.write("method", c10::IValue(state.method));
+  archive.write("moments", c10::IValue(TensorOf<std::uint8_t>(state.moments)));
   for (std::size_t i = 0; i < state.tensors.size(); ++i) {
     const TensorState& tensor = state.tensors[i];
     std::vector<c10::IValue> fields = {tensor.name, tensor.shape};
@@ -86,6 +93,7 @@ Result<SavedWorker> ReadArchive(torch::serialize::InputArchive& archive) {
                     {},
                     static_cast<std::size_t>(header[kGroups])};
   if (archive.try_read("method", value)) saved.state.method = value.toStringRef();
+  if (archive.try_read("moments", value)) saved.state.moments = BytesIn(value);
   saved.state.missed_rounds = static_cast<std::uint64_t>(header[kMissedRounds]);
   std::copy(header.begin() + kCadence, header.begin() + kWorkers, saved.state.cadence.begin());
   saved.state.workers = std::bit_cast<float>(static_cast<std::int32_t>(header[kWorkers]));
@@ -102,9 +110,7 @@ Result<SavedWorker> ReadArchive(torch::serialize::InputArchive& archive) {
   for (std::int64_t i = 0; i < header[kBuffers]; ++i) {
     archive.read(Cat("buffer", i), value);
     const auto& fields = value.toTupleRef().elements();
-    const torch::Tensor bytes = fields.at(1).toTensor().cpu();
-    const std::uint8_t* const data = bytes.data_ptr<std::uint8_t>();
-    saved.buffers.push_back({fields.at(0).toStringRef(), {}, {}, {data, data + bytes.numel()}});
+    saved.buffers.push_back({fields.at(0).toStringRef(), {}, {}, BytesIn(fields.at(1))});
   }
   return saved;
 }

@@ -16,6 +16,7 @@
 #include "gradwire/ps_worker/torch/placement.h"
 #include "gradwire/ps_worker/torch/plain_state.h"
 #include "gradwire/ps_worker/torch/rendezvous.h"
+#include "gradwire/ps_worker/torch/second_moments.h"
 
 namespace gradwire {
 namespace {
@@ -222,6 +223,7 @@ void Optimizer::TakeStep(const Groups& groups, std::optional<float> scale,
   if (order->source != StepSource::kOwnGradients) return;
   AdjustRates(*order);
   StepMasters(*inner_, *replicas_, groups, scale.value_or(1), closure, loss);
+  Throw(PoolSecondMoments(*inner_, *replicas_, groups, *worker_));
   if (next.moves_weights)
     return Update([&] { return worker_->EndLocalStep(Untrained(*replicas_, groups)); });
   replicas_->Stage();

@@ -153,6 +153,16 @@ class IslandWorker:
         self.call(lambda worker: worker.average_gradients(as_array(flat)) if first else None)
         self.island.broadcast([flat])
 
+    def pools_moments(self) -> bool:
+        return bool(self.call(_core.Worker.pools_moments))
+
+    def pool_moments(self, rows: Sequence[int], means: Any, additions: Any) -> bool:
+        both = [from_dlpack(means), from_dlpack(additions)]
+        changed = self.call(lambda worker: worker.pool_moments(rows, *map(as_array, both)))
+        if changed:
+            self.island.broadcast(both)
+        return bool(changed)
+
     def set_momentum(self, position: int, array: Any) -> None:
         self.call(lambda worker: worker.set_momentum(position, array))
 

@@ -26,7 +26,7 @@ def _copies(views: dict[str, memoryview], shape: list[int]) -> dict[str, torch.T
 def save(worker: _core.Worker) -> dict[str, Any]:
     stamp, tensors = worker.save()
     run, round_, rank, incarnation, local_steps, skipped_steps, method, *later = stamp
-    missed, cadence, workers = later
+    missed, cadence, workers, moments = later
     return {
         "version": VERSION,
         "run": f"{run:016x}",
@@ -39,6 +39,7 @@ def save(worker: _core.Worker) -> dict[str, Any]:
         "missed_rounds": missed,
         "cadence": cadence,
         "workers": workers,
+        "moments": moments.hex(),
         "tensors": {name: _copies(views, shape) for name, shape, views in tensors},
         "shapes": {name: shape for name, shape, _ in tensors},
     }
@@ -95,5 +96,6 @@ def load(worker: _core.Worker, state: dict[str, Any]) -> bool:
         state.get("missed_rounds", 0),
         state.get("cadence", [0] * 5),
         state.get("workers", 0),
+        bytes.fromhex(state.get("moments", "")),
     )
     return worker.load(stamp, tensors)

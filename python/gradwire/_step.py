@@ -11,6 +11,7 @@ from gradwire import _core
 from gradwire._clipping import average_gradients
 from gradwire._island_worker import Worker
 from gradwire._local_step import Closure, LocalStep
+from gradwire._moments import pool_moments
 from gradwire._replaced_sgd import ReplacedSgd
 from gradwire._replicas import Replicas, copy_floats
 from gradwire._traits import decays_apart
@@ -116,6 +117,8 @@ class Step(LocalStep):
 
     def _end(self, plan: _core.NextStep) -> None:
         self.replicas.stage()
+        if plan.moves_weights:
+            pool_moments(self.worker, self.optimizer, self.replicas)
         with self.moving_weights(plan.moves_weights):
             try:
                 self.worker.end_local_step(self._untrained() if plan.moves_weights else [])

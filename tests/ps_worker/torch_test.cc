@@ -200,6 +200,46 @@ TEST(LibTorch, ResumesAdamWWithTheSameBits) {
   }
 }
 
+// Each rank has gradients for one element of the bias, and resumes while the moments travel.
+TEST(LibTorch, PoolsSecondMoments) {
+  std::promise<std::string> promise;
+  WorkerOptions options{.world_size = 3};
+  options.rendezvous.publish = [&](const std::string& text) {
+    promise.set_value(text);
+    return Status();
+  };
+  options.rendezvous.fetch = [offer = promise.get_future().share()]() -> Result<std::string> {
+    return offer.get();
+  };
+  const auto train = [](WorkerOptions own, int rank, torch::nn::Linear model) {
+    own.rank = rank;
+    auto inner = NewAdamW(*model);
+    const torch::optim::Optimizer& adamw = *inner;
+    Optimizer optimizer(std::move(inner), *model, own);
+    const auto fit = [&](std::uint64_t until) {
+      while (optimizer.steps() < until) {
+        model->bias.mutable_grad() = torch::eye(30)[rank].clone();
+        optimizer.step();
+      }
+      const auto& state = *adamw.state().at(model->bias.unsafeGetTensorImpl());
+      return dynamic_cast<const torch::optim::AdamWParamState&>(state).exp_avg_sq().clone();
+    };
+    EXPECT_EQ(fit(32)[(rank + 1) % 3].item<float>(), 0);
+    std::stringstream file;
+    torch::save(optimizer, file);
+    const torch::Tensor moment = fit(34);
+    EXPECT_NEAR((moment[(rank + 1) % 3] / moment[rank]).item<float>(), 1, 0.01);
+    torch::load(optimizer, file);
+    EXPECT_TRUE(fit(34).equal(moment));
+    optimizer.close();
+  };
+  auto host = std::async(std::launch::async, train, options, 0, NewLinear());
+  auto other = std::async(std::launch::async, train, options, 1, NewLinear());
+  train(options, 2, NewLinear());
+  other.get();
+  host.get();
+}
+
 TEST(LibTorch, StepsBfloat16InFloat32) {
   torch::nn::Linear model = NewLinear();
   model->to(torch::kBFloat16);

@@ -71,6 +71,14 @@ def test_each_island_sends_what_one_worker_does_and_no_sliced_rank_holds_the_mod
     assert islands[2]["held"] == pytest.approx(islands[3]["held"], rel=0.1)
 
 
+def test_islands_pool_second_moments_as_single_workers_do(run):
+    options = {**EXACT_DELTA, "plan": "near", "steps": 44}
+    singles, islands = [*SINGLES, ["one", 1]], [*MIXED, ["one", 1]]
+    expected = agreed(run(singles, **options))
+    apart = difference(agreed(run(singles, share_moments=False, **options)), expected)
+    assert difference(agreed(run(islands, **options)), expected) < apart / 4
+
+
 def test_islands_weigh_as_their_sizes_and_find_an_embedded_shard(ranks):
     model = island_runs.new_model(0, 64)
     optimizer = new_sgd(model)
