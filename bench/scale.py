@@ -113,15 +113,22 @@ def checkpoint(rounds: int) -> None:
         calm = slow
 
 
+def excess(times: Sequence[float], bases: Sequence[float]) -> str:
+    """The mean percentage over the pairs, and its standard error."""
+    percents = [100 * (each / base - 1) for each, base in zip(times, bases, strict=True)]
+    error = statistics.stdev(percents) / len(percents) ** 0.5
+    return f"{statistics.mean(percents):.1f} ± {error:.1f}"
+
+
 def screening_cost() -> None:
     """The settings take turns, so that a drift in the machine's speed falls on all alike."""
     table = Table("scale-screening", "Workers", "Off, ms", "The default, % more", "Robust, % more")
-    for workers in (4, 16, 64):
+    for workers in (4, 16):
         medians: dict[str, list[float]] = {"off": [], "faults": [], "robust": []}
-        for _, screening in itertools.product(range(5), medians):
-            medians[screening].append(run(workers, ELEMENTS, 40, screening=screening).median)
-        off, *others = map(statistics.median, medians.values())
-        table.add(workers, off, *(f"{100 * (each / off - 1):.1f}" for each in others))
+        for _, screening in itertools.product(range(16), medians):
+            medians[screening].append(run(workers, ELEMENTS, 30, screening=screening).median)
+        off, *others = medians.values()
+        table.add(workers, statistics.median(off), *(excess(each, off) for each in others))
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -302,12 +302,16 @@ bool Sequencer::pools_moments() {
 
 Result<MomentChanges> Sequencer::PoolMoments(RowMeans means) {
   GRADWIRE_TRY(runtime_.CheckOpen());
+  if (means.size() != parameters_.size()) {
+    return Error(StatusCode::kInvalidArgument, "there are moments for ", means.size(), " of ",
+                 parameters_.size(), " parameters. Give empty ones where there are none");
+  }
   if (!pools_moments()) return MomentChanges();
   GRADWIRE_TRY(Settle());
   const WorkerConfig& config = session_.config();
   if (config.is_first_part() && (session_.round() + 1) % config.pooling_rounds == 0)
-    recipe_->OfferMoments(ProfileOf(means));
-  return ChangesToward(recipe_->TakeMoments(), means);
+    recipe_->OfferMoments(ProfileOf(means, session_.tensors()));
+  return ChangesOf(recipe_->TakeMoments(), means, session_.tensors());
 }
 
 Result<Bytes> Sequencer::Notes() {

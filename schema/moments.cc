@@ -2,112 +2,157 @@
 
 #include <algorithm>
 #include <bit>
-#include <cfloat>
-#include <cmath>
 #include <cstring>
-#include <numeric>
+#include <map>
+#include <utility>
 
-#include "gradwire/base/hash.h"
 #include "gradwire/base/limits.h"
 
 namespace gradwire {
 namespace {
 
-constexpr std::size_t kRowsHashBytes = sizeof(std::uint64_t);
-constexpr std::size_t kProfileHeadBytes = kRowsHashBytes + sizeof(std::uint32_t);
+// A level is a float's exponent and first two bits, so four of them make a doubling.
+constexpr int kBitsBelowLevel = 21;
+constexpr std::uint32_t kHighestLevel = 255 * 4 - 1;
 
-// A row's byte is a float's exponent and first two bits, from about 2^-43 to 2^21. Less is 0.
-constexpr int kDroppedBits = 21;
-constexpr std::uint32_t kLeastKept = (127 - 43) * 4;
+// A spike or a fault must stay with its worker, whose optimizer divides it out. So no row counts
+// that is over 8 times the median of the workers' largest.
+constexpr std::uint32_t kLevelsOutOfLine = 3 * 4;
 
-std::uint8_t RowCode(double ratio) {
-  const auto bits = std::bit_cast<std::uint32_t>(static_cast<float>(ratio));
-  const std::uint32_t kept = (bits + (1U << (kDroppedBits - 1))) >> kDroppedBits;
-  return static_cast<std::uint8_t>(std::clamp(kept, kLeastKept, kLeastKept + 255) - kLeastKept);
+struct RowsHead {
+  std::uint32_t tensor = 0;
+  std::uint32_t rows = 0;
+  std::uint32_t top = 0;      // The largest row's level, which has the byte 255.
+  std::uint32_t limit = 0;    // In a mean: the highest top that counted,
+  std::uint32_t workers = 0;  // and how many did.
+};
+
+struct RowsRecord {
+  // 0 for a row that is too far below the top.
+  [[nodiscard]] std::uint32_t level(std::size_t row) const {
+    return codes[row] == 0 ? 0 : std::max(head.top + codes[row], 255U) - 255;
+  }
+
+  RowsHead head;
+  ByteView codes;
+};
+
+float ValueOfLevel(std::uint32_t level) { return std::bit_cast<float>(level << kBitsBelowLevel); }
+
+// Above kHighestLevel for anything negative or not finite.
+std::uint32_t LevelOf(float value) {
+  const std::uint64_t bits = std::bit_cast<std::uint32_t>(value);
+  return static_cast<std::uint32_t>((bits + (1U << (kBitsBelowLevel - 1))) >> kBitsBelowLevel);
 }
 
-double RowRatio(std::uint8_t code) {
-  return code == 0 ? 0 : std::bit_cast<float>((code + kLeastKept) << kDroppedBits);
+void AppendRecord(const RowsRecord& record, Bytes& out) {
+  for (const ByteView part : {AsBytes(std::span(&record.head, 1)), record.codes})
+    out.insert(out.end(), part.begin(), part.end());
 }
 
-// 0 if they have overflowed.
-double MeanOfRows(std::span<const float> rows) {
-  const bool sound = std::ranges::all_of(rows, [](float x) { return x >= 0 && std::isfinite(x); });
-  if (rows.empty() || !sound) return 0;
-  return std::accumulate(rows.begin(), rows.end(), 0.0) / static_cast<double>(rows.size());
+void AppendRows(RowsHead head, std::span<const float> rows, Bytes& out) {
+  if (rows.empty() || out.size() + sizeof(head) + rows.size() > kMaxProfileBytes) return;
+  head.rows = static_cast<std::uint32_t>(rows.size());
+  head.top = LevelOf(std::ranges::max(rows, {}, LevelOf));
+  if (head.top > kHighestLevel) return;
+  Bytes codes(rows.size());
+  std::ranges::transform(rows, codes.begin(), [&](float row) {
+    return static_cast<std::uint8_t>(255 - std::min(head.top - LevelOf(row), 255U));
+  });
+  AppendRecord({head, codes}, out);
 }
 
-// With zeros for the rows.
-Bytes BlankProfile(RowMeans means) {
-  std::vector<std::uint64_t> counts;
-  for (const std::span<const float> rows : means) counts.push_back(rows.size());
-  const std::uint64_t rows = std::reduce(counts.begin(), counts.end());
-  if (rows == 0 || kProfileHeadBytes + rows > kMaxProfileBytes) return {};
-  Bytes profile(kProfileHeadBytes + rows);
-  const std::uint64_t hash = Hash(AsBytes(counts));
-  std::memcpy(profile.data(), &hash, sizeof(hash));
-  return profile;
+std::vector<RowsRecord> RecordsIn(ByteView bytes) {
+  std::vector<RowsRecord> records;
+  for (RowsHead head; bytes.size() >= sizeof(head); bytes = bytes.subspan(head.rows)) {
+    std::memcpy(&head, bytes.data(), sizeof(head));
+    bytes = bytes.subspan(sizeof(head));
+    if (head.rows > bytes.size() || head.top > kHighestLevel) break;
+    records.push_back({head, bytes.first(head.rows)});
+  }
+  return records;
 }
 
-bool HaveSameRows(ByteView a, ByteView b) {
-  return a.size() == b.size() && a.size() > kProfileHeadBytes &&
-         std::ranges::equal(a.first(kRowsHashBytes), b.first(kRowsHashBytes));
+std::pair<std::size_t, std::size_t> ShapeOf(const RowsRecord& record) {
+  return {record.head.tensor, record.head.rows};
+}
+
+void AppendMean(std::vector<RowsRecord> records, Bytes& out) {
+  std::vector<std::uint32_t> tops;
+  tops.reserve(records.size());
+  for (const RowsRecord& each : records) tops.push_back(each.head.top);
+  std::ranges::sort(tops);
+  RowsHead head = records[0].head;
+  head.limit = tops[(tops.size() - 1) / 2] + kLevelsOutOfLine;
+  std::erase_if(records, [&](const RowsRecord& each) { return each.head.top > head.limit; });
+  head.workers = static_cast<std::uint32_t>(records.size());
+  if (head.workers < 2) return;
+  std::vector<float> means(head.rows);
+  for (const RowsRecord& each : records) {
+    for (std::size_t row = 0; row < means.size(); ++row)
+      means[row] += ValueOfLevel(each.level(row)) / static_cast<float>(head.workers);
+  }
+  AppendRows(head, means, out);
+}
+
+// To follow a difference that may be mere rounding would hold a slowly changing row at its level.
+void SetChanges(const RowsRecord& own, const RowsRecord& mean, float* scales, float* additions) {
+  // It takes a late push to be so far above the mean. Its momentum would then make a huge step.
+  const float least = 1 / static_cast<float>(std::max(mean.head.workers, 1U));
+  for (std::size_t row = 0; row < own.codes.size(); ++row) {
+    const std::uint32_t from = own.level(row);
+    const std::uint32_t to = mean.level(row);
+    if (to > from + 1) additions[row] = ValueOfLevel(to) - ValueOfLevel(from);
+    if (to > 0 && to + 1 < from)
+      scales[row] = std::max(ValueOfLevel(to) / ValueOfLevel(from), least);
+  }
 }
 
 }  // namespace
 
-Bytes ProfileOf(RowMeans means) {
-  Bytes profile = BlankProfile(means);
-  if (profile.empty()) return profile;
-  profile[kRowsHashBytes] = 1;
-  std::size_t next = kProfileHeadBytes;
-  for (const std::span<const float> rows : means) {
-    const double mean = MeanOfRows(rows);
-    for (const float row : rows) profile[next++] = mean > 0 ? RowCode(row / mean) : 0;
-  }
+Bytes ProfileOf(RowMeans means, std::span<const std::size_t> tensors) {
+  Bytes profile;
+  for (std::size_t p = 0; p < means.size(); ++p)
+    AppendRows({.tensor = static_cast<std::uint32_t>(tensors[p])}, means[p], profile);
   return profile;
 }
 
 Bytes MeanOfProfiles(std::span<const ByteView> profiles) {
-  if (profiles.size() < 2) return {};
-  std::vector<double> sums(profiles[0].size());
-  std::uint32_t count = 0;
+  std::map<std::pair<std::size_t, std::size_t>, std::vector<RowsRecord>> by_shape;
   for (const ByteView profile : profiles) {
-    if (!HaveSameRows(profile, profiles[0])) continue;
-    ++count;
-    for (std::size_t i = kProfileHeadBytes; i < sums.size(); ++i) sums[i] += RowRatio(profile[i]);
+    for (const RowsRecord& record : RecordsIn(profile)) by_shape[ShapeOf(record)].push_back(record);
   }
-  if (count < 2) return {};
-  Bytes mean(profiles[0].begin(), profiles[0].end());
-  std::memcpy(&mean[kRowsHashBytes], &count, sizeof(count));
-  for (std::size_t i = kProfileHeadBytes; i < sums.size(); ++i) mean[i] = RowCode(sums[i] / count);
+  Bytes mean;
+  for (auto& [shape, records] : by_shape) AppendMean(std::move(records), mean);
   return mean;
 }
 
-MomentChanges ChangesToward(ByteView pooled, RowMeans means) {
-  MomentChanges changes;
-  if (!HaveSameRows(pooled, BlankProfile(means))) return changes;
-  std::uint32_t workers = 0;
-  std::memcpy(&workers, &pooled[kRowsHashBytes], sizeof(workers));
-  pooled = pooled.subspan(kProfileHeadBytes);
-  for (const std::span<const float> rows : means) {
-    const ByteView codes = pooled.first(rows.size());
-    pooled = pooled.subspan(rows.size());
-    double total = 0;
-    for (const std::uint8_t code : codes) total += RowRatio(code);
-    const double mean = MeanOfRows(rows);
-    for (std::size_t i = 0; i < rows.size(); ++i) {
-      float goal = rows[i];
-      if (mean > 0 && codes[i] != 0) {
-        // The profile is a round old. A row's newer gradients have this share in the true mean,
-        // and without it their momentum would make a huge step.
-        const double least = rows[i] / static_cast<double>(std::max(workers, 1U));
-        const double share = RowRatio(codes[i]) / total * static_cast<double>(rows.size());
-        goal = static_cast<float>(std::clamp<double>(share * mean, least, FLT_MAX));
-      }
-      changes.scales.push_back(goal < rows[i] ? goal / rows[i] : 1);
-      changes.additions.push_back(goal > rows[i] ? goal - rows[i] : 0);
-    }
+Bytes Paired(ByteView own, ByteView mean) {
+  const std::vector<RowsRecord> means = RecordsIn(mean);
+  Bytes paired;
+  for (const RowsRecord& record : RecordsIn(own)) {
+    const auto found = std::ranges::lower_bound(means, ShapeOf(record), {}, ShapeOf);
+    if (found == means.end() || ShapeOf(*found) != ShapeOf(record)) continue;
+    if (record.head.top > found->head.limit) continue;
+    AppendRecord(record, paired);
+    AppendRecord(*found, paired);
+  }
+  return paired;
+}
+
+MomentChanges ChangesOf(ByteView paired, RowMeans means, std::span<const std::size_t> tensors) {
+  if (paired.empty()) return {};
+  std::map<std::pair<std::size_t, std::size_t>, std::size_t> firsts;  // By shape.
+  std::size_t rows = 0;
+  for (std::size_t p = 0; p < means.size(); ++p)
+    firsts[{tensors[p], means[p].size()}] = std::exchange(rows, rows + means[p].size());
+  MomentChanges changes{std::vector<float>(rows, 1), std::vector<float>(rows, 0)};
+  const std::vector<RowsRecord> records = RecordsIn(paired);
+  for (std::size_t r = 0; r + 1 < records.size(); r += 2) {
+    const auto first = firsts.find(ShapeOf(records[r]));
+    if (first == firsts.end() || ShapeOf(records[r + 1]) != first->first) continue;
+    SetChanges(records[r], records[r + 1], changes.scales.data() + first->second,
+               changes.additions.data() + first->second);
   }
   return changes;
 }

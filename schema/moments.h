@@ -7,9 +7,8 @@
 
 // Pooling the second moments of adaptive optimizers, which docs/reference/recipes.md explains.
 //
-// A profile tells how the rows of each tensor compare with that tensor's mean. It has a hash of the
-// numbers of rows in 8 bytes, the count of workers that it stands for in 4, and a byte for each
-// row.
+// A profile has a record for each of some tensors: five numbers of 32 bits, and a byte for the mean
+// moment of each row. A record that is cut short ends it.
 namespace gradwire {
 
 // For each parameter, the mean second moment of each row. One may be empty.
@@ -21,14 +20,19 @@ struct MomentChanges {
   std::vector<float> additions;
 };
 
-// Empty if there are no rows, or more than kMaxProfileBytes has room for.
-Bytes ProfileOf(RowMeans means);
+// `tensors` has each parameter's number in the model. It leaves out any that is not finite, or for
+// which kMaxProfileBytes has no room.
+Bytes ProfileOf(RowMeans means, std::span<const std::size_t> tensors);
 
-// Of those with the first one's rows. Empty unless there are several.
+// Of each tensor that several have, without those whose largest row is out of line.
 Bytes MeanOfProfiles(std::span<const ByteView> profiles);
 
-// Gives each tensor the pooled profile, and leaves it its own mean. Empty if `pooled` is not of
-// these rows.
-MomentChanges ChangesToward(ByteView pooled, RowMeans means);
+// What a worker keeps until it makes the changes: its own record and then the mean's, for each
+// tensor in which it was not out of line.
+Bytes Paired(ByteView own, ByteView mean);
+
+// They move each row by what lay between the two, so later gradients count as before. Only the
+// sizes of `means` matter. Empty if `paired` is.
+MomentChanges ChangesOf(ByteView paired, RowMeans means, std::span<const std::size_t> tensors);
 
 }  // namespace gradwire

@@ -21,7 +21,8 @@ std::uint64_t BytesToReserve(const wire::JobSpecT& spec, const UpdateRule& rule,
 }
 
 std::uint64_t BytesOf(const HeldPush& push) {
-  return TotalBytes(push.update.frames()) + push.held.push->buffers.size();
+  return TotalBytes(push.update.frames()) + push.held.push->buffers.size() +
+         push.held.push->moments.size();
 }
 
 // A push brings the cadence to a shard that has been re-seeded or rewound. The rank whose push

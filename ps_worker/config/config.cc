@@ -53,11 +53,11 @@ Status SetJob(const WorkerOptions& options, WorkerConfig& config) {
 }
 
 // Pooling after every step does no better than after 32, and two workers gain nothing from it. A
-// stranger's profile could slow any row.
+// stranger's profile could slow any row, and a worker that runs ahead would miss the mean.
 std::uint64_t PoolingRounds(const wire::SettingsT& settings, std::uint32_t workers) {
   constexpr std::uint64_t kSteps = 32;
   const bool pools = workers > 2 && settings.plan != wire::Plan::Sparse &&
-                     settings.screening != wire::Screening::Robust;
+                     settings.screening != wire::Screening::Robust && settings.max_staleness == 0;
   return pools ? (kSteps + settings.local_steps - 1) / settings.local_steps : 0;
 }
 

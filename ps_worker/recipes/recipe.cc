@@ -5,6 +5,7 @@
 #include "gradwire/base/log.h"
 #include "gradwire/compression/format/block_form.h"
 #include "gradwire/schema/hyper.h"
+#include "gradwire/schema/moments.h"
 #include "gradwire/schema/settings.h"
 
 namespace gradwire {
@@ -150,7 +151,7 @@ Task<> Recipe::Exchange() {
   const auto push = [this](ShardLink& link) { return PushTo(link); };
   co_await session_->Exchange(push);
   ++own_rounds_;
-  pooled_moments_ = session_->links()[0].workforce().moments;
+  pooled_moments_ = Paired(prepared_.moments, session_->links()[0].workforce().moments);
   if (prepared_.hyper) {
     const std::uint64_t bytes = prepared_.steps * prepared_elements_ * sizeof(float);
     stats_.dense_bytes_pushed += bytes;

@@ -35,11 +35,7 @@ Status PoolSecondMoments(torch::optim::Optimizer& inner, const Replicas& replica
       if (master.dim() == 0 || master.numel() == 0) continue;
       const auto state = inner.state().find(master.unsafeGetTensorImpl());
       if (state != inner.state().end()) moments[i] = SecondMomentIn(*state->second);
-      if (moments[i].defined()) {
-        means[i] = Plain(AsRows(moments[i]).flatten(1).mean(1));
-      } else if (replicas.slots()[i].parameter.requires_grad()) {
-        means[i] = torch::zeros(master.size(0));  // Another rank may have had a gradient for it.
-      }
+      if (moments[i].defined()) means[i] = Plain(AsRows(moments[i]).flatten(1).mean(1));
     }
   }
   if (std::ranges::none_of(moments, &torch::Tensor::defined)) return {};

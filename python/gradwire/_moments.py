@@ -49,9 +49,7 @@ def pool_moments(worker: Worker, optimizer: optim.Optimizer, replicas: Replicas)
                 continue
             moment = state.get(parameter, {}).get(key)
             if isinstance(moment, torch.Tensor) and moment.shape == parameter.shape:
-                moments[i] = moment
-            if i in moments or parameter.requires_grad:  # Another rank may have had a gradient.
-                rows[i] = len(parameter)
+                moments[i], rows[i] = moment, len(moment)
     if not moments:
         return
     device = next(iter(moments.values())).device

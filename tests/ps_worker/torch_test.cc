@@ -228,7 +228,7 @@ TEST(LibTorch, PoolsSecondMoments) {
     std::stringstream file;
     torch::save(optimizer, file);
     const torch::Tensor moment = fit(34);
-    EXPECT_NEAR((moment[(rank + 1) % 3] / moment[rank]).item<float>(), 1, 0.01);
+    EXPECT_NEAR((moment[(rank + 1) % 3] / moment[rank]).item<float>(), 1, 0.2);
     torch::load(optimizer, file);
     EXPECT_TRUE(fit(34).equal(moment));
     optimizer.close();

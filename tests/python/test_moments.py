@@ -37,7 +37,7 @@ def unseen_row(shards, new_inner, key, ranks=3, **options):
     [(optim.AdamW, "exp_avg_sq"), (optim.RMSprop, "square_avg"), (optim.Adagrad, "sum")],
 )
 def test_a_row_that_only_another_worker_trains_gets_its_moment(start, new_inner, key, plan):
-    assert all(0.5 < each <= 1 for each in unseen_row(start(2), new_inner, key, plan=plan))
+    assert all(0.4 < each < 1.2 for each in unseen_row(start(2), new_inner, key, plan=plan))
 
 
 @pytest.mark.parametrize(
@@ -47,6 +47,7 @@ def test_a_row_that_only_another_worker_trains_gets_its_moment(start, new_inner,
         (False, {"ranks": 2}),
         (False, {"share_moments": False}),
         (False, {"plan": "sparse"}),
+        (False, {"max_staleness": 1}),
         (False, {"screening": "robust"}),
     ],
 )

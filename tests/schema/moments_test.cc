@@ -2,7 +2,6 @@
 
 #include <gmock/gmock.h>
 
-#include <cfloat>
 #include <cmath>
 
 #include "gradwire/base/limits.h"
@@ -11,76 +10,100 @@
 namespace gradwire::testing {
 namespace {
 
-using ::testing::Each;
 using ::testing::ElementsAre;
-using ::testing::FloatNear;
 using ::testing::IsEmpty;
-using Rows = std::vector<std::vector<float>>;  // By tensor.
+using Rows = std::vector<std::vector<float>>;  // By parameter.
+
+constexpr std::array<std::size_t, 3> kTensorsOfRows = {2, 0, 1};
 
 std::vector<std::span<const float>> SpansOf(const Rows& rows) { return {rows.begin(), rows.end()}; }
+Bytes Offer(const Rows& rows) { return ProfileOf(SpansOf(rows), kTensorsOfRows); }
 
 Bytes Pooled(const std::vector<Rows>& workers) {
-  std::vector<Bytes> profiles;
-  profiles.reserve(workers.size());
-  for (const Rows& each : workers) profiles.push_back(ProfileOf(SpansOf(each)));
+  std::vector<Bytes> profiles(workers.size());
+  std::ranges::transform(workers, profiles.begin(), Offer);
   return MeanOfProfiles(std::vector<ByteView>(profiles.begin(), profiles.end()));
 }
 
-std::vector<float> After(ByteView pooled, const Rows& own) {
-  const MomentChanges changes = ChangesToward(pooled, SpansOf(own));
+// What becomes of a worker's rows, which have gone from `offered` to `now`.
+std::vector<float> After(ByteView mean, const Rows& offered, const Rows& now) {
+  const MomentChanges changes =
+      ChangesOf(Paired(Offer(offered), mean), SpansOf(now), kTensorsOfRows);
   std::vector<float> all;
-  for (const std::vector<float>& rows : own) all.insert(all.end(), rows.begin(), rows.end());
+  for (const std::vector<float>& rows : now) all.insert(all.end(), rows.begin(), rows.end());
   for (std::size_t i = 0; i < changes.scales.size(); ++i)
     all[i] = all[i] * changes.scales[i] + changes.additions[i];
   return all;
 }
 
-TEST(Moments, TakeTheMeanProfileAndKeepTheirOwnScale) {
-  const Rows quiet = {{4, 0, 0, 0}, {}, {1, 3}};
-  const Rows loud = {{0, 4e6, 0, 0}, {}, {3e6, 1e6}};
-  const Bytes pooled = Pooled({quiet, loud});
-  EXPECT_THAT(After(pooled, quiet), ElementsAre(2, 2, 0, 0, 2, 2));
-  EXPECT_THAT(After(pooled, loud),
-              ElementsAre(2e6, 2e6, 0, 0, FloatNear(2e6, 1), FloatNear(2e6, 1)));
+std::vector<float> After(ByteView mean, const Rows& own) { return After(mean, own, own); }
+
+TEST(Moments, GoToTheMeanOfThoseWhoHaveTheTensor) {
+  const Rows first = {{4, 0, 0}, {}, {1, 4}};
+  const Rows second = {{0, 4, 0}, {7}, {3, 4}};
+  const Bytes mean = Pooled({{{}, {}, {2, 4}}, first, second});
+  EXPECT_THAT(After(mean, first), ElementsAre(2, 2, 0, 2, 4));
+  EXPECT_THAT(After(mean, second), ElementsAre(2, 2, 0, 7, 2, 4));
 }
 
-TEST(Moments, KeepTheirShareOfAGradientThatIsNewerThanTheProfile) {
-  const Rows earlier = {{1, 1e-9}};
-  const Bytes pooled = Pooled({earlier, earlier, earlier, earlier});
-  EXPECT_EQ(After(pooled, {{1, 1}})[1], 0.25);
+TEST(Moments, KeepGradientsThatAreNewerThanTheProfile) {
+  const Bytes mean = Pooled({{{4, 0, 1}}, {{0, 4, 1}}});
+  EXPECT_THAT(After(mean, {{4, 0, 1}}, {{4, 100, 50}}), ElementsAre(2, 102, 50));
 }
 
-TEST(Moments, IgnoreAWorkerWithOtherRowsOrAnOverflow) {
-  const Rows usual = {{1, 3}, {2}};
-  EXPECT_THAT(Pooled({usual}), IsEmpty());
-  EXPECT_THAT(Pooled({usual, {{1}, {3, 2}}}), IsEmpty());
-  EXPECT_THAT(ChangesToward(Pooled({usual, usual}), SpansOf({{1}, {3, 2}})).scales, IsEmpty());
-  const Rows spoiled = {{INFINITY, 1}, {NAN}};
-  const Bytes pooled = Pooled({usual, spoiled});
-  EXPECT_THAT(After(pooled, usual), ElementsAre(1, 3, 2));
-  EXPECT_THAT(ChangesToward(pooled, SpansOf(spoiled)).scales, Each(1));
-  EXPECT_THAT(ChangesToward(pooled, SpansOf(spoiled)).additions, Each(0));
+TEST(Moments, OfALateWorkerShrinkNoMoreThanIfItHadCounted) {
+  const Rows usual = {{1, 1e-9}};
+  EXPECT_THAT(After(Pooled({usual, usual, usual, usual}), {{1, 1}}), ElementsAre(1, 0.25));
 }
 
-TEST(Moments, AreNotPooledPastTheLimit) {
-  EXPECT_THAT(ProfileOf(SpansOf({std::vector<float>(kMaxProfileBytes, 1)})), IsEmpty());
+TEST(Moments, FollowASlowChangeThatAllWorkersShare) {
+  for (const float factor : {0.997F, 1.003F}) {
+    std::vector<Rows> workers = {{{1, 1}}, {{1, 1.05F}}, {{1, 0.95F}}};
+    for (int turn = 0; turn < 1000; ++turn) {
+      for (Rows& each : workers) each[0][1] *= factor;
+      const Bytes mean = Pooled(workers);
+      for (Rows& each : workers) each = {After(mean, each)};
+    }
+    EXPECT_NEAR(workers[0][0][1] / std::pow(factor, 1000), 1, 0.01);
+  }
 }
 
-TEST(Moments, StayFiniteAndPositiveWhateverTheProfileSays) {
+TEST(Moments, OfASpikeOrAFaultStayWithTheirWorker) {
+  const Rows usual = {{1, 3}};
+  for (const Rows& odd : {Rows{{1e8, 3}}, Rows{{100, 300}}, Rows{{INFINITY, 3}}, Rows{{1, 3, 5}}}) {
+    const Bytes mean = Pooled({odd, usual, usual});
+    EXPECT_EQ(After(mean, usual), usual[0]);
+    EXPECT_EQ(After(mean, odd), odd[0]);
+  }
+}
+
+TEST(Moments, AreNotPooledAloneOrPastTheLimit) {
+  EXPECT_THAT(Pooled({{{1, 3}}}), IsEmpty());
+  EXPECT_EQ(Offer({std::vector<float>(kMaxProfileBytes, 1), {1}}), Offer({{}, {1}}));
+}
+
+TEST(Moments, StayFiniteAndPositiveWhateverAProfileSays) {
   Random random(0);
-  for (int trial = 0; trial < 500; ++trial) {
-    Rows own = {std::vector<float>(1 + random.Below(40))};
-    for (float& row : own[0]) row = std::ldexp(FLT_MAX, -static_cast<int>(random.Below(250)));
-    Bytes pooled = ProfileOf(SpansOf(own));
-    for (std::size_t i = sizeof(std::uint64_t); i < pooled.size(); ++i)
-      pooled[i] = static_cast<std::uint8_t>(random.Below(2) * random.Below(256));
-    const MomentChanges changes = ChangesToward(pooled, SpansOf(own));
-    ASSERT_EQ(changes.scales.size(), own[0].size());
-    for (std::size_t i = 0; i < own[0].size(); ++i) {
+  std::size_t changed = 0;
+  for (int trial = 0; trial < 2000; ++trial) {
+    Rows own = {std::vector<float>(1 + random.Below(40)), {1}};
+    for (float& row : own[0]) row = std::ldexp(1.0F, 127 - static_cast<int>(random.Below(280)));
+    const auto spoiled = [&](Bytes bytes) {
+      for (int i = 0; i < 3 && !bytes.empty(); ++i)
+        bytes[random.Below(bytes.size())] = static_cast<std::uint8_t>(random.Below(256));
+      return bytes;
+    };
+    const Bytes offer = Offer(own);
+    const Bytes other = spoiled(offer);
+    const Bytes mean = spoiled(MeanOfProfiles(std::array<ByteView, 2>{offer, other}));
+    const auto changes = ChangesOf(spoiled(Paired(offer, mean)), SpansOf(own), kTensorsOfRows);
+    for (std::size_t i = 0; i < changes.scales.size(); ++i) {
       EXPECT_TRUE(changes.scales[i] > 0 && changes.scales[i] <= 1) << trial;
       EXPECT_TRUE(changes.additions[i] >= 0 && std::isfinite(changes.additions[i])) << trial;
+      changed += changes.additions[i] > 0 ? 1 : 0;
     }
   }
+  EXPECT_GT(changed, 100);
 }
 
 }  // namespace
