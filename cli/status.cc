@@ -46,9 +46,11 @@ void AddNotes(const wire::ShardStatusT& status, const std::string& server,
         notes.push_back(
             Cat(shard, " has set rank ", worker->rank, " of job ", Quote(job->name), " aside."));
     }
-    if (!job->pinned_rounds.empty() && status.place->shard() == 0)
-      notes.push_back(Cat("Job ", Quote(job->name), " has checkpoints at rounds [",
-                          Join(job->pinned_rounds), "]."));
+    std::vector<std::uint64_t> rounds = job->pinned_rounds;
+    std::ranges::sort(rounds);
+    if (!rounds.empty() && status.place->shard() == 0)
+      notes.push_back(
+          Cat("Job ", Quote(job->name), " has checkpoints at rounds [", Join(rounds), "]."));
   }
   if (status.connections_turned_away > 0) {
     notes.push_back(Cat(shard, " has turned ", status.connections_turned_away,

@@ -41,7 +41,7 @@ endfunction()
 gradwire_install_library(worker
   LIBRARIES worker server collectives transport schema cuda compression base
   HEADERS base/status.h ps_worker/options.h ps_worker/types.h ps_worker/worker.h schema/extras.h
-          schema/options.inc schema/stretch.h ps_worker/federated/federation.h
+          schema/options.inc schema/row_moments.h schema/stretch.h ps_worker/federated/federation.h
           collectives/all_reduce.h collectives/averaging.h collectives/decentralized.h
           collectives/peer_group.h collectives/topology.h)
 install(FILES ${GRADWIRE_GENERATED_DIR}/gradwire/base/version.h

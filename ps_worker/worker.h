@@ -10,7 +10,7 @@
 #include "gradwire/base/status.h"
 #include "gradwire/ps_worker/options.h"
 #include "gradwire/ps_worker/types.h"
-#include "gradwire/schema/moments.h"
+#include "gradwire/schema/row_moments.h"
 #include "gradwire/schema/stretch.h"
 
 namespace gradwire {

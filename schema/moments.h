@@ -1,24 +1,15 @@
 #pragma once
 
 #include <span>
-#include <vector>
 
 #include "gradwire/base/bytes.h"
+#include "gradwire/schema/row_moments.h"
 
 // Pooling the second moments of adaptive optimizers, which docs/reference/recipes.md explains.
 //
 // A profile has a record for each of some tensors: five numbers of 32 bits, and a byte for the mean
 // moment of each row. A record that is cut short ends it.
 namespace gradwire {
-
-// For each parameter, the mean second moment of each row. One may be empty.
-using RowMeans = std::span<const std::span<const float>>;
-
-// Row by row, in that order: multiply the moments by the first, and then add the second.
-struct MomentChanges {
-  std::vector<float> scales;
-  std::vector<float> additions;
-};
 
 // `tensors` has each parameter's number in the model. It leaves out any that is not finite, or for
 // which kMaxProfileBytes has no room.

@@ -140,7 +140,8 @@ void Meter::Report(wire::JobStatusT& status) const {
     if (worker == workers_.end()) continue;
     shown.lag_seconds = ToSeconds(worker->second.lag);
     shown.pushes_left_out = worker->second.left_out;
-    shown.steps_per_second = worker->second.steps_per_second;
+    if (seat.member && !state_.ledger().paused)
+      shown.steps_per_second = worker->second.steps_per_second;
     if (!worker->second.report) continue;
     shown.report = Box(*worker->second.report);
     for (const auto& [name, value] : worker->second.scalars) {

@@ -34,7 +34,7 @@ torch::Tensor TensorOf(std::span<const Number> values) {
   return tensor;
 }
 
-Bytes BytesIn(const c10::IValue& tensor) {
+std::vector<std::uint8_t> BytesIn(const c10::IValue& tensor) {
   const torch::Tensor bytes = tensor.toTensor().cpu();
   const std::uint8_t* const data = bytes.data_ptr<std::uint8_t>();
   return {data, data + bytes.numel()};

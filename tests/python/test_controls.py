@@ -99,6 +99,7 @@ def test_a_pause_outlasts_a_restart_and_the_timeouts_and_changes_no_bit(start):
         assert " paused " in command("status", shards)
         wait_until(lambda: job_status(shards[0])["checkpoint_age_seconds"] > SHORT_SECONDS + 1)
         assert [job_status(shard)["round"] for shard in shards] == [5, 5]
+        assert [each["steps_per_second"] for each in job_status(shards[0])["workers"]] == [0, 0]
         command("resume", shards)
         assert run.result() == train(shards, 2, 20, job="undisturbed")
 
