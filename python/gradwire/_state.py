@@ -25,8 +25,8 @@ def _copies(views: dict[str, memoryview], shape: list[int]) -> dict[str, torch.T
 
 def save(worker: _core.Worker) -> dict[str, Any]:
     stamp, tensors = worker.save()
-    run, round_, rank, incarnation, local_steps, skipped_steps, method, *later = stamp
-    missed, cadence, workers, moments = later
+    run, round_, rank, incarnation, local_steps, skipped_steps, method = stamp[:7]
+    missed, cadence, workers, moments = stamp[7:]
     return {
         "version": VERSION,
         "run": f"{run:016x}",

@@ -271,6 +271,20 @@ def test_a_usual_loop_gives_the_bits_of_compressing_on_the_host(start, device, r
     assert len({*results[0], *results[1]}) == 1
 
 
+def test_second_moments_are_pooled_on_the_device(start, device):
+    shards = start()
+
+    def train(rank, **options):
+        model = awkward_model(device)
+        options = {"job": str(options), "plan": "far", **options}
+        with attach(shards, adamw(model.parameters()), model, rank, 3, **options) as optimizer:
+            advance(optimizer, model, 48)
+        return bits_of(model)
+
+    (pooled,) = {*on_ranks(3, train), *on_ranks(3, partial(train, on_device=False))}
+    assert pooled not in on_ranks(3, partial(train, share_moments=False))
+
+
 @needs_gpu
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_cuda_work_is_ordered_on_a_busy_stream_of_the_trainers_own(start, recipe):
