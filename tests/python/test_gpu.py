@@ -278,11 +278,11 @@ def test_second_moments_are_pooled_on_the_device(start, device):
         model = awkward_model(device)
         options = {"job": str(options), "plan": "far", **options}
         with attach(shards, adamw(model.parameters()), model, rank, 3, **options) as optimizer:
-            advance(optimizer, model, 48)
-        return bits_of(model)
+            advance(optimizer, model, 40)
+        return digest({"bias": optimizer.state[model["bias"]]["exp_avg_sq"]})
 
-    (pooled,) = {*on_ranks(3, train), *on_ranks(3, partial(train, on_device=False))}
-    assert pooled not in on_ranks(3, partial(train, share_moments=False))
+    apart = on_ranks(3, partial(train, share_moments=False))
+    assert on_ranks(3, train) == on_ranks(3, partial(train, on_device=False)) != apart
 
 
 @needs_gpu

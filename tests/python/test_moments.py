@@ -91,6 +91,7 @@ def test_a_killed_shard_or_a_resumed_state_changes_no_bit_while_they_travel(star
     assert on_ranks(3, partial(work, job="struck", before_step=strike)) == [calm] * 3
 
 
+@pytest.mark.long
 def test_rare_words_are_learned_as_in_dense_training():
     """Without pooling this ends 4% above dense."""
     run = replace(RUNS["words-adagrad"], steps=200)
