@@ -11,9 +11,9 @@ import torch
 from torch.nn import utils
 from torch.utils.hooks import RemovableHandle
 
+from gradwire._finite import all_finite
 from gradwire._island_worker import Worker
 from gradwire._joining import Announcer
-from gradwire._local_step import all_finite
 from gradwire._replicas import Replicas, as_array, copy_floats, is_sliced, plain, real
 
 

@@ -6,34 +6,11 @@ from typing import Any
 
 import torch
 
-from gradwire._replicas import Replicas, is_sliced, local, plain, real, stacked
+from gradwire._finite import FiniteCheck, all_finite
+from gradwire._replicas import Replicas, plain
 from gradwire.errors import NotFiniteError
 
 Closure = Callable[[], Any]
-
-
-def all_finite(tensors: list[torch.Tensor]) -> bool:
-    """If some are sliced, all ranks that hold them must ask, and get the same answer."""
-    sliced: Any = next(filter(is_sliced, tensors), None)
-    if sliced is None:
-        return _all_finite_here(tensors)
-    own = [local(each) if is_sliced(each) else each for each in tensors]
-    faults = torch.tensor(float(not _all_finite_here(own)), device=sliced.device)
-    for group in sliced.device_mesh.get_all_groups():
-        torch.distributed.all_reduce(faults, group=group)
-    return not faults
-
-
-def _all_finite_here(tensors: list[torch.Tensor]) -> bool:
-    """Any NaN or infinity shows in a sum or a norm, but that may itself overflow."""
-    values = [real(each.coalesce().values() if each.is_sparse else each) for each in tensors]
-    if values and values[0].is_cuda:  # Where a launch for each tensor would take longer.
-        sums = list(torch._foreach_norm(values))
-    else:
-        sums = [each.sum(dtype=torch.float32) for each in values]
-    if not sums or stacked(sums).isfinite().all():
-        return True
-    return all(each.isfinite().all() for each in values)
 
 
 class LocalStep:
@@ -70,10 +47,9 @@ class LocalStep:
         return group_of
 
     def _gradients(self) -> dict[int, torch.Tensor]:
-        pairs = zip(self.replicas.parameters, self._groups_of_gradients(), strict=True)
-        return {
-            i: p.grad for i, (p, number) in enumerate(pairs) if number >= 0 and p.grad is not None
-        }
+        parameters, groups = self.replicas.parameters, self.optimizer.param_groups
+        grouped = sorted(i for group in groups for i in self.replicas.positions(group))
+        return {i: gradient for i in grouped if (gradient := parameters[i].grad) is not None}
 
     @contextlib.contextmanager
     def _stepping_masters(self) -> Iterator[None]:
@@ -101,16 +77,16 @@ class LocalStep:
 
         self.optimizer.step(evaluate) if closure else self.optimizer.step()
 
-    def _unscale(self, scale: float) -> None:
+    def _unscale(self, scale: float, check: FiniteCheck | None = None) -> None:
         """Scales the gradients, once all are known not to spoil the optimizer."""
-        self.check_gradients()
+        self.check_gradients(check)
         if scale != 1:
             for gradient in self._gradients().values():
                 gradient.mul_(scale)
 
-    def check_gradients(self) -> None:
-        gradients = self._gradients()
-        if not all_finite(list(gradients.values())):
+    def check_gradients(self, begun: FiniteCheck | None = None) -> None:
+        if not (begun or FiniteCheck(self._gradients().values())).passes():
+            gradients = self._gradients()
             i, bad = next((i, each) for i, each in gradients.items() if not all_finite([each]))
             raise NotFiniteError(
                 f"the gradient of {self.replicas.names[i]!r} holds "

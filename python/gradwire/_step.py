@@ -9,6 +9,7 @@ import torch
 
 from gradwire import _core
 from gradwire._clipping import average_gradients
+from gradwire._finite import FiniteCheck
 from gradwire._island_worker import Worker
 from gradwire._local_step import Closure, LocalStep
 from gradwire._moments import pool_moments
@@ -82,13 +83,19 @@ class Step(LocalStep):
 
     @contextlib.contextmanager
     def around(self, scale: float | None) -> Iterator[bool]:
-        plan = self.worker.next_step()
+        plan, check = self.worker.next_step(), None
+        if self.stepped is not None:
+            gradients = self._gradients()
+            self.stepped.update(gradients)
+            # A device works on this meanwhile, and the worker's own wait for it serves both.
+            check = None if scale is None else FiniteCheck(gradients.values())
         self.replicas.collect_writes(stage=plan.reads_weights)
         with self.moving_weights(plan.moves_weights and scale is None):
             order = self._begin(plan, scale)
         self._from_means = order.source is _core.StepSource.MEANS
         if order.source is _core.StepSource.OWN_GRADIENTS:
-            with _changed(self._adjustments(order)), super().around(scale):
+            with _changed(self._adjustments(order)), self._stepping_masters():
+                self._unscale(scale or 1, check)
                 yield True
             self._end(plan)
         elif self._from_means:
@@ -102,8 +109,6 @@ class Step(LocalStep):
         if plan.takes_gradients and scale is not None:
             group_of = self._groups_of_gradients()
             gradients = self.replicas.arrays_of(self._gradients())
-        if self.stepped is not None:
-            self.stepped.update(self._gradients())
         groups = [self._describe(group) for group in self.optimizer.param_groups]
         try:
             order = self.worker.begin_step(gradients, group_of, groups, scale)

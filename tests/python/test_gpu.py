@@ -159,6 +159,25 @@ def test_nan_is_named_and_changes_nothing(start, device):
         torch.testing.assert_close(optimizer.state_dict()["gradwire"]["tensors"], before)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_gradient_that_is_not_finite_does_not_reach_the_optimizer(start, device, dtype):
+    model = awkward_model(device, dtype)
+    with join(start(), model, "overlap", on_device=True) as optimizer:
+        advance(optimizer, model, 2)
+        before = bits_of(model)
+        for name, value in (("wide", torch.nan), ("bias", -torch.inf), ("filters", torch.inf)):
+            gradient = model[name].grad
+            gradient[-1] = value
+            with pytest.raises(NotFiniteError, match=f"'(tied|{name})' holds"):
+                optimizer.step()
+            gradient[-1] = 0
+        assert (bits_of(model), optimizer.steps) == (before, 2)
+        model["wide"].grad.fill_(2e38)  # Finite, though its norm is not.
+        optimizer.param_groups[0].update(lr=0.0)
+        optimizer.step()
+        assert optimizer.steps == 3
+
+
 def test_the_stream_is_asked_for_once_before_a_step(start, device, monkeypatch):
     asking = mock.Mock(wraps=_devices.stream_of)
     monkeypatch.setattr(_devices, "stream_of", asking)
