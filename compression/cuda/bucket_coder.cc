@@ -28,14 +28,14 @@ std::size_t BucketCoder::BodyBytes(std::size_t block) const {
   return DivideUp(size, coding_.bucket) * sizeof(float) + PackedBytes(size, coding_.width);
 }
 
-Load BucketCoder::Plan(const Step& step) {
+void BucketCoder::Plan(const Step& step) {
   for (Order& order : orders_.host()) {
     order.source.step.scale = static_cast<float>(feedback_.gamma * order.source.step.scale);
   }
   for (std::size_t b = 0; b < words_.size(); ++b) {
     places_.host()[b] = {words_[b], needs_dice() ? step.dice[b] : 0};
   }
-  return places_.Up();
+  places_.Upload();
 }
 
 Status BucketCoder::Launch(const Step& /*step*/) {

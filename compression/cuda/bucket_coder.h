@@ -14,7 +14,7 @@ class BucketCoder final : public Encoder {
   [[nodiscard]] bool needs_dice() const override { return coding_.levels != 0; }
 
  private:
-  Load Plan(const Step& step) override;
+  void Plan(const Step& step) override;
   Status Launch(const Step& step) override;
   ByteView Collect(std::size_t block) override;
 

@@ -37,13 +37,15 @@ Result<Encoder::Trouble> Encoder::Encode(const Step& step) {
   GRADWIRE_TRY(device_.Wait());
   for (std::size_t t = 0; t < step.sources.size(); ++t) orders_.host()[t] = {step.sources[t]};
   verdict_.host()[0] = {};
-  CarryAll(device_, {{Plan(step), orders_.Up(), verdict_.Up()}});
+  Plan(step);
+  orders_.Upload();
+  verdict_.Upload();
   device_.Run(Inspect{tiling_.tiles_on_device(), orders_.on_device(), verdict_.on_device()},
               tiling_.tiles());
   GRADWIRE_TRY(Launch(step));
   const bool measures = accumulator_ && steps_ % kStepsPerMeasure == 0;
   if (measures) SumSquaresOf(accumulator_->table());
-  CarryAll(device_, {{verdict_.Down()}});
+  verdict_.Download();
   GRADWIRE_TRY(device_.Wait());
 
   if (verdict_.host()[0].bad_gradient != 0) return FindBadGradient();

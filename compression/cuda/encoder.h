@@ -46,8 +46,8 @@ class Encoder {
  protected:
   Encoder(const Tiling& tiling, bool with_accumulator, bool with_momentum);
 
-  // Completes the orders, which have their sources, and returns what goes to the device with them.
-  virtual Load Plan(const Step& step) = 0;
+  // Completes the orders, which have their sources, before they go to the device.
+  virtual void Plan(const Step& step) = 0;
   // Queues the work that follows the inspection.
   virtual Status Launch(const Step& step) = 0;
   // Once that has ended, finds a block whose tensor had a gradient.

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <variant>
 
@@ -17,11 +16,6 @@ inline constexpr std::uint32_t kLanes = 256;  // The threads of a team.
 inline constexpr std::uint32_t kCellElements = 16;
 inline constexpr std::uint32_t kTileElements = kLanes * kCellElements;
 static_assert(kCellElements * kTileElements == kMaxBlockElements);
-
-// The upper half of a peak, rounded up. It may let a cell through in vain, but never holds one
-// back.
-using Peak = std::uint16_t;
-constexpr std::uint32_t PeakOf(Magnitude magnitude) { return (magnitude + 0x7fff) >> 15; }
 
 // A block or a tile.
 struct Part {
@@ -55,18 +49,6 @@ struct Verdict {
   std::uint32_t bad_gradient = 0;
   std::uint32_t overflow = 0;
   std::uint64_t words = 0;  // Of output so far.
-};
-
-// A copy between the device's memory and pinned memory.
-struct Load {
-  const std::uint32_t* from = nullptr;
-  std::uint32_t* to = nullptr;
-  std::size_t words = 0;
-};
-
-// For each kLanes words of the longest: makes the copies.
-struct Carry {
-  std::array<Load, 3> loads;
 };
 
 // For each tile: finds NaN and infinity in the gradients.
@@ -109,7 +91,7 @@ struct Selection {
   std::uint64_t* histograms;  // All zero between steps.
   Tensors accumulator;
   Tensors momentum;  // Null without momentum.
-  Peak* peaks;
+  Magnitude* peaks;
   std::uint32_t* ties;  // By block.
   Verdict* verdict;
 };
@@ -240,8 +222,8 @@ struct Fingerprint {
   std::uint64_t* sums;  // Only the lower halves count.
 };
 
-using Launch = std::variant<Carry, Inspect, SumSquares, Accumulate, CountDigit, ResolveDigit,
-                            CountTies, RationTies, Take, CodeBuckets, ApplyPatches, Survey,
-                            SetAside, TakeChange, Rebase, Lead, Fingerprint>;
+using Launch = std::variant<Inspect, SumSquares, Accumulate, CountDigit, ResolveDigit, CountTies,
+                            RationTies, Take, CodeBuckets, ApplyPatches, Survey, SetAside,
+                            TakeChange, Rebase, Lead, Fingerprint>;
 
 }  // namespace gradwire::cuda

@@ -2,11 +2,6 @@
 
 namespace gradwire::cuda {
 
-void CarryAll(Device& device, const Carry& carry) {
-  const std::size_t longest = std::ranges::max(carry.loads, {}, &Load::words).words;
-  device.Run(carry, (longest + kLanes - 1) / kLanes);
-}
-
 TensorPlan TensorPlan::Even(std::size_t dimensions, std::uint64_t size) {
   TensorPlan plan{dimensions, {}};
   const std::uint64_t count = (size + kMaxBlockElements - 1) / kMaxBlockElements;

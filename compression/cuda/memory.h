@@ -36,9 +36,6 @@ const T* Install(Device& device, std::span<const T> values) {
   return memory;
 }
 
-// For small tables among kernels, where a GPU's copy engine takes longer to start than to copy.
-void CarryAll(Device& device, const Carry& carry);
-
 // Rows that go back and forth, through pinned memory.
 template <typename T>
 class Table {
@@ -57,19 +54,7 @@ class Table {
   void Upload(std::size_t rows) { device_.Copy(on_device_, host_, rows * sizeof(T)); }
   void Download() { device_.Copy(host_, on_device_, size_ * sizeof(T)); }
 
-  // The same, for CarryAll.
-  [[nodiscard]] Load Up(std::size_t rows = SIZE_MAX) const {
-    return Between(host_, on_device_, std::min(rows, size_));
-  }
-  [[nodiscard]] Load Down() const { return Between(on_device_, host_, size_); }
-
  private:
-  static Load Between(const T* from, T* to, std::size_t rows) {
-    static_assert(alignof(T) >= alignof(std::uint32_t));
-    return {reinterpret_cast<const std::uint32_t*>(from), reinterpret_cast<std::uint32_t*>(to),
-            rows * sizeof(T) / sizeof(std::uint32_t)};
-  }
-
   Device& device_;
   std::size_t size_;
   T* host_;

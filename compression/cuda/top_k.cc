@@ -46,7 +46,7 @@ TopK::TopK(const Tiling& tiling, const DgcOptions& options, double densest)
                  AllocateZeros<std::uint64_t>(device_, MostScopes(tiling, options) * kBins),
                  accumulator_->table(),
                  momentum_ ? momentum_->table() : nullptr,
-                 Allocate<Peak>(device_, tiling.tiles() * kLanes),
+                 Allocate<Magnitude>(device_, tiling.tiles() * kLanes),
                  Allocate<std::uint32_t>(device_, tiling.blocks().size()),
                  verdict_.on_device()},
       extents_(AllocatePinned<Extent>(device_, tiling.blocks().size())) {
@@ -55,9 +55,9 @@ TopK::TopK(const Tiling& tiling, const DgcOptions& options, double densest)
   PlanScopes(densest);
 }
 
-Load TopK::Plan(const Step& step) {
+void TopK::Plan(const Step& step) {
   PlanScopes(step.density);
-  return scopes_.Up(scope_count_);
+  scopes_.Upload(scope_count_);
 }
 
 // Scope 0 has the tensors that send all they have.

@@ -12,7 +12,7 @@ class TopK final : public Encoder {
   TopK(const Tiling& tiling, const DgcOptions& options, double densest = 0);
 
  private:
-  Load Plan(const Step& step) override;
+  void Plan(const Step& step) override;
   Status Launch(const Step& step) override;
   ByteView Collect(std::size_t block) override;
 

@@ -68,7 +68,7 @@ GRADWIRE_KERNEL void Run(const Accumulate& k, Team& team) {
     for (std::uint32_t j = 0; j < kCellElements; ++j) {
       peak = std::max(peak, shared.magnitudes[lane * kPaddedCell + j]);
     }
-    s.peaks[std::size_t{team.index()} * kLanes + lane] = static_cast<Peak>(PeakOf(peak));
+    s.peaks[std::size_t{team.index()} * kLanes + lane] = peak;
     if (peak >= kInfinity) AtomicOr(s.verdict->overflow, 1);
     if (peak != 0) AtomicIncrement(shared.histogram[peak >> ShiftOf(kOfPeaks)]);
   });
@@ -78,87 +78,48 @@ GRADWIRE_KERNEL void Run(const Accumulate& k, Team& team) {
 // In a block each lane has this many neighbouring elements, so lanes are in the order of positions.
 inline constexpr std::uint32_t kLaneElements = kMaxBlockElements / kLanes;
 
-// The numbers of some of a block's cells.
-using CellList = std::array<std::uint16_t, kMaxBlockElements / kCellElements>;
-
-// Returns how many cells it has listed.
-GRADWIRE_KERNEL std::uint32_t ListReaching(Team& team, const Selection& s, const Part& block,
-                                           Magnitude low, CellList& list) {
-  constexpr std::uint32_t kCells = kLaneElements / kCellElements;
-  struct alignas(16) Peaks {  // So that they come in two loads.
-    std::array<Peak, kCells> of_cells;
-  };
-  Own<std::uint32_t> reaching;
-  Own<std::uint64_t> before;
-  team.Each([&](std::uint32_t lane) {
-    reaching[lane] = 0;
-    before[lane] = 0;
-    if (lane * kLaneElements >= block.size) return;
-    const Peaks peaks =
-        reinterpret_cast<const Peaks*>(s.peaks + std::size_t{block.first_tile} * kLanes)[lane];
-    GRADWIRE_UNROLL
-    for (std::uint32_t c = 0; c < kCells; ++c) {
-      const std::uint32_t reaches = peaks.of_cells[c] >= PeakOf(low) ? 1 : 0;
-      reaching[lane] |= reaches << c;
-      before[lane] += reaches;
-    }
-  });
-  const std::uint64_t count = team.SumBefore(before);
-  team.Each([&](std::uint32_t lane) {
-    for (std::uint32_t cells = reaching[lane]; cells != 0; cells &= cells - 1) {
-      list[before[lane]++] = static_cast<std::uint16_t>(lane * kCells + LowestBit(cells));
-    }
-  });
-  return static_cast<std::uint32_t>(count);
-}
-
-// Calls `visit(lane, position, magnitude)` for a block's elements that reach `low`, which is not 0.
-// Neighbouring lanes read a cell together, so any lane may get any position.
+// Visits in order those of a lane's elements whose magnitudes reach `low`, which is not 0.
 template <typename Visit>
-GRADWIRE_KERNEL void ForEachReaching(Team& team, const Selection& s, const Part& block,
-                                     Magnitude low, CellList& list, const Visit& visit) {
-  constexpr std::uint32_t kInFlight = 8;
+GRADWIRE_KERNEL void ForEachReaching(const Selection& s, const Part& block, std::uint32_t lane,
+                                     Magnitude low, const Visit& visit) {
+  constexpr std::uint32_t kCells = kLaneElements / kCellElements;
+  if (lane * kLaneElements >= block.size) return;
+  const Magnitude* const peaks = s.peaks + std::size_t{block.first_tile} * kLanes + lane * kCells;
   const float* const values = s.accumulator[block.tensor] + block.start;
-  const std::uint32_t elements = ListReaching(team, s, block, low, list) * kCellElements;
-  const auto position_of = [&](std::uint32_t i) {
-    return i < elements ? list[i / kCellElements] * kCellElements + i % kCellElements : block.size;
-  };
-  team.Each([&](std::uint32_t lane) {
-    for (std::uint32_t first = lane; first < elements; first += kInFlight * kLanes) {
-      std::array<float, kInFlight> loaded;
-      GRADWIRE_UNROLL
-      for (std::uint32_t j = 0; j < kInFlight; ++j) {
-        const std::uint32_t position = position_of(first + j * kLanes);
-        loaded[j] = position < block.size ? values[position] : 0;
-      }
-      GRADWIRE_UNROLL
-      for (std::uint32_t j = 0; j < kInFlight; ++j) {
-        const Magnitude magnitude = MagnitudeOf(loaded[j]);
-        if (magnitude >= low) visit(lane, position_of(first + j * kLanes), magnitude);
-      }
+  std::uint32_t cells = 0;
+  GRADWIRE_UNROLL
+  for (std::uint32_t c = 0; c < kCells; ++c) cells |= (peaks[c] >= low ? 1U : 0U) << c;
+  for (; cells != 0; cells &= cells - 1) {
+    const std::uint32_t first = lane * kLaneElements + LowestBit(cells) * kCellElements;
+    std::array<Magnitude, kCellElements> cell;
+    GRADWIRE_UNROLL
+    for (std::uint32_t j = 0; j < kCellElements; ++j) {
+      cell[j] = first + j < block.size ? MagnitudeOf(values[first + j]) : 0;
     }
-  });
+    GRADWIRE_UNROLL
+    for (std::uint32_t j = 0; j < kCellElements; ++j) {
+      if (cell[j] >= low) visit(first + j, cell[j]);
+    }
+  }
 }
 
 GRADWIRE_KERNEL void Run(const CountDigit& k, Team& team) {
-  struct Shared {
-    Histogram histogram;
-    CellList cells;
-  };
-  Shared& shared = team.Shared<Shared>();
+  Histogram& histogram = team.Shared<Histogram>();
   const Part block = k.s.blocks[team.index()];
   const Order order = k.s.orders[block.tensor];
   if (order.source.values == nullptr || Stopped(k.s)) return;
   const Scope scope = k.s.scopes[order.scope];
   if (scope.rank == 0) return;
   const std::uint32_t bins = k.digit == 0 ? kBins : kBins / 2;
-  team.Each([&](std::uint32_t lane) { ClearBins(shared.histogram, lane); });
-  ForEachReaching(team, k.s, block, std::max(scope.floor, scope.threshold), shared.cells,
-                  [&](std::uint32_t /*lane*/, std::uint32_t /*position*/, Magnitude magnitude) {
-                    const std::uint32_t bin = (magnitude - scope.threshold) >> ShiftOf(k.digit);
-                    if (bin < bins) AtomicIncrement(shared.histogram[bin]);
-                  });
-  team.Each([&](std::uint32_t lane) { AddBins(shared.histogram, k.s, order.scope, lane); });
+  team.Each([&](std::uint32_t lane) { ClearBins(histogram, lane); });
+  team.Each([&](std::uint32_t lane) {
+    ForEachReaching(k.s, block, lane, std::max(scope.floor, scope.threshold),
+                    [&](std::uint32_t /*position*/, Magnitude magnitude) {
+                      const std::uint32_t bin = (magnitude - scope.threshold) >> ShiftOf(k.digit);
+                      if (bin < bins) AtomicIncrement(histogram[bin]);
+                    });
+  });
+  team.Each([&](std::uint32_t lane) { AddBins(histogram, k.s, order.scope, lane); });
 }
 
 // It runs even after a flag is set, since the histogram must end clear.
@@ -167,32 +128,26 @@ GRADWIRE_KERNEL void Run(const ResolveDigit& k, Team& team) {
   Scope& scope = k.s.scopes[team.index()];
   std::uint64_t* const counts = k.s.histograms + std::size_t{team.index()} * kBins;
   const std::uint64_t rank = scope.rank;
-  const Magnitude threshold = scope.threshold;
   const auto bin_of = [](std::uint32_t lane, std::uint32_t j) {
     return kBins - 1 - (lane * kLaneBins + j);
   };
-  Own<std::array<std::uint64_t, kLaneBins>> own;
   Own<std::uint64_t> above;
   team.Each([&](std::uint32_t lane) {
     above[lane] = 0;
-    GRADWIRE_UNROLL
-    for (std::uint32_t j = 0; j < kLaneBins; ++j)
-      above[lane] += own[lane][j] = counts[bin_of(lane, j)];
+    for (std::uint32_t j = 0; j < kLaneBins; ++j) above[lane] += counts[bin_of(lane, j)];
   });
   const std::uint64_t total = team.SumBefore(above);
   team.Each([&](std::uint32_t lane) {
     if (lane == 0 && k.digit == 0 && total < rank) scope.rank = 0;
-    GRADWIRE_UNROLL
     for (std::uint32_t j = 0; j < kLaneBins; ++j) {
       const std::uint32_t bin = bin_of(lane, j);
-      const std::uint64_t count = own[lane][j];
-      if (count != 0) counts[bin] = 0;
+      const std::uint64_t count = std::exchange(counts[bin], 0);
       const std::uint64_t before = std::exchange(above[lane], above[lane] + count);
       if (rank <= before || rank > before + count) continue;
       if (k.digit == kOfPeaks) {
         scope.floor = std::max(bin << ShiftOf(kOfPeaks), 1U);
       } else {
-        scope.threshold = threshold + (bin << ShiftOf(k.digit));
+        scope.threshold += bin << ShiftOf(k.digit);
         scope.rank = rank - before;
         scope.rationed = rank - before < count;
       }
@@ -207,11 +162,13 @@ GRADWIRE_KERNEL void Run(const CountTies& k, Team& team) {
   const Scope scope = k.s.scopes[order.scope];
   if (!scope.rationed) return;
   Own<std::uint64_t> ties;
-  team.Each([&](std::uint32_t lane) { ties[lane] = 0; });
-  ForEachReaching(team, k.s, block, scope.threshold, team.Shared<CellList>(),
-                  [&](std::uint32_t lane, std::uint32_t /*position*/, Magnitude magnitude) {
-                    ties[lane] += magnitude == scope.threshold ? 1 : 0;
-                  });
+  team.Each([&](std::uint32_t lane) {
+    ties[lane] = 0;
+    ForEachReaching(k.s, block, lane, scope.threshold,
+                    [&](std::uint32_t /*position*/, Magnitude magnitude) {
+                      ties[lane] += magnitude == scope.threshold ? 1 : 0;
+                    });
+  });
   const std::uint64_t total = team.SumBefore(ties);
   team.Each([&](std::uint32_t lane) {
     if (lane == 0) k.s.ties[team.index()] = static_cast<std::uint32_t>(total);

@@ -47,16 +47,28 @@ class BlockTaker {
   // Marks what the selection picks, with ties going to the lower position.
   GRADWIRE_KERNEL void Pick() {
     const Scope scope = k_.s.scopes[order_.scope];
+    constexpr std::uint64_t kOneTie = std::uint64_t{1} << 32;
+    Own<std::uint64_t> counts;  // Of ties in the upper half, and of all in the lower.
     team_.Each([&](std::uint32_t lane) {
+      counts[lane] = 0;
       for (std::uint32_t w = 0; w < kMarkWords; ++w) shared_.marks[w * kLanes + lane] = 0;
+      ForEachReaching(k_.s, block_, lane, std::max(scope.threshold, 1U),
+                      [&](std::uint32_t position, Magnitude magnitude) {
+                        Mark(position) |= 1U << position % 32;
+                        counts[lane] += magnitude == scope.threshold ? kOneTie + 1 : 1;
+                      });
     });
-    ForEachReaching(team_, k_.s, block_, std::max(scope.threshold, 1U), shared_.cells,
-                    [&](std::uint32_t /*lane*/, std::uint32_t position, Magnitude /*magnitude*/) {
-                      AtomicOr(Mark(position), 1U << position % 32);
-                    });
+    const std::uint64_t found = team_.SumBefore(counts) % kOneTie;
     if (scope.rationed) {
-      UnmarkTies(scope.threshold, k_.s.ties[team_.index()]);
-    } else if (exact() && scope.rank == 0 && !scope.narrow && FillsBlock(Count(), block_.size)) {
+      const std::uint32_t allowed = k_.s.ties[team_.index()];
+      team_.Each([&](std::uint32_t lane) {
+        std::uint64_t ties = counts[lane] / kOneTie;
+        ForEachMarked(lane, [&](std::uint32_t position) {
+          if (MagnitudeOf(values_[position]) == scope.threshold && ++ties > allowed)
+            Unmark(position);
+        });
+      });
+    } else if (exact() && scope.rank == 0 && !scope.narrow && FillsBlock(found, block_.size)) {
       team_.Each([&](std::uint32_t lane) {
         const std::uint32_t end = std::min((lane + 1) * kLaneElements, block_.size);
         for (std::uint32_t i = lane * kLaneElements; i < end; ++i) Mark(i) |= 1U << i % 32;
@@ -116,10 +128,7 @@ class BlockTaker {
         AtomicIncrement(shared_.widths[GapWidth(gap)]);
       });
     });
-    team_.Each([&](std::uint32_t lane) {
-      if (lane == 0) shared_.gap_order = BestGapOrder(shared_.widths);
-    });
-    return shared_.gap_order;
+    return BestGapOrder(shared_.widths);
   }
 
   // The stream is put together in device memory, and crosses to the host in whole words.
@@ -168,10 +177,8 @@ class BlockTaker {
   static constexpr std::uint32_t kMarkWords = kLaneElements / 32;
 
   struct Shared {
-    std::array<std::uint32_t, kMarkWords * kLanes> marks;  // Once picked, a word is one lane's.
-    CellList cells;
+    std::array<std::uint32_t, kMarkWords * kLanes> marks;  // Only its lane touches a word.
     GapWidths widths;
-    int gap_order;
     Magnitude smallest;
     Magnitude largest;
     std::uint64_t first_word;
@@ -184,24 +191,6 @@ class BlockTaker {
   }
 
   GRADWIRE_KERNEL void Unmark(std::uint32_t position) { Mark(position) &= ~(1U << position % 32); }
-
-  // All but the first `allowed`.
-  GRADWIRE_KERNEL void UnmarkTies(Magnitude threshold, std::uint32_t allowed) {
-    const auto is_tie = [&](std::uint32_t position) {
-      return MagnitudeOf(values_[position]) == threshold;
-    };
-    Own<std::uint64_t> ties;
-    team_.Each([&](std::uint32_t lane) {
-      ties[lane] = 0;
-      ForEachMarked(lane, [&](std::uint32_t position) { ties[lane] += is_tie(position) ? 1 : 0; });
-    });
-    team_.SumBefore(ties);
-    team_.Each([&](std::uint32_t lane) {
-      ForEachMarked(lane, [&](std::uint32_t position) {
-        if (is_tie(position) && ++ties[lane] > allowed) Unmark(position);
-      });
-    });
-  }
 
   template <typename Visit>
   GRADWIRE_KERNEL void ForEachMarked(std::uint32_t lane, const Visit& visit) {
