@@ -9,7 +9,7 @@ import statistics
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 import torch
@@ -21,6 +21,8 @@ from tools.processes import ROOT, output_of, spawn
 
 BUILD = ROOT / "build/release"
 SANITIZERS = ("memcheck", "racecheck", "initcheck", "synccheck")
+CHECK_SECONDS = 300  # So that the whole command ends within 10 minutes.
+TIMED_OUT = 124  # The status of timeout(1).
 MODELS = {
     "ResNet-50": shapes.resnet50(),
     "GPT-2 small": shapes.gpt2(),
@@ -33,46 +35,45 @@ COPIES_IN_A_STEP = 2.5
 def checks(emulate: bool) -> dict[str, list[object]]:
     """Each command prints how many tests have passed."""
     only = f"--gtest_filter=*/{'Emulator' if emulate else 'Gpu'}"
-    kernels: list[object] = [BUILD / "tests/compression_test", only]
     # LibTorch finds its GPUs only if their library has been loaded.
     libraries = Path(torch.__file__).with_name("lib")
     with_cuda = [f"LD_LIBRARY_PATH={libraries}:{os.getenv('LD_LIBRARY_PATH', '')}"]
     with_cuda += [] if emulate else [f"LD_PRELOAD={libraries / 'libtorch_cuda.so'}"]
     pytest = [sys.executable, "-m", "pytest", "-q", "--numprocesses", 4, "tests/python/test_gpu.py"]
     return {
-        "The kernels against the CPU's codecs": kernels,
+        "The kernels against the CPU's codecs": [BUILD / "tests/compression_test", only],
         "The C++ worker": [BUILD / "tests/protocol_test", only],
         "LibTorch": ["env", *with_cuda, BUILD / "tests/torch_test", only],
         "PyTorch": [*pytest, "-k", "emulated" if emulate else "cuda"],
-        **{
-            f"compute-sanitizer's {tool}": [
-                *("compute-sanitizer", "--tool", tool, "--error-exitcode", 1),
-                *kernels,
-            ]
-            for tool in (() if emulate else SANITIZERS)
-        },
     }
 
 
-def passed_by(command: list[object]) -> int:
-    """0 if any test has failed or been skipped."""
-    with spawn(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, cwd=ROOT) as process:
+def sanitized_checks() -> dict[str, list[object]]:
+    kernels = BUILD / "tests/compression_test", "--gtest_filter=*/Gpu"
+    return {
+        tool: ["compute-sanitizer", "--tool", tool, "--error-exitcode", 1, *kernels]
+        for tool in SANITIZERS
+    }
+
+
+def outcome_of(command: list[object]) -> int | str:
+    """The number of tests if all have passed and none was skipped, or else what went wrong."""
+    limited = ["timeout", CHECK_SECONDS, *command]
+    with spawn(limited, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, cwd=ROOT) as process:
         output = process.communicate()[0]
     count = re.search(r"PASSED  \] (\d+)|(\d+) passed", output)
     if process.returncode == 0 and count and "SKIPPED" not in output:
         return int(count[1] or count[2])
     print("+", *command, f"\n{output}", flush=True)
-    return 0
+    return "UNFINISHED" if process.returncode == TIMED_OUT else "FAILED"
 
 
-def check(emulate: bool) -> bool:
-    commands = checks(emulate)
+def check(table: Table, commands: dict[str, list[object]]) -> bool:
     with ThreadPoolExecutor(len(commands)) as pool:
-        counts = list(pool.map(passed_by, commands.values()))
-    table = Table("gpu-checks", "Check", "Tests passed")
-    for name, count in zip(commands, counts, strict=True):
-        table.add(name, count or "FAILED")
-    return all(counts)
+        names = {pool.submit(outcome_of, command): name for name, command in commands.items()}
+        for done in as_completed(names):
+            table.add(names[done], done.result())
+    return all(isinstance(each.result(), int) for each in names)
 
 
 def time_torch(model: list[tuple[int, ...]], device: torch.device, steps: int) -> float:
@@ -107,7 +108,7 @@ def compress(emulate: bool) -> None:
 
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="./dev gpu", description=__doc__)
-    parts = ["check", "compress", "speed", "loss"]
+    parts = ["check", "compress", "speed", "loss", "sanitize"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--options", type=json.loads, default={}, help="gradwire's, as JSON")
     parser.add_argument("--emulate", action="store_true", help="rehearse a small part on the CPU")
@@ -117,13 +118,19 @@ def main(argv: list[str]) -> None:
     where = "The emulator" if args.emulate else torch.cuda.get_device_name()
     print(f"{where}, PyTorch {torch.__version__}, {os.cpu_count()} cores", flush=True)
 
-    passed = "check" not in args.parts or check(args.emulate)
+    passed = True
+    if "check" in args.parts:
+        passed = check(Table("gpu-checks", "Check", "Tests passed"), checks(args.emulate))
     if "compress" in args.parts:
         compress(args.emulate)
     if {"speed", "loss"} & set(args.parts):
         from bench import gpu_training  # It needs transformers.
 
         gpu_training.main(args.parts, args.options, args.emulate)
+    # Last, because these are slow and starve whatever else uses the GPU.
+    if "sanitize" in args.parts and not args.emulate:
+        table = Table("gpu-sanitizer", "compute-sanitizer's tool", "Tests passed")
+        passed &= check(table, sanitized_checks())
     sys.exit(0 if passed else "A check has failed")
 
 
