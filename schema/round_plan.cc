@@ -13,6 +13,7 @@ namespace gradwire {
 namespace {
 
 constexpr double kSmallModel = 1 << 17;  // Elements.
+constexpr int kSettlingBits = 4;
 
 // Beyond this, more entries gain little, since their values are coarse.
 double DensestBoosted(const wire::SettingsT& settings) {
@@ -32,9 +33,10 @@ RoundPlan RoundPlan::For(const wire::SettingsT& settings, std::uint64_t round, d
                         warmup.DensityAt(step, std::min(boost * settings.pull_density, 1.0))};
   if (!last) return usual;
   const double turns = static_cast<double>(round) * density / settings.fragments;
-  const double closing = settings.last_density * (1 - turns / 2);
-  return {std::max(usual.density, closing),
-          std::max(usual.pull_density, std::min(2 * closing, 1.0))};
+  const double closing = settings.last_density * std::min(2 - turns, 1.0);
+  if (closing <= usual.density) return usual;
+  return {closing, std::max(usual.pull_density, std::min(2 * closing, 1.0)), /*settles=*/true,
+          kSettlingBits};
 }
 
 float RoundPlan::Boost(const wire::SettingsT& settings, std::uint64_t elements,
@@ -93,11 +95,13 @@ std::vector<std::vector<std::size_t>> Fragments(const Model& model, std::uint32_
   return fragments;
 }
 
-double DensestPush(const wire::SettingsT& settings) {
-  double densest = std::max(DensestBoosted(settings), settings.last_density);
-  if (settings.warmup_steps == 0) return densest;
-  for (const double stage : settings.warmup_coeff) densest = std::max(densest, stage);
-  return densest;
+Quota LargestPush(const wire::SettingsT& settings) {
+  Quota largest(std::max(DensestBoosted(settings), settings.last_density),
+                settings.last_density > 0 ? kSettlingBits : 0);
+  if (settings.warmup_steps == 0) return largest;
+  for (const double stage : settings.warmup_coeff)
+    largest.density = std::max(largest.density, stage);
+  return largest;
 }
 
 std::uint32_t DrawnPerRound(const wire::FederatedT& federated) {

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "gradwire/compression/topk/dgc_options.h"
 #include "gradwire/schema/job_generated.h"
 #include "gradwire/schema/model.h"
 
@@ -14,8 +15,8 @@ struct RoundPlan {
   // `boost` multiplies the densities of the settings.
   //
   // `last` is for a push from Close or Flush, and a round with no other. In a short run much of the
-  // change is still in the residuals then. So that one is denser, by less and less until every
-  // element has had two turns on average.
+  // change is still in the residuals then. So that one `settles`. It carries everything until every
+  // element has had one turn on average, and then less and less until each has had two.
   static RoundPlan For(const wire::SettingsT& settings, std::uint64_t round, double boost = 1,
                        bool last = false);
 
@@ -30,6 +31,12 @@ struct RoundPlan {
 
   double density = 1;
   double pull_density = 1;
+
+  // The round takes the job to the mean of the workers' own weights. Their steps have made up for
+  // whatever they did not see, so more would overshoot. They have seen `residual_share` of their
+  // own residuals, no growth of the outer rate on that, and nothing of a shard's.
+  bool settles = false;
+  int least_bits = 0;  // For each value. No later round corrects the rounding of one that settles.
 };
 
 // What a job with these settings starts with.
@@ -49,8 +56,8 @@ bool Supersedes(const wire::Cadence& cadence, const wire::Cadence& other);
 // number. They are as equal in size as whole tensors allow.
 std::vector<std::vector<std::size_t>> Fragments(const Model& model, std::uint32_t count);
 
-// No round has a higher density than this.
-double DensestPush(const wire::SettingsT& settings);
+// No push has a higher density, or more bits.
+Quota LargestPush(const wire::SettingsT& settings);
 
 // How many clients a federated round is for: max(1, floor(frac * num_users)).
 std::uint32_t DrawnPerRound(const wire::FederatedT& federated);

@@ -6,6 +6,7 @@
 
 #include "gradwire/base/bytes.h"
 #include "gradwire/compression/cuda/memory.h"
+#include "gradwire/compression/topk/dgc_options.h"
 
 namespace gradwire::cuda {
 
@@ -17,7 +18,7 @@ class Encoder {
  public:
   struct Step {
     std::span<const Source> sources;  // By tensor.
-    double density = 1;
+    Quota quota;
     std::span<const std::uint64_t> dice;  // A key for each block, if it needs_dice().
   };
 

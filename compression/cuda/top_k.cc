@@ -36,8 +36,9 @@ std::uint64_t MostEntryBits(std::uint64_t k, std::uint64_t elements, int value_b
 
 }  // namespace
 
-TopK::TopK(const Tiling& tiling, const DgcOptions& options, double densest)
+TopK::TopK(const Tiling& tiling, const DgcOptions& options, Quota largest)
     : Encoder(tiling, /*with_accumulator=*/true, options.with_momentum),
+      usual_(options),
       options_(options),
       scopes_(device_, MostScopes(tiling, options)),
       selection_{tiling.blocks_on_device(),
@@ -50,18 +51,20 @@ TopK::TopK(const Tiling& tiling, const DgcOptions& options, double densest)
                  Allocate<std::uint32_t>(device_, tiling.blocks().size()),
                  verdict_.on_device()},
       extents_(AllocatePinned<Extent>(device_, tiling.blocks().size())) {
-  if (densest == 0 || !device_.ok()) return;
+  if (largest.density == 0 || !device_.ok()) return;
   for (Order& order : orders_.host()) order = {.source = {.values = this}};
-  PlanScopes(densest);
+  PlanScopes(largest);
 }
 
 void TopK::Plan(const Step& step) {
-  PlanScopes(step.density);
+  PlanScopes(step.quota);
   scopes_.Upload(scope_count_);
 }
 
 // Scope 0 has the tensors that send all they have.
-void TopK::PlanScopes(double density) {
+void TopK::PlanScopes(const Quota& quota) {
+  options_ = usual_.For(quota);
+  const double density = quota.density;
   std::vector<Census> censuses(1);
   std::uint64_t bits = tiling_.blocks().size() * 8 * (kMaxBlockHeaderBytes + sizeof(std::uint32_t));
   for (std::size_t t = 0; t < tiling_.tensors().size(); ++t) {

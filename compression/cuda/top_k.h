@@ -8,8 +8,8 @@ namespace gradwire::cuda {
 // What TopKEncoder does, with exact selection.
 class TopK final : public Encoder {
  public:
-  // Steps up to the density `densest` allocate nothing.
-  TopK(const Tiling& tiling, const DgcOptions& options, double densest = 0);
+  // Steps that send no more than `largest` allocate nothing.
+  TopK(const Tiling& tiling, const DgcOptions& options, Quota largest = 0);
 
  private:
   void Plan(const Step& step) override;
@@ -17,10 +17,11 @@ class TopK final : public Encoder {
   ByteView Collect(std::size_t block) override;
 
   Status Clip();
-  void PlanScopes(double density);
+  void PlanScopes(const Quota& quota);
   void Reserve(std::uint64_t words);
 
-  DgcOptions options_;
+  const DgcOptions usual_;
+  DgcOptions options_;  // Of the present step.
   Table<Scope> scopes_;
   std::size_t scope_count_ = 0;
   Selection selection_;

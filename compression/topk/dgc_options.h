@@ -7,6 +7,16 @@
 
 namespace gradwire {
 
+// What may differ from one step to the next. Mostly that is just the density.
+struct Quota {
+  Quota(double density = 1, int least_bits = 0, float kept = 1)
+      : density(density), least_bits(least_bits), kept(kept) {}
+
+  double density;
+  int least_bits;  // For each value.
+  float kept;      // A further decay of the accumulator, for this step.
+};
+
 // What DGC does with each tensor, on the CPU and on a GPU alike.
 struct DgcOptions {
   int value_bits = 32;
@@ -18,6 +28,13 @@ struct DgcOptions {
   // Without momentum this is plain error feedback, in which the accumulator may decay.
   bool with_momentum = true;
   float decay = 1;
+
+  [[nodiscard]] DgcOptions For(const Quota& quota) const {
+    DgcOptions options = *this;
+    options.value_bits = std::max(value_bits, quota.least_bits);
+    options.decay *= quota.kept;
+    return options;
+  }
 
   [[nodiscard]] bool SendsAll(std::size_t dimensions, double density) const {
     return (dense_layers && dimensions < 2) || density >= 1;

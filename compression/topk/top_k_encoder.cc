@@ -22,7 +22,8 @@ std::vector<std::uint32_t> AllBlockSizes(const std::vector<DgcTensor>& tensors) 
 
 TopKEncoder::TopKEncoder(const DgcOptions& options, std::vector<DgcTensor> tensors,
                          ThreadPool& pool)
-    : options_(options),
+    : usual_(options),
+      options_(options),
       tensors_(std::move(tensors)),
       pool_(pool),
       accumulator_(AllBlockSizes(tensors_)),
@@ -71,9 +72,11 @@ std::span<const float> TopKEncoder::Input(std::span<const DgcGradient> gradients
                                      accumulator_.values(block).size());
 }
 
-Status TopKEncoder::Compress(std::span<const DgcGradient> gradients, double density,
+Status TopKEncoder::Compress(std::span<const DgcGradient> gradients, Quota quota,
                              const Random& random) {
   GRADWIRE_CHECK(gradients.size() == tensors_.size());
+  options_ = usual_.For(quota);
+  const double density = quota.density;
   GRADWIRE_LET(steps, Inspect(gradients));
 
   std::atomic<bool> overflowed = false;

@@ -33,7 +33,7 @@ class TopKEncoder final : public Encoder {
 
   // Takes one gradient for each tensor and fills encoded(). If a gradient holds NaN or infinity,
   // fails with kNotFinite before anything changes. `random` is drawn from only for sampling.
-  Status Compress(std::span<const DgcGradient> gradients, double density, const Random& random);
+  Status Compress(std::span<const DgcGradient> gradients, Quota quota, const Random& random);
 
   // The last step's output for a shard.
   [[nodiscard]] Update update(std::size_t shard) const;
@@ -70,7 +70,8 @@ class TopKEncoder final : public Encoder {
   [[nodiscard]] std::span<const float> Input(std::span<const DgcGradient> gradients,
                                              std::size_t block) const;
 
-  DgcOptions options_;
+  const DgcOptions usual_;
+  DgcOptions options_;  // Of the present step.
   std::vector<DgcTensor> tensors_;
   ThreadPool& pool_;
   Residual accumulator_;

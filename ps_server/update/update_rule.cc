@@ -97,9 +97,8 @@ UpdateRule::UpdateRule(wire::SettingsT settings)
   }
 }
 
-double UpdateRule::PullDensity(const RoundInput& round) const {
-  return RoundPlan::For(settings_, round.number, round.pushes.boost(), round.pushes.last())
-      .pull_density;
+RoundPlan UpdateRule::PlanOf(const RoundInput& round) const {
+  return RoundPlan::For(settings_, round.number, round.pushes.boost(), round.pushes.last());
 }
 
 }  // namespace gradwire

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "gradwire/ps_server/update/aggregator.h"
+#include "gradwire/schema/round_plan.h"
 
 namespace gradwire {
 
@@ -42,7 +43,7 @@ class UpdateRule {
   explicit UpdateRule(wire::SettingsT settings);
 
   [[nodiscard]] const Traits& traits() const { return traits_; }
-  [[nodiscard]] double PullDensity(const RoundInput& round) const;
+  [[nodiscard]] RoundPlan PlanOf(const RoundInput& round) const;
 
   // Null unless the settings name codecs.
   [[nodiscard]] const Method* method() const { return method_ ? &*method_ : nullptr; }

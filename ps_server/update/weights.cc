@@ -95,9 +95,14 @@ Result<std::uint64_t> Weights::Descend(const RoundInput& input, Delta& delta) {
   for (std::uint32_t b = 0; b < share_.blocks.size(); ++b) {
     if (GroupAt(input, b) != nullptr) active.push_back(b);
   }
+  const RoundPlan plan = input.rule->PlanOf(input);
   std::atomic<bool> overflowed = false;
   std::atomic<std::uint64_t> pushed = 0;
   pool_.ForEach(active.size(), [&](std::size_t i, std::size_t lane) {
+    if (plan.settles) {
+      ClearFloats(residual_.values(active[i]));
+      residual_.ForgetPeaks(active[i]);
+    }
     pushed += Absorb(input, active[i], lane);
     residual_.FindPeaks(active[i]);
     if (!residual_.IsFinite(active[i])) overflowed = true;
@@ -127,10 +132,12 @@ Result<std::uint64_t> Weights::Descend(const RoundInput& input, Delta& delta) {
       publish(active[i], scratch_[lane].entries);
     });
   } else {
-    const double density = input.rule->PullDensity(input);
+    const double density = plan.pull_density;
+    Coding coding = input.rule->traits().pull_coding;
+    coding.value_bits = std::max(coding.value_bits, plan.least_bits);
     residual_.Select(active, KeepCount(density, elements), pool_);
     const auto take = [&](std::size_t i, std::size_t lane, Bytes& out) {
-      residual_.Take(active[i], input.rule->traits().pull_coding, scratch_[lane].entries, out);
+      residual_.Take(active[i], coding, scratch_[lane].entries, out);
       publish(active[i], scratch_[lane].entries);
     };
     relay_.Run(active.size(), density, pool_, take,

@@ -109,10 +109,9 @@ WorkerOptions UnderPlan(Plan plan, WorkerOptions o) {
 }
 
 void ApplyPlan(Plan plan, const WorkerOptions& asked, wire::SettingsT& s) {
-  constexpr double kLastDensity = 0.5;
   constexpr double kSmallDensityPerStep = 0.125;
   s.plan = plan == Plan::kFit ? wire::Plan::Far : static_cast<wire::Plan>(plan);
-  if (plan >= Plan::kFar && !s.codecs) s.last_density = kLastDensity;
+  if (plan >= Plan::kFar && !s.codecs) s.last_density = 1;
   if (plan == Plan::kNear && !asked.density && !asked.pull_density && !s.codecs)
     s.small_density = kSmallDensityPerStep * std::min<double>(s.local_steps, 2);
   ScaleTraffic(asked, s);

@@ -12,8 +12,8 @@ std::optional<BucketCoding> CodingOf(const Codec& codec) {
 }
 
 std::unique_ptr<cuda::Encoder> EncoderFor(const cuda::Tiling& tiling, const DgcOptions& options,
-                                          const Method* method, double densest) {
-  if (method == nullptr) return std::make_unique<cuda::TopK>(tiling, options, densest);
+                                          const Method* method, Quota largest) {
+  if (method == nullptr) return std::make_unique<cuda::TopK>(tiling, options, largest);
   std::optional<Feedback> feedback;
   if (method->memory().feedback != nullptr) {
     feedback = method->memory().feedback(method->spec().knobs);
@@ -41,16 +41,16 @@ std::string DeviceEncoder::Obstacle(const DgcOptions& options, const Method* met
 }
 
 DeviceEncoder::DeviceEncoder(DeviceModel& device, const Model& model, const DgcOptions& options,
-                             const Method* method, double densest)
+                             const Method* method, Quota largest)
     : device_(device),
       model_(model),
-      encoder_(EncoderFor(device.exchange_tiling(), options, method, densest)),
+      encoder_(EncoderFor(device.exchange_tiling(), options, method, largest)),
       handed_back_(device.tiling().blocks().size()) {
   device.Keep(encoder_->accumulator());
   device.Keep(encoder_->momentum());
 }
 
-Status DeviceEncoder::Compress(std::span<const cuda::Source> sources, double density,
+Status DeviceEncoder::Compress(std::span<const cuda::Source> sources, Quota quota,
                                const Random& random) {
   GRADWIRE_TRY(device_.Publish());
   std::vector<std::uint64_t> dice;
@@ -61,7 +61,7 @@ Status DeviceEncoder::Compress(std::span<const cuda::Source> sources, double den
       dice.push_back(own.Fork(b).Next());
     }
   }
-  GRADWIRE_LET(trouble, encoder_->Encode({sources, density, dice}));
+  GRADWIRE_LET(trouble, encoder_->Encode({sources, quota, dice}));
   if (trouble.bad_gradient) {
     return CheckGradient(model_.tensors()[*trouble.bad_gradient].name, trouble.largest);
   }

@@ -19,9 +19,9 @@ class DeviceEncoder final : public Encoder {
   // no kernel, and is empty if the constructor may be called.
   static std::string Obstacle(const DgcOptions& options, const Method* method);
   DeviceEncoder(DeviceModel& device, const Model& model, const DgcOptions& options,
-                const Method* method, double densest);
+                const Method* method, Quota largest);
 
-  Status Compress(std::span<const cuda::Source> sources, double density, const Random& random);
+  Status Compress(std::span<const cuda::Source> sources, Quota quota, const Random& random);
 
   [[nodiscard]] ByteView encoded(std::size_t block) const override;
   void HandBack(std::size_t block, Entries& scratch) override;

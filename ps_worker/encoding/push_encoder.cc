@@ -70,7 +70,7 @@ PushEncoder::PushEncoder(const wire::SettingsT& settings, const Model& model,
   std::optional<Method> method = PushMethodOf(settings);
   if (device != nullptr) {
     on_device_ = std::make_unique<DeviceEncoder>(
-        *device, model, OptionsOf(settings), method ? &*method : nullptr, DensestPush(settings));
+        *device, model, OptionsOf(settings), method ? &*method : nullptr, LargestPush(settings));
     encoder_ = on_device_.get();
   } else if (method) {
     codec_ =
@@ -84,8 +84,7 @@ PushEncoder::PushEncoder(const wire::SettingsT& settings, const Model& model,
 
 Result<wire::HyperT> PushEncoder::Compress(std::span<const Gradient> gradients,
                                            std::span<const SgdGroup> groups, float scale,
-                                           std::uint64_t round, double density,
-                                           const Random& random) {
+                                           std::uint64_t round, Quota quota, const Random& random) {
   if (!std::isfinite(scale)) {
     return Error(StatusCode::kInvalidArgument, "the gradients' scale is ", scale);
   }
@@ -126,21 +125,21 @@ Result<wire::HyperT> PushEncoder::Compress(std::span<const Gradient> gradients,
                 TraitsOf(settings_).rate_in_push ? group.learning_rate() : 1, group.nesterov()};
   }
   Abbreviate(hyper);
-  GRADWIRE_TRY(Send(gradients, steps, round, density, random));
+  GRADWIRE_TRY(Send(gradients, steps, round, quota, random));
   return hyper;
 }
 
 Status PushEncoder::Send(std::span<const Gradient> gradients, std::span<const MomentumStep> steps,
-                         std::uint64_t round, double density, const Random& random) {
+                         std::uint64_t round, Quota quota, const Random& random) {
   const auto inputs = [&](auto make) {
     std::vector<decltype(make(gradients[0], steps[0]))> made(gradients.size());
     std::ranges::transform(gradients, steps, made.begin(), make);
     return made;
   };
-  if (on_device_) return on_device_->Compress(inputs(SourceOf), density, random);
+  if (on_device_) return on_device_->Compress(inputs(SourceOf), quota, random);
   if (dgc_) {
     const auto stepped = [](const Gradient& g, MomentumStep s) { return DgcGradient{g.values, s}; };
-    return dgc_->Compress(inputs(stepped), density, random);
+    return dgc_->Compress(inputs(stepped), quota, random);
   }
   const auto scaled = [](const Gradient& g, MomentumStep s) {
     return ScaledGradient{g.values, s.scale};

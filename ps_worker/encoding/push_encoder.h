@@ -30,7 +30,7 @@ class PushEncoder {
   // the shards must know of the groups. After an error in the input nothing has changed.
   Result<wire::HyperT> Compress(std::span<const Gradient> gradients,
                                 std::span<const SgdGroup> groups, float scale, std::uint64_t round,
-                                double density, const Random& random);
+                                Quota quota, const Random& random);
 
   // 1, or 2 if each step goes on as in CodecEncoder. `passed` says that it began without Compress.
   [[nodiscard]] std::uint32_t rounds_per_step() const;
@@ -46,7 +46,7 @@ class PushEncoder {
 
  private:
   Status Send(std::span<const Gradient> gradients, std::span<const MomentumStep> steps,
-              std::uint64_t round, double density, const Random& random);
+              std::uint64_t round, Quota quota, const Random& random);
 
   const wire::SettingsT& settings_;
   const Model& model_;

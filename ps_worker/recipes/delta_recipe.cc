@@ -87,10 +87,8 @@ bool DeltaRecipe::has_steps_to_push() const {
 
 // Whether a last push would carry more of the residual than a usual one.
 bool DeltaRecipe::HasBacklog() const {
-  const auto density = [this](bool last) {
-    return RoundPlan::For(settings(), session_->round(), Boost(guard()), last).density;
-  };
-  return has_stepped_ && density(/*last=*/true) > density(/*last=*/false);
+  return has_stepped_ &&
+         RoundPlan::For(settings(), session_->round(), Boost(guard()), /*last=*/true).settles;
 }
 
 // Tensors outside the current fragment take what has arrived for them, and keep their own progress.
@@ -272,7 +270,8 @@ Status DeltaRecipe::CompressChange() {
     if (!prepared_.keeps || !edits_->fresh(t)) changes[t].values = arrays_->change(t);
   }
   const SgdGroup as_it_is{.learning_rate = 1};
-  return Prepare(changes, {&as_it_is, 1}, 1);
+  const double scale = plan().settles ? settings().outer_lr / outer_rate() : 1;
+  return Prepare(changes, {&as_it_is, 1}, static_cast<float>(scale));
 }
 
 Result<std::vector<std::span<const float>>> DeltaRecipe::SharedWeights() {

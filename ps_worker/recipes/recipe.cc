@@ -81,17 +81,22 @@ Status Recipe::Compress(std::span<const Gradient> gradients, std::span<const Sgd
   return Prepare(by_tensor, groups, scale);
 }
 
+RoundPlan Recipe::plan() const {
+  return RoundPlan::For(settings(), session_->round(), prepared_.boost, prepared_.closing);
+}
+
 Status Recipe::Prepare(std::span<const Gradient> by_tensor, std::span<const SgdGroup> groups,
                        float scale) {
   const std::uint64_t round = session_->round();
   const Random random = Random(session_->config().seed).Fork(session_->config().rank).Fork(round);
-  const double density =
-      RoundPlan::For(settings(), round, prepared_.boost, prepared_.closing).density;
-  GRADWIRE_LET(hyper, encoder_.Compress(by_tensor, groups, scale, round, density, random));
+  const RoundPlan due = plan();
+  const Quota quota(due.density, due.least_bits,
+                    due.settles ? scale * static_cast<float>(settings().residual_share) : 1);
+  GRADWIRE_LET(hyper, encoder_.Compress(by_tensor, groups, scale, round, quota, random));
   prepared_.hyper = Box(std::move(hyper));
   prepared_elements_ = 0;
   for (const Gradient& gradient : by_tensor) prepared_elements_ += gradient.size();
-  stats_.density = density;
+  stats_.density = due.density;
   return {};
 }
 

@@ -8,6 +8,7 @@
 #include "gradwire/ps_worker/edits/edits.h"
 #include "gradwire/ps_worker/encoding/push_encoder.h"
 #include "gradwire/ps_worker/session/rank_session.h"
+#include "gradwire/schema/round_plan.h"
 
 namespace gradwire {
 
@@ -175,7 +176,11 @@ class Recipe {
 
   [[nodiscard]] const wire::SettingsT& settings() const { return session_->config().settings; }
 
-  // Encodes a gradient for each tensor as the next push.
+  // For the push that is being prepared.
+  [[nodiscard]] RoundPlan plan() const;
+
+  // Encodes a gradient for each tensor as the next push. If that settles, `scale` also applies to
+  // the share of the residual that goes with it.
   virtual Status Prepare(std::span<const Gradient> by_tensor, std::span<const SgdGroup> groups,
                          float scale);
 

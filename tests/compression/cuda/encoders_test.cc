@@ -74,10 +74,10 @@ class Gradients {
     sources[t] = {raw_.on_device()[t].data(), precision, step};
   }
 
-  Result<cuda::Encoder::Trouble> Feed(cuda::Encoder& encoder, double density,
+  Result<cuda::Encoder::Trouble> Feed(cuda::Encoder& encoder, Quota quota,
                                       std::span<const std::uint64_t> dice = {}) const {
     raw_.Upload();
-    return encoder.Encode({sources, density, dice});
+    return encoder.Encode({sources, quota, dice});
   }
 
  private:
@@ -112,14 +112,14 @@ class BothDgcs {
         top_k(tiling, options),
         dgc(options, Named(plans), pool) {}
 
-  void Step(double density) {
+  void Step(Quota quota) {
     std::vector<DgcGradient> inputs;
     inputs.reserve(gradients.floats.size());
     for (std::size_t t = 0; t < gradients.floats.size(); ++t) {
       inputs.push_back({gradients.floats[t], gradients.sources[t].step});
     }
-    ASSERT_OK(dgc.Compress(inputs, density, Random(0)));
-    auto trouble = gradients.Feed(top_k, density);
+    ASSERT_OK(dgc.Compress(inputs, quota, Random(0)));
+    auto trouble = gradients.Feed(top_k, quota);
     ASSERT_OK(trouble.status());
     ASSERT_FALSE(trouble->bad_gradient || trouble->overflow);
     ExpectSame(tiling, top_k, dgc);
@@ -155,7 +155,8 @@ TEST_P(Kernels, SelectAndEncodeAsDgcDoes) {
     BothDgcs both(*device_, RandomPlans(random), options);
     for (int step = 0; step < 4; ++step) {
       both.gradients.Draw(random);
-      both.Step(OneOf(random, {1e-6, 0.001, 0.007, 0.05, 0.25, 0.8, 0.999, 1.0}));
+      const double density = OneOf(random, {1e-6, 0.001, 0.007, 0.05, 0.25, 0.8, 0.999, 1.0});
+      both.Step(step == 2 ? Quota(density, /*least_bits=*/4, /*kept=*/0.25F) : density);
     }
   }
 }
