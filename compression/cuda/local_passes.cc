@@ -28,9 +28,11 @@ Status LocalPasses::Post(const Launch& launch) {
   return tiling_.device().Post();
 }
 
-Result<std::vector<std::size_t>> LocalPasses::Survey(Chosen tensors, Sign sign) {
+Result<std::vector<std::size_t>> LocalPasses::Survey(Chosen tensors, Sign sign,
+                                                     const Twin* pending) {
   Device& device = tiling_.device();
   GRADWIRE_LET(local, Choose(tensors));
+  if (pending != nullptr) local.pending = pending->table();
   device.Clear(findings_.on_device(), findings_.host().size_bytes());
   device.Run(cuda::Survey{local, sign, findings_.on_device()}, tiling_.tiles());
   findings_.Download();

@@ -19,8 +19,8 @@ class LocalPasses {
   [[nodiscard]] const Twin& pending() const { return pending_; }
   [[nodiscard]] const Twin& led() const { return led_.value(); }
 
-  // Those of the tensors that show the sign.
-  Result<std::vector<std::size_t>> Survey(Chosen tensors, Sign sign);
+  // Those of the tensors that show the sign. Another array may stand in for the `pending` change.
+  Result<std::vector<std::size_t>> Survey(Chosen tensors, Sign sign, const Twin* pending = nullptr);
   Status SetAside(Chosen tensors);
   Status TakeChange(Chosen tensors, float ahead);
   Status Rebase(const Twin& replica, const Twin* residual, Chosen tensors, Chosen sharing,

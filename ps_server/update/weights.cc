@@ -95,14 +95,9 @@ Result<std::uint64_t> Weights::Descend(const RoundInput& input, Delta& delta) {
   for (std::uint32_t b = 0; b < share_.blocks.size(); ++b) {
     if (GroupAt(input, b) != nullptr) active.push_back(b);
   }
-  const RoundPlan plan = input.rule->PlanOf(input);
   std::atomic<bool> overflowed = false;
   std::atomic<std::uint64_t> pushed = 0;
   pool_.ForEach(active.size(), [&](std::size_t i, std::size_t lane) {
-    if (plan.settles) {
-      ClearFloats(residual_.values(active[i]));
-      residual_.ForgetPeaks(active[i]);
-    }
     pushed += Absorb(input, active[i], lane);
     residual_.FindPeaks(active[i]);
     if (!residual_.IsFinite(active[i])) overflowed = true;
@@ -132,6 +127,7 @@ Result<std::uint64_t> Weights::Descend(const RoundInput& input, Delta& delta) {
       publish(active[i], scratch_[lane].entries);
     });
   } else {
+    const RoundPlan plan = input.rule->PlanOf(input);
     const double density = plan.pull_density;
     Coding coding = input.rule->traits().pull_coding;
     coding.value_bits = std::max(coding.value_bits, plan.least_bits);
@@ -188,6 +184,10 @@ std::size_t Weights::Absorb(const RoundInput& input, std::size_t block, std::siz
   const auto [published, residual, momentum, second_moment] = planes(block);
   Aggregator::Scratch& scratch = scratch_[lane];
   scratch.entries_read = 0;
+  if (input.pushes.last() && input.rule->PlanOf(input).settles) {
+    ClearFloats(residual);
+    residual_.ForgetPeaks(block);
+  }
   input.rule->Move(input, {block, *GroupAt(input, block), published, residual_, momentum,
                            second_moment, scratch});
   return scratch.entries_read;

@@ -132,6 +132,7 @@ Result<StepOrder> DeltaRecipe::BeginStep(Rounds& rounds, const StepInput& input)
 
 Status DeltaRecipe::EndLocalStep(Rounds& rounds, std::span<const std::size_t> untrained) {
   edits_->Hold(untrained);
+  if (exchanges_next()) untrained_.assign(untrained.begin(), untrained.end());
   return Count(rounds, /*skipped=*/false);
 }
 
@@ -236,30 +237,41 @@ Result<float> DeltaRecipe::ChooseChange(LocalArrays::Tensors tensors) {
   const std::uint64_t counted = prepared_.closing ? (earlier + 1) / 2 : earlier;
   prepared_.steps =
       std::min<std::uint64_t>(steps_.taken - steps_.skipped + counted, kMaxLocalSteps);
-  // With no steps since the last round, its tensors may still have a backlog.
-  if (prepared_.steps == 0 && prepared_.closing && HasBacklog() && !active_.empty()) {
-    prepared_.rates = rates_.pushed = rates_.own;
-    prepared_.boost = Boost(guard());
-    return 0.0F;
-  }
+  const bool settles = prepared_.closing && HasBacklog();
   active_.clear();
-  if (prepared_.steps == 0) {
+  if (prepared_.steps == 0 && !settles) {
     GRADWIRE_TRY(SetStepsAside());
     return 0.0F;
   }
-  prepared_.rates = rates_.pushed = rates_.own;
 
   // After the last steps nothing lies ahead, and nothing can wait.
   const bool whole = !prepared_.closing;
   if (!whole) GRADWIRE_TRY(CheckFinite());
   GRADWIRE_LET(moved, arrays_->FindMoved(tensors, /*or_pending=*/!whole));
   active_ = std::move(moved);
+  if (settles) GRADWIRE_TRY(AddBacklog());
+  if (prepared_.steps == 0 && active_.empty()) return 0.0F;
+  prepared_.rates = rates_.pushed = rates_.own;
   prepared_.boost = Boost(guard());
   if (!whole) return 0.0F;
   // In a denser round a change waits less, so there is less to make up for. Where the guard has
   // made it so, the workers' steps may already go too far, and that counts double.
   const double steps = settings().lookahead * std::sqrt(Boost({})) / prepared_.boost;
   return static_cast<float>(steps * pace() / static_cast<double>(steps_.taken + earlier));
+}
+
+// A tensor may have a residual although it has not moved lately. One that is frozen stays as it is.
+Status DeltaRecipe::AddBacklog() {
+  std::vector<bool> skipped(all_.size());
+  for (const auto* const tensors : {&active_, &untrained_}) {
+    for (const std::size_t t : *tensors) skipped[t] = true;
+  }
+  std::vector<std::size_t> others = all_;
+  std::erase_if(others, [&](std::size_t t) { return skipped[t]; });
+  GRADWIRE_LET(unsent, arrays_->FindUnsent(others));
+  active_.insert(active_.end(), unsent.begin(), unsent.end());
+  std::ranges::sort(active_);
+  return {};
 }
 
 Status DeltaRecipe::CompressChange() {
@@ -270,8 +282,11 @@ Status DeltaRecipe::CompressChange() {
     if (!prepared_.keeps || !edits_->fresh(t)) changes[t].values = arrays_->change(t);
   }
   const SgdGroup as_it_is{.learning_rate = 1};
-  const double scale = plan().settles ? settings().outer_lr / outer_rate() : 1;
-  return Prepare(changes, {&as_it_is, 1}, static_cast<float>(scale));
+  if (!plan().settles) return Prepare(changes, {&as_it_is, 1}, 1);
+  GRADWIRE_TRY(
+      Prepare(changes, {&as_it_is, 1}, static_cast<float>(settings().outer_lr / outer_rate())));
+  ClearUnsent(active_);  // Or a run that resumes only to close would settle again.
+  return {};
 }
 
 Result<std::vector<std::span<const float>>> DeltaRecipe::SharedWeights() {

@@ -52,11 +52,13 @@ class DeltaRecipe final : public Recipe {
   Status ExchangeAndWait(Rounds& rounds, bool as_saved);
   Status Lead();
   Result<float> ChooseChange(LocalArrays::Tensors tensors);
+  Status AddBacklog();
   Status CompressChange();
 
   std::unique_ptr<LocalArrays> arrays_;
-  std::vector<std::size_t> all_;     // Tensors.
-  std::vector<std::size_t> active_;  // Those in the last push.
+  std::vector<std::size_t> all_;        // Tensors.
+  std::vector<std::size_t> active_;     // Those in the last push.
+  std::vector<std::size_t> untrained_;  // As of the last step that exchanged.
   std::vector<std::vector<std::size_t>> fragments_;
   LocalSteps steps_;
   std::uint32_t round_steps_;  // What the next exchange stands for.

@@ -29,6 +29,12 @@ class DeviceArrays final : public LocalArrays {
     return passes_.Survey(tensors, or_pending ? cuda::Sign::kMovedOrPending : cuda::Sign::kMoved);
   }
 
+  Result<std::vector<std::size_t>> FindUnsent(Tensors tensors) override {
+    if (memory_.accumulator() == nullptr) return FindMoved(tensors, /*or_pending=*/false);
+    GRADWIRE_TRY(device_.Publish());
+    return passes_.Survey(tensors, cuda::Sign::kMovedOrPending, memory_.accumulator());
+  }
+
   Status SetAside(Tensors tensors) override { return passes_.SetAside(tensors); }
 
   Status TakeChange(Tensors tensors, float ahead) override {

@@ -44,6 +44,14 @@ class HostArrays final : public LocalArrays {
     });
   }
 
+  Result<std::vector<std::size_t>> FindUnsent(Tensors tensors) override {
+    return Find(tensors, [&](const Piece& piece) {
+      const std::span<const float> unsent = memory_.accumulator(piece.tensor);
+      return HasMoved(piece) ||
+             (!unsent.empty() && simd::MaxMagnitude(unsent.subspan(piece.start, piece.size)) > 0);
+    });
+  }
+
   Status SetAside(Tensors tensors) override {
     ForEachPiece(tensors, [&](const Piece& piece) {
       if (!HasMoved(piece)) return;

@@ -25,6 +25,9 @@ class LocalArrays {
   // Those of these that have moved or, with `or_pending`, have a pending change.
   virtual Result<std::vector<std::size_t>> FindMoved(Tensors tensors, bool or_pending) = 0;
 
+  // Those of these that have moved, or have anything in the accumulator.
+  virtual Result<std::vector<std::size_t>> FindUnsent(Tensors tensors) = 0;
+
   // Adds their fall to the pending change, and anchors them where they are.
   virtual Status SetAside(Tensors tensors) = 0;
 

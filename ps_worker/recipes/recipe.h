@@ -187,6 +187,9 @@ class Recipe {
   // Adds the edits that are due to the next push, and tells whether there are any.
   bool AddDueEdits();
 
+  // Forgets the residuals of these tensors, and all else that is kept for later pushes.
+  void ClearUnsent(std::span<const std::size_t> tensors);
+
   virtual void BeforeRound() {}
 
   // The arrays that are saved for a tensor.
@@ -225,7 +228,6 @@ class Recipe {
   [[nodiscard]] std::uint64_t missed_rounds() const;
   void Restore(const WorkerState& state, Arrays arrays);
   void RestoreUnsent(const WorkerState& state);
-  void ClearUnsent();
   [[nodiscard]] wire::Cadence CadenceOf(const WorkerState& state) const;
   void CarryOver(const WorkerState& state, bool unsent);
   Task<> Rewind(const WorkerState& state, std::uint64_t generation);

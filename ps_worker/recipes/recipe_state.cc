@@ -150,10 +150,10 @@ void Recipe::Restore(const WorkerState& state, Arrays arrays) {
   if (device_) device_->WriteState(written);
 }
 
-void Recipe::ClearUnsent() {
+void Recipe::ClearUnsent(std::span<const std::size_t> tensors) {
   pooled_moments_.clear();
   Slices written;
-  for (std::size_t t = 0; t < parameters_.size(); ++t) {
+  for (const std::size_t t : tensors) {
     const TensorState own = StateOf(t);
     for (const auto array : {own.momentum, own.residual, own.pending, own.codec_state}) {
       ClearFloats(written.emplace_back(Writable(array)));
@@ -225,7 +225,7 @@ Task<> Recipe::Rewind(const WorkerState& state, std::uint64_t generation) {
   if (state.rank == session_->config().rank) {
     RestoreUnsent(state);
   } else {
-    ClearUnsent();
+    ClearUnsent(session_->tensors());
     Restart();
     SetLocalSteps({state.local_steps, state.local_steps});  // To exchange when the others do.
     LogWarning("rank ", session_->config().rank, " loaded the state of rank ", state.rank,

@@ -290,6 +290,23 @@ def test_a_usual_loop_gives_the_bits_of_compressing_on_the_host(start, device, r
     assert len({*results[0], *results[1]}) == 1
 
 
+@pytest.mark.parametrize("steps", [13, 16])
+def test_a_short_run_settles_on_the_device_as_on_the_host(start, device, steps):
+    shards = start()
+
+    def train(rank, on_device):
+        model = awkward_model(device)
+        options = {"job": str(on_device), "plan": "far", "on_device": on_device}
+        with attach(shards, new_sgd(model), model, rank, 2, **options) as optimizer:
+            advance(optimizer, model, steps)
+            optimizer.flush()
+            advance(optimizer, model, 2 * steps)
+        return bits_of(model)
+
+    results = [on_ranks(2, partial(train, on_device=each)) for each in (True, False)]
+    assert len({*results[0], *results[1]}) == 1
+
+
 def test_second_moments_are_pooled_on_the_device(start, device):
     shards = start()
 

@@ -233,14 +233,17 @@ def test_a_short_run_ends_with_most_of_its_progress(start, steps, ending):
         assert optimizer.steps == steps
 
 
-@pytest.mark.parametrize("steps", [5, 45, 48])
-@pytest.mark.parametrize("make", [lambda model: adamw(model.parameters()), new_sgd])
-def test_a_short_run_ends_at_the_mean_of_the_workers_own_weights(start, steps, make):
-    shards = start(2)
+MAKERS = {"adamw": lambda model: adamw(model.parameters()), "sgd": new_sgd}
+
+
+@pytest.mark.parametrize(("steps", "fragments"), [(5, 1), (45, 1), (48, 1), (64, 2)])
+@pytest.mark.parametrize("kind", MAKERS)
+def test_a_short_run_ends_at_the_mean_of_the_workers_own_weights(start, steps, fragments, kind):
+    shards, options = start(2), {"plan": "far", "overlap": False, "fragments": fragments}
 
     def work(rank):
         model = new_model(width=512)
-        with attach(shards, make(model), model, rank, 4, plan="far", overlap=False) as optimizer:
+        with attach(shards, MAKERS[kind](model), model, rank, 4, **options) as optimizer:
             fit(optimizer, model, steps, rate=0.003)
             own = flat(model)
             model.eval()
@@ -256,6 +259,56 @@ def test_a_short_run_ends_at_the_mean_of_the_workers_own_weights(start, steps, m
     mean = torch.stack(own).mean(0)
     assert all(each.equal(last[0]) for each in last)
     assert (last[0] - mean).norm() < 0.35 * (shared[0] - mean).norm()
+
+
+@pytest.mark.parametrize("kind", MAKERS)
+def test_a_shard_that_is_killed_after_a_flush_changes_no_bit(start, kind):
+    def run(name, kills):
+        shards, models = start(name=name), (new_model(), new_model())
+        ranks = on_ranks(
+            2, lambda r: attach(shards, MAKERS[kind](models[r]), models[r], r, 2, plan="far")
+        )
+        on_ranks(2, lambda r: (fit(ranks[r], models[r], 45, rate=0.003), ranks[r].flush()))
+        if kills:
+            shards[0].kill()
+            shards[0].start()
+        on_ranks(2, lambda r: (fit(ranks[r], models[r], 70, rate=0.003), ranks[r].close()))
+        return digest(models[0])
+
+    assert run("killed", kills=True) == run("undisturbed", kills=False)
+
+
+@pytest.mark.parametrize("flushes", [False, True])
+@pytest.mark.parametrize("steps", [60, 64])
+@pytest.mark.parametrize("kind", MAKERS)
+def test_a_short_run_that_resumes_only_to_close_ends_as_it_did(start, kind, steps, flushes):
+    shards, states = start(), {}
+
+    def work(rank):
+        model = new_model()
+        options = {"plan": "far", "if_exists": "resume"}
+        with attach(shards, MAKERS[kind](model), model, rank, 2, **options) as optimizer:
+            if rank in states:
+                optimizer.load_state_dict(states[rank])
+            else:
+                fit(optimizer, model, steps, rate=0.003)
+                if flushes:
+                    optimizer.flush()
+                assert optimizer.checkpoint()
+                states[rank] = optimizer.state_dict()
+        return digest(model)
+
+    assert on_ranks(2, work) == on_ranks(2, work)
+
+
+def test_a_short_run_leaves_a_tensor_that_it_has_frozen_alone(start):
+    model = new_model()
+    with attach(start(), new_sgd(model), model, plan="far", overlap=False) as optimizer:
+        fit(optimizer, model, 16)
+        model[0].weight.requires_grad_(False)
+        fit(optimizer, model, 32)
+        frozen = model[0].weight.detach().clone()
+    assert model[0].weight.equal(frozen)
 
 
 def test_what_one_rank_saved_is_what_a_short_run_ends_with(start):
