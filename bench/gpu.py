@@ -21,7 +21,7 @@ from tools.processes import ROOT, output_of, spawn
 
 BUILD = ROOT / "build/release"
 SANITIZERS = ("memcheck", "racecheck", "initcheck", "synccheck")
-CHECK_SECONDS = 300  # So that the whole command ends within 10 minutes.
+CHECK_SECONDS = 300  # It leaves the other half of 10 minutes to the benchmarks.
 TIMED_OUT = 124  # The status of timeout(1).
 MODELS = {
     "ResNet-50": shapes.resnet50(),
@@ -58,7 +58,8 @@ def sanitized_checks() -> dict[str, list[object]]:
 
 def outcome_of(command: list[object]) -> int | str:
     """The number of tests if all have passed and none was skipped, or else what went wrong."""
-    limited = ["timeout", CHECK_SECONDS, *command]
+    # Only timeout itself would otherwise die with this process.
+    limited = ["timeout", CHECK_SECONDS, "setpriv", "--pdeathsig", "KILL", *command]
     with spawn(limited, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, cwd=ROOT) as process:
         output = process.communicate()[0]
     count = re.search(r"PASSED  \] (\d+)|(\d+) passed", output)

@@ -207,7 +207,7 @@ def test_ranks_that_compress_nothing_must_agree_on_overlap(start):
 @pytest.mark.parametrize("ending", ["close", "flush"])
 @pytest.mark.parametrize("steps", [5, 45, 48])
 def test_a_short_run_ends_with_most_of_its_progress(start, steps, ending):
-    """At so low a rate a worker never makes up for its residual, which is the worst case."""
+    """At so low a rate a worker hardly makes up for its residual, so settling loses some."""
 
     def run(name, **options):
         def work(rank):
