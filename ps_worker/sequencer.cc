@@ -4,6 +4,7 @@
 
 #include "gradwire/base/limits.h"
 #include "gradwire/base/log.h"
+#include "gradwire/ps_worker/recipes/moment_pool.h"
 #include "gradwire/schema/settings.h"
 #include "gradwire/schema/status_report.h"
 
@@ -293,11 +294,8 @@ void Sequencer::Align(const Stance& agreed) {
   recipe_->SetStepsDue(agreed.steps_due);
 }
 
-// A profile goes with the last round of a period, and the mean is taken just before the next.
-bool Sequencer::pools_moments() {
-  const std::uint64_t period = session_.config().pooling_rounds;
-  return period > 0 && next_step().moves_weights && stats().round + 1 >= period &&
-         (stats().round + 1) % period <= 1;
+Pooling Sequencer::pooling() {
+  return next_step().moves_weights ? PoolingIn(*recipe_, stats().round) : Pooling::kNone;
 }
 
 Result<MomentChanges> Sequencer::PoolMoments(RowMeans means) {
@@ -306,12 +304,9 @@ Result<MomentChanges> Sequencer::PoolMoments(RowMeans means) {
     return Error(StatusCode::kInvalidArgument, "there are moments for ", means.size(), " of ",
                  parameters_.size(), " parameters. Give empty ones where there are none");
   }
-  if (!pools_moments()) return MomentChanges();
+  if (pooling() == Pooling::kNone) return MomentChanges();
   GRADWIRE_TRY(Settle());
-  const WorkerConfig& config = session_.config();
-  if (config.is_first_part() && (session_.round() + 1) % config.pooling_rounds == 0)
-    recipe_->OfferMoments(ProfileOf(means, session_.tensors()));
-  return ChangesOf(recipe_->TakeMoments(), means, session_.tensors());
+  return Pool(*recipe_, means);
 }
 
 Result<Bytes> Sequencer::Notes() {

@@ -9,7 +9,7 @@
 #include "gradwire/ps_worker/sharing/averager.h"
 #include "gradwire/ps_worker/sharing/backfill.h"
 #include "gradwire/ps_worker/sharing/state_sync.h"
-#include "gradwire/schema/moments.h"
+#include "gradwire/schema/row_moments.h"
 
 namespace gradwire {
 
@@ -41,7 +41,7 @@ class Sequencer final : private Rounds {
   Status Prepare();
   [[nodiscard]] Stance stance() const;
   void Align(const Stance& agreed);
-  [[nodiscard]] bool pools_moments();
+  [[nodiscard]] Pooling pooling();
   Result<MomentChanges> PoolMoments(RowMeans means);
   Result<Bytes> Notes();
   Status SetNote(Bytes note);

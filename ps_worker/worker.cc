@@ -160,7 +160,7 @@ Status Worker::Flush() { return impl_->Published(impl_->Flush()); }
 Status Worker::Prepare() { return impl_->Published(impl_->Prepare()); }
 Stance Worker::stance() const { return impl_->stance(); }
 void Worker::Align(const Stance& agreed) { impl_->Align(agreed); }
-bool Worker::pools_moments() const { return impl_->pools_moments(); }
+Pooling Worker::pooling() const { return impl_->pooling(); }
 Result<MomentChanges> Worker::PoolMoments(RowMeans means) {
   return impl_->Published(impl_->PoolMoments(means));
 }

@@ -80,9 +80,9 @@ class Worker {
   // to the `untrained` parameters are kept exactly.
   Status EndLocalStep(std::span<const std::size_t> untrained = {});
 
-  // For an optimizer that keeps second moments, as Adam does. If the first is true just before
+  // For an optimizer that keeps second moments, as Adam does. Unless the first is kNone just before
   // EndLocalStep, give the second their means, on the host, and make the changes that it returns.
-  [[nodiscard]] bool pools_moments() const;
+  [[nodiscard]] Pooling pooling() const;
   Result<MomentChanges> PoolMoments(RowMeans means);
 
   // BeginStep, for a trainer that knows its scheme. Step is for kDgc, where it is the whole step,

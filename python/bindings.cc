@@ -333,6 +333,10 @@ void BindWorker(nb::module_& module) {
       .def_ro("takes_gradients", &NextStep::takes_gradients)
       .def_ro("reads_weights", &NextStep::reads_weights)
       .def_ro("moves_weights", &NextStep::moves_weights);
+  nb::enum_<Pooling>(module, "Pooling")
+      .value("NONE", Pooling::kNone)
+      .value("BY_ROW", Pooling::kByRow)
+      .value("BY_ELEMENT", Pooling::kByElement);
   nb::enum_<StepSource>(module, "StepSource")
       .value("NOTHING", StepSource::kNothing)
       .value("OWN_GRADIENTS", StepSource::kOwnGradients)
@@ -372,7 +376,7 @@ void BindWorker(nb::module_& module) {
            [](W w, const Array& values) {
              Raise(w.OnStream([&] { return w->AverageGradients(SpanOf(values)); }));
            })
-      .def("pools_moments", [](W w) { return w->pools_moments(); })
+      .def("pooling", [](W w) { return w->pooling(); })
       .def("pool_moments", &BoundWorker::PoolMoments)
       .def("shared_weights", &BoundWorker::SharedWeights)
       .def("take_shared_weights", [](W w) { w.Call(&Worker::TakeSharedWeights); })

@@ -15,9 +15,13 @@ constexpr double kRelief = 0.2;
 
 constexpr double kMostPressure = 16;
 
-wire::Guard GuardOf(double agreement, double squares, double pressure) {
+// A float counts exactly up to here.
+constexpr double kMostDiscord = 1 << 24;
+
+wire::Guard GuardOf(double agreement, double squares, double pressure, double discord) {
   const double norm = std::min<double>(std::sqrt(squares), std::numeric_limits<float>::max());
-  return {static_cast<float>(agreement), static_cast<float>(norm), static_cast<float>(pressure)};
+  return {static_cast<float>(agreement), static_cast<float>(norm), static_cast<float>(pressure),
+          static_cast<float>(std::clamp(discord, 0.0, kMostDiscord))};
 }
 
 }  // namespace
@@ -38,23 +42,38 @@ wire::Guard NextGuard(const wire::SettingsT& settings, const wire::Guard& guard,
   // Pressure that cannot raise the density would only hold it up for longer.
   const bool spent = densest || GuardBoost(settings, guard) >= settings.guard;
   const double most = spent ? std::floor(guard.pressure()) + 0.99 : kMostPressure;
-  return GuardOf(agreement.Among(pushes), agreement.squares, std::clamp(pressure, 0.0, most));
+  // Only the sign counts, because sparse pushes hide most of the size.
+  double discord = guard.discord();
+  if (agreement.products != 0) discord += agreement.products < 0 ? 1 : -2;
+  return GuardOf(agreement.Among(pushes), agreement.squares, std::clamp(pressure, 0.0, most),
+                 discord);
 }
 
 wire::Guard Merged(const wire::Guard& first, const wire::Guard& second) {
   const auto squares = [](const wire::Guard& each) { return 1.0 * each.norm() * each.norm(); };
   const double both = squares(first) + squares(second);
-  const double sum = first.agreement() * squares(first) + second.agreement() * squares(second);
-  return GuardOf(both > 0 ? sum / both : 0, both, std::max(first.pressure(), second.pressure()));
+  const auto mean = [&](double one, double other) {
+    return both > 0 ? (one * squares(first) + other * squares(second)) / both : 0;
+  };
+  return GuardOf(mean(first.agreement(), second.agreement()), both,
+                 std::max(first.pressure(), second.pressure()),
+                 mean(first.discord(), second.discord()));
 }
 
 double GuardBoost(const wire::SettingsT& settings, const wire::Guard& guard) {
   return std::min(std::ldexp(1.0, static_cast<int>(guard.pressure())), settings.guard);
 }
 
+// The bar rises so that a long run has hardly more chances of a false alarm than a short one.
+bool ShowsSkewedData(const wire::Guard& guard, std::uint64_t round) {
+  constexpr double kLeastDiscord = 16;
+  return guard.discord() >= kLeastDiscord + std::sqrt(static_cast<double>(round));
+}
+
 bool IsPossible(const wire::Guard& guard) {
   return guard.agreement() >= 0 && guard.agreement() <= 1 && std::isfinite(guard.norm()) &&
-         guard.pressure() >= 0 && guard.pressure() <= kMostPressure;
+         guard.pressure() >= 0 && guard.pressure() <= kMostPressure && guard.discord() >= 0 &&
+         guard.discord() <= kMostDiscord;
 }
 
 }  // namespace gradwire

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 #include "gradwire/schema/job_generated.h"
 
@@ -26,7 +27,8 @@ struct Agreement {
 bool ComparesPushes(const wire::SettingsT& settings);
 
 // Pressure builds up in rounds that agree much, and falls more slowly in the others. `densest`
-// says that the round was as dense as any can be.
+// says that the round was as dense as any can be. Discord builds up while over two rounds in three
+// have pushes that oppose each other.
 wire::Guard NextGuard(const wire::SettingsT& settings, const wire::Guard& guard,
                       const Agreement& agreement, std::size_t pushes, bool densest);
 
@@ -35,6 +37,9 @@ wire::Guard Merged(const wire::Guard& first, const wire::Guard& second);
 
 // How many times denser the next round is to be. Each whole unit of pressure doubles that.
 double GuardBoost(const wire::SettingsT& settings, const wire::Guard& guard);
+
+// Workers that draw from the same data do not oppose each other but by chance.
+bool ShowsSkewedData(const wire::Guard& guard, std::uint64_t round);
 
 bool IsPossible(const wire::Guard& guard);
 

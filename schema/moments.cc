@@ -11,13 +11,13 @@
 namespace gradwire {
 namespace {
 
-// A level is a float's exponent and first two bits, so four of them make a doubling.
-constexpr int kBitsBelowLevel = 21;
-constexpr std::uint32_t kHighestLevel = 255 * 4 - 1;
+// A level is a float's exponent and first three bits, so eight of them make a doubling.
+constexpr int kBitsBelowLevel = 20;
+constexpr std::uint32_t kHighestLevel = 255 * 8 - 1;
 
 // A spike or a fault must stay with its worker, whose optimizer divides it out. So no row counts
 // that is over 8 times the median of the workers' largest.
-constexpr std::uint32_t kLevelsOutOfLine = 3 * 4;
+constexpr std::uint32_t kLevelsOutOfLine = 3 * 8;
 
 struct RowsHead {
   std::uint32_t tensor = 0;

@@ -12,7 +12,6 @@
 namespace gradwire {
 namespace {
 
-constexpr double kSmallModel = 1 << 17;  // Elements.
 constexpr int kSettlingBits = 4;
 
 // Beyond this, more entries gain little, since their values are coarse.
@@ -42,7 +41,7 @@ RoundPlan RoundPlan::For(const wire::SettingsT& settings, std::uint64_t round, d
 float RoundPlan::Boost(const wire::SettingsT& settings, std::uint64_t elements,
                        const wire::Guard& guard) {
   const double small =
-      settings.small_density * kSmallModel / std::max(static_cast<double>(elements), kSmallModel);
+      settings.small_density * kSmallModel / static_cast<double>(std::max(elements, kSmallModel));
   const double density = std::max(settings.density, small) * GuardBoost(settings, guard);
   return std::min(static_cast<float>(density / settings.density), MostBoost(settings));
 }

@@ -9,6 +9,9 @@
 
 namespace gradwire {
 
+// Up to so many elements, bytes cost little beside the round trip.
+inline constexpr std::uint64_t kSmallModel = 1 << 17;
+
 // What one round carries. It follows from the job's settings and from what the pushes say, so every
 // worker and shard comes to the same one. The warm-up is a series of plans.
 struct RoundPlan {

@@ -32,7 +32,7 @@ gradwire_test(protocol_test
           ps_worker/rpc_client_test.cc ps_worker/device_test.cc ps_worker/worker_test.cc
           ps_worker/feedback_test.cc ps_worker/slow_link_test.cc
           schema/fixture_test.cc schema/layout_test.cc schema/message_test.cc
-          schema/moments_test.cc
+          schema/guard_test.cc schema/moments_test.cc
           sim/sim_test.cc transport/address_test.cc transport/door_test.cc
           storage/power_cut_test.cc transport/bounds_test.cc
   LIBRARIES simulator gradwire::worker gradwire::storage gradwire::monitoring

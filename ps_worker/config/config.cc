@@ -52,13 +52,17 @@ Status SetJob(const WorkerOptions& options, WorkerConfig& config) {
   return {};
 }
 
-// Pooling after every step does no better than after 32, and two workers gain nothing from it. A
-// stranger's profile could slow any row, and a worker that runs ahead would miss the mean.
-std::uint64_t PoolingRounds(const wire::SettingsT& settings, std::uint32_t workers) {
-  constexpr std::uint64_t kSteps = 32;
-  const bool pools = workers > 2 && settings.plan != wire::Plan::Sparse &&
-                     settings.screening != wire::Screening::Robust && settings.max_staleness == 0;
-  return pools ? (kSteps + settings.local_steps - 1) / settings.local_steps : 0;
+// A stranger's profile could slow any row, and a worker that runs ahead would miss the mean.
+void SetPooling(const WorkerOptions& options, WorkerConfig& config) {
+  const wire::SettingsT& settings = config.settings;
+  config.pools_moments = options.share_moments && settings.plan != wire::Plan::Sparse &&
+                         settings.screening != wire::Screening::Robust &&
+                         settings.max_staleness == 0;
+  const bool chose_steps = options.local_steps || options.residual_share || options.pace ||
+                           settings.overlap || settings.fragments > 1;
+  config.may_go_in_lockstep =
+      config.pools_moments && settings.plan == wire::Plan::Near && settings.guard > 1 &&
+      !chose_steps && options.optimizer.elements > 0 && options.optimizer.elements < kLargeModel;
 }
 
 Status SetExtras(const WorkerOptions& options, WorkerConfig& config) {
@@ -135,7 +139,7 @@ Result<WorkerConfig> WorkerConfig::From(const WorkerOptions& options,
   config.rank = launch.rank;
   config.world_size = launch.world_size;
   GRADWIRE_TRY(CheckOwnOptions(options, settings));
-  if (options.share_moments) config.pooling_rounds = PoolingRounds(settings, config.world_size);
+  SetPooling(options, config);
   config.threads = std::min<std::int64_t>(options.threads.value_or(1), Allowance::Read().cores);
   config.timeout = FromSeconds(options.timeout);
   config.round_timeout = FromSeconds(options.round_timeout);

@@ -37,7 +37,8 @@ struct WorkerConfig {
   std::uint32_t threads = 1;
   bool embedded = false;
   bool share_buffers = true;
-  std::uint64_t pooling_rounds = 0;  // Second moments are pooled once in so many. 0: never.
+  bool pools_moments = false;
+  bool may_go_in_lockstep = false;  // See Recipe::in_lockstep.
   bool fits_link = false;
   std::optional<wire::SettingsT> former_settings;  // As defaults.h has them.
   // A new job's upload goes on during training if it would take longer than this.

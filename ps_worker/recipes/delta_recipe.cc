@@ -5,7 +5,6 @@
 #include "gradwire/base/limits.h"
 #include "gradwire/base/log.h"
 #include "gradwire/ps_worker/recipes/device_arrays.h"
-#include "gradwire/schema/guard.h"
 #include "gradwire/schema/settings.h"
 
 namespace gradwire {
@@ -31,11 +30,8 @@ DeltaRecipe::DeltaRecipe(Parts& parts)
        [this](Share share) { return Replica(std::move(share), replica_, {}, session_->pool()); });
 }
 
-// It may be read only between exchanges.
-wire::Guard DeltaRecipe::guard() const {
-  wire::Guard all;
-  for (const ShardLink& link : session_->links()) all = Merged(all, link.guard());
-  return all;
+float DeltaRecipe::residual_share() const {
+  return in_lockstep() ? 0 : static_cast<float>(settings().residual_share);
 }
 
 // The last round's, which is known before this one's steps unless they overlap it. The first round
@@ -98,7 +94,7 @@ Status DeltaRecipe::CarryOthers(LocalArrays::Tensors current, LocalArrays::Tenso
   std::ranges::set_difference(edits_->any() ? LocalArrays::Tensors(all_) : arrived, current,
                               std::back_inserter(others));
   if (others.empty()) return {};
-  const auto share = static_cast<float>(settings().residual_share);
+  const float share = residual_share();
   GRADWIRE_LET(
       moved, arrays_->FindMoved(share > 0 ? others : LocalArrays::Tensors(), /*or_pending=*/false));
   arrays_->Rebase(others, moved, share, /*carries=*/true);
@@ -179,7 +175,7 @@ Status DeltaRecipe::ExchangeAndWait(Rounds& rounds, bool as_saved) {
   GRADWIRE_TRY(rounds.Encode([&] { return rounds.Guard(compress); }, /*ends_step=*/false));
   GRADWIRE_TRY(rounds.Exchange());
   rates_.Follow(session_->links()[0]);
-  const auto share = static_cast<float>(settings().residual_share);
+  const float share = residual_share();
   // The residual of a tensor that has stopped must not hold it apart from the other workers'.
   arrays_->Rebase(tensors, share > 0 ? active_ : LocalArrays::Tensors(), share, /*carries=*/false);
   steps_ = {};
@@ -195,7 +191,7 @@ Status DeltaRecipe::Lead() {
   GRADWIRE_LET(ahead, ChooseChange(tensors));
   steps_ = {};
   Schedule(round + 1);
-  return arrays_->Lead(tensors, active_, ahead, static_cast<float>(settings().residual_share));
+  return arrays_->Lead(tensors, active_, ahead, residual_share());
 }
 
 Status DeltaRecipe::PushLast(Rounds& rounds, bool pushes, bool as_saved) {

@@ -41,7 +41,7 @@ class DeltaRecipe final : public Recipe {
   void Schedule(std::uint64_t round);
   [[nodiscard]] LocalArrays::Tensors Fragment(std::uint64_t round) const;
   Status CarryOthers(LocalArrays::Tensors current, LocalArrays::Tensors arrived);
-  [[nodiscard]] wire::Guard guard() const;
+  [[nodiscard]] float residual_share() const;
   [[nodiscard]] float agreement() const;
   [[nodiscard]] float Boost(const wire::Guard& guard) const;
   [[nodiscard]] double outer_rate() const;

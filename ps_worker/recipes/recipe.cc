@@ -4,6 +4,7 @@
 
 #include "gradwire/base/log.h"
 #include "gradwire/compression/format/block_form.h"
+#include "gradwire/schema/guard.h"
 #include "gradwire/schema/hyper.h"
 #include "gradwire/schema/moments.h"
 #include "gradwire/schema/settings.h"
@@ -133,10 +134,27 @@ Task<> Recipe::PushTo(ShardLink& link) {
   co_return true;
 }
 
+wire::Guard Recipe::guard() const {
+  wire::Guard all;
+  for (const ShardLink& link : session_->links()) all = Merged(all, link.guard());
+  return all;
+}
+
+bool Recipe::in_lockstep() const {
+  return settings().plan == wire::Plan::Near && !settings().overlap && cadence_.fitted() &&
+         cadence_.local_steps() == 1;
+}
+
 void Recipe::FollowCadence() {
   const wire::Cadence* const heard = session_->links()[0].cadence();
   if (heard == nullptr || !Supersedes(*heard, cadence_)) return;
   if (std::exchange(cadence_, *heard).fitted() || !cadence_.fitted()) return;
+  if (in_lockstep()) {
+    LogInfo("rank ", session_->config().rank, ": the workers' batches differ much, so from step ",
+            cadence_.steps(), " the job exchanges every step and sends more bytes. To keep it ",
+            "from that at some cost in loss, set local_steps");
+    return;
+  }
   LogInfo("rank ", session_->config().rank, ": to fit the links, the job exchanges every ",
           cadence_.local_steps(), " steps from step ", cadence_.steps(),
           R"(. To pin that for another job, set plan="far", local_steps=)", cadence_.local_steps());
@@ -150,7 +168,7 @@ Task<> Recipe::Exchange() {
   prepared_.round = session_->round();
   prepared_.missed_rounds = missed_rounds();
   if (cadence_.round() > 0) prepared_.cadence = Box(cadence_);
-  prepared_.fitting_steps = cadence_.fitted() ? 0 : fitting_steps_;
+  if (fitting_steps_ > 0 && !cadence_.fitted()) prepared_.fitting_steps = fitting_steps_;
   prepared_.weight = session_->config().weight;
   BeforeRound();
   const auto push = [this](ShardLink& link) { return PushTo(link); };

@@ -130,6 +130,16 @@ class Recipe {
   // Between exchanges: takes up any later one that shard 0 has told of.
   void FollowCadence();
 
+  // What the shards have seen of the pushes. It may be read only between exchanges.
+  [[nodiscard]] wire::Guard guard() const;
+
+  // On skewed data, a step from a worker's own weights or by its own second moments is biased. So
+  // the job then exchanges every step, starts each from the replica, and pools every element.
+  [[nodiscard]] bool in_lockstep() const;
+
+  // Between exchanges: the next push asks for that.
+  void AskForLockstep() { prepared_.fitting_steps = 1; }
+
   // Every push from now on asks for so many local steps, until the job's have been fitted.
   void AskForLocalSteps(std::uint32_t steps) { fitting_steps_ = steps; }
 

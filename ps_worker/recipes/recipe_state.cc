@@ -78,7 +78,10 @@ WorkerState Recipe::Migrated(WorkerState state, std::vector<float>& zeros) const
   // Format 1 does not say how many steps a round stood for.
   const auto [changed_at, steps, earlier, saved, fitted] = state.cadence;
   const std::uint64_t before = saved > 0 ? saved : (former ? *former : settings()).local_steps;
-  if (before != settings().local_steps && !(fitted != 0 && session_->config().fits_link)) {
+  const WorkerConfig& config = session_->config();
+  const bool stays_fitted =
+      fitted != 0 && (saved == 1 ? config.may_go_in_lockstep : config.fits_link);
+  if (before != settings().local_steps && !stays_fitted) {
     // A round that has begun keeps its length.
     const std::uint64_t from = state.round + (state.local_steps > 0 ? 1 : 0);
     state.cadence = {from, steps + (from - changed_at) * before, before, settings().local_steps, 0};

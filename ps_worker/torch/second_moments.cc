@@ -21,11 +21,17 @@ torch::Tensor SecondMomentIn(const torch::optim::OptimizerParamState& state) {
 // With a last dimension of its own, so that a vector's elements are rows.
 torch::Tensor AsRows(const torch::Tensor& moment) { return Real(moment).unsqueeze(-1); }
 
+torch::Tensor MeansOf(const torch::Tensor& moment, Pooling pooling) {
+  if (pooling == Pooling::kByElement) return Plain(moment).flatten();
+  return Plain(AsRows(moment).flatten(1).mean(1));
+}
+
 }  // namespace
 
 Status PoolSecondMoments(torch::optim::Optimizer& inner, const Replicas& replicas,
                          const Groups& groups, Worker& worker) {
-  if (!worker.pools_moments()) return {};
+  const Pooling pooling = worker.pooling();
+  if (pooling == Pooling::kNone) return {};
   const torch::NoGradGuard no_grad;
   std::vector<torch::Tensor> moments(replicas.slots().size());
   std::vector<torch::Tensor> means(moments.size(), torch::empty(0));
@@ -35,7 +41,7 @@ Status PoolSecondMoments(torch::optim::Optimizer& inner, const Replicas& replica
       if (master.dim() == 0 || master.numel() == 0) continue;
       const auto state = inner.state().find(master.unsafeGetTensorImpl());
       if (state != inner.state().end()) moments[i] = SecondMomentIn(*state->second);
-      if (moments[i].defined()) means[i] = Plain(AsRows(moments[i]).flatten(1).mean(1));
+      if (moments[i].defined()) means[i] = MeansOf(moments[i], pooling);
     }
   }
   if (std::ranges::none_of(moments, &torch::Tensor::defined)) return {};
@@ -46,9 +52,12 @@ Status PoolSecondMoments(torch::optim::Optimizer& inner, const Replicas& replica
   for (std::size_t i = 0; i < moments.size() && !changes.scales.empty(); ++i) {
     const std::size_t start = std::exchange(first, first + spans[i].size());
     if (!moments[i].defined()) continue;
-    const torch::Tensor rows = AsRows(moments[i]).transpose(0, -1);
+    const bool by_row = pooling == Pooling::kByRow;
+    const torch::Tensor rows = by_row ? AsRows(moments[i]).transpose(0, -1) : Real(moments[i]);
     const auto part = [&](std::vector<float>& all) {
-      return torch::from_blob(&all[start], {rows.size(-1)}).to(rows.device());
+      return torch::from_blob(&all[start],
+                              by_row ? rows.sizes().slice(rows.dim() - 1) : rows.sizes())
+          .to(rows.device());
     };
     rows.mul_(part(changes.scales)).add_(part(changes.additions));
   }

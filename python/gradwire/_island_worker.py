@@ -153,8 +153,8 @@ class IslandWorker:
         self.call(lambda worker: worker.average_gradients(as_array(flat)) if first else None)
         self.island.broadcast([flat])
 
-    def pools_moments(self) -> bool:
-        return bool(self.call(_core.Worker.pools_moments))
+    def pooling(self) -> _core.Pooling:
+        return _core.Pooling(self.call(lambda worker: worker.pooling().value))
 
     def pool_moments(self, rows: Sequence[int], means: Any, additions: Any) -> bool:
         both = [from_dlpack(means), from_dlpack(additions)]

@@ -1,3 +1,4 @@
+#include <ATen/CPUGeneratorImpl.h>
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 #include <torch/cuda.h>
@@ -200,17 +201,21 @@ TEST(LibTorch, ResumesAdamWWithTheSameBits) {
   }
 }
 
-// Each rank has gradients for one element of the bias, and resumes while the moments travel.
-TEST(LibTorch, PoolsSecondMoments) {
-  std::promise<std::string> promise;
-  WorkerOptions options{.world_size = 3};
-  options.rendezvous.publish = [&](const std::string& text) {
-    promise.set_value(text);
+WorkerOptions MeetingInProcess(WorkerOptions options) {
+  const auto promise = std::make_shared<std::promise<std::string>>();
+  options.rendezvous.publish = [promise](const std::string& text) {
+    promise->set_value(text);
     return Status();
   };
-  options.rendezvous.fetch = [offer = promise.get_future().share()]() -> Result<std::string> {
+  options.rendezvous.fetch = [offer = promise->get_future().share()]() -> Result<std::string> {
     return offer.get();
   };
+  return options;
+}
+
+// Each rank has gradients for one element of the bias, and resumes while the moments travel.
+TEST(LibTorch, PoolsSecondMoments) {
+  const WorkerOptions options = MeetingInProcess({.world_size = 3});
   const auto train = [](WorkerOptions own, int rank, torch::nn::Linear model) {
     own.rank = rank;
     auto inner = NewAdamW(*model);
@@ -240,6 +245,30 @@ TEST(LibTorch, PoolsSecondMoments) {
   host.get();
 }
 
+// The ranks pull against each other, each with four times the force in every other column.
+TEST(LibTorch, PoolsEveryElementInLockstep) {
+  const WorkerOptions options = MeetingInProcess({.world_size = 2});
+  const auto train = [](WorkerOptions own, int rank, torch::nn::Linear model) {
+    own.rank = rank;
+    auto inner = NewAdamW(*model);
+    const torch::optim::Optimizer& adamw = *inner;
+    Optimizer optimizer(std::move(inner), *model, own);
+    const torch::Tensor force = 1 + 3 * ((torch::arange(model->weight.size(1)) + rank) % 2);
+    const auto generator = at::make_generator<at::CPUGeneratorImpl>(rank);
+    while (optimizer.steps() < 120) {
+      const torch::Tensor noise = torch::randn(model->weight.sizes(), generator);
+      model->weight.mutable_grad() = (noise + (1 - 2 * rank)) * force;
+      optimizer.step();
+    }
+    optimizer.close();
+    const auto& state = *adamw.state().at(model->weight.unsafeGetTensorImpl());
+    return dynamic_cast<const torch::optim::AdamWParamState&>(state).exp_avg_sq().clone();
+  };
+  auto host = std::async(std::launch::async, train, options, 0, NewLinear());
+  const torch::Tensor moment = train(options, 1, NewLinear());
+  EXPECT_LT((moment / host.get()).log2().abs().max().item<float>(), 1);
+}
+
 TEST(LibTorch, StepsBfloat16InFloat32) {
   torch::nn::Linear model = NewLinear();
   model->to(torch::kBFloat16);
@@ -255,15 +284,8 @@ TEST(LibTorch, StepsBfloat16InFloat32) {
 }
 
 TEST(LibTorch, SharesBuffersAndGivesALateWorkerTheOptimizersState) {
-  std::promise<std::string> promise;
-  WorkerOptions options{.rank = 0, .world_size = 2, .recipe = "gradient", .density = 1, .lease = 4};
-  options.rendezvous.publish = [&](const std::string& text) {
-    promise.set_value(text);
-    return Status();
-  };
-  options.rendezvous.fetch = [offer = promise.get_future().share()]() -> Result<std::string> {
-    return offer.get();
-  };
+  WorkerOptions options = MeetingInProcess(
+      {.rank = 0, .world_size = 2, .recipe = "gradient", .density = 1, .lease = 4});
   const auto fit = [](torch::nn::BatchNorm1d& model, Optimizer& optimizer, std::uint64_t until) {
     while (optimizer.steps() < until) {
       optimizer.zero_grad();

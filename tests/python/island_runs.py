@@ -28,15 +28,15 @@ def new_model(seed, width, normed=False):
     return nn.Sequential(nn.Linear(20, width), *middle, nn.Linear(width, 5))
 
 
-def loss_of(model, step, rows, first):
+def loss_of(model, step, rows, first, offset=0):
     x = torch.randn(200, 20, generator=torch.Generator().manual_seed(step))[first : first + rows]
-    return (model(x) - x[:, :5].sin()).square().mean()
+    return (model(x) - x[:, :5].sin() - offset).square().mean()
 
 
 class Site:
     """This rank's island, of those in `islands`: such as [["ddp", 2], ["fsdp", 3], ["one", 1]]."""
 
-    def __init__(self, islands, width=400, same_weights=True, normed=False):
+    def __init__(self, islands, width=400, same_weights=True, normed=False, skew=0):
         torch.set_num_threads(1)
         dist.init_process_group("gloo")
         first = 0
@@ -46,6 +46,7 @@ class Site:
             if dist.get_rank() in ranks:
                 self.number, self.kind, self.size, self.group = number, kind, size, group
         self.count = len(islands)
+        self.offset = skew * self.number
         self.index = self.group.rank()
         self.module = self.model = new_model(0 if same_weights else self.number, width, normed)
         if self.kind == "ddp":
@@ -68,7 +69,8 @@ class Site:
         rows = ROWS // self.size
         while (step := self.optimizer.steps) < until:
             self.optimizer.zero_grad()
-            loss_of(self.model, step, rows, self.number * ROWS + self.index * rows).backward()
+            first = self.number * ROWS + self.index * rows
+            loss_of(self.model, step, rows, first, self.offset).backward()
             if clip:
                 nn.utils.clip_grad_norm_(self.model.parameters(), clip)
             self.optimizer.step()

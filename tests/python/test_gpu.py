@@ -321,6 +321,25 @@ def test_second_moments_are_pooled_on_the_device(start, device):
     assert on_ranks(3, train) == on_ranks(3, partial(train, on_device=False)) != apart
 
 
+def test_lockstep_gives_the_same_bits_on_the_device(start, device):
+    shards = start()
+
+    def train(rank, on_device):
+        model = nn.ParameterList([torch.zeros(40, 50, device=device)])
+        options = {"job": str(on_device), "on_device": on_device}
+        with attach(shards, adamw(model), model, rank, 2, **options) as optimizer:
+            while (step := optimizer.steps) < 70:
+                generator = torch.Generator().manual_seed(100 * step + rank)
+                noise = torch.randn(40, 50, generator=generator)
+                model[0].grad = (noise + (-1) ** rank).to(device)
+                optimizer.step()
+            assert optimizer.stats()["round"] > 40
+        return bits_of(model)
+
+    results = [on_ranks(2, partial(train, on_device=each)) for each in (True, False)]
+    assert len({*results[0], *results[1]}) == 1
+
+
 @needs_gpu
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_cuda_work_is_ordered_on_a_busy_stream_of_the_trainers_own(start, recipe):

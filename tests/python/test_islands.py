@@ -79,6 +79,14 @@ def test_islands_pool_second_moments_as_single_workers_do(run):
     assert difference(agreed(run(islands, **options)), expected) < apart / 4
 
 
+def test_islands_go_in_lockstep_as_single_workers_do(run):
+    options = {"plan": "near", "density": 1, "steps": 90, "site": {"width": 15, "skew": 8}}
+    singles, islands = run(SINGLES, **options), run(MIXED, **options)
+    assert islands[0]["stats"]["round"] == singles[0]["stats"]["round"] > 50
+    apart = difference(agreed(run(SINGLES, local_steps=2, **options)), agreed(singles))
+    assert difference(agreed(islands), agreed(singles)) < apart / 20
+
+
 def test_islands_weigh_as_their_sizes_and_find_an_embedded_shard(ranks):
     model = island_runs.new_model(0, 64)
     optimizer = new_sgd(model)
