@@ -4,6 +4,8 @@
 #include <cmath>
 #include <limits>
 
+#include "gradwire/schema/round_plan.h"
+
 namespace gradwire {
 namespace {
 
@@ -17,6 +19,18 @@ constexpr double kMostPressure = 16;
 
 // A float counts exactly up to here.
 constexpr double kMostDiscord = 1 << 24;
+
+// The share of the pushes' squares that cancels in their sum, over the density, since sparse pushes
+// seldom meet. That was 1 to 2.6 on skewed labels, whatever the model. The batches of one epoch
+// also cancel once the model fits their sum, but that stayed below 0.2 on 8,000 samples.
+double DiscordOf(const Agreement& agreement, double density) {
+  constexpr double kMostHarmless = 0.3;
+  constexpr double kDensityThatHidesNothing = 0.5;
+  if (agreement.squares == 0) return 0;
+  const double cancelled = -2 * agreement.products / agreement.squares;
+  const double excess = cancelled / std::min(density, kDensityThatHidesNothing) - kMostHarmless;
+  return std::clamp(2 * excess, -2.0, 1.0);
+}
 
 wire::Guard GuardOf(double agreement, double squares, double pressure, double discord) {
   const double norm = std::min<double>(std::sqrt(squares), std::numeric_limits<float>::max());
@@ -36,15 +50,14 @@ bool ComparesPushes(const wire::SettingsT& settings) {
 }
 
 wire::Guard NextGuard(const wire::SettingsT& settings, const wire::Guard& guard,
-                      const Agreement& agreement, std::size_t pushes, bool densest) {
+                      const Agreement& agreement, std::size_t pushes, double boost) {
   const double excess = agreement.Among(pushes) - kMostAgreement;
   const double pressure = guard.pressure() + (excess > 0 ? excess : kRelief * excess);
   // Pressure that cannot raise the density would only hold it up for longer.
-  const bool spent = densest || GuardBoost(settings, guard) >= settings.guard;
+  const bool spent =
+      boost >= RoundPlan::MostBoost(settings) || GuardBoost(settings, guard) >= settings.guard;
   const double most = spent ? std::floor(guard.pressure()) + 0.99 : kMostPressure;
-  // Only the sign counts, because sparse pushes hide most of the size.
-  double discord = guard.discord();
-  if (agreement.products != 0) discord += agreement.products < 0 ? 1 : -2;
+  const double discord = guard.discord() + DiscordOf(agreement, boost * settings.density);
   return GuardOf(agreement.Among(pushes), agreement.squares, std::clamp(pressure, 0.0, most),
                  discord);
 }
@@ -66,7 +79,7 @@ double GuardBoost(const wire::SettingsT& settings, const wire::Guard& guard) {
 
 // The bar rises so that a long run has hardly more chances of a false alarm than a short one.
 bool ShowsSkewedData(const wire::Guard& guard, std::uint64_t round) {
-  constexpr double kLeastDiscord = 16;
+  constexpr double kLeastDiscord = 8;
   return guard.discord() >= kLeastDiscord + std::sqrt(static_cast<double>(round));
 }
 

@@ -26,11 +26,10 @@ struct Agreement {
 // Whether the shards measure it.
 bool ComparesPushes(const wire::SettingsT& settings);
 
-// Pressure builds up in rounds that agree much, and falls more slowly in the others. `densest`
-// says that the round was as dense as any can be. Discord builds up while over two rounds in three
-// have pushes that oppose each other.
+// Pressure builds up in rounds that agree much, and falls more slowly in the others. Discord builds
+// up in rounds whose pushes oppose each other. `boost` is the round's, as in RoundPlan.
 wire::Guard NextGuard(const wire::SettingsT& settings, const wire::Guard& guard,
-                      const Agreement& agreement, std::size_t pushes, bool densest);
+                      const Agreement& agreement, std::size_t pushes, double boost);
 
 // As one shard with the blocks of both would have it, but with the higher pressure.
 wire::Guard Merged(const wire::Guard& first, const wire::Guard& second);
@@ -38,7 +37,7 @@ wire::Guard Merged(const wire::Guard& first, const wire::Guard& second);
 // How many times denser the next round is to be. Each whole unit of pressure doubles that.
 double GuardBoost(const wire::SettingsT& settings, const wire::Guard& guard);
 
-// Workers that draw from the same data do not oppose each other but by chance.
+// Whether discord has lasted for too long to be chance.
 bool ShowsSkewedData(const wire::Guard& guard, std::uint64_t round);
 
 bool IsPossible(const wire::Guard& guard);

@@ -74,7 +74,9 @@ bool IsPossible(const wire::Cadence& cadence) {
   return least >= 1 && most <= kMaxLocalSteps && cadence.round() <= kMaxRound;
 }
 
+// A short round takes steps from a change that workers may have heard of already.
 bool Supersedes(const wire::Cadence& cadence, const wire::Cadence& other) {
+  if (cadence.round() == other.round()) return cadence.steps() < other.steps();
   return cadence.round() > other.round();
 }
 

@@ -50,8 +50,10 @@ void FollowCadence(std::span<const HeldPush> pushes, const wire::SettingsT& sett
   }
   const std::uint64_t closed = ledger.round - 1;
   if (settings.plan != wire::Plan::Sparse && steps < StepsIn(cadence, closed)) {
-    cadence = {ledger.round, StepsBefore(cadence, closed) + steps, cadence.local_steps(),
-               cadence.local_steps(), cadence.fitted()};
+    // A change that lies ahead keeps its round.
+    const std::uint64_t from = std::max(cadence.round(), ledger.round);
+    cadence = {from, StepsBefore(cadence, from) - (StepsIn(cadence, closed) - steps),
+               StepsIn(cadence, ledger.round), cadence.local_steps(), cadence.fitted()};
   }
   if (cadence.round() > 0) ledger.cadence = Box(cadence);
 }
@@ -332,9 +334,8 @@ Result<Record> JobState::CloseRound(Delta& delta, RoundNotes& notes) {
   closed.checksum = checksum;
   closed.evened = input.pushes.evened();
   if (ComparesPushes(*spec_.settings)) {
-    const bool densest = input.pushes.boost() >= RoundPlan::MostBoost(*spec_.settings);
     SetGuard(NextGuard(*spec_.settings, guard(), weights_.Compare(input.pushes),
-                       input.pushes.updates().size(), densest));
+                       input.pushes.updates().size(), input.pushes.boost()));
     closed.guard = Box(guard());
   }
   FinishRound(delta);

@@ -209,10 +209,12 @@ Status DeltaRecipe::PushLast(Rounds& rounds, bool pushes, bool as_saved) {
 Status DeltaRecipe::CheckFinite() {
   GRADWIRE_LET(bad, arrays_->FindNotFinite(all_));
   if (!bad) return {};
+  const bool may_be_the_steps = settings().plan == wire::Plan::Far;
   return Error(StatusCode::kNotFinite, "the optimizer has made ",
                Quote(session_->model().tensors()[*bad].name),
                " NaN or infinite, and none of that was pushed. Restart from a checkpoint with a ",
-               "lower learning rate");
+               "lower learning rate",
+               may_be_the_steps ? R"(, or start a job with plan="near")" : "");
 }
 
 Status DeltaRecipe::SetStepsAside() {

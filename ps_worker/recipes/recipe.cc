@@ -141,18 +141,17 @@ wire::Guard Recipe::guard() const {
 }
 
 bool Recipe::in_lockstep() const {
-  return settings().plan == wire::Plan::Near && !settings().overlap && cadence_.fitted() &&
-         cadence_.local_steps() == 1;
+  return session_->config().may_go_in_lockstep && cadence_.fitted() && cadence_.local_steps() == 1;
 }
 
 void Recipe::FollowCadence() {
   const wire::Cadence* const heard = session_->links()[0].cadence();
   if (heard == nullptr || !Supersedes(*heard, cadence_)) return;
   if (std::exchange(cadence_, *heard).fitted() || !cadence_.fitted()) return;
-  if (in_lockstep()) {
-    LogInfo("rank ", session_->config().rank, ": the workers' batches differ much, so from step ",
-            cadence_.steps(), " the job exchanges every step and sends more bytes. To keep it ",
-            "from that at some cost in loss, set local_steps");
+  if (settings().plan == wire::Plan::Near) {
+    LogInfo("rank ", session_->config().rank, ": the job is in lockstep from step ",
+            cadence_.steps(), ", because its workers' data is skewed or they are many. That ",
+            "lowers the loss and sends more bytes. A job that sets local_steps never does this");
     return;
   }
   LogInfo("rank ", session_->config().rank, ": to fit the links, the job exchanges every ",

@@ -13,6 +13,7 @@ from bench.suite.runs import ADAMW, RUNS
 from support import adamw, attach, digest, on_ranks
 
 STEPS = 80
+CHANGE = 36  # The first step in lockstep.
 
 
 def new_model():
@@ -51,7 +52,7 @@ def steps_per_round(shards, new_inner=adamw, ranks=2, skew=1.0, steps=STEPS, **o
 
 def test_workers_that_oppose_each_other_exchange_every_step_and_say_so(start, capfd):
     assert steps_per_round(start(2)) == 1
-    assert capfd.readouterr().err.count("the job exchanges every step") == 2
+    assert capfd.readouterr().err.count("the job is in lockstep") == 2
 
 
 def test_mere_noise_does_not_bring_lockstep(start):
@@ -97,7 +98,7 @@ def test_in_lockstep_all_have_the_same_weights_and_moments(start):
     assert (moments / others_moments).log2().abs().max() < 1.5
 
 
-@pytest.mark.parametrize("saved_at", [41, 42, 44, 45, 46, 54])
+@pytest.mark.parametrize("saved_at", [CHANGE + each for each in (-5, -4, -2, -1, 0, 8)])
 def test_a_killed_shard_or_a_resumed_state_changes_no_bit_around_the_change(start, saved_at):
     shards, states = start(2), {}
 
@@ -123,9 +124,50 @@ def test_a_killed_shard_or_a_resumed_state_changes_no_bit_around_the_change(star
         return result
 
     calm = run("calm")
-    assert STEPS - calm[1] == 23  # So many rounds had two steps.
+    assert STEPS - calm[1] == CHANGE / 2
     assert run("disturbed", disturb) == calm
     assert run("disturbed", if_exists="resume") == calm
+
+
+@pytest.mark.parametrize("flushed_at", range(CHANGE - 4, CHANGE + 2))
+def test_a_flush_around_the_change_keeps_the_count_of_steps(start, flushed_at):
+    shards = start(2)
+
+    def work(rank):
+        model, counts = new_model(), []
+
+        def count(optimizer):
+            if optimizer.steps == flushed_at:
+                optimizer.flush()
+            counts.append(optimizer.steps)
+
+        with attach(shards, adamw(model), model, rank, 2) as optimizer:
+            advance(optimizer, model, 50, after_step=count)
+        return counts
+
+    assert on_ranks(2, work) == [list(range(1, 51))] * 2
+
+
+@pytest.mark.long
+def test_shuffled_epochs_of_a_small_data_set_do_not_bring_lockstep(start):
+    shards, (images, labels) = start(), RUNS["mlp-adam-skewed"].data()[0]
+    first = nn.Linear(784, 10)
+    nn.init.zeros_(first.weight)
+    nn.init.zeros_(first.bias)
+
+    def work(rank):
+        model = copy.deepcopy(first)
+        with attach(shards, optim.Adam(model.parameters()), model, rank, 2) as optimizer:
+            for epoch in range(8):
+                order = torch.randperm(8192, generator=torch.Generator().manual_seed(epoch))
+                for rows in order[rank::2].split(32):
+                    optimizer.zero_grad()
+                    scores = model(images[rows].flatten(1))
+                    nn.functional.cross_entropy(scores, labels[rows]).backward()
+                    optimizer.step()
+            return optimizer.steps / optimizer.stats()["round"]
+
+    assert on_ranks(2, work) == [2, 2]
 
 
 def test_a_state_from_lockstep_loads_into_a_job_that_sets_its_steps(start):

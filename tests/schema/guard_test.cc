@@ -10,31 +10,35 @@
 namespace gradwire::testing {
 namespace {
 
-std::optional<std::uint64_t> RoundOfAlarm(const std::function<bool(std::uint64_t)>& opposes) {
-  const wire::SettingsT settings;
+// `cancelled` gives the share of a round's squares that cancels in the sum of its pushes.
+std::optional<std::uint64_t> RoundOfAlarm(double density,
+                                          const std::function<double(std::uint64_t)>& cancelled) {
+  wire::SettingsT settings;
+  settings.density = density;
   wire::Guard guard;
   for (std::uint64_t round = 0; round < 1'000'000; ++round) {
     if (ShowsSkewedData(guard, round)) return round;
-    guard = NextGuard(settings, guard, {1, opposes(round) ? -1e-3 : 1e-3}, 4, /*densest=*/false);
+    guard = NextGuard(settings, guard, {1, -cancelled(round) / 2}, 4, /*boost=*/1);
     EXPECT_TRUE(IsPossible(guard));
   }
   return std::nullopt;
 }
 
 TEST(Guard, FindsSkewedDataSoonHoweverLongTheWorkersHaveAgreed) {
-  EXPECT_EQ(RoundOfAlarm([](std::uint64_t) { return true; }), 21);
-  EXPECT_EQ(RoundOfAlarm([](std::uint64_t round) { return round >= 10'000; }), 10'117);
+  EXPECT_EQ(RoundOfAlarm(0.25, [](std::uint64_t) { return 0.3; }), 12);
+  EXPECT_EQ(RoundOfAlarm(0.04, [](std::uint64_t) { return 0.05; }), 12);
+  EXPECT_EQ(RoundOfAlarm(0.25, [](std::uint64_t at) { return at < 10'000 ? -1 : 0.3; }), 10'109);
 }
 
-// Momentum makes a few rounds in a row alike.
-TEST(Guard, DoesNotTakeAWeekOfChanceForSkewedData) {
+TEST(Guard, DoesNotTakeEpochsOrAWeekOfChanceForSkewedData) {
+  EXPECT_EQ(RoundOfAlarm(0.25, [](std::uint64_t) { return 0.05; }), std::nullopt);
   Random random(0);
-  bool opposes = false;
+  double cancelled = 0;
   const auto by_chance = [&](std::uint64_t round) {
-    if (round % 3 == 0) opposes = random.Below(2) == 0;
-    return opposes;
+    if (round % 3 == 0) cancelled = random.Below(2) == 0 ? 0.3 : -0.3;  // As under momentum.
+    return cancelled;
   };
-  EXPECT_EQ(RoundOfAlarm(by_chance), std::nullopt);
+  EXPECT_EQ(RoundOfAlarm(0.25, by_chance), std::nullopt);
 }
 
 TEST(Guard, OfAShardWithLittleOfThePushesCannotRaiseTheAlarm) {
