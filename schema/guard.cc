@@ -79,7 +79,7 @@ double GuardBoost(const wire::SettingsT& settings, const wire::Guard& guard) {
 
 // The bar rises so that a long run has hardly more chances of a false alarm than a short one.
 bool ShowsSkewedData(const wire::Guard& guard, std::uint64_t round) {
-  constexpr double kLeastDiscord = 8;
+  constexpr double kLeastDiscord = 16;
   return guard.discord() >= kLeastDiscord + std::sqrt(static_cast<double>(round));
 }
 

@@ -13,7 +13,7 @@ from bench.suite.runs import ADAMW, RUNS
 from support import adamw, attach, digest, on_ranks
 
 STEPS = 80
-CHANGE = 36  # The first step in lockstep.
+CHANGE = 54  # The first step in lockstep.
 
 
 def new_model():
@@ -142,10 +142,10 @@ def test_a_flush_around_the_change_keeps_the_count_of_steps(start, flushed_at):
             counts.append(optimizer.steps)
 
         with attach(shards, adamw(model), model, rank, 2) as optimizer:
-            advance(optimizer, model, 50, after_step=count)
+            advance(optimizer, model, STEPS, after_step=count)
         return counts
 
-    assert on_ranks(2, work) == [list(range(1, 51))] * 2
+    assert on_ranks(2, work) == [list(range(1, STEPS + 1))] * 2
 
 
 @pytest.mark.long

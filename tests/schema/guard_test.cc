@@ -25,9 +25,9 @@ std::optional<std::uint64_t> RoundOfAlarm(double density,
 }
 
 TEST(Guard, FindsSkewedDataSoonHoweverLongTheWorkersHaveAgreed) {
-  EXPECT_EQ(RoundOfAlarm(0.25, [](std::uint64_t) { return 0.3; }), 12);
-  EXPECT_EQ(RoundOfAlarm(0.04, [](std::uint64_t) { return 0.05; }), 12);
-  EXPECT_EQ(RoundOfAlarm(0.25, [](std::uint64_t at) { return at < 10'000 ? -1 : 0.3; }), 10'109);
+  EXPECT_EQ(RoundOfAlarm(0.25, [](std::uint64_t) { return 0.3; }), 21);
+  EXPECT_EQ(RoundOfAlarm(0.04, [](std::uint64_t) { return 0.05; }), 21);
+  EXPECT_EQ(RoundOfAlarm(0.25, [](std::uint64_t at) { return at < 10'000 ? -1 : 0.3; }), 10'117);
 }
 
 TEST(Guard, DoesNotTakeEpochsOrAWeekOfChanceForSkewedData) {
