@@ -413,7 +413,7 @@ wire::ShardStatusT Shard::Inspect() {
 bool Shard::HasWorkers() {
   for (auto& [name, entry] : catalog_->entries()) {
     const Roster& roster = entry.job->roster();
-    if (roster.AnyLive() || !roster.Members().empty()) return true;
+    if (roster.AnyLive() || roster.AnyLeaving() || !roster.Members().empty()) return true;
   }
   return false;
 }

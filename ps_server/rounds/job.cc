@@ -282,6 +282,7 @@ Job::Response Job::OnLeave(const wire::LeaveT& leave, const Portion& portion, Ef
     waiters_.Drop(seat->rank);
     roster_.Leave(*seat, leave, effects);
   }
+  roster_.NoteDismissed(*leave.worker, portion.part());
   return wire::DoneT{.last = roster_.Members().empty()};
 }
 

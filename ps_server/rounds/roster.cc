@@ -180,6 +180,19 @@ bool Roster::NoteReadyToLeave(const wire::SeatT& seat, const wire::Part& part) {
   return ready.size() >= part.count();
 }
 
+void Roster::NoteDismissed(const wire::Identity& worker, const wire::Part& part) {
+  const auto seat = state_.seats().find(worker.rank());
+  if (seat == state_.seats().end() || seat->second.incarnation != worker.incarnation()) return;
+  presence_[worker.rank()].ready_to_leave.erase(part.index());
+}
+
+bool Roster::AnyLeaving() const {
+  return std::ranges::any_of(state_.seats(), [this](const auto& each) {
+    const Presence& presence = presence_.at(each.first);
+    return !presence.ready_to_leave.empty() && presence.silent() <= Millis(each.second.lease_ms);
+  });
+}
+
 // If every lease has run out, the shard's own link was probably down, and the first worker back
 // must not train alone.
 void Roster::AwaitLapsed(const wire::SeatT& first_back, Effects& effects) {

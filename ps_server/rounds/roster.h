@@ -41,6 +41,10 @@ class Roster {
   void MakeMember(const wire::SeatT& seat, Effects& effects);
   // Whether all parts of the rank now are.
   bool NoteReadyToLeave(const wire::SeatT& seat, const wire::Part& part);
+  // That part is told that its rank has left.
+  void NoteDismissed(const wire::Identity& worker, const wire::Part& part);
+  // Whether a part that was told to wait for the others may yet ask again.
+  [[nodiscard]] bool AnyLeaving() const;
   void Leave(const wire::SeatT& seat, const wire::LeaveT& leave, Effects& effects);
 
   // Fences the rank's process. Rounds stop waiting for it, or for one to come.

@@ -58,6 +58,36 @@ TEST_F(RoundsTest, TakesAPushForALaterRoundAsPresenceAndSkipsEmptyRounds) {
   EXPECT_EQ(weight(), 7);
 }
 
+// An embedded shard ends when it has no workers.
+TEST_F(RoundsTest, HasAWorkerUntilEachOfItsPartsKnowsThatItHasLeft) {
+  Start(2);
+  const auto leave = [&](std::uint32_t rank, std::uint32_t part) {
+    Message request(Leave(rank));
+    request.header.part = std::make_unique<wire::Part>(part, 2);
+    return Brief(Send(rank, std::move(request)));
+  };
+  for (const std::uint32_t rank : {0, 1}) {
+    EXPECT_EQ(leave(rank, 1), "Wait");
+    EXPECT_EQ(leave(rank, 0), "Done");
+  }
+  EXPECT_EQ(leave(0, 1), "Done");
+  EXPECT_TRUE(shard->HasWorkers());
+  EXPECT_EQ(leave(1, 1), "Done");
+  EXPECT_FALSE(shard->HasWorkers());
+}
+
+TEST_F(RoundsTest, WaitsOnlyALeaseForAPartThatDiesWhileItLeaves) {
+  Start(1);
+  for (const std::uint32_t part : {1, 0}) {
+    Message request(Leave(0));
+    request.header.part = std::make_unique<wire::Part>(part, 2);
+    Send(0, std::move(request));
+  }
+  EXPECT_TRUE(shard->HasWorkers());
+  Tick(Millis(1001));
+  EXPECT_FALSE(shard->HasWorkers());
+}
+
 TEST_F(RoundsTest, EvictsTheSilentAndHandsTheirLatePushBack) {
   Start(2);
   Pushed(0, 0, 2);
