@@ -188,7 +188,7 @@ def test_a_state_from_lockstep_loads_into_a_job_that_sets_its_steps(start):
 
 @pytest.mark.long
 def test_skewed_labels_are_learned_as_in_dense_training():
-    """Without lockstep this ends 8% above dense."""
+    """Without lockstep this ends 7% above dense."""
     run = replace(RUNS["mlp-sgd-skewed"], optimizer=ADAMW, rate=0.004, steps=600)
     dense, ours = training.densely(run, 0), training.by_gradwire(run, 0, {})
     assert ours.loss < 1.03 * dense.loss
